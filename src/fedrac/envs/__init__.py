@@ -1,0 +1,1 @@
+"""Clients' environments: populations, rollouts and the paper's simulators."""
