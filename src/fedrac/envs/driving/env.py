@@ -150,7 +150,7 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
 
         self._check_simulation_is_ours()
         vehicle = self._sumo.vehicle
-        cars = {n: Car(*vehicle.getPosition(n), vehicle.getAngle(n)) for n in vehicle.getIDList()}
+        cars = {n: Car(vehicle.getPosition(n), vehicle.getAngle(n)) for n in vehicle.getIDList()}
         caption = f"{self._steps * STEP_SECONDS:.1f} s    {self._speed:.1f} m/s"
         return draw_frame(self._network, cars.pop(LEARNER), list(cars.values()), caption)
 

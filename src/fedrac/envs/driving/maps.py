@@ -9,6 +9,7 @@ from fedrac.files import cache_folder
 
 SUFFIXES = (".osm", ".osm.gz", ".osm.xml", ".osm.xml.gz", ".net.xml", ".net.xml.gz")
 MAX_MEGABYTES = 100  # of XML, after unpacking
+CREDIT = "Map data © OpenStreetMap contributors"
 
 
 def find_maps(folder: Path | None) -> list[Path]:

@@ -1,0 +1,139 @@
+import gzip
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fedrac.envs.driving import Driving, maps, network, osm
+from fedrac.envs.driving.maps import find_maps
+from fedrac.envs.driving.network import largest_circuit, load_network
+from fedrac.errors import BadInput
+
+
+def saved(folder, content, name="map.osm"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+def with_extra(xml, elements):
+    return xml.replace("</osm>", f"{elements}</osm>")
+
+
+def test_a_folders_maps_are_found_in_any_case_and_script(tmp_path):
+    names = ["B.OSM.GZ", "a.osm", "c.Net.Xml", "中環.osm"]
+    for name in [*names, "._a.osm", "notes.txt", "a.osm.bak"]:
+        (tmp_path / name).touch()
+    assert [path.name for path in find_maps(tmp_path)] == names
+
+
+def test_with_no_maps_the_message_names_the_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDRAC_CACHE", str(tmp_path))
+    for folder in (None, tmp_path, tmp_path / "absent"):
+        with pytest.raises(BadInput, match="fedrac maps fetch"):
+            find_maps(folder)
+
+
+def test_listing_maps_imports_nothing_heavy():
+    code = "import sys, fedrac.envs.driving.maps; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"libsumo", "jax", "matplotlib"} & set(modules)
+
+
+def test_only_the_largest_circuit_is_kept():
+    turns = {"in": ["a"], "a": ["b"], "b": ["c", "x"], "c": ["a"], "x": ["y"], "y": ["x"]}
+    assert largest_circuit(turns) == {"a": ["b"], "b": ["c"], "c": ["a"]}
+
+
+CLUTTER = """<node id="90" lat="1.0015" lon="3.0015"><tag k="amenity" v="cafe"/></node>
+<way id="90"><nd ref="11"/><nd ref="90"/><nd ref="22"/><tag k="highway" v="footway"/></way>
+<way id="91"><nd ref="11"/><nd ref="90"/><nd ref="12"/><nd ref="11"/><tag k="building" v="a"/></way>
+<way id="92" action="delete"><nd ref="11"/><nd ref="22"/><tag k="highway" v="primary"/></way>
+<relation id="1"><member type="way" ref="404" role="outer"/></relation>"""
+LEAVES_THE_BOX = """<way id="90"><nd ref="11"/><nd ref="404"/><nd ref="33"/>
+<tag k="highway" v="primary"/></way>"""
+
+SAME_TOWN = {
+    "旺角, 1 (copy).OSM.GZ": lambda xml: gzip.compress(xml.encode()),
+    "unpacked.osm.gz": lambda xml: xml,
+    "windows.osm": lambda xml: xml.replace("UTF-8", "UTF-16").encode("utf-16"),
+    "cluttered.osm": lambda xml: with_extra(xml, CLUTTER),
+    "cut.osm": lambda xml: with_extra(xml, LEAVES_THE_BOX),
+    "edited.osm": lambda xml: re.sub(r'(id|ref)="', r'\1="-', xml),
+}
+
+
+@pytest.mark.parametrize("name", SAME_TOWN)
+def test_other_forms_of_an_export_give_the_same_streets(name, town, town_xml, tmp_path):
+    path = saved(tmp_path, SAME_TOWN[name](town_xml), name)
+    assert load_network(path, "left").lanes == load_network(town, "left").lanes
+
+
+@pytest.mark.parametrize(("side", "westmost_heads_north"), [("left", True), ("right", False)])
+def test_cars_keep_to_their_side_and_a_ready_network_to_its_own(
+    side, westmost_heads_north, town, tmp_path
+):
+    converted = load_network(town, side)
+    ready = saved(tmp_path, converted.file.read_bytes(), "town.net.xml")
+    for lanes in (converted.lanes, load_network(ready, "left").lanes):
+        ends = [lane[-2:] for lane in lanes if abs(lane[-1][0] - lane[-2][0]) < 1]
+        start, end = min(ends)
+        assert (end[1] > start[1]) == westmost_heads_north
+    with Driving(ready) as env:
+        env.reset(seed=0)
+        assert env.step([1.0])[0][0] == 0.5
+
+
+ONE_WAY_OUT = """<osm><node id="1" lat="1" lon="3"/><node id="2" lat="1.01" lon="3"/>
+<way id="1"><nd ref="1"/><nd ref="2"/><tag k="highway" v="motorway"/></way></osm>"""
+
+BAD_MAPS = {
+    "is empty": lambda xml: "",
+    "XML is cut short": lambda xml: xml[:-200],
+    "gzip data is cut short": lambda xml: gzip.compress(xml.encode())[:-20],
+    "HTML page": lambda xml: "<!DOCTYPE html><html><body>504<br></body></html>",
+    "not XML": lambda xml: '{"elements": []}',
+    "starts with <gpx>": lambda xml: "<gpx/>",
+    "no roads": lambda xml: xml.replace("residential", "footway"),
+    "no roads that": lambda xml: "<net/>",
+    "without their nodes": lambda xml: re.sub("<node.*", "", xml),
+    "no circuit": lambda xml: ONE_WAY_OUT,
+    "netconvert cannot use it": lambda xml: '<net><edge id="a" from="b" to="c"/></net>',
+    "timed out": lambda xml: with_extra(xml, "<remark>runtime error: Query timed out</remark>"),
+    "limit of 5,000 roads": lambda xml: with_extra(
+        xml,
+        "".join(f'<way id="-{n}"><tag k="highway" v="trunk"/></way>' for n in range(osm.MAX_ROADS)),
+    ),
+    "limit of 100 MB": lambda xml: gzip.compress(bytes(10**6)) * (maps.MAX_MEGABYTES + 1),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_MAPS)
+def test_a_bad_map_gets_its_name_and_the_cause(cause, town_xml, tmp_path):
+    with pytest.raises(BadInput, match=rf"broken\.osm: .*{cause}"):
+        Driving(saved(tmp_path, BAD_MAPS[cause](town_xml), "broken.osm"))
+
+
+def test_a_missing_map_is_named(tmp_path):
+    with pytest.raises(BadInput, match=r"absent\.osm: .*No such file"):
+        Driving(tmp_path / "absent.osm")
+
+
+def test_racing_copies_of_a_map_are_converted_once(town_xml, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDRAC_CACHE", str(tmp_path / "緩存 cache"))
+    conversions, convert = [], network._convert
+    monkeypatch.setattr(network, "_convert", lambda *a: conversions.append(a) or convert(*a))
+    copies = [saved(tmp_path, town_xml, f"{n}.osm") for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        files = {pool.submit(load_network, copy, "left") for copy in copies}
+    assert len({future.result().file for future in files}) == len(conversions) == 1
+    with Driving(copies[0]) as env:
+        assert env.reset(seed=0)[0][0] == 0
+
+
+def test_an_edited_map_is_converted_again(town, ring, tmp_path):
+    path = saved(tmp_path, town.read_bytes())
+    assert load_network(path, "left").file == load_network(town, "left").file
+    saved(tmp_path, ring.read_bytes())
+    assert load_network(path, "left").file == load_network(ring, "left").file
