@@ -137,3 +137,11 @@ def test_an_edited_map_is_converted_again(town, ring, tmp_path):
     assert load_network(path, "left").file == load_network(town, "left").file
     saved(tmp_path, ring.read_bytes())
     assert load_network(path, "left").file == load_network(ring, "left").file
+
+
+@pytest.mark.parametrize("cache", ["a,b", "file/below"])
+def test_an_unusable_cache_names_the_cure(cache, town, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FEDRAC_CACHE", str(tmp_path / cache))
+    with pytest.raises(BadInput, match="Set FEDRAC_CACHE"):
+        Driving(town)

@@ -47,6 +47,8 @@ def load_network(path: Path, side: str) -> Network:
 
 @functools.lru_cache(maxsize=256)
 def _load(path: Path, side: str, cache: Path, _version: tuple[int, ...]) -> Network:
+    if "," in str(cache):
+        raise BadInput(f"SUMO cannot read from {cache}. Set FEDRAC_CACHE to a path with no comma.")
     xml = read_map(path)
     file = cache / f"{_cache_key(xml, side)}.net.xml"
     try:
