@@ -1,0 +1,78 @@
+"""What every group of settings shares: strict types, and errors that name the key and the cure."""
+
+import ast
+import os
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from fedrac.errors import BadInput, nearest
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+def plain(value: Any) -> Any:
+    """Python's spellings of a setting (tuples, paths, NumPy values, sections) as TOML's."""
+    match value:
+        case BaseModel():
+            return {name: plain(getattr(value, name)) for name in value.model_fields_set}
+        case Mapping():
+            return {key: plain(item) for key, item in value.items()}
+        case list() | tuple() | range():
+            return [plain(item) for item in value]
+        case np.ndarray() | np.generic():
+            return value.tolist()
+        case os.PathLike():
+            return os.fspath(value)
+    return value
+
+
+def explained(error: ValidationError, schema: type[BaseModel]) -> BadInput:
+    return BadInput("\n".join(_explain(problem, schema) for problem in error.errors()[:5]))
+
+
+def keys_of(schema: type[BaseModel]) -> list[str]:
+    """Every setting's dotted name."""
+    keys = []
+    for name, field in schema.model_fields.items():
+        kinds = get_args(field.annotation) or [field.annotation]
+        if isinstance(kinds[0], type) and issubclass(kinds[0], BaseModel):
+            keys += [f"{name}.{key}" for key in keys_of(kinds[0])]
+        else:
+            keys.append(name)
+    return keys
+
+
+def _explain(problem: ErrorDetails, schema: type[BaseModel]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    given = repr(problem["input"])[:80]
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"Unknown setting '{key}'. {_nearest_key(key, keys_of(schema))}"
+        case "literal_error":
+            choices = ast.literal_eval(f"[{problem['ctx']['expected'].replace(' or ', ', ')}]")
+            return f"{key} cannot be {given}. {nearest(problem['input'], map(str, choices))}"
+        case "value_error":
+            return f"{key}{': ' * bool(key)}{problem['ctx']['error']}"
+        case "model_type" | "dict_type":
+            return f"{key} should be a table of settings, not {given}."
+        case "missing":
+            return f"{key} is missing."
+    return f"{key} is {given}, but {problem['msg'].replace('Input', 'it').lower()}."
+
+
+def _nearest_key(key: str, keys: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    misplaced = [known for known in keys if known.rpartition(".")[2] == name]
+    if misplaced:
+        return nearest(misplaced[0], misplaced)
+    start = f"{section}." if section else ""
+    siblings = (
+        known.removeprefix(start).split(".")[0] for known in keys if known.startswith(start)
+    )
+    return nearest(name, siblings).replace("mean '", f"mean '{start}")

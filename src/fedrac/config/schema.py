@@ -1,0 +1,207 @@
+"""Every setting, with its default and its limits. docs/settings.md explains them."""
+
+import json
+import tomllib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from fedrac.config.base import Section, explained, plain
+from fedrac.config.layers import DRAWS, overlay
+from fedrac.errors import nearest
+from fedrac.presets import preset_text
+
+FORMAT_VERSION = 1
+MAX_CLIENTS = 100_000
+MAX_SAMPLE_VISITS = 100_000_000
+STRATEGIES = ("fedavg", "fedprox", "scaffold")
+
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+Positive = Annotated[float, Field(gt=0, le=1e12)]
+Range = Annotated[list[float], Field(min_length=2, max_length=2)]
+Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=8)]
+
+
+def _check_storable(value: Any) -> None:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "arguments should be finite numbers, text, booleans, lists or tables. "
+            f"Bind anything else in the function that makes the environment ({error})."
+        ) from error
+
+
+class Draw(Section):
+    """How one argument differs between clients."""
+
+    uniform: Range | None = None
+    log_uniform: Range | None = None
+    values: Annotated[list[Any], Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_one_kind(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or len(given) != 1 or None in given.values():
+            raise ValueError(
+                "give one of { uniform = [low, high] }, { log_uniform = [low, high] } "
+                "and { values = [a, b] }. A fixed value belongs in population.kwargs."
+            )
+        if (kind := next(iter(given))) not in DRAWS:
+            raise ValueError(f"unknown draw '{kind}'. {nearest(kind, DRAWS)}")
+        return given
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        low, high = self.uniform or self.log_uniform or (0, 0)
+        if not 0 <= high - low < 1e300:
+            raise ValueError(f"[{low}, {high}] is not a range from low to high.")
+        if self.log_uniform and low <= 0:
+            raise ValueError("log_uniform needs bounds above 0.")
+        _check_storable(self.values)
+        return self
+
+
+class Population(Section):
+    env: Any = None
+    clients: Clients | None = None
+    seed: Seed = 0
+    table: str | None = None
+    maps: str | None = None
+    keep_alive: bool = False
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    vary: dict[str, Draw] = Field(default_factory=dict)
+
+    @field_validator("env")
+    @classmethod
+    def _is_name_or_callable(cls, env: Any) -> Any:
+        if not (env is None or isinstance(env, str) or callable(env)):
+            raise ValueError(
+                'give a Gymnasium id, "module:callable", or a function that makes one.'
+            )
+        return env
+
+    @model_validator(mode="after")
+    def _arguments_are_clear(self) -> Self:
+        if twice := sorted(self.kwargs.keys() & self.vary.keys()):
+            raise ValueError(f"'{twice[0]}' is in both kwargs and vary. Keep one.")
+        _check_storable(list(self.kwargs.values()))
+        return self
+
+
+class Federation(Section):
+    order: Literal["actor-first", "critic-first", "two-stage"] = "actor-first"
+    strategy: str = "fedavg"
+    mode: Literal["federated", "alone", "pooled"] = "federated"
+    statistics: Literal["shared", "per-client"] = "shared"
+    rounds: Count = 100
+    clients_per_round: Clients | None = None
+    quorum: Fraction = 0.5
+    mu: Amount = 0.01
+
+    @field_validator("strategy")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in STRATEGIES and ":" not in name:
+            raise ValueError(f"unknown strategy '{name}'. {nearest(name, STRATEGIES)}")
+        return name
+
+    @model_validator(mode="after")
+    def _references_do_not_federate(self) -> Self:
+        if self.mode != "federated" and (self.strategy != "fedavg" or self.order == "two-stage"):
+            raise ValueError(
+                f"mode '{self.mode}' averages nothing, so it takes no strategy and no second stage."
+            )
+        if self.mode == "pooled" and self.statistics != "shared":
+            raise ValueError("mode 'pooled' has one learner, so its statistics are shared.")
+        return self
+
+
+class PPO(Section):
+    steps: Count = 2048
+    epochs: Annotated[int, Field(ge=1, le=1000)] = 10
+    batch_size: Count = 128
+    optimizer: Literal["sgd", "adam"] = "adam"
+    objective: Literal["kl", "clip"] = "clip"
+    learning_rate: Amount = 0.001
+    critic_learning_rate: Amount | None = None
+    learning_rate_decay: Annotated[float, Field(gt=0, le=1)] = 0.99
+    max_gradient_norm: Positive = 10.0
+    clip_range: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    kl_target: Positive = 0.01
+    initial_beta: Positive = 1.0
+    min_beta: Positive = 1e-4
+    max_beta: Positive = 20.0
+    max_ratio: Annotated[float, Field(gt=1, le=1e12)] = 10.0
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 0.95
+    bootstrap_time_limits: bool = True
+    standardise_advantages: bool = True
+    normalise_observations: bool = True
+    observation_clip: Positive = 5.0
+    normalise_rewards: bool = True
+    entropy_bonus: Amount = 0.0
+    initial_std: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    actor_hidden: Hidden = Field(default=[64, 64])
+    critic_hidden: Hidden = Field(default=[64, 64])
+    hidden_gain: Positive = 2**0.5
+    actor_gain: Amount = 0.01
+    critic_gain: Amount = 1.0
+
+    @model_validator(mode="after")
+    def _is_feasible(self) -> Self:
+        if self.steps * self.epochs > MAX_SAMPLE_VISITS:
+            raise ValueError(f"steps × epochs is past the limit of {MAX_SAMPLE_VISITS:,}.")
+        if self.min_beta > self.max_beta:
+            raise ValueError("min_beta is above max_beta.")
+        return self
+
+    def rate(self, network: str, round_number: int) -> float:
+        """The learning rate of "actor" or "critic" in a round, counted from 1."""
+        own = self.critic_learning_rate if network == "critic" else None
+        first = self.learning_rate if own is None else own
+        return first * self.learning_rate_decay ** (round_number - 1)
+
+    def gradient_steps(self, samples: int) -> int:
+        return self.epochs * max(1, samples // self.batch_size)
+
+
+class Evaluation(Section):
+    every: Annotated[int, Field(ge=0, le=1_000_000)] = 10
+    episodes: Annotated[int, Field(ge=1, le=10_000)] = 3
+    max_steps: Count = 10_000
+    sample: bool = False
+
+
+class Config(Section):
+    """A run's settings. Sections are dicts, as in a file: `Config(preset="hoppers", ppo={…})`."""
+
+    format_version: int = FORMAT_VERSION
+    preset: str | None = None
+    seed: Seed = 0
+    start_from: str | None = None
+    import_path: str | None = None
+    population: Population = Population()
+    federation: Federation = Federation()
+    ppo: PPO = PPO()
+    evaluation: Evaluation = Evaluation()
+
+    def __init__(self, /, **settings: Any) -> None:
+        preset = settings.get("preset")
+        below = {} if preset is None else tomllib.loads(preset_text(preset))
+        try:
+            super().__init__(**overlay(below, plain(settings)))
+        except ValidationError as error:
+            raise explained(error, Config) from None
+
+    @model_validator(mode="after")
+    def _pooling_has_no_home(self) -> Self:
+        if self.federation.mode == "pooled" and self.population.keep_alive:
+            raise ValueError("federation.mode 'pooled' does not work with population.keep_alive.")
+        return self

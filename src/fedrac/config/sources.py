@@ -1,0 +1,121 @@
+"""Read settings from a preset, a file or a Config, apply overrides, and write them back."""
+
+import os
+import sys
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedrac.config.base import plain
+from fedrac.config.layers import Table, nested, overlay
+from fedrac.config.schema import FORMAT_VERSION, Config
+from fedrac.errors import BadInput, nearest
+from fedrac.files import check_format, read_text
+from fedrac.presets import preset_names, preset_text
+
+Source = str | os.PathLike[str] | Config
+
+MAX_FILE_BYTES = 10_000_000
+UNNAMED = "<python>"  # stands in a file for an environment that only a Python program can give
+
+
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`overrides` has dotted keys. Its paths are relative to the working directory."""
+    if isinstance(source, Config):
+        table = anchored(plain(source) | {"preset": None}, Path())
+        return build_config(table, overrides).model_copy(update={"preset": source.preset})
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"Settings come from a preset, a file or a Config, not {source!r:.80}.")
+    if source in preset_names():
+        return build_config({"preset": source}, overrides)
+    path = Path(source)
+    if path.is_dir():
+        raise BadInput(f"{path} is a folder. Give a settings file, or try: fedrac resume {path}")
+    if not path.exists():
+        hint = "" if path.suffix else f" {nearest(source, preset_names())}"
+        raise BadInput(f"There is no preset or file '{source}'.{hint}")
+    return build_config(read_settings(path), overrides)
+
+
+def build_config(table: Table, overrides: Mapping[str, Any] | None = None) -> Config:
+    above = anchored(nested(plain(overrides or {})), Path())
+    preset = above.get("preset", table.get("preset"))
+    below = {} if preset is None else tomllib.loads(preset_text(preset))
+    merged = overlay(overlay(below, table), above)
+    # The preset is laid in already. A second laying would bring back what was displaced.
+    return Config(**merged | {"preset": None}).model_copy(update={"preset": preset})
+
+
+def read_settings(path: Path) -> Table:
+    """A settings file as a table, with its paths made absolute."""
+    try:
+        table = tomllib.loads("\n".join(read_text(path, MAX_FILE_BYTES).splitlines()))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, "
+            "and a path needs forward slashes."
+        ) from error
+    if isinstance(version := table.get("format_version"), int):
+        check_format(path, version, FORMAT_VERSION)
+    return anchored(table, path.parent)
+
+
+def anchored(table: Table, folder: Path) -> Table:
+    """Make paths absolute, and note `folder` if it holds a module that the settings name."""
+    table = {key: dict(item) if isinstance(item, dict) else item for key, item in table.items()}
+    population, federation = (
+        section if isinstance(section := table.get(name), dict) else {}
+        for name in ("population", "federation")
+    )
+    for name in (population.get("env"), federation.get("strategy")):
+        if isinstance(name, str) and ":" in name and _holds_module(folder, name):
+            table.setdefault("import_path", ".")
+    for section, keys in ((table, ("start_from", "import_path")), (population, ("table", "maps"))):
+        for key in keys:
+            if isinstance(path := section.get(key), str) and path:
+                section[key] = str((folder / Path(path).expanduser()).resolve())
+    return table
+
+
+def _holds_module(folder: Path, name: str) -> bool:
+    top = name.partition(":")[0].partition(".")[0]
+    return top != "fedrac" and ((folder / f"{top}.py").is_file() or (folder / top).is_dir())
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs, each VALUE read as TOML, or else as text."""
+    parsed = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise BadInput(f"'{assignment}' should have the form KEY=VALUE.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        parsed[key.strip().replace('"', "")] = value
+    return parsed
+
+
+def to_table(config: Config) -> Table:
+    """Every setting that has a value, as plain data that stands without its preset."""
+    table = config.model_dump(exclude_none=True, exclude={"preset"})
+    if callable(env := config.population.env):
+        table["population"]["env"] = _import_name(env)
+    return table
+
+
+def to_toml(table: Table) -> str:
+    try:
+        return tomli_w.dumps(table)
+    except TypeError as error:
+        raise BadInput(f"A settings file cannot hold this argument: {error}.") from error
+
+
+def _import_name(env: Any) -> str:
+    module, name = getattr(env, "__module__", "__main__"), getattr(env, "__qualname__", "")
+    importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is env
+    return f"{module}:{name}" if importable else UNNAMED

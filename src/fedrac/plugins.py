@@ -1,0 +1,49 @@
+"""Find the user's own code, which settings name as "module:name"."""
+
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedrac.errors import BadInput, nearest
+
+PACKAGE = str(Path(__file__).parent)
+
+
+def load_module(name: str, import_path: str | None) -> ModuleType:
+    if import_path and import_path not in sys.path:
+        sys.path.insert(0, import_path)
+    try:
+        return importlib.import_module(name)
+    except BadInput:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise BadInput(
+                f"There is no module '{name}'. Install it, or put it beside the settings file."
+            ) from error
+        raise BadInput(f"Importing '{name}' failed.\n{users_traceback(error)}") from error
+
+
+def load_callable(reference: str, import_path: str | None) -> Any:
+    module, _, name = reference.partition(":")
+    found: Any = load_module(module, import_path)
+    for part in name.split("."):
+        if not callable(getattr(found, part, None)):
+            offered = [n for n, x in vars(found).items() if callable(x) and n[0] != "_"]
+            raise BadInput(
+                f"'{module}' has no function or class '{name}'. {nearest(part, offered)}"
+            )
+        found = getattr(found, part)
+    return found
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without fedrac's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame for frame in report.stack if not frame.filename.startswith((PACKAGE, "<frozen"))
+    ]
+    return "".join(report.format()).rstrip()

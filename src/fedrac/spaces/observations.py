@@ -1,0 +1,80 @@
+"""Flatten raw observations as Gymnasium does, from a description of their space."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+Description = dict[str, Any]  # JSON: a "kind", named after Gymnasium's class, and its fields
+
+
+def flat_size(space: Description) -> int:
+    match space["kind"]:
+        case "Box" | "MultiBinary":
+            return math.prod(space["shape"])
+        case "Discrete" | "MultiDiscrete":
+            return sum(space["sizes"])
+        case "Dict" | "Tuple":
+            return sum(map(flat_size, space["parts"]))
+        case "OneOf":
+            return 1 + max(map(flat_size, space["parts"]))
+        case "Text":
+            return int(space["length"])
+    raise ValueError(f"unknown kind of space: {space['kind']}")
+
+
+def flatten(space: Description, observation: Any) -> np.ndarray:
+    """One observation as a vector, or a batch of them as a matrix.
+
+    A batch is a list of observations, or stacked as Gymnasium's vector environments stack them.
+    """
+    match space["kind"]:
+        case "Box" | "MultiBinary":
+            return _rows(space, observation).astype(np.float32)
+        case "Discrete" | "MultiDiscrete":
+            return _one_hot(space, _rows(space, observation))
+        case "Text" if isinstance(observation, str):
+            codes = [space["characters"].index(character) for character in observation]
+            padding = [len(space["characters"])] * (space["length"] - len(codes))
+            return np.array(codes + padding, np.float32)
+        case "OneOf" if np.isscalar(observation[0]):
+            index, value = observation
+            flat = flatten(space["parts"][index], value)
+            padding = [flat[0]] * (flat_size(space) - 1 - len(flat))
+            return np.array([index, *flat, *padding], np.float32)
+        case "Dict" if isinstance(observation, Mapping):
+            return _joined(space, [observation[key] for key in space["keys"]])
+        case "Tuple" if not _is_list_of_tuples(observation):
+            return _joined(space, observation)
+        case "Dict" if not all(isinstance(item, Mapping) for item in observation):
+            raise ValueError(f"expected a dict with the keys {space['keys']}")
+    return np.stack([flatten(space, item) for item in observation])
+
+
+def _is_list_of_tuples(observation: Any) -> bool:
+    return isinstance(observation, list) and all(isinstance(item, tuple) for item in observation)
+
+
+def _joined(space: Description, values: Any) -> np.ndarray:
+    parts = zip(space["parts"], values, strict=True)
+    return np.concatenate([flatten(part, value) for part, value in parts], axis=-1)
+
+
+def _rows(space: Description, observation: Any) -> np.ndarray:
+    array, shape = np.asarray(observation), tuple(space["shape"])
+    if array.shape == shape:
+        return array.reshape(-1)
+    if array.ndim and array.shape[1:] == shape:
+        return array.reshape(len(array), math.prod(shape))
+    raise ValueError(f"expected shape {shape} or a batch of it, not {array.shape}")
+
+
+def _one_hot(space: Description, values: np.ndarray) -> np.ndarray:
+    sizes = np.array(space["sizes"])
+    choices = values - np.array(space["starts"])
+    if ((choices < 0) | (choices >= sizes) | (choices % 1 != 0)).any():
+        raise ValueError(f"a value is outside the {space['kind']} space")
+    flat = np.zeros((*values.shape[:-1], sizes.sum()), np.float32)
+    np.put_along_axis(flat, choices.astype(int) + sizes.cumsum() - sizes, 1, axis=-1)
+    return flat
