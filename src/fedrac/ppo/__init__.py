@@ -1,0 +1,1 @@
+"""PPO on one client's rollout. Nothing here knows of federation."""

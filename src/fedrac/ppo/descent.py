@@ -1,0 +1,61 @@
+"""Minibatch gradient descent, as one compiled loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fedrac.ppo.steering import Steering
+
+
+def minibatches(rng: np.random.Generator, samples: int, batch_size: int, epochs: int) -> np.ndarray:
+    """Sample indices, one minibatch a row. An epoch leaves out those that fill no minibatch."""
+    batch_size = min(batch_size, samples)
+    used = samples - samples % batch_size
+    shuffles = [rng.permutation(samples)[:used] for _ in range(epochs)]
+    return np.array(shuffles, np.int32).reshape(-1, batch_size)
+
+
+def direction_finder(name: str, max_gradient_norm: float) -> optax.GradientTransformation:
+    """Gradient in, direction out. The rate is applied afterwards, so it never forces a compile."""
+
+    def clip(gradient: Any, _weights: Any) -> Any:
+        shrink = jnp.minimum(1, max_gradient_norm / optax.tree.norm(gradient))
+        return optax.tree.scale(shrink, gradient)
+
+    scaling = optax.scale_by_adam(eps=1e-5) if name == "adam" else optax.identity()
+    return optax.chain(optax.stateless(clip), scaling)
+
+
+def descend(
+    loss: Callable[[Any, Any], jax.Array],
+    received: jax.Array,
+    data: Any,
+    batches: jax.Array,
+    rate: jax.Array,
+    steering: Steering,
+    finder: optax.GradientTransformation,
+    unpack: Callable[[Any], Any] = lambda flat: flat,
+    project: Callable[[Any], Any] = lambda weights: weights,
+) -> jax.Array:
+    """Take a step on each row of `batches`, from the flat vector `received` to another."""
+    start = unpack(received)
+    correction = None if steering.correction is None else unpack(steering.correction)
+
+    def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], None]:
+        weights, memory = carry
+        batch = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), data)
+        gradient = jax.grad(loss)(weights, batch)
+        if steering.proximal is not None:
+            drift = optax.tree.sub(weights, start)
+            gradient = optax.tree.add_scale(gradient, steering.proximal, drift)
+        direction, memory = finder.update(gradient, memory)
+        if correction is not None:
+            direction = optax.tree.add(direction, correction)
+        return (project(optax.tree.add_scale(weights, -rate, direction)), memory), None
+
+    (fitted, _), _ = jax.lax.scan(step, (start, finder.init(start)), batches)
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(fitted)])
