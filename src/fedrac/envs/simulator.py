@@ -1,0 +1,50 @@
+"""What a client needs from its environment, and the fastest way to get it."""
+
+from typing import Protocol
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.envs.factory import find_creator, make_env
+from fedrac.envs.mountain_car import ShiftedMountainCar
+from fedrac.envs.population import Params
+from fedrac.envs.rollout import GymSimulator, seed_global_generators
+from fedrac.envs.watchdog import watch
+from fedrac.policy import Policy
+from fedrac.seeds import reset_seed
+from fedrac.spaces import Spaces
+from fedrac.steps import Episode, Rollout
+
+LEAST_SECONDS_TO_MAKE = 30  # making the first environment also imports its libraries
+
+
+class Simulator(Protocol):
+    spaces: Spaces
+
+    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout: ...
+
+    def play(
+        self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
+    ) -> Episode: ...
+
+    def close(self) -> None: ...
+
+
+def open_simulator(config: Config, client: int, params: Params) -> Simulator:
+    population = config.population
+    arguments = population.kwargs | params
+    if _is_plain_car(config, arguments):
+        from fedrac.envs.compiled_car import CompiledCar
+
+        return CompiledCar(**arguments)
+    with watch(max(population.timeout, LEAST_SECONDS_TO_MAKE)):
+        seed_global_generators(reset_seed(population.seed, "make", 0, client))
+        return GymSimulator(make_env(config, arguments), population.timeout)
+
+
+def _is_plain_car(config: Config, arguments: Params) -> bool:
+    return (
+        find_creator(config) is ShiftedMountainCar
+        and not config.population.keep_alive
+        and all(key == "shift" and type(x) in (int, float) for key, x in arguments.items())
+    )
