@@ -1,0 +1,55 @@
+"""The client's half of Algorithm 1: learn from its own steps, in the given order."""
+
+import numpy as np
+
+from fedrac.arrays import Arrays
+from fedrac.config import Config
+from fedrac.federation.messages import Task
+from fedrac.moments import Moments, Statistics
+from fedrac.policy import Policy
+from fedrac.ppo.advantages import discounted_returns
+from fedrac.ppo.learner import Lesson
+from fedrac.seeds import generator
+from fedrac.steps import Steps
+
+
+def learn(config: Config, lesson: Lesson, task: Task) -> tuple[Arrays, dict[str, float]]:
+    """Fit the networks that the task steers: both, or one in each half of a two-stage round.
+
+    The networks share no weights, so the order of the two calls would change nothing. The order
+    is only this: which critic gives the actor its advantages.
+    """
+    fitted: Arrays = {}
+    metrics: dict[str, float] = {}
+    critic = task.weights["critic"]
+    if "critic" in task.steering:
+        shuffles = generator(config.seed, "critic shuffles", task.round, task.client)
+        fitted["critic"], metrics = lesson.fit_critic(task.steering["critic"], shuffles)
+        if config.federation.order == "critic-first":
+            critic = fitted["critic"]
+    if "actor" in task.steering:
+        shuffles = generator(config.seed, "actor shuffles", task.round, task.client)
+        fitted["actor"], more = lesson.fit_actor(
+            critic, task.beta, task.steering["actor"], shuffles
+        )
+        metrics |= more
+    return fitted, metrics
+
+
+def scaled(config: Config, steps: Steps, policy: Policy, statistics: Statistics) -> Steps:
+    """Raw steps, as the networks see them."""
+    reward_scale = statistics.returns.scale if config.ppo.normalise_rewards else 1.0
+    return steps._replace(
+        observations=policy.normalise(steps.observations),
+        next_observations=policy.normalise(steps.next_observations),
+        rewards=steps.rewards / reward_scale,
+    )
+
+
+def moments_of(config: Config, steps: Steps) -> Statistics:
+    returns = discounted_returns(steps, config.ppo.gamma)
+    return Statistics(Moments.of(steps.observations), Moments.of(returns))
+
+
+def joined(rollouts: list[Steps]) -> Steps:
+    return Steps(*map(np.concatenate, zip(*rollouts, strict=True)))

@@ -1,0 +1,148 @@
+"""Run any client's tasks in this process, and turn whatever goes wrong into a Failure."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.envs.population import Params
+from fedrac.envs.rollout import BadStep
+from fedrac.envs.simulator import Simulator, open_simulator
+from fedrac.errors import BadInput
+from fedrac.federation.client import joined, learn, moments_of, scaled
+from fedrac.federation.messages import Failure, Outcome, Report, Task
+from fedrac.federation.model import policy_of
+from fedrac.moments import Statistics
+from fedrac.plugins import users_traceback
+from fedrac.policy import Policy
+from fedrac.ppo.learner import Lesson
+from fedrac.runtime import prepare_process
+from fedrac.seeds import generator, reset_seed
+from fedrac.steps import Episode, Rollout
+
+
+class Host:
+    """An outcome depends on its task alone, so any host can run any task, and run it again.
+
+    Two things stay between tasks. A round's rollouts are held for its later tasks, and are
+    collected again, to the same bits, if they are gone. With `keep_alive`, environments stay.
+    """
+
+    def __init__(self, config: Config, clients: Sequence[Params] | Mapping[int, Params]) -> None:
+        prepare_process()
+        self.config, self.clients = config, clients
+        self._alive: dict[int, Simulator] = {}
+        self._held: dict[tuple[int, int], Rollout] = {}
+
+    def __call__(self, task: Task) -> Outcome:
+        try:
+            return getattr(self, f"_{task.kind}")(task)
+        except BadInput as error:
+            return Failure(task.client, str(error), bad_input=True)
+        except BadStep as error:
+            return Failure(task.client, str(error))
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            return Failure(task.client, cause, users_traceback(error))
+
+    def close(self) -> None:
+        while self._alive:
+            with suppress(Exception):
+                self._alive.popitem()[1].close()
+
+    def _describe(self, task: Task) -> Report:
+        with closing(self._open(task)) as simulator:
+            return Report(task.kind, task.round, task.client, spaces=simulator.spaces)
+
+    def _calibrate(self, task: Task) -> Report:
+        policy, _ = self._policy(task, 0)
+        with closing(self._open(task)) as simulator:
+            steps = self._collect(simulator, policy, task).steps
+        moments = moments_of(self.config, steps)
+        return Report(task.kind, task.round, task.client, len(steps.rewards), statistics=moments)
+
+    def _train(self, task: Task) -> Report:
+        policy, statistics = self._policy(task, task.round - 1)
+        rollouts = [
+            self._rollout(policy, replace(task, client=c)) for c in (task.client, *task.peers)
+        ]
+        steps = joined([rollout.steps for rollout in rollouts])
+        seen = scaled(self.config, steps, policy, statistics)
+        lesson = Lesson(self.config.ppo, policy.spaces, task.weights, seen, task.round)
+        with np.errstate(all="ignore"):  # the coordinator names a divergence
+            weights, metrics = learn(self.config, lesson, task)
+        metrics |= _summary([episode for rollout in rollouts for episode in rollout.episodes])
+        moments = moments_of(self.config, steps) if "actor" in weights else None
+        return Report(
+            task.kind, task.round, task.client, len(steps.rewards), weights, moments, metrics
+        )
+
+    def _evaluate(self, task: Task) -> Report:
+        """The same episodes in every round, and in every run with this seed."""
+        policy, _ = self._policy(task, task.round)
+        seed, evaluation = self.config.seed, self.config.evaluation
+        rng = generator(seed, "evaluation noise", 0, task.client) if evaluation.sample else None
+        starts = (
+            reset_seed(seed, "evaluation", n, task.client) for n in range(evaluation.episodes)
+        )
+        with closing(self._open(task)) as simulator:
+            episodes = [
+                simulator.play(policy, start, evaluation.max_steps, rng) for start in starts
+            ]
+        return Report(task.kind, task.round, task.client, metrics=_summary(episodes))
+
+    def _policy(self, task: Task, rounds_done: int) -> tuple[Policy, Statistics]:
+        assert task.spaces and task.statistics
+        actor, statistics = task.weights["actor"], task.statistics
+        return policy_of(self.config, task.spaces, actor, statistics, rounds_done), statistics
+
+    def _rollout(self, policy: Policy, task: Task) -> Rollout:
+        key = task.round, task.client
+        if key in self._held:
+            return self._held[key]
+        with self._training_simulator(task) as simulator:
+            rollout = self._collect(simulator, policy, task)
+        if self.config.federation.order == "two-stage":
+            self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
+            self._held[key] = rollout
+        return rollout
+
+    def _collect(self, simulator: Simulator, policy: Policy, task: Task) -> Rollout:
+        ppo, whose = self.config.ppo, (task.round, task.client)
+        rng = generator(self.config.seed, "action noise", *whose)
+        noise = policy.noise(rng, ppo.steps, ppo.noise_correlation)
+        rollout = simulator.collect(policy, noise, reset_seed(self.config.seed, "rollout", *whose))
+        if not ppo.bootstrap_time_limits:
+            rollout.steps.terminated[:-1] |= rollout.steps.truncated[:-1]
+        return rollout
+
+    @contextmanager
+    def _training_simulator(self, task: Task) -> Iterator[Simulator]:
+        simulator = self._alive.pop(task.client, None) or self._open(task)
+        try:
+            yield simulator
+            if self.config.population.keep_alive:  # not after an error: that one starts afresh
+                self._alive[task.client] = simulator
+        finally:
+            if task.client not in self._alive:
+                simulator.close()
+
+    def _open(self, task: Task) -> Simulator:
+        simulator = open_simulator(self.config, task.client, self.clients[task.client])
+        if task.spaces and simulator.spaces != task.spaces:
+            simulator.close()
+            difference = simulator.spaces.contrast(task.spaces)
+            raise BadInput(f"Its spaces differ from the policy's: {difference}.")
+        return simulator
+
+
+def _summary(episodes: list[Episode]) -> dict[str, float]:
+    summary = {"episodes": float(len(episodes))}
+    if episodes:
+        summary["return"] = fmean(episode.total for episode in episodes)
+    for name in sorted({name for episode in episodes for name in episode.tally}):
+        summary[f"tally/{name}"] = fmean(episode.tally.get(name, 0) for episode in episodes)
+    return summary

@@ -1,0 +1,64 @@
+"""All that passes between the coordinator and a client. A backend turns tasks into outcomes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fedrac.arrays import Arrays
+from fedrac.moments import Statistics
+from fedrac.ppo.steering import Steering
+from fedrac.spaces import Spaces
+
+Kind = Literal["describe", "calibrate", "train", "evaluate"]
+
+NETWORKS = ("actor", "critic")
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: Kind
+    round: int  # the round in progress, from 1; to evaluate, the number of rounds done
+    client: int
+    spaces: Spaces | None = None  # the federation's; None only to describe
+    weights: Arrays = field(default_factory=dict)
+    statistics: Statistics | None = None
+    steering: dict[str, Steering] = field(default_factory=dict)  # for each network to fit
+    beta: float = 1.0
+    peers: tuple[int, ...] = ()  # in mode "pooled", the others whose steps join the client's
+    pinned: bool = False  # run it where this client last trained, if that worker lives
+
+
+@dataclass(frozen=True)
+class Report:
+    """Never a trajectory."""
+
+    kind: Kind
+    round: int
+    client: int
+    steps: int = 0
+    weights: Arrays = field(default_factory=dict)
+    statistics: Statistics | None = None  # of this task's samples only
+    metrics: dict[str, float] = field(default_factory=dict)
+    spaces: Spaces | None = None  # only to describe
+
+
+@dataclass(frozen=True)
+class Failure:
+    client: int
+    cause: str
+    detail: str = ""  # the user's own traceback
+    bad_input: bool = False  # no retry and no other round can mend it
+
+
+Outcome = Report | Failure
+Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order
+
+
+def payload_bytes(message: Task | Report) -> int:
+    """The size of the arrays in a message."""
+    arrays = list(message.weights.values())
+    if message.statistics:
+        arrays += message.statistics.to_arrays().values()
+    if isinstance(message, Task):
+        arrays += [s.correction for s in message.steering.values() if s.correction is not None]
+    return sum(array.nbytes for array in arrays)
