@@ -1,0 +1,3 @@
+from fedrac.cli import main
+
+main()

@@ -1,0 +1,10 @@
+"""Where tasks run. Each backend is a context manager that yields a function: tasks → outcomes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from fedrac.config import Config
+from fedrac.envs.population import Params
+from fedrac.federation.messages import Backend
+
+OpenBackend = Callable[[Config, Sequence[Params]], AbstractContextManager[Backend]]

@@ -1,0 +1,56 @@
+"""Run clients on this machine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fedrac.backends.pool import Crash, Pool, count_workers
+from fedrac.config import Config
+from fedrac.envs.population import Params
+from fedrac.federation.messages import Backend, Failure, Outcome, Task
+
+if TYPE_CHECKING:
+    from fedrac.federation.host import Host
+
+
+@contextmanager
+def processes(
+    config: Config, clients: Sequence[Params], workers: int | None = None
+) -> Iterator[Backend]:
+    """Even one worker is a process of its own, so that no environment can take the run down."""
+    size = count_workers(workers, config.federation.clients_per_round or len(clients))
+    last_trained: dict[int, int] = {}
+
+    def run(tasks: Sequence[Task]) -> list[Outcome]:
+        homes = {
+            job: last_trained[task.client]
+            for job, task in enumerate(tasks)
+            if task.pinned and task.client in last_trained
+        }
+        outcomes = []
+        for job, worker, result in pool.run(tasks, homes):
+            task = tasks[job]
+            if task.kind == "train":
+                last_trained[task.client] = worker
+            crashed = isinstance(result, Crash)
+            outcomes.append(
+                Failure(task.client, result.cause, result.traceback) if crashed else result
+            )
+        return outcomes
+
+    with Pool(size, partial(make_host, config, clients)) as pool:
+        yield run
+
+
+@contextmanager
+def inline(config: Config, clients: Sequence[Params]) -> Iterator[Backend]:
+    """In this very process: for a worker that is given a whole run. A hang ends the process."""
+    with closing(make_host(config, clients)) as host:
+        yield lambda tasks: list(map(host, tasks))
+
+
+def make_host(config: Config, clients: Sequence[Params]) -> "Host":
+    from fedrac.federation.host import Host  # imports JAX, which the coordinator never needs
+
+    return Host(config, clients)

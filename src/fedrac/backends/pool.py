@@ -1,0 +1,163 @@
+"""Worker processes that can each be addressed, lost and replaced."""
+
+import os
+import pickle
+import signal
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from typing import Any, Self
+
+import cloudpickle
+import loky
+
+from fedrac.backends.worker import serve
+from fedrac.envs.watchdog import TIMEOUT_BANNER
+from fedrac.errors import BadInput
+from fedrac.plugins import PACKAGE
+from fedrac.runtime import ONE_THREAD
+
+ATTEMPTS = 3  # a job that kills this many workers is itself to blame
+MAX_WORKERS = 1024
+SECONDS_TO_CLOSE = 5
+
+
+@dataclass(frozen=True)
+class Crash:
+    """In place of the result of a job that hung, or that killed every worker it was given to."""
+
+    cause: str
+    traceback: str
+    hung: bool
+
+
+def count_workers(asked: int | None, useful: int) -> int:
+    """By default the usable cores, within CPU affinity and a container's quota."""
+    if asked is not None and not (isinstance(asked, int) and 1 <= asked <= MAX_WORKERS):
+        raise BadInput(f"workers is {asked}, but it should be from 1 to {MAX_WORKERS}.")
+    return max(1, min(asked or loky.cpu_count(), useful))
+
+
+class Pool:
+    """Each worker calls `build` once, and then calls its result on every job."""
+
+    def __init__(self, size: int, build: Callable[[], Callable[[Any], Any]]) -> None:
+        try:
+            self._build = cloudpickle.dumps(build)  # carries lambdas and a notebook's classes
+        except (pickle.PicklingError, TypeError) as error:
+            raise BadInput(
+                f"The environment cannot be sent to a worker: {error}. "
+                "Open files, locks and connections inside the function that makes it."
+            ) from error
+        self._workers = [_Worker(self._build) for _ in range(size)]
+
+    def run(
+        self, jobs: Sequence[Any], homes: Mapping[int, int] | None = None
+    ) -> Iterator[tuple[int, int, Any]]:
+        """Yield (job's index, worker, result) as jobs end. `homes` ties some jobs to a worker."""
+        queues: dict[int | None, deque[int]] = {
+            w: deque() for w in (None, *range(len(self._workers)))
+        }
+        for job in range(len(jobs)):
+            queues[(homes or {}).get(job)].append(job)
+        running: dict[int, int] = {}
+        deaths: Counter[int] = Counter()
+        while running or any(queues.values()):
+            for place, worker in enumerate(self._workers):
+                if place not in running and (queue := queues[place] or queues[None]):
+                    running[place] = queue.popleft()
+                    worker.send(jobs[running[place]])
+            # A process that an environment forked can hold a dead worker's pipe open, so poll too.
+            ready = wait([self._workers[place].jobs for place in running], timeout=1)
+            for place, job in list(running.items()):
+                worker = self._workers[place]
+                if worker.jobs not in ready and (ready or worker.process.is_alive()):
+                    continue
+                del running[place]
+                result = worker.receive()
+                if isinstance(result, Crash):
+                    self._workers[place] = _Worker(self._build)
+                    deaths[job] += 1
+                    if deaths[job] < ATTEMPTS and not result.hung:
+                        queues[place].appendleft(job)
+                        continue
+                yield job, place, result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        for worker in self._workers:
+            worker.send(None) if error_type is None else worker.kill()
+        for worker in self._workers:
+            worker.stop(SECONDS_TO_CLOSE)
+
+
+class _Worker:
+    def __init__(self, build: bytes) -> None:
+        self.jobs, their_jobs = Pipe()
+        self._last_words, their_last_words = Pipe(duplex=False)
+        # loky spawns a fresh interpreter without importing __main__, so scripts need no guard.
+        self.process = loky.backend.get_context("loky").Process(
+            target=serve, args=(their_jobs, their_last_words, os.getpid()), env=ONE_THREAD
+        )
+        with _children_ignore_interrupts():
+            self.process.start()
+        their_jobs.close()
+        their_last_words.close()
+        self._build: bytes | None = build
+
+    def send(self, job: Any) -> None:
+        with suppress(OSError):  # `receive` finds the death
+            if self._build is not None:  # only now, so that workers start side by side
+                self.jobs.send_bytes(self._build)
+                self._build = None
+            self.jobs.send_bytes(pickle.dumps(job, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Any:
+        with suppress(EOFError, OSError):
+            if self.jobs.poll():
+                return self.jobs.recv()
+        self.process.join(1)
+        words = os.read(self._last_words.fileno(), 65536) if self._last_words.poll() else b""
+        self.stop(0)
+        return _crash(words.decode(errors="replace"), self.process.exitcode)
+
+    def kill(self) -> None:
+        if self.process.is_alive():
+            os.kill(self.process.pid, signal.SIGKILL)
+
+    def stop(self, seconds: float) -> None:
+        self.process.join(seconds)
+        self.kill()
+        self.process.join()
+        self.jobs.close()
+        self._last_words.close()
+
+
+def _crash(last_words: str, exit_code: int) -> Crash:
+    frames = [line for line in last_words.splitlines() if line.startswith("  File ")]
+    ours = (PACKAGE, "/loky/", "/multiprocessing/", "/threading.py", "<frozen")
+    users = [frame for frame in reversed(frames) if not any(part in frame for part in ours)]
+    traceback = "\n".join(["Traceback (most recent call last):", *users]) if users else ""
+    if last_words.startswith(TIMEOUT_BANNER):
+        return Crash("it hung for longer than population.timeout", traceback, hung=True)
+    how = signal.strsignal(-exit_code) if exit_code < 0 else f"exit code {exit_code}"
+    return Crash(f"its process died ({how}) on each of {ATTEMPTS} tries", traceback, hung=False)
+
+
+@contextmanager
+def _children_ignore_interrupts() -> Iterator[None]:
+    """Children inherit this. Otherwise an early Ctrl-C makes each print a traceback."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)

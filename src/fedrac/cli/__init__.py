@@ -1,0 +1,60 @@
+"""The command line. Commands import what they need as they run, so that --help is instant."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from fedrac import __version__
+from fedrac.cli import inspect, maps, train
+from fedrac.errors import BadInput, RunFailed
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    train.presets,
+    train.train,
+    train.resume,
+    train.check,
+    inspect.evaluate,
+    inspect.export,
+    inspect.report,
+):
+    app.command()(command)
+app.add_typer(maps.app, name="maps")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fedrac {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Federated PPO: many environments train one policy and keep their trajectories.
+
+    Start with: fedrac train mountain-cars
+    """
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 if the run failed, 2 on bad input and 130 if interrupted."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        app(prog_name="fedrac")
+    except (BadInput, RunFailed, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

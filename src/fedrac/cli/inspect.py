@@ -1,0 +1,83 @@
+"""Commands that read a finished run."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import fedrac
+from fedrac.cli.options import Folder, Settings, Workers, overrides
+from fedrac.errors import BadInput
+
+SHOWN_CLIENTS = 10
+
+
+def evaluate(
+    folder: Folder,
+    episodes: Annotated[int | None, Option(metavar="N", help="Episodes for each client.")] = None,
+    sample: Annotated[bool, Option("--sample", help="Sample actions, not the mean.")] = False,
+    settings: Settings = None,
+    as_json: Annotated[bool, Option("--json", help="Print every client's return as JSON.")] = False,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Record an episode as .mp4 or .gif.")
+    ] = None,
+    client: Annotated[int, Option(metavar="N", help="The client that --video shows.")] = 0,
+    workers: Workers = None,
+) -> None:
+    """Score a run's policy. With --set population.seed=1, on clients that it never met."""
+    result = fedrac.evaluate(
+        folder,
+        episodes=episodes,
+        sample=sample,
+        settings=overrides(settings),
+        workers=workers,
+        video=video,
+        video_client=client,
+    )
+    print(json.dumps(result, allow_nan=False) if as_json else _as_text(result))
+    if video:
+        print(f"Wrote {video}", file=sys.stderr)
+
+
+def export(
+    folder: Folder,
+    onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
+) -> None:
+    """Write the policy as an ONNX model, with its normalisation and action bounds."""
+    from fedrac.export import export_onnx
+
+    if onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors":
+        raise BadInput(f"{onnx} should be an .onnx file, in a folder that exists.")
+    export_onnx(fedrac.load_policy(folder), onnx)
+    print(onnx)
+
+
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run's or a study's folder.")],
+) -> None:
+    """Write DIR/report.html, one page that needs no other file."""
+    from fedrac.report.run_page import write_run_report
+
+    print(write_run_report(folder))
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    from fedrac.envs.population import show_params
+
+    tallies = [
+        name
+        for name, value in result.items()
+        if isinstance(value, float) and not name.endswith("_return")
+    ]
+    worst = sorted(result["clients"], key=lambda client: client["return"])[:SHOWN_CLIENTS]
+    return "\n".join(
+        [
+            f"Mean return   {result['mean_return']:.1f}  over {len(result['clients'])} clients",
+            f"Worst client  {result['worst_return']:.1f}",
+            *(f"{name.capitalize():13} {result[name]:.3g} an episode" for name in tallies),
+            "\nclient     return  (lowest first)",
+            *(f"{c['id']:6} {c['return']:10.1f}  {show_params(c['params'])}" for c in worst),
+        ]
+    )

@@ -1,0 +1,25 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Source = Annotated[str, Argument(metavar="PRESET|FILE", help="A preset's name or a settings file.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A run's folder.")]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Worker processes.", show_default="the usable cores")
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, as in ppo.steps=512. Repeatable."),
+]
+
+
+def overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from fedrac.config.sources import parse_assignments
+
+    return parse_assignments(assignments or [])

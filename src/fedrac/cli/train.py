@@ -1,0 +1,87 @@
+"""Commands that start, continue or try a run."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import fedrac
+from fedrac.cli.options import Folder, Scheduler, Settings, Source, Workers, overrides
+from fedrac.presets import RUNS, STUDIES, preset_names, preset_text
+
+if TYPE_CHECKING:
+    from fedrac.run import Run
+
+
+def presets(name: Annotated[str | None, Argument(help="The preset to print.")] = None) -> None:
+    """List the presets, or print one as TOML."""
+    if name is not None:
+        print(preset_text(name, STUDIES if name in preset_names(STUDIES) else RUNS), end="")
+        return
+    for command, folder in (("train", RUNS), ("study", STUDIES)):
+        print(f"For fedrac {command}:")
+        for preset in preset_names(folder):
+            print(f"  {preset:26}{preset_text(preset, folder).splitlines()[0].lstrip('# ')}")
+
+
+def train(
+    source: Source,
+    order: Annotated[str | None, Option(help="actor-first, critic-first or two-stage.")] = None,
+    strategy: Annotated[
+        str | None, Option(help="fedavg, fedprox, scaffold or module:name.")
+    ] = None,
+    rounds: Annotated[int | None, Option(metavar="N", help="How many rounds.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The training seed.")] = None,
+    start_from: Annotated[
+        Path | None, Option(metavar="DIR", help="Begin with this run's networks, to fine-tune.")
+    ] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    settings: Settings = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")
+    ] = None,
+) -> None:
+    """Train one policy across a population of clients."""
+    run = fedrac.train(
+        source,
+        out,
+        order=order,
+        strategy=strategy,
+        rounds=rounds,
+        seed=seed,
+        settings=overrides(settings) | ({"start_from": start_from} if start_from else {}),
+        workers=workers,
+        scheduler=scheduler,
+    )
+    print_outcome(run)
+
+
+def resume(
+    folder: Folder,
+    rounds: Annotated[int | None, Option(metavar="N", help="The new total of rounds.")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Continue a run, to the same result as if it had never stopped."""
+    print_outcome(fedrac.resume(folder, rounds=rounds, workers=workers, scheduler=scheduler))
+
+
+def check(source: Source, workers: Workers = None, settings: Settings = None) -> None:
+    """Try the settings and the environment, and estimate the run's time. Keeps nothing."""
+    from fedrac.check import check
+    from fedrac.config import load_config
+
+    for finding in check(load_config(source, overrides(settings)), workers):
+        print(finding, flush=True)
+
+
+def print_outcome(run: "Run") -> None:
+    from fedrac.store.folder import RunFolder
+
+    folder = RunFolder(run.folder)
+    if run.mean_return is not None:
+        print(f"Mean return   {run.mean_return:.1f}")
+        print(f"Worst client  {run.worst_return:.1f}")
+    print(f"Files         {run.folder}")
+    print(f"Next          {folder.command('evaluate' if run.mean_return is None else 'report')}")

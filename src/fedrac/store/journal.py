@@ -1,0 +1,46 @@
+"""Record a run as it goes, so that a kill at any moment loses little and breaks nothing."""
+
+from time import monotonic
+from typing import Self
+
+from fedrac.config import Config
+from fedrac.federation.records import Record
+from fedrac.federation.state import State
+from fedrac.store.folder import RunFolder
+from fedrac.store.metrics import MetricsLog
+
+MOST_SECONDS_UNSAVED = 4.0  # with the round in progress, a kill then costs under ten
+SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, config: Config, state: State) -> None:
+        self.folder, self.config, self.state = folder, config, state
+        self._log = MetricsLog(folder.path, state.round)
+        self._save()
+
+    def add(self, state: State, record: Record) -> None:
+        self._log.append(record)
+        self.state = state  # only now: a checkpoint is never ahead of the metrics
+        if monotonic() >= self._due:
+            self._save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            if self._saved_round != self.state.round:
+                self._save()
+        except OSError:
+            if error_type is None:  # else it would hide the error that stopped the run
+                raise
+        finally:
+            self._log.close()
+
+    def _save(self) -> None:
+        started = monotonic()
+        self._log.sync()
+        self.folder.write_state(self.config, self.state)
+        self._saved_round = self.state.round
+        self._due = monotonic() + min(MOST_SECONDS_UNSAVED, (monotonic() - started) / SAVING_SHARE)

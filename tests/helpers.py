@@ -1,0 +1,93 @@
+"""Small runs, and ways to compare them."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from fedrac.backends.local import inline
+from fedrac.config import load_config
+from fedrac.config.sources import build_config
+from fedrac.run import carry_on, start
+
+TESTS = Path(__file__).parent
+FEDRAC = [sys.executable, "-m", "fedrac"]
+
+# Tests that share these sizes share their compiled code too.
+SMALL = {
+    "population.clients": 4,
+    "federation.clients_per_round": 3,
+    "federation.rounds": 3,
+    "ppo.steps": 128,
+    "ppo.batch_size": 64,
+    "ppo.epochs": 2,
+    "ppo.actor_hidden": [8],
+    "ppo.critic_hidden": [8],
+    "evaluation.episodes": 1,
+}
+
+
+def small(settings=None, preset="mountain-cars"):
+    return load_config(preset, SMALL | (settings or {}))
+
+
+def small_on(env, settings=None):
+    return build_config(
+        {"import_path": str(TESTS)}, SMALL | {"population.env": env} | (settings or {})
+    )
+
+
+def train_here(config, folder, callback=None):
+    """In this process, which spares the start of a worker."""
+    return start(config, Path(folder), inline, callback)
+
+
+def resume_here(folder, rounds=None):
+    return carry_on(Path(folder), {"federation.rounds": rounds} if rounds else {}, inline)
+
+
+def flags(settings):
+    return [f"--set={key}={value}" for key, value in settings.items()]
+
+
+def cli(*arguments, **options):
+    command = [*FEDRAC, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def arrays(folder):
+    return load_file(Path(folder, "checkpoint.safetensors"))
+
+
+def assert_same_arrays(one, other):
+    one, other = arrays(one), arrays(other)
+    assert one.keys() == other.keys()
+    for name in one:
+        np.testing.assert_array_equal(one[name], other[name], err_msg=name)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value
+
+
+def rounds_logged(folder):
+    path = Path(folder, "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def is_running(pid):
+    """False for a zombie too, which a container's first process may never reap."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.returncode == 0 and not state.stdout.strip().startswith("Z")
+
+
+def children_of(pid):
+    listing = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
+    return [int(child) for child in listing.stdout.split()]
