@@ -60,7 +60,7 @@ def export_onnx(policy: Policy, path: Path) -> None:
     for index, (weights, biases) in enumerate(policy.layers):
         if index:
             chain.then("Relu")
-        chain.then("Gemm", weights, biases)
+        chain.then("Gemm", weights, biases, transB=1)
     actions = policy.spaces.actions
     if isinstance(actions, BoxActions):
         _bound(chain, actions)

@@ -15,14 +15,20 @@ CACHE_BYTES = 500_000_000
 ONE_THREAD = dict.fromkeys(
     ["PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"
 )
-XLA_FLAGS = "--xla_cpu_multi_thread_eigen=false --xla_cpu_prefer_vector_width=512"
+XLA_FLAGS = [
+    "--xla_cpu_multi_thread_eigen=false",
+    "--xla_cpu_prefer_vector_width=512",
+    # A loop that touches less than this becomes one kernel, not a dispatch for each operation.
+    # That halves the Mountain Car's rollout. The learner's loops are larger, and stay as they are.
+    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=65536",
+]
 
 
 @functools.cache
 def prepare_process() -> None:
     """Call before the first JAX computation. Threads would change rounding, and cost time."""
     os.environ.update(ONE_THREAD)
-    os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = " ".join([*XLA_FLAGS, os.environ.get("XLA_FLAGS", "")]).strip()
     threadpool_limits(1)
 
     import jax

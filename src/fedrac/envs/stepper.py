@@ -15,7 +15,7 @@ def stepper(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
     """`forward(policy.layers, policy.normalise(observation))`, to float32's rounding."""
     mean, scale, limit = policy.normalise
     floor, ceiling = np.full_like(mean, -limit), np.full_like(mean, limit)
-    matrices = [np.vstack(layer).T.copy() for layer in policy.layers]
+    matrices = [np.column_stack(layer) for layer in policy.layers]
     inputs = [np.ones(matrix.shape[1], np.float32) for matrix in matrices]
     hidden = [
         (matrix.dot, before, after[:-1], np.zeros_like(after[:-1]))

@@ -23,7 +23,7 @@ def direction_finder(name: str, max_gradient_norm: float) -> optax.GradientTrans
     """Gradient in, direction out. The rate is applied afterwards, so it never forces a compile."""
 
     def clip(gradient: Any, _weights: Any) -> Any:
-        shrink = jnp.minimum(1, max_gradient_norm / optax.tree.norm(gradient))
+        shrink = jnp.minimum(1, max_gradient_norm / jnp.sqrt(optax.tree.vdot(gradient, gradient)))
         return optax.tree.scale(shrink, gradient)
 
     scaling = optax.scale_by_adam(eps=1e-5) if name == "adam" else optax.identity()

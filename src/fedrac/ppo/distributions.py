@@ -50,7 +50,7 @@ Distribution = Gaussian | Categorical
 
 def distribution(actor: Network, observations: jax.Array, choices: tuple[int, ...]) -> Distribution:
     """The actor's policy at normalised observations. `choices` is empty for a Box."""
-    outputs = forward(actor.layers, observations)
+    outputs = forward(actor.layers, observations, jax.nn.relu)
     if not choices:
         return Gaussian(outputs, jnp.broadcast_to(actor.log_std, outputs.shape))
     places, real = option_grid(choices)

@@ -45,4 +45,4 @@ class ActorLoss:
 
 def critic_loss(critic: Network, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
     observations, targets = batch
-    return jnp.mean((forward(critic.layers, observations)[:, 0] - targets) ** 2)
+    return jnp.mean((forward(critic.layers, observations, jax.nn.relu)[:, 0] - targets) ** 2)

@@ -27,13 +27,13 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return sum((rows + 1) * columns for rows, columns in pairwise(self.widths)) + self.stds
+        return sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.widths)) + self.stds
 
     def unpack(self, flat: Any) -> Network:
         layers = []
-        for rows, columns in pairwise(self.widths):
-            block, flat = flat[: (rows + 1) * columns], flat[(rows + 1) * columns :]
-            layers.append((block[:-columns].reshape(rows, columns), block[-columns:]))
+        for inputs, outputs in pairwise(self.widths):
+            block, flat = flat[: (inputs + 1) * outputs], flat[(inputs + 1) * outputs :]
+            layers.append((block[:-outputs].reshape(outputs, inputs), block[-outputs:]))
         return Network(layers, flat)
 
 
