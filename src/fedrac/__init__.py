@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fedrac.run import Run as Run
     from fedrac.run import resume as resume
     from fedrac.run import train as train
+    from fedrac.study.conduct import run_study as run_study
 
 # Names load on first use, so that `--help` and `load_policy` do not pay for the trainer.
 _HOMES = {
@@ -30,6 +31,7 @@ _HOMES = {
     "evaluate": "evaluation",
     "load_policy": "policy",
     "resume": "run",
+    "run_study": "study.conduct",
     "train": "run",
 }
 __all__ = list(_HOMES)

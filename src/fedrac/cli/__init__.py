@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedrac import __version__
-from fedrac.cli import inspect, maps, train
+from fedrac.cli import inspect, maps, study, train
 from fedrac.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     train.train,
     train.resume,
     train.check,
+    study.study,
     inspect.evaluate,
     inspect.export,
     inspect.report,

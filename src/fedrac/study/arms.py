@@ -1,0 +1,112 @@
+"""Expand a study's design into its arms, each with whole and valid settings."""
+
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedrac.config import Config
+from fedrac.config.layers import Table, nested
+from fedrac.config.sources import UNNAMED, anchored, build_config, to_table
+from fedrac.errors import BadInput
+from fedrac.resolve import resolve
+from fedrac.study.identity import changed_settings, contents_of, digest
+from fedrac.study.spec import ARMS, Spec, dotted
+
+MAX_ARMS = 200
+SELF_EXPLAINING = (ARMS, "preset", "federation.order", "federation.strategy", "federation.mode")
+
+Place = dict[str, str]  # a value, as text, on each axis of the study
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An arm before it has runs."""
+
+    place: Place
+    changes: Table  # dotted, over the file's settings
+    config: Config
+    contents: dict[str, list[str]]
+    population: str  # equal for arms that train and are scored on the same clients
+
+    @property
+    def identity(self) -> str:
+        return digest([changed_settings(self.config), self.contents])
+
+
+def expand(spec: Spec) -> list[Variant]:
+    """Every named arm at every point of the grid."""
+    grid, named = spec.design.grid, spec.design.arms or [{}]
+    if (count := len(named) * math.prod(map(len, grid.values()))) > MAX_ARMS:
+        raise BadInput(f"The study has {count:,} arms, and the limit is {MAX_ARMS}.")
+    variants: dict[str, Variant] = {}
+    for arm, *values in itertools.product(named, *grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        place = ({ARMS: arm["name"]} if arm else {}) | {k: as_text(v) for k, v in point.items()}
+        own = {key: value for key, value in arm.items() if key != "name"} | point
+        variant = _variant(spec, place, dotted(anchored(nested(own), spec.home)) | spec.overrides)
+        if (twin := variants.setdefault(variant.identity, variant)) is not variant:
+            raise BadInput(
+                f"The arms '{label(twin.place)}' and '{label(place)}' have the same settings, "
+                "so they would give the same results. Keep one."
+            )
+    return list(variants.values())
+
+
+def reference_to(spec: Spec, variant: Variant, mode: str) -> Variant:
+    """The same settings and seeds, without the federation."""
+    changes = {
+        "federation.mode": mode,
+        "federation.strategy": "fedavg",
+        "federation.statistics": "shared",
+    }
+    if variant.config.federation.order == "two-stage":
+        changes["federation.order"] = "actor-first"
+    return _variant(spec, {ARMS: mode}, variant.changes | changes)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return json.dumps(int(value) if whole else value, default=str, ensure_ascii=False)
+
+
+def label(place: Place, axes: Sequence[str] | None = None) -> str:
+    """Such as "actor-first, gae_lambda=0.5", from the given axes or from all."""
+    tails = [axis.rpartition(".")[2] for axis in place]
+    parts = [
+        value if axis in SELF_EXPLAINING else f"{tail if tails.count(tail) == 1 else axis}={value}"
+        for (axis, value), tail in zip(place.items(), tails, strict=True)
+        if axes is None or axis in axes
+    ]
+    return ", ".join(parts)
+
+
+def _variant(spec: Spec, place: Place, changes: Table) -> Variant:
+    try:
+        config = build_config(spec.settings, changes)
+        env = to_table(config)["population"].get("env")
+        _check_fit_for_a_study(config, env)
+        config, clients = resolve(build_config(spec.settings, changes | {"population.env": env}))
+        contents = contents_of(config, clients)
+    except BadInput as error:
+        raise BadInput(in_arm(label(place), error)) from None
+    population = digest([env, config.population.kwargs, clients])
+    return Variant(place, changes, config, contents, population)
+
+
+def in_arm(name: str, problem: object) -> str:
+    return f"In the arm '{name}': {problem}" if name else str(problem)
+
+
+def _check_fit_for_a_study(config: Config, env: str | None) -> None:
+    if not config.evaluation.every:
+        raise BadInput("A study compares evaluations, so evaluation.every cannot be 0.")
+    if env == UNNAMED:
+        raise BadInput(
+            "A study has to know its environment again. Put it in a module, and set "
+            'population.env = "module:name".'
+        )

@@ -1,0 +1,90 @@
+"""Name a run's folder after all that decides its result, and after nothing else."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from fedrac.config import Config
+from fedrac.config.layers import Table
+from fedrac.config.sources import to_table
+from fedrac.envs.population import Params
+from fedrac.errors import BadInput
+from fedrac.plugins import load_module
+from fedrac.store.folder import RunFolder
+from fedrac.study.spec import dotted
+
+# A file counts by what it holds, not by where it lies.
+PATHS = ("start_from", "import_path", "population.table", "population.maps")
+KEY_LENGTH = 12
+
+
+def digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH]
+
+
+def settings_of(config: Config) -> Table:
+    return {key: value for key, value in dotted(to_table(config)).items() if key not in PATHS}
+
+
+def changed_settings(config: Config) -> Table:
+    """Those off their default, so that a setting which fedrac gains later renames no run."""
+    defaults = settings_of(Config())
+    return {k: v for k, v in settings_of(config).items() if v not in (defaults.get(k), {})}
+
+
+def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str]]:
+    """A digest of each file that a run reads."""
+    population = config.population
+    maps = dict.fromkeys(str(params.get("map")) for params in (population.kwargs, *clients))
+    files: dict[str, Iterable[Path]] = {
+        "table": [Path(population.table)] if population.table else [],
+        "maps": filter(Path.is_file, map(Path, maps)),
+        "start_from": [RunFolder(Path(config.start_from)).checkpoint] if config.start_from else [],
+        "env": _source_files(population.env, config.import_path),
+        "strategy": _source_files(config.federation.strategy, config.import_path),
+    }
+    digests = {what: [_file_digest(what, path) for path in paths] for what, paths in files.items()}
+    return {what: found for what, found in digests.items() if found}
+
+
+def folder_name(runs: Path, config: Config, contents: dict[str, list[str]]) -> str:
+    """After a default has changed, a key can hold another run. Then KEY-2 is next, and so on."""
+    key = digest([changed_settings(config), contents])
+    names = itertools.chain([key], (f"{key}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if _is_free_for(config, RunFolder(runs / name)))
+
+
+def _is_free_for(config: Config, folder: RunFolder) -> bool:
+    if not folder.holds_a_run():
+        return True
+    with suppress(BadInput):
+        return settings_of(folder.read_config()) == settings_of(config)
+    return False
+
+
+def _source_files(reference: str | None, import_path: str | None) -> list[Path]:
+    """The module that "module:name" names, or the whole package if it is beside the settings."""
+    module, colon, _ = (reference or "").partition(":")
+    top = module.partition(".")[0]
+    if not colon or top == "fedrac":
+        return []
+    if import_path and (beside := PathFinder.find_spec(top, [import_path])):
+        folders = beside.submodule_search_locations or []
+        inside = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
+        return inside or [Path(beside.origin or "")]
+    file = getattr(load_module(module, import_path), "__file__", None)
+    return [Path(file)] if file else []
+
+
+def _file_digest(what: str, path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BadInput(f"{what}: cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,153 @@
+"""Settle a study before anything runs: its arms, their folders, and who is compared with whom."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedrac import __version__
+from fedrac.config import Config
+from fedrac.errors import BadInput, nearest
+from fedrac.study.arms import Variant, as_text, expand, label, reference_to
+from fedrac.study.folder import Arm, Manifest
+from fedrac.study.identity import folder_name, settings_of
+from fedrac.study.spec import ARMS, Design, Spec
+
+MAX_RUNS = 10_000
+ORDER = "federation.order"
+
+
+@dataclass(frozen=True)
+class Job:
+    arm: str
+    config: Config
+    path: Path
+
+
+def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
+    """The jobs go seed by seed, so that a study which is cut short is balanced."""
+    variants = expand(spec)
+    seeds = _seeds(spec.design, variants)
+    compare = _compared_axis(spec.design, variants)
+    arms: list[Arm] = []
+    configs: list[list[Config]] = []
+    pairs: list[tuple[int, int]] = []
+    for title, members in _populations(variants).items():
+        first = len(arms)
+        references = _references(spec, members)
+        pairs += [(first + a, first + b) for a, b in _pairs(members, compare, spec.design.baseline)]
+        pairs += [(first + len(members) + n, first) for n in range(len(references))]
+        if (first + len(members) + len(references)) * len(seeds) > MAX_RUNS:
+            raise BadInput(f"The study has more runs than the limit of {MAX_RUNS:,}.")
+        for variant, name in zip(members + references, _labels(members, references), strict=True):
+            configs.append([variant.config.model_copy(update={"seed": seed}) for seed in seeds])
+            arms.append(
+                Arm(
+                    label=name,
+                    population=title,
+                    place=variant.place,
+                    reference=variant in references,
+                    rounds=variant.config.federation.rounds,
+                    settings={k: v for k, v in settings_of(variant.config).items() if k != "seed"},
+                    runs=[folder_name(runs, config, variant.contents) for config in configs[-1]],
+                )
+            )
+    jobs = [
+        Job(full_name(arm, arms), seeded[n], runs / arm.runs[n])
+        for n in range(len(seeds))
+        for arm, seeded in zip(arms, configs, strict=True)
+    ]
+    manifest = Manifest(
+        name=spec.name,
+        fedrac=__version__,
+        seeds=seeds,
+        axes=list(variants[0].place),
+        compare=compare,
+        arms=arms,
+        pairs=pairs,
+    )
+    return manifest, jobs
+
+
+def full_name(arm: Arm, arms: Sequence[Arm]) -> str:
+    alone = arm.label == arm.population or all(a.population == arm.population for a in arms)
+    return arm.label if alone else f"{arm.population}: {arm.label}"
+
+
+def _seeds(design: Design, variants: Sequence[Variant]) -> list[int]:
+    if isinstance(design.seeds, list):
+        return design.seeds
+    first = variants[0].config.seed
+    if first + design.seeds > 2**63:
+        raise BadInput(f"seed is too large to count {design.seeds} seeds on from it.")
+    return list(range(first, first + design.seeds))
+
+
+def _populations(variants: Sequence[Variant]) -> dict[str, list[Variant]]:
+    """The arms that share their clients, under a title that tells these from the others."""
+    groups = defaultdict(list)
+    for variant in variants:
+        groups[variant.population].append(variant)
+    titled: dict[str, list[Variant]] = {}
+    for members in groups.values():
+        config, varying = members[0].config, _varying(members)
+        telling = [axis for axis in _varying(variants) if axis not in varying]
+        title = label(members[0].place, telling) or config.preset or str(config.population.env)
+        titled[f"{title} ({len(titled) + 1})" if title in titled else title] = members
+    return titled
+
+
+def _varying(variants: Sequence[Variant]) -> list[str]:
+    return [axis for axis in variants[0].place if len({v.place[axis] for v in variants}) > 1]
+
+
+def _labels(members: Sequence[Variant], references: Sequence[Variant]) -> list[str]:
+    axes = _varying(members) or None
+    names = [label(v.place, axes) or v.config.federation.order for v in members]
+    modes = [label(reference.place) for reference in references]
+    return names + [f"{mode} (reference)" if mode in names else mode for mode in modes]
+
+
+def _references(spec: Spec, members: Sequence[Variant]) -> list[Variant]:
+    """One of each kind for a population, modelled on its first arm."""
+    present = {variant.identity for variant in members}
+    made = (reference_to(spec, members[0], mode) for mode in dict.fromkeys(spec.design.references))
+    return [reference for reference in made if reference.identity not in present]
+
+
+def _compared_axis(design: Design, variants: Sequence[Variant]) -> str | None:
+    axes, populations = list(variants[0].place), _populations(variants).values()
+    usable = [axis for axis in axes if any(_pairs(group, axis, None) for group in populations)]
+    axis = design.compare or (ORDER if ORDER in usable else next(iter(usable), None))
+    if axis is not None and axis not in axes:
+        hint = nearest(axis, axes) if axes else "Add a [study.grid] or [[study.arms]]."
+        raise BadInput(f"study.compare is '{axis}', which the study does not vary. {hint}")
+    if axis is not None and axis not in usable:
+        raise BadInput(
+            f"study.compare: no two arms differ in {axis} alone and have the same clients. "
+            "Returns on different populations cannot be compared."
+        )
+    if design.baseline is not None:
+        if axis is None:
+            raise BadInput("study.baseline is given, but the study has no arms to compare.")
+        values = dict.fromkeys(variant.place[axis] for variant in variants)
+        if (baseline := as_text(design.baseline)) not in values:
+            where = "the arms" if axis == ARMS else f"the values of {axis}"
+            raise BadInput(
+                f"study.baseline '{baseline}' is not among {where}. {nearest(baseline, values)}"
+            )
+    return axis
+
+
+def _pairs(members: Sequence[Variant], axis: str | None, baseline: object) -> list[tuple[int, int]]:
+    """Each arm and its baseline, which is equal to it on every other axis."""
+    if axis is None:
+        return []
+    rows = defaultdict(list)
+    for index, variant in enumerate(members):
+        rows[tuple(value for name, value in variant.place.items() if name != axis)].append(index)
+    pairs = []
+    for row in rows.values():
+        base = next((i for i in row if members[i].place[axis] == as_text(baseline)), row[0])
+        pairs += [(index, base) for index in row if index != base]
+    return pairs

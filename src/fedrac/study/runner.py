@@ -1,0 +1,172 @@
+"""Finish a study's runs: each whole on one worker, and none stopping another."""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from logging.handlers import BufferingHandler
+from typing import Any
+
+from fedrac.backends.local import inline
+from fedrac.backends.pool import Crash, Pool, count_workers
+from fedrac.errors import BadInput, RunFailed
+from fedrac.federation.rounds import Federation
+from fedrac.loop import first_state
+from fedrac.plugins import users_traceback
+from fedrac.progress import progress_display
+from fedrac.resolve import resolve
+from fedrac.run import carry_on, start
+from fedrac.store.checkpoint import load_checkpoint
+from fedrac.store.folder import RunFolder
+from fedrac.study.arms import in_arm
+from fedrac.study.folder import clear_failure, write_failure
+from fedrac.study.plan import Job
+
+log = logging.getLogger("fedrac")
+
+WARNINGS_PER_RUN = 3  # the metrics name every client that was left out
+SECONDS_BETWEEN_LOOKS = {True: 1.0, False: 15.0}  # on a terminal, and in a log
+
+Endings = Iterator[tuple[int, str | None]]  # a job's index, and its error if it failed
+
+
+def is_finished(job: Job) -> bool:
+    """A kill can leave the checkpoint behind the metrics."""
+    rounds, checkpoint = job.config.federation.rounds, RunFolder(job.path).checkpoint
+    with suppress(BadInput):  # resuming will say what is wrong with the checkpoint
+        return _rounds_logged(job) >= rounds and (
+            not checkpoint.exists() or load_checkpoint(checkpoint).round >= rounds
+        )
+    return False
+
+
+@contextmanager
+def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterator[Endings]:
+    """Try each arm's environment on entry. The runs start when their endings are asked for."""
+    size = count_workers(workers, len(jobs))
+    if not jobs:
+        yield iter(())
+    elif scheduler is not None:
+        from fedrac.backends.dask import run_remotely
+
+        yield run_remotely(scheduler, [(job.config, job.path) for job in jobs])
+    else:
+        with Pool(size, _worker) as pool:
+            trials = list({job.arm: job for job in jobs}.values())
+            for index, _, problem in pool.run([partial(_try_out, job) for job in trials]):
+                if isinstance(problem, str):
+                    raise BadInput(in_arm(trials[index].arm, problem))
+            yield _run_locally(pool, jobs)
+
+
+def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool) -> None:
+    """Wait for `jobs`, and note their failures. `finished` runs of the study need no work."""
+    ended: dict[int, str | None] = {}
+
+    def standing() -> tuple[int, str]:
+        rounds = sum(
+            job.config.federation.rounds if index in ended else _rounds_logged(job)
+            for index, job in enumerate(jobs)
+        )
+        failed = sum(error is not None for error in list(ended.values()))
+        runs = f"{finished + len(ended) - failed}/{finished + len(jobs)} runs done"
+        return rounds, f"{runs}, {failed} failed" if failed else runs
+
+    for job in jobs:
+        clear_failure(job.path)
+    total = sum(job.config.federation.rounds for job in jobs)
+    with _watching(standing, total, progress and bool(jobs)):
+        for index, error in endings:
+            ended[index], job = error, jobs[index]
+            if error is not None:
+                write_failure(job.path, error)
+                log.warning(f"'{job.arm}' failed on seed {job.config.seed}: {error}")
+
+
+@contextmanager
+def _watching(standing: Callable[[], tuple[int, str]], total: int, visible: bool) -> Iterator[None]:
+    """A thread counts the rounds on disk, as a worker says nothing until its run ends."""
+    if not visible:
+        yield
+        return
+    stop, (at_first, _) = threading.Event(), standing()
+    with progress_display("round", at_first, total) as show:
+
+        def watch() -> None:
+            while not stop.wait(SECONDS_BETWEEN_LOOKS[sys.stderr.isatty()]):
+                if at_first < (now := standing())[0] < total:
+                    show(*now)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            watcher.join()
+        show(*standing())
+
+
+def _rounds_logged(job: Job) -> int:
+    try:
+        return RunFolder(job.path).metrics.read_bytes().count(b"\n")
+    except OSError:
+        return 0
+
+
+def _run_locally(pool: Pool, jobs: Sequence[Job]) -> Endings:
+    told: set[str] = set()
+    for index, _, result in pool.run([partial(_finish, job) for job in jobs]):
+        if isinstance(result, Crash):
+            result = f"The run was lost: {result.cause}.\n{result.traceback}".rstrip(), []
+        error, warnings = result
+        for warning in warnings:
+            if warning not in told:
+                told.add(warning)
+                log.warning(in_arm(jobs[index].arm, warning))
+        yield index, error
+
+
+def _worker() -> Callable[[Callable[[], Any]], Any]:
+    log.addHandler(logging.NullHandler())  # or its warnings would tear the progress bar
+    return lambda work: work()
+
+
+def _try_out(job: Job) -> str | None:
+    """What is wrong with the arm's input. Any other failure is left for its runs to meet."""
+    with suppress(Exception):
+        try:
+            config, clients = resolve(job.config)
+            with inline(config, clients) as backend:
+                federation = Federation(config, clients, backend)
+                first_state(federation) if config.start_from else federation.initial_state()
+        except BadInput as error:
+            return str(error)
+    return None
+
+
+def _finish(job: Job) -> tuple[str | None, list[str]]:
+    """The run's error, if any, and its first warnings."""
+    config, error = job.config, None
+    heard = BufferingHandler(capacity=sys.maxsize)
+    log.addHandler(heard)
+    try:
+        if RunFolder(job.path).holds_a_run():
+            # The files hold what they held, but they may have moved since the run began.
+            paths = {
+                "start_from": config.start_from,
+                "import_path": config.import_path,
+                "population.maps": config.population.maps,
+            }
+            carry_on(job.path, {key: path for key, path in paths.items() if path}, inline)
+        else:
+            start(config, job.path, inline)
+    except (BadInput, RunFailed) as problem:
+        error = str(problem)
+    except Exception as problem:
+        error = users_traceback(problem)
+    finally:
+        log.removeHandler(heard)
+    return error, [record.getMessage() for record in heard.buffer[:WARNINGS_PER_RUN]]

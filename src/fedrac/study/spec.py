@@ -1,0 +1,135 @@
+"""Read a study's file: a run's settings, plus the [study] table that varies them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, field_validator
+
+from fedrac.config.base import Section, explained, plain
+from fedrac.config.layers import Table, nested
+from fedrac.config.sources import read_settings
+from fedrac.errors import BadInput, nearest
+from fedrac.presets import STUDIES, preset_names
+
+MAX_SEEDS = 1000
+MAX_NAME = 80
+ARMS = "arms"  # the axis of the named arms, beside the grid's keys
+
+
+class Design(Section):
+    """The [study] table. The keys of `grid` and of each arm are dotted."""
+
+    seeds: Any = 5
+    grid: dict[str, Any] = Field(default_factory=dict)
+    arms: list[dict[str, Any]] = Field(default_factory=list)
+    references: list[Literal["alone", "pooled"]] = Field(default_factory=list)
+    compare: str | None = None
+    baseline: Any = None
+
+    @field_validator("seeds")
+    @classmethod
+    def _is_count_or_list(cls, seeds: Any) -> Any:
+        listed = isinstance(seeds, list)
+        if not all(type(n) is int and 0 <= n < 2**63 for n in (seeds if listed else [seeds])):
+            raise ValueError("give a count such as 5, or a list of seeds such as [0, 1, 2].")
+        if not 1 <= (len(seeds) if listed else seeds) <= MAX_SEEDS:
+            raise ValueError(f"a study takes 1 to {MAX_SEEDS:,} seeds.")
+        if listed and len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is in the list twice.")
+        return seeds
+
+    @field_validator("grid")
+    @classmethod
+    def _holds_lists(cls, grid: Table) -> Table:
+        for key, values in grid.items():
+            if not (isinstance(values, list) and values):
+                raise ValueError(f"'{key}' needs a list of the values to try, not {values!r:.80}.")
+        return grid
+
+    @field_validator("arms")
+    @classmethod
+    def _are_named(cls, arms: list[Table]) -> list[Table]:
+        names = [arm.get("name") for arm in arms]
+        for number, name in enumerate(names, start=1):
+            if not (isinstance(name, str) and name.strip() and len(name) <= MAX_NAME):
+                raise ValueError(f'arm {number} needs name = "…", of 1 to {MAX_NAME} characters.')
+            if names.count(name) > 1:
+                raise ValueError(f"two arms are named '{name}'.")
+        return [dotted(arm) for arm in arms]
+
+
+class _StudyFile(Section):
+    """Puts `study.` before the keys in messages."""
+
+    study: Design
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    home: Path  # the paths in arms and in the grid are relative to it
+    settings: Table  # what the file gives every run
+    overrides: Table  # dotted, and above all else
+    design: Design
+
+
+def read_spec(source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Spec:
+    settings, home = _read_source(source)
+    above = nested(plain(overrides or {}))
+    tables = [layer.pop("study", {}) for layer in (settings, above)]
+    if not all(isinstance(t, dict) and isinstance(t.get("grid", {}), dict) for t in tables):
+        raise BadInput("study and study.grid should be tables, as in [study] and [study.grid].")
+    grid = dotted(tables[0].get("grid", {})) | dotted(tables[1].get("grid", {}))
+    try:
+        design = _StudyFile(study=tables[0] | tables[1] | {"grid": grid}).study
+    except ValidationError as error:
+        raise explained(error, _StudyFile) from None
+    spec = Spec(Path(source).stem, home, settings, dotted(above), design)
+    _check_overlaps(spec)
+    return spec
+
+
+def dotted(table: Mapping[str, Any]) -> Table:
+    """{"ppo": {"steps": 64}} as {"ppo.steps": 64}."""
+    flat: Table = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            flat |= {f"{key}.{name}": item for name, item in dotted(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _read_source(source: str | os.PathLike[str]) -> tuple[Table, Path]:
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"A study comes from a preset or a file, not {source!r:.80}.")
+    if source in preset_names(STUDIES):
+        return read_settings(STUDIES / f"{source}.toml"), Path()
+    if source in preset_names():
+        return {"preset": source}, Path()
+    path = Path(source)
+    if path.is_dir():
+        raise BadInput(f"{path} is a folder. Give the study's file, and its folder after --out.")
+    if not path.exists():
+        hint = "" if path.suffix else f" {nearest(source, preset_names(STUDIES) + preset_names())}"
+        raise BadInput(f"There is no preset or file '{source}'.{hint}")
+    settings = read_settings(path)
+    for key in sorted(settings.keys() & Design.model_fields.keys()):
+        raise BadInput(f"Unknown setting '{key}'. Did you mean 'study.{key}'?")
+    return settings, path.parent
+
+
+def _check_overlaps(spec: Spec) -> None:
+    """A label must tell the truth, so nothing may hide a value of the grid."""
+    grid, arms = spec.design.grid, spec.design.arms
+    if any("seed" in table for table in (grid, *arms)):
+        raise BadInput("Arms share their seeds. Set study.seeds, and not seed in a grid or an arm.")
+    for key in grid:
+        if key in spec.overrides:
+            raise BadInput(f"The grid varies {key}. To change its values, set study.grid.{key}.")
+        for arm in arms:
+            if key in arm:
+                raise BadInput(f"{key} is both in study.grid and in arm '{arm['name']}'. Keep one.")

@@ -1,0 +1,50 @@
+"""A study's results as CSV, in which a label stays text when a spreadsheet opens it."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fedrac.study.folder import Manifest
+from fedrac.study.results import MEASURES, Result
+from fedrac.study.spec import ARMS
+
+FORMAT_VERSION = 1
+# Also after a semicolon or a line break, where another locale's spreadsheet starts a new cell.
+FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
+NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
+
+Row = dict[str, Any]
+
+
+def summary_rows(manifest: Manifest, results: Sequence[Sequence[Result]]) -> list[Row]:
+    return [
+        {
+            "population": arm.population,
+            "arm": arm.label,
+            **{"name" if axis == ARMS else axis: arm.place.get(axis) for axis in manifest.axes},
+            "seed": seed,
+            "status": result.status,
+            **{measure: result.measures.get(measure) for measure in MEASURES},
+            **result.spent,
+            "folder": f"runs/{run}",
+        }
+        for arm, row in zip(manifest.arms, results, strict=True)
+        for seed, run, result in zip(manifest.seeds, arm.runs, row, strict=True)
+    ]
+
+
+def to_csv(columns: Sequence[str], rows: Sequence[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(as_cell, [*columns, "format_version"]))
+    writer.writerows([*(as_cell(row[name]) for name in columns), FORMAT_VERSION] for row in rows)
+    return text.getvalue()
+
+
+def as_cell(value: Any) -> Any:
+    """An apostrophe goes before text that would run as a formula."""
+    if isinstance(value, str) and not NUMBER.fullmatch(value):
+        return FORMULA_START.sub(r"\1'", re.sub(r"\r\n?", "\n", value))
+    return value
