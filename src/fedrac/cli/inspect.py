@@ -59,8 +59,14 @@ def report(
 ) -> None:
     """Write DIR/report.html, one page that needs no other file."""
     from fedrac.report.run_page import write_run_report
+    from fedrac.study.folder import StudyFolder
+    from fedrac.study.write_up import write_up
 
-    print(write_run_report(folder))
+    if (study := StudyFolder(folder)).manifest.is_file():
+        write_up(study)
+        print(study.report)
+    else:
+        print(write_run_report(folder))
 
 
 def _as_text(result: dict[str, Any]) -> str:

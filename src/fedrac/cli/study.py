@@ -1,7 +1,8 @@
 """`fedrac study`: compare settings over shared seeds."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -23,9 +24,26 @@ def study(
     result = fedrac.run_study(
         source, out, settings=overrides(settings), workers=workers, scheduler=scheduler
     )
-    print(f"Files  {result.folder}")
+    for line in _verdicts(result.differences):
+        print(line)
+    print(f"Summary  {result.folder / 'summary.csv'}")
+    print(f"Report   {result.folder / 'report.html'}")
     if failed := sum(row["status"] == "failed" for row in result.summary):
         raise RunFailed(
             f"{failed} of {len(result.summary)} runs failed. The report says why, "
             "and the same command tries them again."
         )
+
+
+def _verdicts(differences: list[dict[str, Any]]) -> Iterator[str]:
+    from fedrac.report.pages import number
+
+    last_heading = None
+    for row in differences:
+        heading = f"{row['population']}: {row['arm']} against {row['baseline']}"
+        if heading != last_heading:
+            yield (last_heading := heading)
+        mean, low, high = (number(row[name], signed=True) for name in ("difference", "low", "high"))
+        interval = "no interval" if row["low"] is None else f"[{low}, {high}]"
+        line = f"  {row['measure']:6}{mean:>10}  {interval:24}{row['verdict']}"
+        yield line.replace("−", "-").replace("–", "-")  # for a terminal that is not in UTF-8

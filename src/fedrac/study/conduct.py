@@ -3,29 +3,18 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedrac.errors import BadInput
-from fedrac.files import write_whole
 from fedrac.store.folder import RunFolder, locked
 from fedrac.study.folder import StudyFolder
 from fedrac.study.plan import plan_study
-from fedrac.study.results import read_results
 from fedrac.study.runner import follow, is_finished, launched
 from fedrac.study.spec import read_spec
-from fedrac.study.tables import Row, summary_rows, to_csv
+from fedrac.study.write_up import Study, write_up
 
 log = logging.getLogger("fedrac")
-
-
-@dataclass(frozen=True)
-class Study:
-    """A study's results: the rows of summary.csv."""
-
-    folder: Path
-    summary: list[Row]
 
 
 def run_study(
@@ -56,10 +45,3 @@ def run_study(
             log.warning("Interrupted. The same command continues the study.")
             raise
         return write_up(folder)
-
-
-def write_up(folder: StudyFolder) -> Study:
-    manifest = folder.read_manifest()
-    summary = summary_rows(manifest, read_results(folder, manifest))
-    write_whole(folder.summary, to_csv(list(summary[0]), summary))
-    return Study(folder.path, summary)

@@ -6,14 +6,21 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from fedrac.study.findings import Panel
 from fedrac.study.folder import Manifest
 from fedrac.study.results import MEASURES, Result
 from fedrac.study.spec import ARMS
+from fedrac.study.statistics import verdict
 
 FORMAT_VERSION = 1
 # Also after a semicolon or a line break, where another locale's spreadsheet starts a new cell.
 FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
 NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
+
+DIFFERENCE_COLUMNS = (
+    *("population", "arm", "baseline", "measure", "seeds"),
+    *("difference", "low", "high", "verdict", "comparisons"),
+)
 
 Row = dict[str, Any]
 
@@ -32,6 +39,26 @@ def summary_rows(manifest: Manifest, results: Sequence[Sequence[Result]]) -> lis
         }
         for arm, row in zip(manifest.arms, results, strict=True)
         for seed, run, result in zip(manifest.seeds, arm.runs, row, strict=True)
+    ]
+
+
+def difference_rows(panels: Sequence[Panel], verdicts: int) -> list[Row]:
+    return [
+        {
+            "population": panel.title,
+            "arm": pair.outcome.arm.label,
+            "baseline": pair.baseline.arm.label,
+            "measure": measure,
+            "seeds": difference.seeds,
+            "difference": difference.mean if difference.seeds else None,
+            "low": difference.low if difference.bounded else None,
+            "high": difference.high if difference.bounded else None,
+            "verdict": verdict(difference),
+            "comparisons": verdicts,
+        }
+        for panel in panels
+        for pair in panel.comparisons
+        for measure, difference in pair.differences.items()
     ]
 
 

@@ -1,0 +1,1 @@
+"""Pages that need no other file, and the figures in them."""

@@ -1,0 +1,51 @@
+"""Fill a template. Every value is escaped, and every picture goes inside the page."""
+
+import base64
+import math
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedrac import __version__
+
+MISSING = "–"
+
+
+def fill(template: str, **values: Any) -> str:
+    pages = Environment(
+        loader=PackageLoader("fedrac.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"number": number, "count": count, "size": size, "inlined": inlined}
+    page = pages.get_template(template).render(version=__version__, **values)
+    return page.encode(errors="replace").decode()  # a file's name need not be valid Unicode
+
+
+def number(value: float | None, signed: bool = False) -> str:
+    """Three significant digits, and all those before the point."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    sign = "+" if signed and value else ""
+    digits = ",.0f" if 99.95 <= abs(value) < 1e9 else "#.3g" if value else ".0f"
+    return format(value, sign + digits).replace("-", "−")
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}" if math.isfinite(value) else MISSING
+
+
+def size(octets: float) -> str:
+    if not math.isfinite(octets):
+        return MISSING
+    for unit in ("B", "kB", "MB", "GB"):
+        if octets < 999.5:
+            return f"{octets:.3g} {unit}"
+        octets /= 1000
+    return f"{octets:,.1f} TB"
+
+
+def inlined(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

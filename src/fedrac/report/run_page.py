@@ -1,0 +1,92 @@
+"""The report of one run, finished or not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedrac.config.sources import to_table
+from fedrac.errors import BadInput
+from fedrac.federation.records import Record
+from fedrac.files import write_whole
+from fedrac.progress import duration
+from fedrac.report import run_figures as figures
+from fedrac.report.drawing import house_style, render
+from fedrac.report.pages import fill
+from fedrac.store.folder import RunFolder
+from fedrac.store.metrics import read_metrics
+
+LISTED_CLIENTS = 200
+
+
+@dataclass
+class Absence:
+    """How often a client was left out, and the latest cause."""
+
+    rounds: list[int] = field(default_factory=list)
+    evaluations: int = 0
+    cause: str = ""
+
+
+def write_run_report(path: Path) -> Path:
+    folder = RunFolder(path)
+    if not folder.config.is_file():
+        raise BadInput(f"{path} holds no run and no study. Give the folder that --out named.")
+    config, records = folder.read_config(), list(read_metrics(path))
+    evaluation = folder.read_evaluation()
+    clients = evaluation["clients"] if evaluation else []
+    with house_style():
+        drawn = {
+            "learning": figures.draw_charts(records, figures.LEARNING, 3.6),
+            "updates": figures.draw_charts(records, figures.UPDATES, 2.7),
+            "diagnostics": figures.draw_charts(records, figures.DIAGNOSTICS, 2.7),
+            "clients": figures.draw_clients(clients),
+        }
+        pictures = {name: figure and render(figure) for name, figure in drawn.items()}
+    page = fill(
+        "run.html",
+        title=path.resolve().name,
+        folder=folder,
+        config=config,
+        settings=_by_name(to_table(config)),
+        rounds=records[-1]["round"] if records else 0,
+        steps=records[-1].get("env_steps", 0) if records else 0,
+        traffic=_total(records, "bytes_up", "bytes_down"),
+        time=duration(_total(records, "seconds", "eval_seconds")),
+        evaluation=evaluation,
+        clients=sorted(clients, key=lambda client: client["return"]),
+        absences=absences(records),
+        listed=LISTED_CLIENTS,
+        pictures=pictures,
+        shown=figures.shown,
+    )
+    write_whole(report := path / "report.html", page)
+    return report
+
+
+def absences(records: Sequence[Record]) -> dict[int, Absence]:
+    """By client, the most often absent first."""
+    found: dict[int, Absence] = {}
+    for record in records:
+        for entry in record.get("left_out") or ():
+            absence = found.setdefault(entry["client"], Absence())
+            absence.rounds.append(record["round"])
+            absence.cause = entry["cause"]
+        for entry in record.get("eval_left_out") or ():
+            absence = found.setdefault(entry["client"], Absence())
+            absence.evaluations += 1
+            absence.cause = entry["cause"]
+    return dict(sorted(found.items(), key=lambda pair: (-len(pair[1].rounds), pair[0])))
+
+
+def _total(records: Sequence[Record], *names: str) -> float:
+    return sum(record.get(name) or 0 for record in records for name in names)
+
+
+def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
+    """Under the names that --set takes."""
+    return {
+        f"{section}.{name}".strip("."): value
+        for section, table in settings.items()
+        for name, value in (table if isinstance(table, dict) else {"": table}).items()
+    }

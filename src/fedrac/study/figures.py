@@ -1,0 +1,153 @@
+"""A population's figures: learning curves, each seed's scores, and paired differences."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from fedrac.report.drawing import COLOURS, INK, MUTED, WIDTH, add_legend, count_along_x, fitted
+from fedrac.study.findings import Outcome, Panel
+from fedrac.study.results import MEASURES, scores
+from fedrac.study.statistics import Interval, mean_interval, verdict
+
+COSTS = {"rounds": "", "environment steps": "", "traffic": "B"}  # a curve's columns, with units
+VERDICT_COLOURS = {"better": "#00805d", "worse": "#c44e00", "not distinguishable": MUTED}
+REFERENCE_DASHES = {"alone": ":", "pooled": "--"}
+FEW_ARMS = 4  # more bands than this hide each other
+ROWS_PER_FIGURE = 4
+MAX_MARKED_POINTS = 15
+
+
+def draw_panel(panel: Panel) -> Iterator[tuple[str, Figure]]:
+    """Each figure with its kind. There is none before a run has finished."""
+    ready = [outcome for outcome in panel.outcomes if outcome.done]
+    if not ready:
+        return
+    if panel.comparisons:
+        yield "differences", _draw_differences(panel)
+    rows, limits = curve_rows(panel), _return_limits(ready)
+    for first in range(0, len(rows), ROWS_PER_FIGURE):
+        yield "curves", _draw_curves(panel.title, rows[first : first + ROWS_PER_FIGURE], limits)
+    yield "scores", _draw_scores(panel)
+
+
+def curve_rows(panel: Panel) -> list[list[Outcome]]:
+    """Which arms share their axes: a baseline, those compared with it, and the references."""
+    references = [outcome for outcome in panel.outcomes if outcome.arm.reference]
+    arms = [outcome for outcome in panel.outcomes if not outcome.arm.reference]
+    baselines = {pair.outcome: pair.baseline for pair in panel.comparisons}
+    rows = [arms]
+    if len(arms) > FEW_ARMS:
+        rows, room = [], len(COLOURS) - 1
+        for base in (arm for arm in arms if arm not in baselines):
+            others = [arm for arm in arms if baselines.get(arm) is base]
+            rows += [[base, *others[n : n + room]] for n in range(0, len(others) or 1, room)]
+    return [row + references for row in rows if any(outcome.done for outcome in row + references)]
+
+
+def _draw_curves(title: str, rows: Sequence[list[Outcome]], limits: tuple[float, float]) -> Figure:
+    figure = _titled(title, 0.3 + 2.6 * len(rows))
+    grid = figure.subplots(
+        len(rows), len(COSTS) + 1, squeeze=False, width_ratios=[1] * len(COSTS) + [0.8]
+    )
+    for (*panels, key), row in zip(grid, rows, strict=True):
+        looks = {o: _look(o, place) for place, o in enumerate(row) if o.done}
+        for outcome, look in looks.items():
+            _plot_curve(panels, outcome.curves(), look)
+        for axes, (cost, unit) in zip(panels, COSTS.items(), strict=True):
+            count_along_x(axes, cost)
+            axes.xaxis.set_major_formatter(EngFormatter(unit, sep=" " if unit else ""))
+            axes.set(xlim=(0, None), ylim=limits)
+            axes.tick_params(labelleft=axes is panels[0])
+        panels[0].set_ylabel("evaluation return")
+        key.set_axis_off()
+        handles = [Line2D([], [], **look) for look in looks.values()]
+        labels = [fitted(outcome.arm.label, 26, 3 if len(looks) <= 4 else 2) for outcome in looks]
+        add_legend(key, handles, labels, loc="upper left", fontsize=8.5, borderaxespad=0)
+    return figure
+
+
+def _plot_curve(panels: Sequence[Axes], curves: np.ndarray, look: dict[str, Any]) -> None:
+    mean, low, high, seeds = np.array([mean_interval(point) for point in curves[:, :, -1].T]).T
+    marker = "o" if len(mean) <= MAX_MARKED_POINTS else ""
+    for axes, cost in zip(panels, curves.mean(axis=0).T, strict=False):
+        if not cost.any():  # clients alone send nothing, so this is what no traffic at all buys
+            axes.axhline(mean[-1], **look)
+            continue
+        axes.plot(cost, mean, marker=marker, markersize=3, **look)
+        if seeds[0] > 1 and len(mean) > 1:
+            axes.fill_between(cost, low, high, color=look["color"], alpha=0.13, lw=0)
+        elif seeds[0] > 1:
+            axes.vlines(cost, low, high, color=look["color"], alpha=0.4)
+
+
+def _look(outcome: Outcome, place: int) -> dict[str, Any]:
+    if outcome.arm.reference:
+        dashes = REFERENCE_DASHES[outcome.arm.settings["federation.mode"]]
+        return {"color": MUTED, "linestyle": dashes, "lw": 1.4}
+    return {"color": COLOURS[place]}
+
+
+def _return_limits(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+    """Around what was measured: the band of two or three seeds would flatten every curve."""
+    returns = np.concatenate([run.curve[:, -1] for outcome in outcomes for run in outcome.done])
+    margin = 0.12 * np.ptp(returns) or max(1.0, 0.1 * abs(returns[0]))
+    return returns.min() - margin, returns.max() + margin
+
+
+def _draw_scores(panel: Panel) -> Figure:
+    figure, panels = _ladder(panel.title, [fitted(o.arm.label, 38) for o in panel.outcomes])
+    for axes, measure in zip(panels, MEASURES, strict=True):
+        for rung, outcome in enumerate(panel.outcomes):
+            colour = MUTED if outcome.arm.reference else COLOURS[0]
+            seeds = scores(outcome.results, measure)
+            axes.plot(seeds, np.full(len(seeds), rung + 0.24), "o", c=colour, ms=3, alpha=0.45)
+            _plot_interval(axes, rung, outcome.interval(measure), colour)
+    return figure
+
+
+def _draw_differences(panel: Panel) -> Figure:
+    labels = [
+        f"{fitted(pair.outcome.arm.label, 46, 1)}\n− {fitted(pair.baseline.arm.label, 44, 1)}"
+        for pair in panel.comparisons
+    ]
+    figure, panels = _ladder(panel.title, labels)
+    for axes, measure in zip(panels, MEASURES, strict=True):
+        axes.axvline(0, color=INK, lw=0.9)
+        axes.set_xlabel("difference")
+        for rung, pair in enumerate(panel.comparisons):
+            difference = pair.differences[measure]
+            _plot_interval(axes, rung, difference, VERDICT_COLOURS[verdict(difference)])
+    return figure
+
+
+def _ladder(title: str, labels: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """A column for each measure, and a rung for each label."""
+    figure = _titled(title, 1.25 + 0.4 * len(labels))
+    panels = list(figure.subplots(1, len(MEASURES)))
+    for axes, measure in zip(panels, MEASURES.values(), strict=True):
+        axes.set(title=measure, ylim=(len(labels) - 0.4, -0.6), yticks=[])
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.spines["left"].set_visible(False)
+        for rung in range(1, len(labels), 2):
+            axes.axhspan(rung - 0.5, rung + 0.5, color="#f4f6f9", lw=0, zorder=0)
+    panels[0].set_yticks(range(len(labels)), labels, color=INK, fontsize=8.5)
+    panels[0].tick_params(axis="y", length=0, grid_alpha=0)
+    return figure, panels
+
+
+def _plot_interval(axes: Axes, rung: int, interval: Interval, colour: str) -> None:
+    """A hollow dot has no interval."""
+    if interval.bounded:
+        axes.plot([interval.low, interval.high], [rung, rung], color=colour, lw=2)
+    axes.plot(interval.mean, rung, "o", c=colour, ms=6, mfc=colour if interval.bounded else "white")
+
+
+def _titled(title: str, height: float) -> Figure:
+    figure = Figure((WIDTH, height))
+    figure.suptitle(fitted(title, 100, 1), x=0.005, ha="left", weight="bold", fontsize=11)
+    return figure
