@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.backends import OpenBackend
+from fedrac.backends.dask import on_cluster
 from fedrac.backends.local import processes
 from fedrac.config import Config, Source, load_config
 from fedrac.envs.population import Params
@@ -94,7 +95,11 @@ def resume(
 
 
 def choose_backend(workers: int | None, scheduler: Any) -> OpenBackend:
-    return partial(processes, workers=workers)
+    if scheduler is None:
+        return partial(processes, workers=workers)
+    if workers is not None:
+        raise BadInput("Give workers or a scheduler, not both. A cluster has its own workers.")
+    return partial(on_cluster, scheduler=scheduler)
 
 
 def start(

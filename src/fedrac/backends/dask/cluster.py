@@ -1,0 +1,148 @@
+"""A Dask cluster with the manners of a Pool: workers can be addressed, lost and added."""
+
+import logging
+import pickle
+import queue
+import secrets
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import cloudpickle
+
+from fedrac.backends.dask import crew
+from fedrac.backends.dask.connection import check_scheduler, check_workers, connected
+from fedrac.backends.dask.crew import Home
+from fedrac.backends.dask.luggage import Arrival, Luggage
+from fedrac.errors import BadInput, RunFailed
+
+log = logging.getLogger("fedrac")
+
+SECONDS_BETWEEN_ROLL_CALLS = 1
+SECONDS_TO_FETCH = 120
+
+Build = Callable[[Arrival], Callable[[Any], Any]]
+
+
+@contextmanager
+def open_cluster(scheduler: Any, luggage: Luggage, build: Build) -> Iterator["Cluster"]:
+    """Each process that runs jobs calls `build` once, and then calls its result on every job."""
+    with connected(scheduler) as client:
+        check_scheduler(client)
+        cluster = Cluster(client, luggage, _pickled(build))
+        try:
+            cluster.equip(cluster.roll_call())
+            yield cluster
+        finally:
+            if client.status == "running":
+                with suppress(OSError):
+                    client.run(crew.dismiss, cluster.name, on_error="ignore")
+
+
+class Cluster:
+    def __init__(self, client: Any, luggage: Luggage, build: bytes) -> None:
+        self.name = f"fedrac-{secrets.token_hex(8)}"
+        self._client, self._luggage, self._build = client, luggage, build
+        self._deserted = False
+
+    def run(
+        self, jobs: Sequence[Any], homes: Mapping[int, Home] | None = None
+    ) -> Iterator[tuple[int, Home, Any]]:
+        """Yield (job's index, where it ran, result) as jobs end. Dask reruns a lost worker's."""
+        from distributed import KilledWorker
+
+        try:
+            yield from self._run(list(map(_pickled, jobs)), dict(homes or {}))
+        except KilledWorker as error:
+            raise RunFailed(
+                f"Dask gave up on a task, as its workers kept dying. The last was "
+                f"{error.last_worker.address}; its log says why. The run can be resumed."
+            ) from error
+        except (CancelledError, OSError) as error:
+            raise RunFailed(
+                f"The Dask scheduler was lost ({error}). The run can be resumed."
+            ) from error
+
+    def equip(self, workers: Sequence[str]) -> None:
+        if not workers:
+            return
+        check_workers(self._client, workers)
+        cargo = self.name, self._luggage, self._build
+        replies = self._client.run(crew.equip, *cargo, workers=workers, on_error="return")
+        for worker, error in replies.items():
+            if error and worker in self.roll_call():
+                raise RunFailed(f"The Dask worker at {worker} cannot be set up: {error!r}")
+
+    def roll_call(self) -> list[str]:
+        if self._client.status != "running":
+            raise ConnectionError("the connection closed")
+        workers = list(self._client.nthreads())
+        if not (workers or self._deserted):
+            log.warning(f"Waiting for a worker: dask worker {self._client.scheduler.address}")
+        self._deserted = not workers
+        return workers
+
+    def _run(self, jobs: list[bytes], homes: dict[int, Home]) -> Iterator[tuple[int, Home, Any]]:
+        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        running: dict[Any, int] = {}
+        newcomers: dict[str, set[Any]] = {}  # with the futures sent before each was equipped
+
+        def submit(job: int) -> None:
+            future = self._submit(jobs[job], homes.get(job))
+            running[future] = job
+            future.add_done_callback(ended.put)
+
+        def rehouse() -> None:
+            """A loose tie would let Dask steal a job from its home, and a strict one never ends."""
+            present = self.roll_call()
+            for future, job in list(running.items()):
+                if job in homes and homes[job].worker not in present:
+                    del running[future], homes[job]
+                    future.cancel()
+                    submit(job)
+
+        for job in range(len(jobs)):
+            submit(job)
+        while running:
+            try:
+                future = ended.get(timeout=SECONDS_BETWEEN_ROLL_CALLS)
+                if future not in running:
+                    continue
+                home, result = future.result(SECONDS_TO_FETCH)
+            except queue.Empty:
+                rehouse()
+                continue
+            except TimeoutError:  # its worker died with the result
+                ended.put(future)
+                rehouse()
+                continue
+            job = running.pop(future)
+            if result is None:
+                if future not in newcomers.get(home.worker, ()):
+                    newcomers[home.worker] = set(running)
+                    self.equip([home.worker])
+                submit(job)
+            elif isinstance(result, BadInput):
+                raise BadInput(f"On the Dask worker at {home.worker}: {result}")
+            else:
+                yield job, home, result
+
+    def _submit(self, job: bytes, home: Home | None) -> Any:
+        workers, child = ([home.worker], home.child) if home else (None, None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(
+                crew.work, self.name, job, child, workers=workers, pure=False
+            )
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise BadInput(
+            f"The environment cannot be sent to a worker: {error}. "
+            "Open files, locks and connections inside the function that makes it."
+        ) from error

@@ -1,0 +1,112 @@
+"""Send whole runs to a cluster's workers, and bring their folders back."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedrac.backends.dask.cluster import open_cluster
+from fedrac.backends.dask.luggage import Arrival, Luggage, visible_files, write_files
+from fedrac.backends.local import inline
+from fedrac.backends.pool import Crash
+from fedrac.config import Config
+from fedrac.envs.population import DRIVING, Params
+from fedrac.errors import BadInput, RunFailed
+from fedrac.files import write_whole
+from fedrac.plugins import users_traceback
+from fedrac.resolve import resolve
+from fedrac.store.folder import TABLE_COPY, RunFolder, locked
+from fedrac.store.metrics import CURVES_FOLDER
+
+Files = dict[str, bytes]  # a run's folder, less its settings
+
+
+def run_remotely(
+    scheduler: Any, jobs: Sequence[tuple[Config, Path]]
+) -> Iterator[tuple[int, str | None]]:
+    """Run or resume each job, write its folder, and yield (its index, any error) as it ends.
+
+    `scheduler` is an address or a Dask client. A run whose worker is lost starts again from what
+    its local folder holds.
+    """
+    luggage = Luggage()
+    sent: list[tuple[int, Config]] = []
+    parcels: list[tuple[Config, Files]] = []
+    for index, (config, path) in enumerate(jobs):
+        try:
+            config, clients = resolve(config)
+            parcels.append((_packed(config, clients, luggage), _files_of(RunFolder(path))))
+            sent.append((index, config))
+        except BadInput as error:
+            yield index, str(error)
+    with open_cluster(scheduler, luggage, _runner) as cluster:
+        for job, home, result in cluster.run(parcels):
+            index, config = sent[job]
+            if isinstance(result, Crash):
+                result = {}, f"The run stopped: {result.cause}\n{result.traceback}".rstrip()
+            files, problem = result
+            if files:
+                _bring_home(files, config, RunFolder(jobs[index][1]))
+            yield index, problem and f"On the Dask worker at {home.worker}: {problem}"
+
+
+def _packed(config: Config, clients: Sequence[Params], luggage: Luggage) -> Config:
+    """Add all that the run reads to `luggage`. The settings that come back name all of it."""
+    population = config.population
+    luggage.add_environment(config, clients)
+    if population.table:
+        luggage.add_file(population.table)
+    if config.start_from and (checkpoint := RunFolder(Path(config.start_from)).checkpoint).exists():
+        luggage.add_from_folder(config.start_from, [checkpoint])
+    named = population.table or "map" in population.kwargs | population.vary
+    if population.maps or (population.env == DRIVING and not named):
+        maps = population.maps or str(Path(clients[0]["map"]).parent)  # the cache's, by default
+        luggage.add_from_folder(maps, [])
+        return config.model_copy(
+            update={"population": population.model_copy(update={"maps": maps})}
+        )
+    return config
+
+
+def _runner(arrival: Arrival) -> Callable[[tuple[Config, Files]], tuple[Files, str | None]]:
+    return partial(_run, arrival)
+
+
+def _run(arrival: Arrival, parcel: tuple[Config, Files]) -> tuple[Files, str | None]:
+    from fedrac.run import carry_on  # which chooses among the backends, so cannot load before them
+
+    config, problem = arrival.config(parcel[0]), None
+    with tempfile.TemporaryDirectory(dir=arrival.root, ignore_cleanup_errors=True) as scratch:
+        folder = RunFolder(Path(scratch))
+        try:
+            write_files(folder.path, parcel[1])
+            folder.write_config(config)
+            carry_on(folder.path, {"population.env": config.population.env}, inline)
+        except (BadInput, RunFailed) as error:
+            problem = str(error)
+        except Exception as error:
+            problem = users_traceback(error)
+        files = _files_of(folder)
+    root = str(arrival.root)  # without it, a path is the coordinator's own again
+    if (name := folder.evaluation.name) in files:
+        files[name] = files[name].replace(root.encode(), b"")
+    return files, problem and problem.replace(root, "")
+
+
+def _files_of(folder: RunFolder) -> Files:
+    if not folder.checkpoint.exists():
+        return {}
+    paths = set(visible_files(folder.path)) - {folder.config, folder.path / TABLE_COPY}
+    return {path.relative_to(folder.path).as_posix(): path.read_bytes() for path in paths}
+
+
+def _bring_home(files: Files, config: Config, folder: RunFolder) -> None:
+    """The checkpoint comes last, so that it is never ahead of the other files."""
+    with locked(folder.path):
+        folder.write_config(config)
+        for stale in (folder.path / CURVES_FOLDER).glob("events.out.tfevents.*.fedrac"):
+            stale.unlink()
+        for name in sorted(files, key=lambda name: name == folder.checkpoint.name):
+            (folder.path / name).parent.mkdir(exist_ok=True)
+            write_whole(folder.path / name, files[name])
