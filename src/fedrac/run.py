@@ -12,9 +12,10 @@ from typing import Any
 from fedrac.backends import OpenBackend
 from fedrac.backends.dask import on_cluster
 from fedrac.backends.local import processes
+from fedrac.backends.sites.roster import is_served
 from fedrac.config import Config, Source, load_config
 from fedrac.envs.population import Params
-from fedrac.errors import BadInput, RunFailed
+from fedrac.errors import BadInput, RunFailed, import_extra
 from fedrac.federation.records import Record
 from fedrac.federation.rounds import Federation
 from fedrac.federation.state import State
@@ -91,7 +92,13 @@ def resume(
     Pass `env` again if it was a lambda or a notebook's class, which no file can name.
     """
     overrides = _given({"federation.rounds": rounds, "population.env": env})
-    return carry_on(Path(folder), overrides, choose_backend(workers, scheduler), callback, progress)
+    backend = choose_backend(workers, scheduler)
+    if is_served(path := Path(folder)):
+        if workers or scheduler or env:
+            raise BadInput(f"{path} runs on its own sites, so it takes no workers or scheduler.")
+        at_sites = import_extra("fedrac.backends.sites.backend", "sites").at_sites
+        backend = partial(at_sites, folder=path)
+    return carry_on(path, overrides, backend, callback, progress)
 
 
 def choose_backend(workers: int | None, scheduler: Any) -> OpenBackend:

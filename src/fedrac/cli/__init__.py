@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedrac import __version__
-from fedrac.cli import inspect, maps, study, train
+from fedrac.cli import inspect, maps, sites, study, train
 from fedrac.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -25,6 +25,10 @@ for command in (
     inspect.evaluate,
     inspect.export,
     inspect.report,
+    sites.serve,
+    sites.join,
+    sites.invite,
+    sites.revoke,
 ):
     app.command()(command)
 app.add_typer(maps.app, name="maps")

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import DRAWS, overlay
+from fedrac.config.sites import Sites
 from fedrac.errors import nearest
 from fedrac.presets import preset_text
 
@@ -191,6 +192,7 @@ class Config(Section):
     federation: Federation = Federation()
     ppo: PPO = PPO()
     evaluation: Evaluation = Evaluation()
+    sites: Sites = Sites()
 
     def __init__(self, /, **settings: Any) -> None:
         preset = settings.get("preset")

@@ -1,0 +1,10 @@
+"""Real sites, which keep their environments and reach the coordinator over HTTPS.
+
+    GET  /terms            the site's number, and the run's settings
+    POST /join             its spaces in, a session out; the newest session is the site
+    GET  /task             a long poll for a task with its ticket or, at the end, the policy
+    POST /report/TICKET    the task's report
+    POST /leave            the policy has arrived
+
+Every request carries the site's token and the protocol's version.
+"""

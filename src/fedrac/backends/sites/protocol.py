@@ -1,0 +1,39 @@
+"""The words that the coordinator and its sites agree on."""
+
+from http import HTTPStatus
+
+VERSION = "1"
+
+VERSION_HEADER = "fedrac-protocol"
+SESSION_HEADER = "fedrac-session"
+TICKET_HEADER = "fedrac-ticket"
+FINAL_TICKET = "final"  # comes with the policy, in place of a task
+
+POLL_SECONDS = 20  # short of the idle limits of most firewalls
+MAX_JSON_BYTES = 1_000_000
+MAX_MESSAGE_LENGTH = 1000
+
+BAD_TOKEN = HTTPStatus.UNAUTHORIZED
+OTHER_VERSION = HTTPStatus.UPGRADE_REQUIRED
+OTHER_SPACES = HTTPStatus.PRECONDITION_FAILED
+REPLACED = HTTPStatus.CONFLICT
+JOIN_AGAIN = HTTPStatus.GONE
+LEFT_OUT = HTTPStatus.UNPROCESSABLE_ENTITY
+CLOSING = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+class Refusal(Exception):
+    """The coordinator's no, as it is raised on either side."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+
+class Malformed(ValueError):
+    """A message breaks the protocol. The text never quotes it."""
+
+
+def printable(text: str) -> str:
+    """The other side's words, with nothing that could forge a log line or steer a terminal."""
+    return "".join(c if c.isprintable() else " " for c in text[:MAX_MESSAGE_LENGTH])

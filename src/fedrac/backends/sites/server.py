@@ -1,0 +1,79 @@
+"""An HTTPS server on a thread of its own, beside the round loop."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from fedrac.backends.sites.board import Board
+from fedrac.backends.sites.routes import application
+from fedrac.errors import BadInput
+
+BACKLOG = 2048
+STOP_SECONDS = 5
+KEEP_ALIVE_SECONDS = 75  # longer than a site keeps a connection, so that it is the one to close
+
+Call = Callable[[Coroutine[Any, Any, Any]], Any]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, OverflowError, TypeError) as error:
+        raise BadInput(f"Cannot listen on {host}, port {port}: {error}.") from None
+    # Connections inherit this. Without it, a reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def serving(board: Board, listener: socket.socket, certificate: Path, key: Path) -> Iterator[Call]:
+    """Yield a function that runs one of the board's coroutines, and returns its result."""
+    settings = uvicorn.Config(
+        application(board),
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        access_log=False,
+        log_config=None,
+        log_level="error",
+    )
+    settings.load()
+    server, loop = uvicorn.Server(settings), asyncio.new_event_loop()
+
+    def call(coroutine: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def run() -> None:
+        await server.serve([listener])
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()  # TLS's own goodbye would wait for a hung site
+        await asyncio.gather(*server.server_state.tasks, asyncio.sleep(0), return_exceptions=True)
+
+    def live() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(run())
+
+    thread = threading.Thread(target=live, daemon=True)
+    thread.start()
+    try:
+        yield call
+    finally:
+        call(board.close())
+        server.should_exit = server.force_exit = True
+        thread.join(STOP_SECONDS)

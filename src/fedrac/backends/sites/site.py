@@ -1,0 +1,133 @@
+"""The life of a site: join, answer tasks with its own environment, and keep the final policy."""
+
+import logging
+import os
+import re
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from fedrac.backends import OpenBackend
+from fedrac.backends.local import processes
+from fedrac.backends.sites import protocol, wire
+from fedrac.backends.sites.descriptions import encode_spaces
+from fedrac.backends.sites.link import Link, Reply
+from fedrac.backends.sites.protocol import Malformed, Refusal
+from fedrac.backends.sites.terms import Limits, check_limits, decode_terms
+from fedrac.config import Config
+from fedrac.errors import BadInput, RunFailed
+from fedrac.federation.messages import Backend, Failure, Outcome, Task
+from fedrac.federation.model import networks_for
+from fedrac.files import replacing
+from fedrac.policy import load_policy
+from fedrac.spaces import Spaces
+
+log = logging.getLogger("fedrac")
+
+
+def take_part(
+    link: Link,
+    own: Config,
+    out: Path,
+    limits: Limits | None = None,
+    open_backend: OpenBackend = partial(processes, workers=1),  # noqa: B008
+) -> None:
+    """Work until the run is over, and save its policy at `out`. `own` names the environment."""
+    if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise BadInput(f"The policy cannot be saved at {out}. Give --out a file's name.")
+    try:
+        terms: bytes | None = link.ask("/terms").body
+        while terms is not None:
+            client, config = decode_terms(terms, own)
+            with open_backend(config, [{}] * (client + 1)) as backend:
+                site = _Site(link, config, client, backend, out)
+                check_limits(config, site.spaces, limits or Limits())
+                terms = site.work_on(terms)
+    except Refusal as refusal:
+        kind = RunFailed if refusal.status == protocol.REPLACED else BadInput
+        raise kind(f"The coordinator refuses this site: {refusal}") from None
+
+
+class _Site:
+    def __init__(self, link: Link, config: Config, client: int, backend: Backend, out: Path):
+        self.link, self.config, self.client = link, config, client
+        self.backend, self.out = backend, out
+        self.spaces = self._describe()
+        self._sizes = networks_for(config, self.spaces).sizes
+
+    def work_on(self, terms: bytes) -> bytes | None:
+        """Return None when the run is over, or the new terms of a restarted coordinator."""
+        while (current := self.link.ask("/terms").body) == terms:
+            try:
+                self._join()
+                self._work()
+                return None
+            except Refusal as refusal:
+                if refusal.status != protocol.JOIN_AGAIN:
+                    raise
+        return current
+
+    def _describe(self) -> Spaces:
+        [outcome] = self.backend([Task("describe", 0, self.client)])
+        if isinstance(outcome, Failure):
+            cause = outcome.cause.replace("population.env", "--env")
+            raise BadInput(f"{cause}\n{outcome.detail}".rstrip())
+        assert outcome.spaces
+        return outcome.spaces
+
+    def _join(self) -> None:
+        reply = self.link.ask("/join", encode_spaces(self.spaces))
+        self.link.session = _word(reply, protocol.SESSION_HEADER)
+        print(f"Joined {self.link.url} as site {self.client}", file=sys.stderr, flush=True)
+
+    def _work(self) -> None:
+        most_bytes = wire.most_task_bytes(self.spaces, self._sizes) + protocol.MAX_JSON_BYTES
+        while True:
+            reply = self.link.ask("/task", most_bytes=most_bytes)
+            if not reply.body:
+                continue
+            if (ticket := _word(reply, protocol.TICKET_HEADER)) == protocol.FINAL_TICKET:
+                self._keep(reply.body)
+                return
+            try:
+                task = wire.decode_task(reply.body, self.client, self.spaces, self._sizes)
+            except Malformed as error:
+                raise RunFailed(f"The coordinator's task is refused: {error}.") from None
+            [outcome] = self.backend([task])
+            self._report(ticket, task, outcome)
+
+    def _report(self, ticket: str, task: Task, outcome: Outcome) -> None:
+        when = f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
+        if isinstance(outcome, Failure):
+            cause = outcome.cause.replace("population.timeout", "--timeout")
+            log.warning(f"{when} failed: {cause}\n{outcome.detail}".rstrip())
+        try:
+            self.link.ask(f"/report/{ticket}", wire.encode_outcome(outcome))
+        except Refusal as refusal:
+            if refusal.status != protocol.LEFT_OUT:
+                raise
+            log.warning(f"{when}: the coordinator says that {refusal}")
+        if isinstance(outcome, Failure):
+            if outcome.bad_input:
+                raise BadInput("This site stops, as no later round can mend that.")
+        elif (score := outcome.metrics.get("return")) is not None:
+            print(f"{when}: return {score:.1f}", file=sys.stderr, flush=True)
+
+    def _keep(self, policy: bytes) -> None:
+        with replacing(self.out) as scratch:
+            scratch.write_bytes(policy)
+            try:
+                fits = load_policy(scratch).spaces == self.spaces
+            except (BadInput, RecursionError):
+                fits = False
+            if not fits:
+                raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
+        with suppress(ConnectionError, Refusal):  # the last site to leave may find the door shut
+            self.link.ask_once("/leave", b"")
+
+
+def _word(reply: Reply, header: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]{1,64}", word := reply.headers.get(header, "")):
+        raise RunFailed(f"The coordinator's {header} header is malformed.")
+    return word

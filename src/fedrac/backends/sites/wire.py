@@ -1,0 +1,148 @@
+"""Tasks and reports as bytes: safetensors, with one array that holds a little JSON."""
+
+import json
+from typing import Annotated, Literal, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from pydantic import ConfigDict, Field
+
+from fedrac.arrays import Arrays, prefixed, under
+from fedrac.backends.sites.protocol import Malformed
+from fedrac.config.base import Section
+from fedrac.federation.messages import NETWORKS, Failure, Kind, Outcome, Report, Task
+from fedrac.moments import Statistics
+from fedrac.ppo.steering import Steering
+from fedrac.spaces import Spaces
+
+# Nothing else leaves a site, as even the name of an environment's own count could hold its data.
+METRICS = (
+    "critic_loss",
+    "entropy",
+    "episodes",
+    "explained_variance",
+    "kl",
+    "return",
+    "tally/collisions",
+    "tally/cut",
+)
+LARGEST_METRIC = 1e30  # so that no sum of them overflows
+ENVELOPE_BYTES = 65_536
+COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
+SITE_FAILED = "it failed at the site, whose own log says why"
+
+
+class _TaskFacts(Section):
+    kind: Kind
+    round: Annotated[int, Field(ge=0, le=1_000_000)]
+    beta: Annotated[float, Field(gt=0)]
+    proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
+
+
+class _ReportFacts(Section):
+    model_config = ConfigDict(allow_inf_nan=True)  # screening names a divergence
+
+    failed: bool = False  # all that is said of an error
+    steps: Annotated[int, Field(ge=0, le=2**31)] = 0
+    metrics: dict[str, float] = Field(default_factory=dict)
+
+
+Facts = TypeVar("Facts", bound=Section)
+
+
+def encode_task(task: Task) -> bytes:
+    steering = task.steering.items()
+    proximal = {n: None if s.proximal is None else float(s.proximal) for n, s in steering}
+    corrections = {n: s.correction for n, s in steering if s.correction is not None}
+    facts = {"kind": task.kind, "round": task.round, "beta": task.beta, "proximal": proximal}
+    return _encode(_TaskFacts.model_validate(facts), task, prefixed("corrections", corrections))
+
+
+def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
+    """The site's number, its spaces and its networks' sizes are its own, never the sender's."""
+    facts, arrays = _decode(body, _TaskFacts)
+    weights, corrections = under("weights", arrays), under("corrections", arrays)
+    needed = NETWORKS if facts.kind == "train" else ["actor"]
+    networks = [(n, a) for n, a in [*weights.items(), *corrections.items()] if n in sizes]
+    statistics = _statistics(arrays)
+    if (
+        facts.kind == "describe"
+        or not weights.keys() >= set(needed)
+        or any(array.shape != (sizes[name],) for name, array in networks)
+        or statistics is None
+        or _shapes(statistics) != _shapes(Statistics.empty(spaces.observation_size))
+    ):
+        raise Malformed("its arrays do not fit the networks")
+    if not all(array.dtype.kind in "fiu" and np.isfinite(array).all() for array in arrays.values()):
+        raise Malformed("its arrays are not finite")
+    steering: dict[str, Steering] = {
+        name: Steering(proximal, corrections.get(name)) for name, proximal in facts.proximal.items()
+    }
+    return Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
+
+
+def encode_outcome(outcome: Outcome) -> bytes:
+    if isinstance(outcome, Failure):
+        return _encode(_ReportFacts(failed=True), None, {})
+    metrics = {name: float(outcome.metrics[name]) for name in METRICS if name in outcome.metrics}
+    return _encode(_ReportFacts(steps=outcome.steps, metrics=metrics), outcome, {})
+
+
+def decode_outcome(body: bytes, task: Task) -> Outcome:
+    """Whose report it is, and for which round, comes from the task. Screening checks the rest."""
+    facts, arrays = _decode(body, _ReportFacts)
+    if facts.failed:
+        return Failure(task.client, SITE_FAILED)
+    if not facts.metrics.keys() <= set(METRICS):
+        raise Malformed("it holds an unknown metric")
+    metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
+    weights, statistics = under("weights", arrays), _statistics(arrays)
+    return Report(task.kind, task.round, task.client, facts.steps, weights, statistics, metrics)
+
+
+def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
+    return ENVELOPE_BYTES + COPIES_IN_A_TASK * (4 * sum(sizes.values()) + _moment_bytes(spaces))
+
+
+def most_report_bytes(task: Task) -> int:
+    assert task.spaces
+    weights = sum(task.weights[name].nbytes for name in task.steering)
+    return ENVELOPE_BYTES + weights + _moment_bytes(task.spaces)
+
+
+def _moment_bytes(spaces: Spaces) -> int:
+    return 16 * spaces.observation_size
+
+
+def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
+    arrays = arrays | {"facts": np.frombuffer(json.dumps(facts.model_dump()).encode(), np.uint8)}
+    if message:
+        arrays |= prefixed("weights", message.weights)
+    if message and message.statistics:
+        arrays |= prefixed("statistics", message.statistics.to_arrays())
+    return safetensors.numpy.save({n: np.asarray(array, order="C") for n, array in arrays.items()})
+
+
+def _decode(body: bytes, schema: type[Facts]) -> tuple[Facts, Arrays]:
+    try:
+        arrays = safetensors.numpy.load(body)
+        return schema.model_validate_json(arrays.pop("facts").tobytes()), arrays
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        raise Malformed("it is cut short or damaged") from None
+
+
+def _statistics(arrays: Arrays) -> Statistics | None:
+    parts = under("statistics", arrays)
+    if not parts:
+        return None
+    well_formed = parts.keys() == Statistics.empty(1).to_arrays().keys() and all(
+        array.dtype == np.float64 and (array.ndim == 0 or not name.endswith("count"))
+        for name, array in parts.items()
+    )
+    if not well_formed:
+        raise Malformed("its statistics are misshapen")
+    return Statistics.from_arrays(parts)
+
+
+def _shapes(statistics: Statistics) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in statistics.to_arrays().items()}

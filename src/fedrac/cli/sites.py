@@ -1,0 +1,101 @@
+"""Commands for real sites: a coordinator that invites, and sites that join."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedrac.cli.options import Folder, Settings, Source, overrides
+from fedrac.cli.train import print_outcome
+from fedrac.errors import BadInput, import_extra
+
+Site = Annotated[int, Argument(metavar="ID", help="The site's number.")]
+
+
+def serve(
+    source: Source,
+    out: Annotated[Path, Option(metavar="DIR", help="The run's folder. A served run resumes.")],
+    host: Annotated[
+        str | None, Option("--host", help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None, Option(metavar="N", help="The port.", show_default="a free one")
+    ] = None,
+    url: Annotated[
+        str | None, Option(metavar="https://HOST:PORT", help="What sites call, if it differs.")
+    ] = None,
+    certificate: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own PEM certificate.")
+    ] = None,
+    key: Annotated[Path | None, Option(metavar="FILE", help="That certificate's key.")] = None,
+    settings: Settings = None,
+) -> None:
+    """Coordinate real sites. Writes an invitation for each as DIR/invites/ID.toml."""
+    import_extra("fedrac.backends.sites.backend", "sites")
+    from fedrac.backends.sites.backend import Door
+    from fedrac.backends.sites.serve import serve
+    from fedrac.config import load_config
+
+    config = load_config(source, overrides(settings))
+    print_outcome(serve(config, out, Door(host, port, url, certificate, key)))
+
+
+def join(
+    invitation: Annotated[Path, Argument(metavar="INVITE_FILE", help="From the coordinator.")],
+    env: Annotated[str, Option(metavar="ID|MODULE:CALLABLE", help="This site's environment.")],
+    kwargs: Annotated[
+        list[str] | None,
+        Option("--kwarg", metavar="KEY=VALUE", help="An argument for it. Repeatable."),
+    ] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="Where to save the final policy.")] = Path(
+        "policy.safetensors"
+    ),
+    keep_alive: Annotated[
+        bool, Option("--keep-alive", help="Let episodes carry on from round to round.")
+    ] = False,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="A step that takes longer counts as a hang.")
+    ] = 60,
+    patience: Annotated[
+        float, Option(metavar="SECONDS", help="How long to try a coordinator that is silent.")
+    ] = 86_400,
+    limits: Annotated[
+        list[str] | None,
+        Option(
+            "--limit",
+            metavar="KEY=N",
+            help="The most weights, activations, steps, epochs or episodes to accept. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Take part in a served run. The environment and its trajectories stay here."""
+    import_extra("httpx", "sites")
+    from fedrac.backends.sites.invitation import read_invitation
+    from fedrac.backends.sites.link import Link
+    from fedrac.backends.sites.site import take_part
+    from fedrac.backends.sites.terms import limits_from
+    from fedrac.config.sources import build_config
+
+    if not patience >= 0:
+        raise BadInput(f"--patience is {patience:g}, but it should be 0 or more.")
+    own = {"population.env": env, "population.keep_alive": keep_alive}
+    own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
+    config, allowed = build_config({}, own), limits_from(overrides(limits))
+    with Link(read_invitation(invitation), patience) as link:
+        take_part(link, config, out, allowed)
+    print(out)
+
+
+def invite(folder: Folder, site: Site) -> None:
+    """Write a new invitation for a site. Its old one stops working."""
+    from fedrac.backends.sites import roster
+
+    print(roster.invite(folder, site))
+
+
+def revoke(folder: Folder, site: Site) -> None:
+    """Shut a site out of a served run, also while the run goes on."""
+    from fedrac.backends.sites import roster
+
+    roster.revoke(folder, site)
+    print(f"Site {site} is revoked.")
