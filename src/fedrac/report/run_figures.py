@@ -17,14 +17,8 @@ from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, count_along
 Chart = tuple[str, Mapping[str, str]]  # a title, and the legend's words for each metric
 
 LEARNING: list[Chart] = [
-    (
-        "Return",
-        {
-            "eval_return": "evaluation, mean client",
-            "eval_worst": "evaluation, worst client",
-            "train_return": "training episodes",
-        },
-    )
+    ("Mean return", {"eval_return": "evaluation", "train_return": "training episodes"}),
+    ("Worst client's return", {"eval_worst": ""}),
 ]
 UPDATES: list[Chart] = [
     ("KL divergence of an update", {"kl": ""}),

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from fedrac.config.sources import to_table
 from fedrac.errors import BadInput
@@ -37,7 +36,7 @@ def write_run_report(path: Path) -> Path:
     clients = evaluation["clients"] if evaluation else []
     with house_style():
         drawn = {
-            "learning": figures.draw_charts(records, figures.LEARNING, 3.6),
+            "learning": figures.draw_charts(records, figures.LEARNING, 3.4),
             "updates": figures.draw_charts(records, figures.UPDATES, 2.7),
             "diagnostics": figures.draw_charts(records, figures.DIAGNOSTICS, 2.7),
             "clients": figures.draw_clients(clients),
@@ -48,7 +47,7 @@ def write_run_report(path: Path) -> Path:
         title=path.resolve().name,
         folder=folder,
         config=config,
-        settings=_by_name(to_table(config)),
+        settings=to_table(config),
         rounds=records[-1]["round"] if records else 0,
         steps=records[-1].get("env_steps", 0) if records else 0,
         traffic=_total(records, "bytes_up", "bytes_down"),
@@ -81,12 +80,3 @@ def absences(records: Sequence[Record]) -> dict[int, Absence]:
 
 def _total(records: Sequence[Record], *names: str) -> float:
     return sum(record.get(name) or 0 for record in records for name in names)
-
-
-def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
-    """Under the names that --set takes."""
-    return {
-        f"{section}.{name}".strip("."): value
-        for section, table in settings.items()
-        for name, value in (table if isinstance(table, dict) else {"": table}).items()
-    }

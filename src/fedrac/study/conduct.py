@@ -35,6 +35,7 @@ def run_study(
     if RunFolder(folder.path).holds_a_run():
         raise BadInput(f"{folder.path} holds a single run. Choose another folder for the study.")
     manifest, jobs = plan_study(read_spec(source, settings), folder.runs)
+    existed = folder.path.exists()
     with locked(folder.path):
         pending = [job for job in jobs if not is_finished(job)]
         try:
@@ -43,5 +44,9 @@ def run_study(
                 follow(pending, endings, len(jobs) - len(pending), progress)
         except KeyboardInterrupt:
             log.warning("Interrupted. The same command continues the study.")
+            raise
+        except BadInput:
+            if not existed:
+                RunFolder(folder.path).remove_if_bare()
             raise
         return write_up(folder)

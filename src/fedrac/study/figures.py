@@ -100,7 +100,7 @@ def _return_limits(outcomes: Sequence[Outcome]) -> tuple[float, float]:
 
 
 def _draw_scores(panel: Panel) -> Figure:
-    figure, panels = _ladder(panel.title, [fitted(o.arm.label, 38) for o in panel.outcomes])
+    figure, panels = _ladder(panel.title, [fitted(o.arm.label, 44, 3) for o in panel.outcomes])
     for axes, measure in zip(panels, MEASURES, strict=True):
         for rung, outcome in enumerate(panel.outcomes):
             colour = MUTED if outcome.arm.reference else COLOURS[0]
@@ -112,7 +112,7 @@ def _draw_scores(panel: Panel) -> Figure:
 
 def _draw_differences(panel: Panel) -> Figure:
     labels = [
-        f"{fitted(pair.outcome.arm.label, 46, 1)}\n− {fitted(pair.baseline.arm.label, 44, 1)}"
+        f"{fitted(pair.outcome.arm.label, 44)}\n{fitted(f'against {pair.against}', 44)}"
         for pair in panel.comparisons
     ]
     figure, panels = _ladder(panel.title, labels)
@@ -127,7 +127,8 @@ def _draw_differences(panel: Panel) -> Figure:
 
 def _ladder(title: str, labels: Sequence[str]) -> tuple[Figure, list[Axes]]:
     """A column for each measure, and a rung for each label."""
-    figure = _titled(title, 1.25 + 0.4 * len(labels))
+    lines = max(2, *(len(label.splitlines()) for label in labels))
+    figure = _titled(title, 1.25 + (0.1 + 0.15 * lines) * len(labels))
     panels = list(figure.subplots(1, len(MEASURES)))
     for axes, measure in zip(panels, MEASURES.values(), strict=True):
         axes.set(title=measure, ylim=(len(labels) - 0.4, -0.6), yticks=[])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrac.study.arms import label
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.results import MEASURES, Result, scores
 from fedrac.study.statistics import Interval, mean_interval, paired_difference
@@ -40,6 +41,7 @@ class Outcome:
 class Comparison:
     outcome: Outcome
     baseline: Outcome
+    against: str  # the baseline's label, less what the arm's own says already
     differences: dict[str, Interval]  # by measure
 
 
@@ -60,8 +62,7 @@ def count_verdicts(manifest: Manifest) -> int:
 def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
     outcomes = [Outcome(arm, row) for arm, row in zip(manifest.arms, results, strict=True)]
     comparisons = [
-        _compare(outcomes[arm], outcomes[baseline], count_verdicts(manifest))
-        for arm, baseline in manifest.pairs
+        _compare(outcomes[arm], outcomes[baseline], manifest) for arm, baseline in manifest.pairs
     ]
     return [
         Panel(
@@ -73,11 +74,13 @@ def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
     ]
 
 
-def _compare(outcome: Outcome, baseline: Outcome, verdicts: int) -> Comparison:
+def _compare(outcome: Outcome, baseline: Outcome, manifest: Manifest) -> Comparison:
+    verdicts, axis = count_verdicts(manifest), None if outcome.arm.reference else manifest.compare
     differences = {
         name: paired_difference(
             scores(outcome.results, name), scores(baseline.results, name), verdicts
         )
         for name in MEASURES
     }
-    return Comparison(outcome, baseline, differences)
+    against = label(baseline.arm.place, [axis]) if axis else baseline.arm.label
+    return Comparison(outcome, baseline, against, differences)

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from fedrac.arrays import damaged
 from fedrac.files import check_format, write_whole
@@ -31,6 +31,14 @@ class Manifest(BaseModel):
     compare: str | None
     arms: list[Arm]
     pairs: list[tuple[int, int]]  # an arm and its baseline, as indices
+
+    @model_validator(mode="after")
+    def _holds_together(self) -> Self:
+        paired = {index for pair in self.pairs for index in pair}
+        lengths = {len(arm.runs) for arm in self.arms}
+        if not (self.seeds and lengths == {len(self.seeds)} and paired <= {*range(len(self.arms))}):
+            raise ValueError("its arms, seeds and pairs do not match")
+        return self
 
 
 class StudyFolder:

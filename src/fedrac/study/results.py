@@ -37,7 +37,7 @@ def read_result(run: Path, rounds: int) -> Result:
     for record in read_metrics(run):
         if record["round"] > rounds:  # someone has resumed it past the study's end
             break
-        traffic = spent["bytes"] + record["bytes_up"] + record["bytes_down"]
+        traffic = spent["bytes"] + sum(record.get(way) or 0 for way in ("bytes_up", "bytes_down"))
         spent = {"rounds": record["round"], "steps": record["env_steps"], "bytes": traffic}
         left_out += len(record.get("left_out", ())) + len(record.get("eval_left_out", ()))
         if record.get("eval_return") is not None:

@@ -17,7 +17,7 @@ from fedrac.loop import first_state
 from fedrac.plugins import users_traceback
 from fedrac.progress import progress_display
 from fedrac.resolve import resolve
-from fedrac.run import carry_on, start
+from fedrac.run import carry_on, choose_backend, start
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.study.arms import in_arm
@@ -45,6 +45,7 @@ def is_finished(job: Job) -> bool:
 @contextmanager
 def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterator[Endings]:
     """Try each arm's environment on entry. The runs start when their endings are asked for."""
+    choose_backend(workers, scheduler)  # refuses both at once
     size = count_workers(workers, len(jobs))
     if not jobs:
         yield iter(())

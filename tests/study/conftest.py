@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from fedrac.study.plan import plan_study
+from fedrac.study.spec import read_spec
+
+
+@pytest.fixture
+def study_file(tmp_path):
+    def write(text, name="study.toml"):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text(f'preset = "mountain-cars"\n{text}', encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def plan(study_file, tmp_path):
+    """The manifest and the jobs of a study on the Mountain Cars."""
+
+    def settle(text, settings=None, name="study.toml"):
+        return plan_study(read_spec(study_file(text, name), settings), tmp_path / "out" / "runs")
+
+    return settle
+
+
+@pytest.fixture
+def pretend():
+    """Leave the metrics of a run that scored `returns`, one a round."""
+
+    def write(job, returns):
+        job.path.mkdir(parents=True, exist_ok=True)
+        cost = {"format_version": 1, "bytes_up": 30, "bytes_down": 20}
+        records = [
+            cost | {"round": n, "env_steps": 100 * n, "eval_return": mean, "eval_worst": mean - 7}
+            for n, mean in enumerate(returns, start=1)
+        ]
+        (job.path / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records))
+
+    return write
