@@ -123,7 +123,7 @@ def test_a_folder_that_is_in_use_or_holds_a_single_run_is_refused(run_study, tmp
 
 
 def test_the_command_survives_an_interrupt_and_exits_with_1_after_a_failure(study_file, tmp_path):
-    long = {"federation.rounds": 150, "evaluation.every": 75}
+    long = {"federation.rounds": 100, "evaluation.every": 50}
     source, out = study_file('[study]\nseeds = 1\nreferences = ["alone"]'), tmp_path / "out"
     command = [*FEDRAC, "study", source, "--out", out, "--workers=1", *flags(SMALL | long)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -134,7 +134,7 @@ def test_the_command_survives_an_interrupt_and_exits_with_1_after_a_failure(stud
         _, words = process.communicate(timeout=60)
     assert process.returncode == 130
     assert "The same command continues" in words and "Traceback" not in words
-    assert rounds_logged(run) < 150
+    assert rounds_logged(run) < 100
     wait_for(lambda: not any(map(is_running, workers)))
 
     manifest = StudyFolder(out).read_manifest()
