@@ -26,9 +26,9 @@ UPDATES: list[Chart] = [
     ("Critic: loss", {"critic_loss": ""}),
 ]
 DIAGNOSTICS: list[Chart] = [
-    ("κ", {"kappa": ""}),
+    ("κ: how far critics differ", {"kappa": ""}),
     ("Ω", {"omega": ""}),
-    ("Agreement", {"agreement": ""}),
+    ("Agreement: cosine between updates", {"agreement": ""}),
     ("Critic error", {"critic_error_local": "local", "critic_error_federation": "federation"}),
 ]
 
