@@ -3,10 +3,13 @@
 import ctypes.util
 import os
 import sys
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from fedrac.config import Config
 from fedrac.envs.factory import argument_names, make_env
@@ -18,56 +21,60 @@ from fedrac.policy import Policy
 from fedrac.seeds import generator, reset_seed
 
 MAX_FRAMES = 3000
+ENCODINGS: dict[str, dict[str, Any]] = {
+    ".mp4": {"codec": "libx264"},
+    ".gif": {"codec": "gif", "pix_fmt_out": "rgb8", "quality": None},
+}
 HEADLESS_GL = {"osmesa": "OSMesa", "egl": "EGL"}  # MuJoCo's name, and the library's
 
 
 class _Camera(gym.Wrapper):
-    def __init__(self, env: gym.Env, writer: Any) -> None:
+    def __init__(self, env: gym.Env, film: Callable[[np.ndarray], object]) -> None:
         super().__init__(env)
-        self.writer = writer
+        self.film = film
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self.writer.append_data(_frame(self.env))
+        self.film(_frame(self.env))
         return result
 
 
 def record(config: Config, client: int, params: Params, policy: Policy, path: Path) -> None:
     """The client's first evaluation episode, or its first MAX_FRAMES steps."""
     _go_headless()
-    import_extra("imageio_ffmpeg", "video")
-    imageio = import_extra("imageio.v2", "video")
     known, takes_others = argument_names(config)
     if not (takes_others or "render_mode" in known):
         raise BadInput('--video needs an environment that takes render_mode="rgb_array".')
-    env = make_env(config, config.population.kwargs | params | {"render_mode": "rgb_array"})
-    env.reset(seed=0)
-    _frame(env)
-    rate = env.metadata.get("render_fps") or 30
-    options: dict[str, Any] = {"codec": "gif", "pixelformat": "rgb8", "quality": None}
-    if path.suffix.lower() == ".mp4":
-        options = {"codec": "libx264"}
-    with replacing(path) as scratch:
-        # ffmpeg picks the container by the file's ending.
-        named = scratch.with_suffix(path.suffix.lower())
-        try:
-            with imageio.get_writer(
-                named, "FFMPEG", fps=rate, macro_block_size=2, ffmpeg_log_level="error", **options
-            ) as writer:
-                rng = generator(config.seed, "evaluation noise", 0, client)
-                GymSimulator(_Camera(env, writer), config.population.timeout).play(
-                    policy,
-                    reset_seed(config.seed, "evaluation", 0, client),
-                    min(config.evaluation.max_steps, MAX_FRAMES),
-                    rng if config.evaluation.sample else None,
-                )
-            named.replace(scratch)
-        finally:
-            named.unlink(missing_ok=True)
-            env.close()
+    arguments = config.population.kwargs | params | {"render_mode": "rgb_array"}
+    seed = reset_seed(config.seed, "evaluation", 0, client)
+    rng = (
+        generator(config.seed, "evaluation noise", 0, client) if config.evaluation.sample else None
+    )
+    with closing(make_env(config, arguments)) as env, replacing(path) as scratch:
+        env.reset(seed=seed)
+        with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
+            simulator = GymSimulator(_Camera(env, encoder.send), config.population.timeout)
+            simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
+        if not (scratch.exists() and scratch.stat().st_size):
+            raise OSError("ffmpeg wrote nothing")
 
 
-def _frame(env: gym.Env) -> Any:
+def _encoder(env: gym.Env, path: Path, suffix: str) -> Any:
+    height, width, _ = _frame(env).shape
+    encoder = import_extra("imageio_ffmpeg", "video").write_frames(
+        str(path.resolve()),
+        (width, height),
+        fps=env.metadata.get("render_fps") or 30,
+        macro_block_size=2,
+        ffmpeg_log_level="error",
+        output_params=["-f", suffix[1:]],
+        **ENCODINGS[suffix],
+    )
+    encoder.send(None)
+    return encoder
+
+
+def _frame(env: gym.Env) -> np.ndarray:
     try:
         frame = env.render()
     except gym.error.DependencyNotInstalled:
@@ -82,7 +89,7 @@ def _frame(env: gym.Env) -> Any:
         raise
     if frame is None:
         raise BadInput("--video needs an environment whose render() returns a picture.")
-    return frame
+    return np.ascontiguousarray(np.asarray(frame)[..., :3], np.uint8)
 
 
 def _go_headless() -> None:

@@ -31,9 +31,10 @@ class BoxActions:
         half = self.high / 2 - self.low / 2
         bounded = half < WIDEST_RANGE
         self.scale = np.where(bounded, half, 1).astype(exact)
-        self.centre = np.where(bounded, self.low, np.clip(0, self.low, self.high)) + np.where(
-            bounded, half, 0
-        )
+        nearest_to_zero = np.clip(0, self.low, self.high)
+        self.centre = (
+            np.where(bounded, self.low, nearest_to_zero) + np.where(bounded, half, 0)
+        ).astype(exact)
         self._rescales = bool((self.scale != 1).any() or self.centre.any())
         self._ready = self.dtype == exact and self.shape == (self.outputs,)
 
@@ -92,3 +93,9 @@ def option_grid(choices: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     options = np.arange(sizes.max())
     real = options < sizes
     return sizes.cumsum(0) - sizes + options * real, real
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    """One choice's probabilities, in float64. SciPy's would add a third of a second to a start."""
+    weights = np.exp(scores.astype(np.float64) - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
