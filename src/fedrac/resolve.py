@@ -14,6 +14,8 @@ def resolve(config: Config) -> tuple[Config, list[Params]]:
         "federation": {"clients_per_round": _clients_per_round(config, len(clients))},
         "ppo": {"critic_learning_rate": config.ppo.rate("critic", 1)},
     }
+    if config.analysis.learner == "analysed" and config.analysis.schedule == "paper":
+        filled["analysis"] = {"horizon": config.analysis.horizon or config.federation.rounds}
     sections = {
         name: getattr(config, name).model_copy(update=part) for name, part in filled.items()
     }

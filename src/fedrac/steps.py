@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedrac.mdp import MDP
+
 
 class Steps(NamedTuple):
     """Consecutive steps. They hold no critic's values: the order decides whose."""
@@ -24,3 +26,4 @@ class Episode(NamedTuple):
 class Rollout(NamedTuple):
     steps: Steps
     episodes: list[Episode]  # only those that ended within the steps
+    mdp: MDP | None = None  # a tabular problem's own dynamics

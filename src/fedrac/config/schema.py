@@ -180,6 +180,23 @@ class Evaluation(Section):
     sample: bool = False
 
 
+class Analysis(Section):
+    learner: Literal["ppo", "analysed"] = "ppo"
+    actor: Literal["two-layer", "log-linear", "table"] = "two-layer"
+    critic: Literal["two-layer", "table", "exact"] = "two-layer"
+    width: Annotated[int, Field(ge=1, le=16_384)] = 128
+    radius: Positive = 100.0
+    schedule: Literal["practical", "paper"] = "practical"
+    beta: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    horizon: Count | None = None
+    narrowing: Amount = 0.05
+    critic_noise: Amount = 0.0
+
+
+class Diagnostics(Section):
+    every: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+
+
 class Config(Section):
     """A run's settings. Sections are dicts, as in a file: `Config(preset="hoppers", ppo={…})`."""
 
@@ -192,6 +209,8 @@ class Config(Section):
     federation: Federation = Federation()
     ppo: PPO = PPO()
     evaluation: Evaluation = Evaluation()
+    analysis: Analysis = Analysis()
+    diagnostics: Diagnostics = Diagnostics()
     sites: Sites = Sites()
 
     def __init__(self, /, **settings: Any) -> None:
@@ -206,4 +225,17 @@ class Config(Section):
     def _pooling_has_no_home(self) -> Self:
         if self.federation.mode == "pooled" and self.population.keep_alive:
             raise ValueError("federation.mode 'pooled' does not work with population.keep_alive.")
+        return self
+
+    @model_validator(mode="after")
+    def _analysis_applies(self) -> Self:
+        if self.analysis.learner == "analysed" and self.start_from:
+            raise ValueError(
+                "The analysed learner's schedule begins at a uniform policy: no start_from."
+            )
+        exact = (self.analysis.learner, self.analysis.critic) == ("analysed", "exact")
+        if exact and self.federation.mode == "pooled":
+            raise ValueError(
+                "federation.mode 'pooled' learns from samples: analysis.critic cannot be exact."
+            )
         return self

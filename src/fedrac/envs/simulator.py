@@ -9,6 +9,8 @@ from fedrac.envs.factory import find_creator, make_env
 from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.envs.population import Params
 from fedrac.envs.rollout import GymSimulator, seed_global_generators
+from fedrac.envs.solved import SolvedSimulator
+from fedrac.envs.tabular import TabularEnv
 from fedrac.envs.watchdog import watch
 from fedrac.policy import Policy
 from fedrac.seeds import reset_seed
@@ -39,7 +41,10 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
         return CompiledCar(**arguments)
     with watch(max(population.timeout, LEAST_SECONDS_TO_MAKE)):
         seed_global_generators(reset_seed(population.seed, "make", 0, client))
-        return GymSimulator(make_env(config, arguments), population.timeout)
+        env = make_env(config, arguments)
+    if isinstance(inner := getattr(env, "unwrapped", env), TabularEnv):
+        return SolvedSimulator(env, inner.mdp, config.ppo.gamma, population.timeout)
+    return GymSimulator(env, population.timeout)
 
 
 def _is_plain_car(config: Config, arguments: Params) -> bool:

@@ -2,18 +2,23 @@
 
 import numpy as np
 
+from fedrac.analysis.learner import AnalysedLesson
+from fedrac.analysis.networks import AnalysedNetworks
 from fedrac.arrays import Arrays
 from fedrac.config import Config
 from fedrac.federation.messages import Task
+from fedrac.federation.model import networks_for
 from fedrac.moments import Moments, Statistics
 from fedrac.policy import Policy
 from fedrac.ppo.advantages import discounted_returns
 from fedrac.ppo.learner import Lesson
 from fedrac.seeds import generator
-from fedrac.steps import Steps
+from fedrac.steps import Rollout, Steps
 
 
-def learn(config: Config, lesson: Lesson, task: Task) -> tuple[Arrays, dict[str, float]]:
+def learn(
+    config: Config, lesson: Lesson | AnalysedLesson, task: Task
+) -> tuple[Arrays, dict[str, float]]:
     """Fit the networks that the task steers: both, or one in each half of a two-stage round.
 
     The networks share no weights, so the order of the two calls would change nothing. The order
@@ -36,14 +41,26 @@ def learn(config: Config, lesson: Lesson, task: Task) -> tuple[Arrays, dict[str,
     return fitted, metrics
 
 
-def scaled(config: Config, steps: Steps, policy: Policy, statistics: Statistics) -> Steps:
-    """Raw steps, as the networks see them."""
-    reward_scale = statistics.returns.scale if config.ppo.normalise_rewards else 1.0
-    return steps._replace(
+def lesson_from(
+    config: Config, task: Task, policy: Policy, rollout: Rollout
+) -> Lesson | AnalysedLesson:
+    """Scale the raw steps as the networks see them, and hand them to the learner."""
+    steps, scale = rollout.steps, reward_scale(config, task)
+    seen = steps._replace(
         observations=policy.normalise(steps.observations),
         next_observations=policy.normalise(steps.next_observations),
-        rewards=steps.rewards / reward_scale,
+        rewards=steps.rewards / scale,
     )
+    networks = networks_for(config, policy.spaces)
+    if isinstance(networks, AnalysedNetworks):
+        mdp = rollout.mdp and rollout.mdp._replace(rewards=rollout.mdp.rewards / scale)
+        return AnalysedLesson(networks, task.weights, seen, task.round, mdp)
+    return Lesson(networks, task.weights, seen, task.round)
+
+
+def reward_scale(config: Config, task: Task) -> float:
+    assert task.statistics
+    return float(task.statistics.returns.scale) if config.ppo.normalise_rewards else 1.0
 
 
 def moments_of(config: Config, steps: Steps) -> Statistics:
@@ -51,5 +68,7 @@ def moments_of(config: Config, steps: Steps) -> Statistics:
     return Statistics(Moments.of(steps.observations), Moments.of(returns))
 
 
-def joined(rollouts: list[Steps]) -> Steps:
-    return Steps(*map(np.concatenate, zip(*rollouts, strict=True)))
+def joined(rollouts: list[Rollout]) -> Rollout:
+    steps = Steps(*map(np.concatenate, zip(*(rollout.steps for rollout in rollouts), strict=True)))
+    episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+    return Rollout(steps, episodes, rollouts[0].mdp)

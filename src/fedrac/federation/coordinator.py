@@ -11,6 +11,7 @@ from fedrac.arrays import Arrays
 from fedrac.config import PPO, Config
 from fedrac.errors import RunFailed
 from fedrac.federation.messages import Report, Task
+from fedrac.federation.model import networks_for
 from fedrac.federation.state import State
 from fedrac.federation.strategies import FedAvg, Update
 from fedrac.moments import Statistics
@@ -84,13 +85,12 @@ def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
 def _aggregated(
     config: Config, strategy: FedAvg, state: State, reports: Sequence[Report], network: str
 ) -> State:
-    ppo, old = config.ppo, state.weights[network]
-    rate = ppo.rate(network, state.round + 1)
+    old, pace = state.weights[network], networks_for(config, state.spaces).pace
     updates = [
-        Update(r.client, r.weights[network], r.steps, ppo.gradient_steps(r.steps), rate)
+        Update(r.client, r.weights[network], r.steps, *pace(network, r.round, r.steps))
         for r in reports
     ]
-    # The strategy gets copies, so that one which works in place cannot harm the last good state.
+    # Copies, so that a strategy which assigns in place cannot harm the last good state.
     weights, memory = strategy.aggregate(old.copy(), updates, dict(state.memory.get(network, {})))
     weights = np.asarray(weights, np.float32)
     if weights.shape != old.shape or not np.isfinite(weights).all():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from statistics import fmean
 
 import numpy as np
@@ -12,13 +13,14 @@ from fedrac.envs.population import Params
 from fedrac.envs.rollout import BadStep
 from fedrac.envs.simulator import Simulator, open_simulator
 from fedrac.errors import BadInput
-from fedrac.federation.client import joined, learn, moments_of, scaled
+from fedrac.federation.client import joined, learn, lesson_from, moments_of, reward_scale
+from fedrac.federation.diagnosis import is_due
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.federation.model import policy_of
-from fedrac.moments import Statistics
+from fedrac.federation.probe import probe
+from fedrac.mdp import MDP
 from fedrac.plugins import users_traceback
 from fedrac.policy import Policy
-from fedrac.ppo.learner import Lesson
 from fedrac.runtime import prepare_process
 from fedrac.seeds import generator, reset_seed
 from fedrac.steps import Episode, Rollout
@@ -36,6 +38,7 @@ class Host:
         self.config, self.clients = config, clients
         self._alive: dict[int, Simulator] = {}
         self._held: dict[tuple[int, int], Rollout] = {}
+        self._mdp = lru_cache(maxsize=64)(self._solve)
 
     def __call__(self, task: Task) -> Outcome:
         try:
@@ -58,31 +61,37 @@ class Host:
             return Report(task.kind, task.round, task.client, spaces=simulator.spaces)
 
     def _calibrate(self, task: Task) -> Report:
-        policy, _ = self._policy(task, 0)
+        policy = self._policy(task, 0)
         with closing(self._open(task)) as simulator:
             steps = self._collect(simulator, policy, task).steps
         moments = moments_of(self.config, steps)
         return Report(task.kind, task.round, task.client, len(steps.rewards), statistics=moments)
 
     def _train(self, task: Task) -> Report:
-        policy, statistics = self._policy(task, task.round - 1)
-        rollouts = [
-            self._rollout(policy, replace(task, client=c)) for c in (task.client, *task.peers)
-        ]
-        steps = joined([rollout.steps for rollout in rollouts])
-        seen = scaled(self.config, steps, policy, statistics)
-        lesson = Lesson(self.config.ppo, policy.spaces, task.weights, seen, task.round)
+        policy, whose = self._policy(task, task.round - 1), (task.client, *task.peers)
+        rollout = joined([self._rollout(policy, replace(task, client=client)) for client in whose])
         with np.errstate(all="ignore"):  # the coordinator names a divergence
-            weights, metrics = learn(self.config, lesson, task)
-        metrics |= _summary([episode for rollout in rollouts for episode in rollout.episodes])
-        moments = moments_of(self.config, steps) if "actor" in weights else None
-        return Report(
-            task.kind, task.round, task.client, len(steps.rewards), weights, moments, metrics
-        )
+            weights, metrics = learn(
+                self.config, lesson_from(self.config, task, policy, rollout), task
+            )
+        metrics |= _summary(rollout.episodes)
+        moments = moments_of(self.config, rollout.steps) if "actor" in weights else None
+        steps = len(rollout.steps.rewards)
+        return Report(task.kind, task.round, task.client, steps, weights, moments, metrics)
+
+    def _diagnose(self, task: Task) -> Report:
+        policy = self._policy(task, task.round - 1)
+        rollout = self._held.get((task.round, task.client))
+        if rollout is None:  # not from a living environment, which would move on
+            with closing(self._open(task)) as simulator:
+                rollout = self._collect(simulator, policy, task)
+        peers = [mdp for peer in task.peers if rollout.mdp and (mdp := self._mdp(peer))]
+        metrics = probe(self.config, task, policy, rollout, peers, reward_scale(self.config, task))
+        return Report(task.kind, task.round, task.client, metrics=metrics)
 
     def _evaluate(self, task: Task) -> Report:
         """The same episodes in every round, and in every run with this seed."""
-        policy, _ = self._policy(task, task.round)
+        policy = self._policy(task, task.round)
         seed, evaluation = self.config.seed, self.config.evaluation
         rng = generator(seed, "evaluation noise", 0, task.client) if evaluation.sample else None
         starts = (
@@ -94,10 +103,15 @@ class Host:
             ]
         return Report(task.kind, task.round, task.client, metrics=_summary(episodes))
 
-    def _policy(self, task: Task, rounds_done: int) -> tuple[Policy, Statistics]:
+    def _policy(self, task: Task, rounds_done: int) -> Policy:
         assert task.spaces and task.statistics
-        actor, statistics = task.weights["actor"], task.statistics
-        return policy_of(self.config, task.spaces, actor, statistics, rounds_done), statistics
+        return policy_of(
+            self.config, task.spaces, task.weights["actor"], task.statistics, rounds_done
+        )
+
+    def _solve(self, client: int) -> MDP | None:
+        with closing(open_simulator(self.config, client, self.clients[client])) as simulator:
+            return getattr(simulator, "mdp", None)
 
     def _rollout(self, policy: Policy, task: Task) -> Rollout:
         key = task.round, task.client
@@ -105,7 +119,7 @@ class Host:
             return self._held[key]
         with self._training_simulator(task) as simulator:
             rollout = self._collect(simulator, policy, task)
-        if self.config.federation.order == "two-stage":
+        if self.config.federation.order == "two-stage" or is_due(self.config, task.round):
             self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
             self._held[key] = rollout
         return rollout

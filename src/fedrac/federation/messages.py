@@ -9,7 +9,7 @@ from fedrac.moments import Statistics
 from fedrac.ppo.steering import Steering
 from fedrac.spaces import Spaces
 
-Kind = Literal["describe", "calibrate", "train", "evaluate"]
+Kind = Literal["describe", "calibrate", "train", "diagnose", "evaluate"]
 
 NETWORKS = ("actor", "critic")
 
@@ -24,7 +24,7 @@ class Task:
     statistics: Statistics | None = None
     steering: dict[str, Steering] = field(default_factory=dict)  # for each network to fit
     beta: float = 1.0
-    peers: tuple[int, ...] = ()  # in mode "pooled", the others whose steps join the client's
+    peers: tuple[int, ...] = ()  # the round's other clients, to pool with or to diagnose against
     pinned: bool = False  # run it where this client last trained, if that worker lives
 
 

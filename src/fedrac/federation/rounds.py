@@ -10,7 +10,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.envs.population import Params, show_params
 from fedrac.errors import BadInput, RunFailed
-from fedrac.federation import records
+from fedrac.federation import diagnosis, records
 from fedrac.federation.coordinator import commit, participants, plan
 from fedrac.federation.messages import NETWORKS, Backend, Failure, Kind, Report, Task
 from fedrac.federation.model import networks_for
@@ -28,6 +28,7 @@ MAX_DESCRIBED = 256  # in a larger population, the rest are checked at their fir
 MAX_CALIBRATION_TRIES = 8
 MAX_WEIGHTS = 50_000_000
 MAX_ROLLOUT_NUMBERS = 200_000_000
+OCCASIONS = {"train": "round {}", "diagnose": "the diagnostics", "evaluate": "the evaluation"}
 
 
 class Federation:
@@ -44,7 +45,7 @@ class Federation:
         clients = participants(config, state)
         needed = max(1, math.ceil(config.federation.quorum * len(clients) - 1e-9))
         record: Record = {}
-        traffic, failures = np.zeros(2, int), []
+        before, traffic, failures, accepted = state, np.zeros(2, int), [], []
         for networks in [("critic",), ("actor",)] if two_stage else [NETWORKS]:
             tasks = plan(config, self.strategy, state, clients, networks)
             reports, failed = self._exchange(tasks)
@@ -53,8 +54,11 @@ class Federation:
             if len(clients) < needed:
                 raise RunFailed(_no_quorum(state.round + 1, len(clients), needed, failures))
             state = commit(config, self.strategy, state, reports)
+            accepted += reports
             record |= records.training_record(reports)
             traffic += records.traffic(config, tasks, reports)
+        if diagnosis.is_due(config, state.round):
+            record |= self._diagnose(before, state, accepted)
         head = {"round": state.round, "env_steps": state.env_steps, "clients": clients}
         tail = dict(zip(("bytes_up", "bytes_down"), traffic.tolist(), strict=True))
         return state, head | record | tail | {"left_out": records.left_out(failures)}
@@ -94,6 +98,11 @@ class Federation:
         params = self.clients[client] if 0 <= client < len(self.clients) else {}
         return f"client {client} ({show_params(params)})" if params else f"client {client}"
 
+    def _diagnose(self, before: State, after: State, trained: Sequence[Report]) -> Record:
+        local = diagnosis.local_networks(trained)
+        reports, _ = self._exchange(diagnosis.plan_diagnosis(before, after, local))
+        return diagnosis.diagnosis_record(before, local, reports)
+
     def _exchange(
         self, tasks: Sequence[Task], some_must_answer: bool = False
     ) -> tuple[list[Report], list[Failure]]:
@@ -112,9 +121,7 @@ class Federation:
         detail = "" if failure.client in self._explained else failure.detail
         if detail:
             self._explained.add(failure.client)
-        when = {"train": f"round {task.round}", "evaluate": "the evaluation"}.get(
-            task.kind, "the start"
-        )
+        when = OCCASIONS.get(task.kind, "the start").format(task.round)
         message = f"{self._about(failure)} is left out of {when}: {failure.cause}\n{detail}"
         log.warning(message.rstrip())
 

@@ -1,6 +1,7 @@
 """A batch of action distributions. Every method gives one number a sample."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,3 +58,12 @@ def distribution(actor: Network, observations: jax.Array, choices: tuple[int, ..
     if real.all():  # a reshape's gradient is far cheaper than a gather's
         return Categorical(jax.nn.log_softmax(outputs.reshape(-1, *real.shape)))
     return Categorical(jax.nn.log_softmax(jnp.where(real, outputs[:, places], IMPOSSIBLE)))
+
+
+@partial(jax.jit, static_argnums=3)
+def divergences(
+    one: Network, other: Network, observations: jax.Array, choices: tuple[int, ...]
+) -> jax.Array:
+    """KL(one ‖ other) at each observation."""
+    first: Any = distribution(one, observations, choices)
+    return first.kl(distribution(other, observations, choices))

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from fedrac.arrays import Arrays
-from fedrac.config import PPO
 from fedrac.policy import forward
 from fedrac.ppo.advantages import explained_variance, generalised_advantages, standardised
 from fedrac.ppo.descent import descend, direction_finder, minibatches
@@ -15,7 +14,6 @@ from fedrac.ppo.distributions import distribution
 from fedrac.ppo.losses import ActorBatch, ActorLoss, critic_loss
 from fedrac.ppo.networks import Layout, Perceptrons
 from fedrac.ppo.steering import Steering
-from fedrac.spaces import Spaces
 from fedrac.steps import Steps
 
 Fit = tuple[np.ndarray, dict[str, float]]  # a network's new weights, and metrics
@@ -25,13 +23,11 @@ class Lesson:
     """One client's round: the networks as received, and normalised steps to learn from."""
 
     def __init__(
-        self, settings: PPO, spaces: Spaces, received: Arrays, steps: Steps, round_number: int
+        self, networks: Perceptrons, received: Arrays, steps: Steps, round_number: int
     ) -> None:
-        self.settings, self.received, self.round = settings, received, round_number
-        self.networks = Perceptrons(settings, spaces)
-        self.choices = spaces.actions.choices
-        self.steps = steps
-        self._optimizer = settings.optimizer, settings.max_gradient_norm
+        self.networks, self.settings = networks, networks.settings
+        self.received, self.steps, self.round = received, steps, round_number
+        self._optimizer = self.settings.optimizer, self.settings.max_gradient_norm
         self._as_received = self._judge(received["critic"])
 
     def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit:
@@ -62,7 +58,11 @@ class Lesson:
             self.networks.actor,
             self._optimizer,
             ActorLoss(
-                self.choices, ppo.objective, ppo.clip_range, ppo.max_ratio, ppo.entropy_bonus
+                self.networks.choices,
+                ppo.objective,
+                ppo.clip_range,
+                ppo.max_ratio,
+                ppo.entropy_bonus,
             ),
             self.received["actor"],
             (self.steps.observations, self.steps.draws, advantages.astype(np.float32)),
@@ -75,7 +75,7 @@ class Lesson:
         """The values and advantages of the steps, according to `critic`."""
         steps, ppo = self.steps, self.settings
         values, next_values = (
-            np.asarray(state_values(self.networks.critic, critic, observations))
+            np.asarray(_state_values(self.networks.critic, critic, observations))
             for observations in (steps.observations, steps.next_observations)
         )
         return values, generalised_advantages(steps, values, next_values, ppo.gamma, ppo.gae_lambda)
@@ -90,7 +90,7 @@ class Lesson:
 
 
 @partial(jax.jit, static_argnums=0)
-def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
+def _state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
     return forward(layout.unpack(critic).layers, observations)[:, 0]
 
 

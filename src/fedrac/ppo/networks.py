@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from fedrac.arrays import Arrays
 from fedrac.config import PPO
-from fedrac.policy import Layers
+from fedrac.policy import Layers, forward
 from fedrac.spaces import Spaces
 
 
@@ -41,8 +41,9 @@ class Perceptrons:
     """The two networks of the paper's experiments. They share no weights."""
 
     def __init__(self, settings: PPO, spaces: Spaces) -> None:
-        self.settings = settings
+        self.settings, self.normalises = settings, settings.normalise_observations
         inputs, actions = spaces.observation_size, spaces.actions
+        self.choices = actions.choices
         stds = 0 if actions.choices else actions.outputs
         self.actor = Layout((inputs, *settings.actor_hidden, actions.outputs), stds)
         self.critic = Layout((inputs, *settings.critic_hidden, 1))
@@ -57,6 +58,16 @@ class Perceptrons:
 
     def behaviour(self, actor: np.ndarray, rounds_done: int) -> Network:
         return self.actor.unpack(actor)
+
+    def values(
+        self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray:
+        """One column: this critic judges the state alone."""
+        return forward(self.critic.unpack(critic).layers, observations)
+
+    def pace(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
+        """How many gradient steps a client takes, and at what rate."""
+        return self.settings.gradient_steps(samples), self.settings.rate(network, round_number)
 
     def _initial(self, layout: Layout, last_gain: float, rng: np.random.Generator) -> np.ndarray:
         flat = np.zeros(layout.size, np.float32)

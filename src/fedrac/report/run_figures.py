@@ -29,7 +29,15 @@ DIAGNOSTICS: list[Chart] = [
     ("κ: how far critics differ", {"kappa": ""}),
     ("Ω", {"omega": ""}),
     ("Agreement: cosine between updates", {"agreement": ""}),
-    ("Critic error", {"critic_error_local": "local", "critic_error_federation": "federation"}),
+    (
+        "Critic error",
+        {
+            "critic_error_local": "own, to eq. 7",
+            "critic_error_federation": "own, to eq. 8",
+            "global_critic_error_local": "global, to eq. 7",
+            "global_critic_error_federation": "global, to eq. 8",
+        },
+    ),
 ]
 
 MAX_PANELS = 12

@@ -1,0 +1,1 @@
+"""The learner that the paper's proofs are about, and the quantities that they bound."""
