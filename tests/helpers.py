@@ -9,8 +9,10 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from fedrac.backends.local import inline
-from fedrac.config import load_config
+from fedrac.config import Config, load_config
 from fedrac.config.sources import build_config
+from fedrac.federation.model import networks_for, policy_of
+from fedrac.moments import Statistics
 from fedrac.run import carry_on, start
 
 TESTS = Path(__file__).parent
@@ -47,6 +49,13 @@ def train_here(config, folder, callback=None):
 
 def resume_here(folder, rounds=None):
     return carry_on(Path(folder), {"federation.rounds": rounds} if rounds else {}, inline)
+
+
+def random_policy(spaces, seed=0):
+    """Untrained, but with actions that depend on what it sees."""
+    config = Config(ppo={"actor_gain": 1})
+    actor = networks_for(config, spaces).initial(np.random.default_rng(seed))["actor"]
+    return policy_of(config, spaces, actor, Statistics.empty(spaces.observation_size), 0)
 
 
 def flags(settings):

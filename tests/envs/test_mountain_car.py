@@ -1,0 +1,53 @@
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from helpers import random_policy
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fedrac.envs.compiled_car import CompiledCar, physics
+from fedrac.envs.mountain_car import ShiftedMountainCar
+from fedrac.envs.rollout import GymSimulator
+
+compiled = jax.jit(physics)
+
+
+@given(st.floats(-1.2, 0.6), st.floats(-0.07, 0.07), st.floats(-4, 4))
+@example(-1.19, -0.06, -1)  # into the left wall
+@example(0.59, 0.06, 1)  # into the right wall
+@example(0.44, 0.03, 3)  # the goal
+@example(0.5, -0.03, 0)  # past the goal, rolling back
+@example(-0.6, 0.07, 1)  # the speed limit
+def test_a_compiled_step_is_gymnasiums(position, velocity, push):
+    env, state = gym.make("MountainCarContinuous-v0").unwrapped, np.float32([position, velocity])
+    env.state = state
+    expected, reward, terminated, _, _ = env.step(np.float32([push]))
+    after, paid, arrived = compiled(state, np.float32(push))
+    np.testing.assert_allclose(after, expected, atol=2e-7)
+    assert (float(paid), bool(arrived)) == (pytest.approx(reward, abs=1e-5), terminated)
+
+
+def test_the_shift_is_added_before_any_clipping():
+    env = ShiftedMountainCar(shift=1.5)
+    env.reset(seed=0)
+    observation, reward, *_ = env.step(np.float32([-3.5]))
+    assert observation[1] < -0.001
+    assert reward == pytest.approx(-0.1 * 2**2)
+
+
+@pytest.mark.parametrize("swings", [False, True])
+def test_compiled_rollouts_and_episodes_are_the_plain_ones(swings):
+    fast, plain = CompiledCar(0.2), GymSimulator(ShiftedMountainCar(0.2), timeout=600)
+    policy = random_policy(fast.spaces)
+    noise = np.float32(swings * 2 * np.sin(np.arange(2048) / 13))[:, None]
+    (steps, episodes), (expected, expected_episodes) = (
+        s.collect(policy, noise, 7) for s in (fast, plain)
+    )
+    assert steps.terminated.any() == swings
+    for ours, theirs in zip(steps, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-3)
+    assert [e.total for e in episodes] == pytest.approx([e.total for e in expected_episodes], 1e-3)
+    for limit in (20, 5000):
+        ours, theirs = (s.play(policy, 3, limit, None) for s in (fast, plain))
+        assert (ours.total, ours.tally) == (pytest.approx(theirs.total, 1e-3), theirs.tally)

@@ -1,0 +1,83 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from fedrac import BadInput, Config
+from fedrac.envs.factory import make_env
+from fedrac.envs.walkers import Walker
+
+LEG, THIGHS = "geom.leg_geom.size", "geom.bthigh+fthigh.size"
+
+
+def robot(name, arguments):
+    return make_env(Config(population={"env": name}), arguments)
+
+
+def model(name, arguments):
+    return robot(name, arguments).unwrapped.model
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("name", "stock"), [("Hopper-v5", {LEG: 0.04}), ("HalfCheetah-v5", {THIGHS: 0.046})]
+)
+def test_the_fast_path_is_gymnasiums_robot(name, stock):
+    fast, plain = robot(name, stock), gym.make(name)
+    assert isinstance(fast, Walker)
+    np.testing.assert_array_equal(fast.reset(seed=1)[0], plain.reset(seed=1)[0])
+    plain.action_space.seed(0)
+    ends, fastest = 0, 0
+    for step in range(1100):
+        action = plain.action_space.sample()
+        if step % 90 == 0:  # a kick, past the speed at which the Hopper's view is clipped
+            fast.unwrapped.data.qvel[-1] = plain.unwrapped.data.qvel[-1] = 30
+        ours, theirs = fast.step(action), plain.step(action)
+        np.testing.assert_array_equal(ours[0], theirs[0])
+        assert (ours[1], *ours[2:4]) == (pytest.approx(theirs[1], abs=1e-6), *theirs[2:4])
+        fastest = max(fastest, abs(plain.unwrapped.data.qvel).max())
+        if any(theirs[2:4]):
+            ends += 1
+            np.testing.assert_array_equal(fast.reset()[0], plain.reset()[0])
+    assert ends
+    assert fastest > 10
+
+
+def test_a_thicker_leg_is_heavier():
+    thin, thick = (model("Hopper-v5", {LEG: size}).body("leg").mass[0] for size in (0.01, 0.10))
+    assert thick / thin == pytest.approx(123.4, abs=0.1)
+
+
+def test_the_cheetah_keeps_its_total_mass_and_warns_of_nothing(capfd, recwarn):
+    cheetah = model("HalfCheetah-v5", {THIGHS: 0.09})
+    assert cheetah.geom("bthigh").size[0] == cheetah.geom("fthigh").size[0] == 0.09
+    assert cheetah.body_mass.sum() == pytest.approx(14)
+    assert "deprecated" not in capfd.readouterr().err + str([w.message for w in recwarn])
+
+
+def test_any_model_takes_edits_beside_its_own_arguments():
+    edits = {
+        "body.torso.mass": 9,
+        "geom.foot*.friction": 0.3,
+        "geom.leg_geom.mass": 2,
+        "gravity": 3.7,
+    }
+    env = robot("Walker2d-v5", edits | {"reset_noise_scale": 0})
+    walker = env.unwrapped.model
+    assert (walker.body("torso").mass[0], walker.body("leg").mass[0]) == pytest.approx((9, 2))
+    assert walker.geom("foot_geom").friction[0] == walker.geom("foot_left_geom").friction[0] == 0.3
+    assert walker.opt.gravity.tolist() == [0, 0, -3.7]
+    assert not env.reset(seed=0)[0][1:].any()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"geom.leg_gem.size": 0.1}, "Did you mean 'leg_geom'"),
+        ({"geom.leg_geom.colour": 1}, "geom.NAME.size"),
+        ({LEG: -1}, "above 0"),
+        ({LEG: "thick"}, "takes a number"),
+    ],
+)
+def test_a_wrong_edit_is_named(edit, message):
+    with pytest.raises(BadInput, match=message):
+        robot("Hopper-v5", edit)

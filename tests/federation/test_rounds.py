@@ -1,0 +1,126 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import small
+
+from fedrac import RunFailed
+from fedrac.backends.local import make_host
+from fedrac.config import PPO
+from fedrac.federation.coordinator import adapted_beta, participants
+from fedrac.federation.rounds import Federation
+from fedrac.loop import first_state
+from fedrac.moments import Moments
+from fedrac.resolve import resolve
+
+
+def run_round(tamper=list, settings=None):
+    """One round, with `tamper` applied to the clients' reports."""
+    config, clients = resolve(small(settings))
+    host = make_host(config, clients)
+    state = first_state(Federation(config, clients, lambda tasks: list(map(host, tasks))))
+    return Federation(config, clients, lambda tasks: tamper(list(map(host, tasks)))).run_round(
+        state
+    )
+
+
+def same_model(one, other):
+    return all(np.array_equal(one.weights[n], other.weights[n]) for n in one.weights) and (
+        np.array_equal(one.statistics.observations.mean, other.statistics.observations.mean)
+    )
+
+
+def with_actor(report, actor):
+    return replace(report, weights=report.weights | {"actor": actor})
+
+
+def with_returns(report, moments):
+    return replace(report, statistics=replace(report.statistics, returns=moments))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda r: with_actor(r, r.weights["actor"] * np.nan), "not finite"),
+        (lambda r: with_actor(r, r.weights["actor"][1:]), "wrong shape"),
+        (lambda r: replace(r, weights={}), "wrong shape"),
+        (lambda r: replace(r, steps=0), "0 steps"),
+        (lambda r: replace(r, steps=10**9), "steps"),
+        (lambda r: replace(r, round=0), "stale"),
+        (lambda r: replace(r, metrics={"kl": np.inf}), "not finite"),
+        (lambda r: replace(r, metrics={}), "no kl"),
+        (lambda r: replace(r, statistics=None), "statistics"),
+        (lambda r: with_returns(r, Moments(128, np.array(np.nan), np.array(1.0))), "statistics"),
+    ],
+)
+def test_a_bad_report_is_left_out_and_logged(spoil, cause, caplog):
+    state, record = run_round(lambda reports: [spoil(reports[0]), *reports[1:]])
+    [entry] = record["left_out"]
+    assert cause in entry["cause"]
+    assert f"Client {entry['client']} " in caplog.text
+    assert entry["client"] not in record["clients"]
+    assert same_model(state, run_round(lambda reports: reports[1:])[0])
+
+
+def test_a_doubled_report_counts_once():
+    state, record = run_round(lambda reports: [*reports, reports[0]])
+    assert "twice" in record["left_out"][0]["cause"]
+    assert same_model(state, run_round()[0])
+
+
+def test_the_order_of_arrival_changes_nothing():
+    assert same_model(run_round(lambda reports: reports[::-1])[0], run_round()[0])
+
+
+def test_a_round_below_its_quorum_stops_the_run():
+    with pytest.raises(RunFailed, match=r"1 sound reports, and federation\.quorum needs 2"):
+        run_round(lambda reports: reports[:1])
+    assert run_round(lambda reports: reports[:1], {"federation.quorum": 0})[0].round == 1
+
+
+@pytest.mark.parametrize(
+    ("beta", "kl", "expected"),
+    [(1, 0.016, 2), (1, 0.014, 1), (1, 0.007, 1), (1, 0.006, 0.5), (16, 1, 20), (1e-4, 0, 1e-4)],
+)
+def test_beta_follows_the_kl_within_its_bounds(beta, kl, expected):
+    assert adapted_beta(PPO(kl_target=0.01), beta, kl) == expected
+
+
+def test_only_those_who_took_part_change_their_beta():
+    state, record = run_round(settings={"ppo.kl_target": 100})
+    assert state.betas.tolist() == [0.5 if c in record["clients"] else 1 for c in range(4)]
+
+
+def test_clients_are_drawn_evenly_and_without_replacement():
+    state, config = run_round()[0], resolve(small())[0]
+    draws = np.array([participants(config, replace(state, round=n)) for n in range(400)])
+    assert (np.diff(draws) > 0).all()
+    assert np.bincount(draws.ravel()) == pytest.approx(300, abs=30)
+
+
+def test_clients_alone_keep_what_they_would_have_sent():
+    sent = {}
+    run_round(lambda reports: [sent.setdefault(report.client, report) for report in reports])
+    state, record = run_round(settings={"federation.mode": "alone"})
+    assert record["bytes_up"] == record["bytes_down"] == 0
+    assert state.own_weights.keys() == sent.keys()
+    for client, report in sent.items():
+        assert np.array_equal(state.weights_of(client)["actor"], report.weights["actor"])
+
+
+def test_the_pooled_learner_gets_the_same_steps():
+    (pooled, one), (federated, other) = (
+        run_round(settings={"federation.mode": "pooled"}),
+        run_round(),
+    )
+    assert (one["clients"], one["env_steps"]) == (other["clients"], other["env_steps"])
+    assert pooled.statistics.observations.mean == pytest.approx(
+        federated.statistics.observations.mean
+    )
+    assert not same_model(pooled, federated)
+
+
+def test_statistics_per_client_hold_only_that_clients_samples():
+    state, record = run_round(settings={"federation.statistics": "per-client"})
+    counts = [state.statistics_of(client).observations.count for client in record["clients"]]
+    assert (counts, state.statistics.observations.count) == ([128] * 3, 4 * 128)

@@ -1,0 +1,111 @@
+"""Tiny environments, each made to show one thing."""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counter(gym.Env):
+    """Observes how many steps its episode has had, and pays 1 a step."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length=5, terminates=False, reuses_array=False, reward=1.0):
+        self.length, self.terminates, self.reward = length, terminates, reward
+        self.array = np.zeros(1, np.float32) if reuses_array else None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == self.length
+        return (
+            self.observe(),
+            self.reward,
+            ended and self.terminates,
+            ended and not self.terminates,
+            {},
+        )
+
+    def observe(self):
+        array = np.zeros(1, np.float32) if self.array is None else self.array
+        array[0] = self.steps
+        return array
+
+
+class Constant(Counter):
+    def observe(self):
+        return np.full(1, 7, np.float32)
+
+
+class Faulty(Counter):
+    def __init__(self, fault="none", flag=""):
+        super().__init__()
+        self.fault, self.flag = fault, flag
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if self.fault == "raises":
+            raise ZeroDivisionError("the boiler is empty")
+        if self.fault == "quits":
+            sys.exit(3)
+        if self.fault == "hangs":
+            time.sleep(1000)
+        if self.fault == "segfaults":
+            ctypes.string_at(0)
+        if self.fault == "dies once" and not Path(self.flag).exists():
+            Path(self.flag).touch()
+            os._exit(9)
+        if self.fault == "prints":
+            print("chatter")
+        if self.fault == "old api":
+            return observation, reward, False, {}
+        if self.fault == "nan observation":
+            observation[0] = np.nan
+        return observation, np.nan if self.fault == "nan reward" else reward, *rest
+
+
+class Sloppy(Counter):
+    """Draws from NumPy's global generator."""
+
+    def observe(self):
+        return np.random.normal(size=1).astype(np.float32)
+
+
+class Spaced(gym.Env):
+    """Any spaces. It refuses an action outside its space, or of another dtype."""
+
+    def __init__(self, observations, actions):
+        self.observation_space, self.action_space = observations, actions
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert action.dtype == self.action_space.dtype
+        self.steps += 1
+        return (
+            self.observation_space.sample(),
+            float(np.tanh(np.sum(action))),
+            self.steps == 8,
+            False,
+            {},
+        )
+
+
+def sized(size=1):
+    return Spaced(spaces.Box(-1, 1, (size,)), spaces.Discrete(2))

@@ -1,0 +1,34 @@
+"""It learns. These runs are as small as a clear answer allows."""
+
+import gymnasium as gym
+import pytest
+from helpers import train_here
+
+from fedrac import Config
+
+
+def score(policy, name):
+    env, total = gym.make(name), 0
+    observation, _ = env.reset(seed=0)
+    while True:
+        observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
+        total += reward
+        if terminated or truncated:
+            return total
+
+
+@pytest.mark.parametrize("order", ["actor-first", "critic-first"])
+def test_the_papers_mountain_cars(order, tmp_path):
+    config = Config(preset="mountain-cars", federation={"rounds": 60, "order": order})
+    run = train_here(config, tmp_path)
+    assert run.mean_return >= 60
+    assert score(run.policy, "MountainCarContinuous-v0") >= 60
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "scaffold"])
+def test_the_defaults_balance_a_pole_under_every_strategy(strategy, tmp_path):
+    config = Config(
+        population={"env": "CartPole-v1", "clients": 3},
+        federation={"rounds": 12, "strategy": strategy},
+    )
+    assert train_here(config, tmp_path).mean_return >= 400
