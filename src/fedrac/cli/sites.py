@@ -76,8 +76,8 @@ def join(
     from fedrac.backends.sites.terms import limits_from
     from fedrac.config.sources import build_config
 
-    if not patience >= 0:
-        raise BadInput(f"--patience is {patience:g}, but it should be 0 or more.")
+    if not (patience >= 0 and 0 < timeout <= 1e6):
+        raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
     own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
     config, allowed = build_config({}, own), limits_from(overrides(limits))

@@ -32,7 +32,7 @@ def connected(scheduler: Any) -> Iterator[Any]:
         raise BadInput(
             f"No Dask scheduler answers at {scheduler} ({error}). "
             "Give the address that `dask scheduler` printed, as in tcp://HOST:8786."
-        ) from error
+        ) from None
     with client:
         yield client
 

@@ -57,7 +57,7 @@ class Luggage:
                     )
                 self.files[_rootless(path)] = path.read_bytes()
             except OSError as error:
-                raise BadInput(f"Cannot send {path} to the workers: {error.strerror}.") from error
+                raise BadInput(f"Cannot send {path} to the workers: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)

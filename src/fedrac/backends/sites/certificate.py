@@ -47,7 +47,7 @@ def checked_certificate(certificate: Path, key: Path) -> str:
         raise BadInput(
             f"{certificate} and {key} should be a PEM certificate and its key, "
             f"with no password ({error})."
-        ) from error
+        ) from None
     if not own.not_valid_before_utc <= datetime.now(UTC) <= own.not_valid_after_utc:
         raise BadInput(f"{certificate} has expired, or is not valid yet. Sites would refuse it.")
     return own.public_bytes(Encoding.PEM).decode()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
+from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
@@ -50,7 +50,7 @@ def shared_keys() -> list[str]:
 
 def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
     """Those that have a value, by their dotted names."""
-    values = {key: reduce(lambda x, n: getattr(x, n, None), key.split("."), config) for key in keys}
+    values = {key: attrgetter(key)(config) for key in keys}
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -90,6 +90,12 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
         name = key.replace(".", "_").rpartition("_")[2]
         if name in Limits.model_fields and isinstance(value, int):
             yield key, value, name
+    hidden, outputs = (
+        sum(config.ppo.actor_hidden + config.ppo.critic_hidden),
+        spaces.actions.outputs,
+    )
+    if config.analysis.learner == "analysed":
+        hidden = 2 * config.analysis.width * outputs
+    activations = config.ppo.steps * (spaces.observation_size + hidden + outputs)
+    yield "activations", activations, "activations"
     yield "weights", sum(networks_for(config, spaces).sizes.values()), "weights"
-    widths = [spaces.observation_size, *config.ppo.actor_hidden, *config.ppo.critic_hidden]
-    yield "activations", config.ppo.steps * (sum(widths) + spaces.actions.outputs), "activations"

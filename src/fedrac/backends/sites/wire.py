@@ -17,14 +17,9 @@ from fedrac.spaces import Spaces
 
 # Nothing else leaves a site, as even the name of an environment's own count could hold its data.
 METRICS = (
-    "critic_loss",
-    "entropy",
-    "episodes",
-    "explained_variance",
-    "kl",
-    "return",
-    "tally/collisions",
-    "tally/cut",
+    *("return", "episodes", "tally/collisions", "tally/cut"),
+    *("kl", "entropy", "critic_loss", "explained_variance"),
+    *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
