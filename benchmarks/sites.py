@@ -1,0 +1,111 @@
+"""Time rounds between a coordinator and its sites, over TLS on loopback.
+
+python benchmarks/sites.py overhead    three `fedrac join` processes, with next to nothing to learn
+python benchmarks/sites.py load        200 light sites that return the weights they were sent
+"""
+
+import argparse
+import contextlib
+import io
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from fedrac.backends.sites.invitation import read_invitation
+from fedrac.backends.sites.link import Link
+from fedrac.backends.sites.site import take_part
+from fedrac.config import Config
+from fedrac.federation.messages import Report
+from fedrac.moments import Moments, Statistics
+from fedrac.spaces import Spaces
+
+STEPS = 8
+WARM_UP_ROUNDS = 2
+LIGHT_PROCESSES = 2
+PENDULUM = Spaces(
+    {"kind": "Box", "shape": [3]},
+    {"kind": "Box", "shape": [1], "low": [-2.0], "high": [2.0], "dtype": "float32"},
+)
+PLANS = {"overhead": (3, 100, 128), "load": (200, 12, 64)}  # sites, rounds, width of the layers
+
+
+def echo(task):
+    samples = np.ones((STEPS, PENDULUM.observation_size))
+    moments = Statistics(Moments.of(samples), Moments.of(samples[:, 0]))
+    weights = {name: task.weights[name] for name in task.steering}
+    return Report(task.kind, task.round, task.client, STEPS, weights, moments, {"kl": 0}, PENDULUM)
+
+
+def light_site(invitation):
+    """The real site loop and a connection of its own, without an environment or a learner."""
+    backend = contextlib.nullcontext(lambda tasks: list(map(echo, tasks)))
+    with Link(read_invitation(invitation), patience=10) as link:
+        take_part(link, Config(), policy_of(invitation), open_backend=lambda *_: backend)
+
+
+def policy_of(invitation):
+    return invitation.with_suffix(".safetensors")
+
+
+def site_commands(plan, invitations):
+    if plan == "load":
+        shares = (invitations[start::LIGHT_PROCESSES] for start in range(LIGHT_PROCESSES))
+        return [[sys.executable, __file__, plan, "--as-sites", *share] for share in shares]
+    join = [sys.executable, "-m", "fedrac", "join", "--env=Pendulum-v1", "--patience=10"]
+    return [[*join, path, f"--out={policy_of(path)}"] for path in invitations]
+
+
+def measure(plan, folder):
+    from fedrac.backends.sites.roster import invitation_file, is_served
+    from fedrac.backends.sites.serve import serve
+
+    sites, rounds, width = PLANS[plan]
+    hidden = {"actor_hidden": [width] * 2, "critic_hidden": [width] * 2}
+    config = Config(
+        population={"clients": sites},
+        federation={"clients_per_round": sites, "rounds": rounds},
+        ppo={"steps": STEPS, "epochs": 1, **hidden},
+        evaluation={"every": 0},
+        sites={"wait": 120, "deadline": 120},
+    )
+    invitations, ends = [invitation_file(folder, site) for site in range(sites)], []
+    with contextlib.redirect_stderr(io.StringIO()), ThreadPoolExecutor(1) as thread:
+        run = thread.submit(
+            serve, config, folder, callback=lambda _: ends.append(time.perf_counter())
+        )
+        while not (is_served(folder) or run.done()):
+            time.sleep(0.05)
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        processes = [subprocess.Popen(c, **quiet) for c in site_commands(plan, invitations)]
+        lines = run.result().metrics
+    failed = sum(process.wait() != 0 for process in processes)
+
+    median, slow = np.percentile(1000 * np.diff(ends[WARM_UP_ROUNDS - 1 :]), [50, 95])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"{sites} sites, {rounds} rounds, {lines[-1]['bytes_up'] / sites / 1e3:.0f} kB each way")
+    print(f"a round        {median:.0f} ms (median), {slow:.0f} ms (95th percentile)")
+    print(f"left out       {sum(len(line['left_out']) for line in lines)} reports")
+    print(f"final policy   at {sum(policy_of(path).exists() for path in invitations)} sites")
+    print(f"coordinator    {peak:.0f} MB at its peak")
+    return failed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("plan", choices=PLANS)
+    parser.add_argument("--as-sites", nargs="+", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.as_sites:
+        with ThreadPoolExecutor(len(arguments.as_sites)) as threads:
+            list(threads.map(light_site, arguments.as_sites))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            sys.exit(measure(arguments.plan, Path(scratch, "run")))
