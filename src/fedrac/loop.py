@@ -58,6 +58,10 @@ def first_state(federation: Federation) -> State:
     if not config.start_from:
         return federation.calibrated(federation.initial_state())
     trained = RunFolder(Path(config.start_from)).read_state(config)
+    if trained.own_weights:
+        raise BadInput(
+            f"start_from: {config.start_from} ran in mode 'alone', so it has no one policy."
+        )
     fresh = federation.initial_state()
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)

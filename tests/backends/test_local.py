@@ -107,7 +107,8 @@ class Doubled(gymnasium.RewardWrapper):
     def reward(self, reward):
         return 2 * reward
 
-make = lambda g: Doubled(gymnasium.make("Pendulum-v1", g=g))
+gymnasium.register("Doubled-v0", lambda g: Doubled(gymnasium.make("Pendulum-v1", g=g)))
+make = lambda g: gymnasium.make("Doubled-v0", g=g)
 config = fedrac.Config(population={{"env": make, "vary": {{"g": {{"uniform": (6, 14)}}}}}})
 show = lambda record: print(record["round"])
 run = fedrac.train(config, "run", settings={SMALL}, rounds=2, workers=1, callback=show)
@@ -115,7 +116,7 @@ try:
     fedrac.resume("run", rounds=3, workers=1)
 except fedrac.BadInput as error:
     print("env=" in str(error))
-fedrac.resume("run", rounds=3, env=make, workers=1, callback=show)
+fedrac.resume("run", rounds=3, env="Doubled-v0", workers=1, callback=show)
 print("jax" in sys.modules)
 """)
     printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)

@@ -74,6 +74,7 @@ def test_evaluate_meets_new_clients(cars):
     assert result["mean_return"] < cars.worst_return
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")  # imageio starts ffmpeg to read the file
 @pytest.mark.parametrize(
     ("preset", "name"), [("mountain-cars", "drive.gif"), ("hoppers", "hop.mp4")]
 )

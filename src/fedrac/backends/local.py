@@ -1,9 +1,10 @@
 """Run clients on this machine."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedrac.backends.pool import Crash, Pool, count_workers
 from fedrac.config import Config
@@ -39,7 +40,7 @@ def processes(
             )
         return outcomes
 
-    with Pool(size, partial(make_host, config, clients)) as pool:
+    with Pool(size, partial(make_host, config, clients, _users_registrations(config))) as pool:
         yield run
 
 
@@ -50,7 +51,22 @@ def inline(config: Config, clients: Sequence[Params]) -> Iterator[Backend]:
         yield lambda tasks: list(map(host, tasks))
 
 
-def make_host(config: Config, clients: Sequence[Params]) -> "Host":
+def make_host(
+    config: Config, clients: Sequence[Params], registrations: Sequence[Any] = ()
+) -> "Host":
+    import gymnasium
+
     from fedrac.federation.host import Host  # imports JAX, which the coordinator never needs
 
+    gymnasium.registry.update({spec.id: spec for spec in registrations})
     return Host(config, clients)
+
+
+def _users_registrations(config: Config) -> list[Any]:
+    """Ids that the user's program gave to `gymnasium.register`, which a fresh process lacks.
+
+    A callable may make any of them.
+    """
+    env, registry = config.population.env, getattr(sys.modules.get("gymnasium"), "registry", {})
+    wanted = (spec for name, spec in registry.items() if callable(env) or name == env)
+    return [spec for spec in wanted if not str(spec.entry_point).startswith("gymnasium.")]

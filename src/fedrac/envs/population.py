@@ -40,8 +40,12 @@ def draw_clients(config: Config) -> list[Params]:
 
 
 def show_params(params: Params) -> str:
-    shown = (f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in params.items())
-    return ", ".join(shown)
+    def short(name: str, value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.4g}"
+        return Path(str(value)).name if name == "map" else str(value)
+
+    return ", ".join(f"{name}={short(name, value)}" for name, value in params.items())
 
 
 def _drawn(key: str, draw: Draw, seed: int, clients: int) -> list[float]:
