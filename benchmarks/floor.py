@@ -45,7 +45,7 @@ def peak_flops():
 
 
 def round_flops(config, spaces):
-    """Each epoch goes forward and twice back through both networks; one more pass acts or judges."""
+    """An epoch is a pass forward and two back. One more pass acts, or judges the steps."""
     networks, flops = networks_for(config, spaces), 0
     for layout in (networks.actor, networks.critic):
         products = [2 * inputs * outputs for inputs, outputs in pairwise(layout.widths)]

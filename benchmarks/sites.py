@@ -63,7 +63,7 @@ def site_commands(plan, invitations):
 
 def measure(plan, folder):
     from fedrac.backends.sites.roster import invitation_file, is_served
-    from fedrac.backends.sites.serve import serve
+    from fedrac.serve import serve
 
     sites, rounds, width = PLANS[plan]
     hidden = {"actor_hidden": [width] * 2, "critic_hidden": [width] * 2}

@@ -23,7 +23,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
     with processes(config, clients, workers) as backend:
         federation = Federation(config, clients, backend)
-        yield f"First        {federation.name(0)}"
+        yield f"First        client {federation.exchange.label(0)}"
         try:
             state = first_state(federation)
             yield f"Spaces       {state.spaces}"

@@ -10,6 +10,7 @@ from fedrac.config import Config
 from fedrac.errors import BadInput
 from fedrac.evaluation import summarise
 from fedrac.federation import records
+from fedrac.federation.opening import calibrated, initial_state
 from fedrac.federation.records import Record
 from fedrac.federation.rounds import Federation
 from fedrac.federation.state import State
@@ -56,13 +57,13 @@ def run_rounds(
 def first_state(federation: Federation) -> State:
     config = federation.config
     if not config.start_from:
-        return federation.calibrated(federation.initial_state())
+        return calibrated(federation.exchange, initial_state(federation.exchange))
     trained = RunFolder(Path(config.start_from)).read_state(config)
     if trained.own_weights:
         raise BadInput(
             f"start_from: {config.start_from} ran in mode 'alone', so it has no one policy."
         )
-    fresh = federation.initial_state()
+    fresh = initial_state(federation.exchange)
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)
         raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
@@ -87,9 +88,13 @@ def _headline(record: Record) -> str:
 def advice_on(config: Config, record: Record) -> set[str]:
     advice = set()
     if record["unfinished"] and not config.population.keep_alive:
+        served = config.population.env is None  # the sites choose their own
+        cure = (
+            "Join with --keep-alive, if not yet" if served else "Set population.keep_alive = true"
+        )
         advice.add(
             f"An episode outlasts a whole rollout of {config.ppo.steps} steps, so its later states "
-            "are never trained on. Set population.keep_alive = true, or raise ppo.steps."
+            f"are never trained on. {cure}, or raise ppo.steps."
         )
     if record.get("eval_cut"):
         advice.add(

@@ -128,7 +128,8 @@ def start(
             return _finish(config, clients, folder, None, open_backend, callback, progress)
         except (BadInput, RunFailed) as error:
             # A run that never began must not stand in the way of the mended command.
-            if not folder.checkpoint.exists() and not isinstance(error.__cause__, OSError):
+            disk_failed = isinstance(error, RunFailed) and isinstance(error.__cause__, OSError)
+            if not (folder.checkpoint.exists() or disk_failed):
                 folder.config.unlink(missing_ok=True)
                 if not existed:
                     folder.remove_if_bare()

@@ -113,7 +113,7 @@ def test_the_weights_never_leave_the_ball(strategy):
             )
             return reports
 
-        federation.backend = measuring
+        federation.exchange.backend = measuring
         for _ in range(4):
             state, _ = federation.run_round(state)
     assert len(distances) == 4 * 3 * 2

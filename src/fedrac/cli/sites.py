@@ -33,8 +33,8 @@ def serve(
     """Coordinate real sites. Writes an invitation for each as DIR/invites/ID.toml."""
     import_extra("fedrac.backends.sites.backend", "sites")
     from fedrac.backends.sites.backend import Door
-    from fedrac.backends.sites.serve import serve
     from fedrac.config import load_config
+    from fedrac.serve import serve
 
     config = load_config(source, overrides(settings))
     print_outcome(serve(config, out, Door(host, port, url, certificate, key)))

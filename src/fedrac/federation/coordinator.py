@@ -1,6 +1,7 @@
 """The coordinator's half of Algorithm 1, as pure functions of the state."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 from fedrac.arrays import Arrays
 from fedrac.config import PPO, Config
 from fedrac.errors import RunFailed
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.messages import Kind, Report, Task
 from fedrac.federation.model import networks_for
 from fedrac.federation.state import State
 from fedrac.federation.strategies import FedAvg, Update
@@ -25,6 +26,11 @@ def participants(config: Config, state: State) -> list[int]:
     rng = generator(config.seed, "clients", state.round + 1)
     drawn = rng.choice(len(state.betas), config.federation.clients_per_round, replace=False)
     return sorted(np.atleast_1d(drawn).tolist())
+
+
+def quorum(config: Config, clients: int) -> int:
+    """How many of `clients` must report. The margin keeps 0.7 × 10 from rounding up to 8."""
+    return max(1, math.ceil(config.federation.quorum * clients - 1e-9))
 
 
 def plan(
@@ -49,6 +55,15 @@ def plan(
             pinned=config.population.keep_alive or "critic" not in networks,
         )
         for client in (clients[:1] if pooled else clients)
+    ]
+
+
+def plan_to_act(kind: Kind, state: State, clients: Sequence[int]) -> list[Task]:
+    """Tasks that run the policy and learn nothing, and so need no critic."""
+    actors = ({"actor": state.weights_of(client)["actor"]} for client in clients)
+    return [
+        Task(kind, state.round, client, state.spaces, actor, state.statistics_of(client))
+        for client, actor in zip(clients, actors, strict=True)
     ]
 
 

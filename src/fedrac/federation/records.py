@@ -1,16 +1,44 @@
-"""Sum reports up as the entries of a line of metrics. docs/metrics.md explains each."""
+"""Sum reports up as the entries of a line of metrics. docs/runs.md explains each."""
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedrac.config import Config
 from fedrac.federation.messages import Failure, Report, Task, payload_bytes
+from fedrac.federation.state import State
 
 Record = dict[str, Any]
 
 
-def training_record(reports: Sequence[Report]) -> Record:
+class Stage(NamedTuple):
+    """One exchange of a round."""
+
+    tasks: list[Task]
+    reports: list[Report]
+    failures: list[Failure]
+
+    @property
+    def clients(self) -> list[int]:
+        """Those whose steps were learned from."""
+        peers = {task.client: task.peers for task in self.tasks}
+        return [client for r in self.reports for client in (r.client, *peers[r.client])]
+
+
+def round_record(config: Config, state: State, stages: Sequence[Stage]) -> Record:
+    record: Record = {
+        "round": state.round,
+        "env_steps": state.env_steps,
+        "clients": stages[-1].clients,
+    }
+    for stage in stages:
+        record |= _training_record(stage.reports)
+    ups, downs = zip(*(_traffic(config, s.tasks, s.reports) for s in stages), strict=True)
+    failures = [failure for stage in stages for failure in stage.failures]
+    return record | {"bytes_up": sum(ups), "bytes_down": sum(downs), "left_out": left_out(failures)}
+
+
+def _training_record(reports: Sequence[Report]) -> Record:
     """A mean over clients of the learner's metrics, and over episodes of the rest."""
     finished = [report for report in reports if "return" in report.metrics]
     names = {name for report in reports for name in report.metrics} - {"return", "episodes"}
@@ -41,7 +69,7 @@ def left_out(failures: Sequence[Failure]) -> list[Record]:
     return [{"client": failure.client, "cause": failure.cause} for failure in failures]
 
 
-def traffic(config: Config, tasks: Sequence[Task], reports: Sequence[Report]) -> tuple[int, int]:
+def _traffic(config: Config, tasks: Sequence[Task], reports: Sequence[Report]) -> tuple[int, int]:
     """Bytes up and down. The reference modes count what they would move between real sites."""
     if config.federation.mode == "alone":
         return 0, 0

@@ -12,6 +12,7 @@ from typing import Any
 from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash, Pool, count_workers
 from fedrac.errors import BadInput, RunFailed
+from fedrac.federation.opening import initial_state
 from fedrac.federation.rounds import Federation
 from fedrac.loop import first_state
 from fedrac.plugins import users_traceback
@@ -142,7 +143,7 @@ def _try_out(job: Job) -> str | None:
             config, clients = resolve(job.config)
             with inline(config, clients) as backend:
                 federation = Federation(config, clients, backend)
-                first_state(federation) if config.start_from else federation.initial_state()
+                first_state(federation) if config.start_from else initial_state(federation.exchange)
         except BadInput as error:
             return str(error)
     return None

@@ -16,8 +16,8 @@ from helpers import FEDRAC, SMALL, wait_for
 
 from fedrac.backends.sites.invitation import read_invitation, trusting, write_invitation
 from fedrac.backends.sites.roster import read_roster
-from fedrac.backends.sites.serve import serve
 from fedrac.config.sources import build_config
+from fedrac.serve import serve
 
 
 class Process(subprocess.Popen):

@@ -26,12 +26,12 @@ from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.invitation import Invitation, read_invitation, write_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.protocol import Malformed, Refusal
-from fedrac.backends.sites.serve import serve
 from fedrac.envs.describe import describe
 from fedrac.federation.messages import Report, Task
 from fedrac.federation.screening import screen
 from fedrac.moments import Statistics
 from fedrac.ppo.steering import Steering
+from fedrac.serve import serve
 
 SPACES = describe(gym.make("Pendulum-v1"))
 SIZES = {"actor": 5, "critic": 4}

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from fedrac.backends.sites.protocol import Refusal
 from fedrac.backends.sites.roster import Tokens
 from fedrac.config import Config
 from fedrac.errors import RunFailed
+from fedrac.federation.coordinator import quorum
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.spaces import Spaces
 
@@ -98,7 +98,7 @@ class Board:
     async def gather(self, seconds_for_all: float) -> None:
         """Wait for every site and, once that time is up, for a quorum."""
         started, wait = monotonic(), self.config.sites.wait
-        needed = self._quorum(len(self.seats))
+        needed = quorum(self.config, len(self.seats))
 
         def enough() -> bool:
             return sum(seat.session is not None for seat in self.seats) >= needed
@@ -128,7 +128,7 @@ class Board:
             seat.task, seat.outcome, seat.ticket = task, None, secrets.token_hex(8)
             seat.ring()
         trains = any(task.kind == "train" for task in tasks)
-        needed = self._quorum(self.config.federation.clients_per_round or 0) if trains else 0
+        needed = quorum(self.config, self.config.federation.clients_per_round or 0) if trains else 0
 
         def settled() -> bool:
             invited = self.tokens.invited()
@@ -170,9 +170,6 @@ class Board:
 
     def _invited(self) -> list[int]:
         return sorted(client for client in self.tokens.invited() if client < len(self.seats))
-
-    def _quorum(self, sites: int) -> int:
-        return max(1, math.ceil(self.config.federation.quorum * sites - 1e-9))
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         end = monotonic() + seconds
