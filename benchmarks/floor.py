@@ -11,11 +11,13 @@ from itertools import pairwise
 from time import perf_counter
 from timeit import repeat
 
+import mujoco
 import numpy as np
 
 from fedrac.backends.local import inline
 from fedrac.config import load_config
 from fedrac.config.sources import parse_assignments
+from fedrac.envs.mujoco import profiler_clock
 from fedrac.federation.host import Host
 from fedrac.federation.model import networks_for
 from fedrac.federation.rounds import Federation
@@ -23,6 +25,7 @@ from fedrac.loop import first_state
 from fedrac.ppo.learner import Lesson
 from fedrac.resolve import resolve
 
+STOCK_CLOCK = profiler_clock().value
 spent = Counter()
 
 
@@ -67,9 +70,10 @@ def clock(owner, name, label):
 
 
 def bare_mujoco(run_rounds):
-    """Note the state before every mj_step, and then time the same calls with nothing between."""
-    import mujoco
+    """Note the state before every mj_step, and then time the same calls with nothing between.
 
+    "simulator" is mj_step as MuJoCo's bindings give it, and "tuned simulator" as fedrac runs it.
+    """
     step, calls = mujoco.mj_step, []
     fields = "qpos", "qvel", "ctrl", "qacc_warmstart"
 
@@ -79,12 +83,14 @@ def bare_mujoco(run_rounds):
 
     mujoco.mj_step = noting
     run_rounds()
-    seconds = 0
-    for model, data, frames, state in calls:
-        data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state
-        started = perf_counter()
-        step(model, data, frames)
-        seconds += perf_counter() - started
+    seconds = Counter()
+    for name, clock_address in (("tuned simulator", None), ("simulator", STOCK_CLOCK)):
+        profiler_clock().value = clock_address
+        for model, data, frames, state in calls:
+            data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state
+            started = perf_counter()
+            step(model, data, frames)
+            seconds[name] += perf_counter() - started
     return seconds
 
 
@@ -99,7 +105,7 @@ def bare_sumo(run_rounds):
     ):
         clock(owner, name, "sumo")
     run_rounds()
-    return spent["sumo"]
+    return {"simulator": spent["sumo"]}
 
 
 def main(preset, assignments):
@@ -121,8 +127,11 @@ def main(preset, assignments):
         spent.clear()
         run_rounds()
         seconds = {label: total / steady for label, total in spent.items()}
-        bare = {"mountain-cars": lambda _: 0, "hong-kong": bare_sumo}.get(preset, bare_mujoco)
-        seconds["simulator"] = bare(run_rounds) / steady
+        bare = {"mountain-cars": lambda _: {"simulator": 0}, "hong-kong": bare_sumo}.get(
+            preset, bare_mujoco
+        )
+        seconds |= {label: total / steady for label, total in bare(run_rounds).items()}
+        seconds.setdefault("tuned simulator", seconds["simulator"])
     peak = peak_flops()
     print(json.dumps(seconds | {"products": round_flops(config, warm.spaces) / peak, "peak": peak}))
 

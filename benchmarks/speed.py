@@ -62,6 +62,7 @@ def floors(options):
         "Floor",
         "Ratio",
         "Target",
+        "Ratio, tuned floor",
         "Rollouts (bare simulator)",
         "Fitting (bare products)",
         "Rest",
@@ -73,8 +74,9 @@ def floors(options):
             ours.append(steady(preset, *settings)())
             parts.append(floor(preset, *settings, f"federation.rounds={ROUNDS[preset]}"))
         peaks += [part["peak"] for part in parts]
-        simulator, products = (
-            min(part[name] for part in parts) for name in ("simulator", "products")
+        simulator, tuned, products = (
+            min(part[name] for part in parts)
+            for name in ("simulator", "tuned simulator", "products")
         )
         part = min(parts, key=lambda part: part["whole"])
         fitting = part["actor"] + part["critic"]
@@ -84,7 +86,8 @@ def floors(options):
             f"{simulator + products:.3f} s",
             f"{min(ours) / (simulator + products):.2f}",
             FLOOR_TARGETS[preset],
-            f"{part['rollouts']:.3f} ({simulator:.3f})",
+            f"{min(ours) / (tuned + products):.2f}",
+            f"{part['rollouts']:.3f} ({tuned:.3f})",
             f"{fitting:.3f} ({products:.3f})",
             f"{part['whole'] - part['rollouts'] - fitting:.3f}",
         )

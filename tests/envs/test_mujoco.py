@@ -1,9 +1,13 @@
+import ctypes
+import time
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from fedrac import BadInput, Config
 from fedrac.envs.factory import make_env
+from fedrac.envs.mujoco import profiler_clock
 from fedrac.envs.walkers import Walker
 
 LEG, THIGHS = "geom.leg_geom.size", "geom.bthigh+fthigh.size"
@@ -40,6 +44,24 @@ def test_the_fast_path_is_gymnasiums_robot(name, stock):
             np.testing.assert_array_equal(fast.reset()[0], plain.reset()[0])
     assert ends
     assert fastest > 10
+
+
+def test_mujocos_profiler_is_off_and_changes_no_step():
+    def run(clock):
+        env = robot("Hopper-v5", {})
+        if clock:
+            profiler_clock().value = ctypes.cast(clock, ctypes.c_void_p).value
+        env.reset(seed=0)
+        observation = [env.step(np.ones(3, np.float32))[0] for _ in range(20)][-1]
+        profiler_clock().value = None
+        return observation.tolist(), env.unwrapped.data.timer[0].duration
+
+    (without, untimed), (with_clock, timed) = (
+        run(None),
+        run(ctypes.CFUNCTYPE(ctypes.c_double)(time.perf_counter)),
+    )
+    assert without == with_clock
+    assert untimed == 0 < timed
 
 
 def test_a_thicker_leg_is_heavier():

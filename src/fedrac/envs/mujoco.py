@@ -1,12 +1,15 @@
 """Gymnasium's MuJoCo robots, with a model of their own for each client."""
 
 import copy
+import ctypes
 import dataclasses
 import fnmatch
 import functools
 import json
 import sys
 import warnings
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -26,6 +29,7 @@ EDITS = ("geom.NAME.size", "geom.NAME.friction", "geom.NAME.mass", "body.NAME.ma
 def make_robot(spec: EnvSpec, arguments: Params) -> gym.Env:
     """Arguments of the forms in EDITS change the model; the rest go to Gymnasium."""
     mujoco.set_mju_user_warning(_warn_once)
+    profiler_clock().value = None
     edits = {key: value for key, value in arguments.items() if "." in key or key == "gravity"}
     others = {key: value for key, value in arguments.items() if key not in edits}
     entry = spec.entry_point
@@ -41,6 +45,19 @@ def make_robot(spec: EnvSpec, arguments: Params) -> gym.Env:
 
     env = make_registered(dataclasses.replace(spec, entry_point=Robot), others)
     return WALKERS[spec.id](env) if spec.id in WALKERS and not others else env
+
+
+@functools.cache
+def profiler_clock() -> ctypes.c_void_p:
+    """MuJoCo's `mjcb_time`. Clearing it saves a quarter of `mj_step`, and changes no result.
+
+    The Python bindings always set it, and MuJoCo then reads the clock hundreds of times in a
+    step, for a profiler that nobody looks at. Their own `set_mjcb_time(None)` leaves it set.
+    """
+    for library in Path(mujoco.__file__).parent.glob("libmujoco.*"):
+        with suppress(OSError, ValueError):
+            return ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "mjcb_time")
+    return ctypes.c_void_p()  # another build of MuJoCo, which keeps its clock
 
 
 @functools.lru_cache(maxsize=128)

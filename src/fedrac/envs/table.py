@@ -77,7 +77,11 @@ def _column_names(
         name = spellings.get(cell) or spellings.get(_loosely(cell))
         if cell and not name and not takes_others:
             hint = nearest(cell, spellings.values())
-            raise BadCell(row, cell, f"the environment has no such argument. {hint}")
+            raise BadCell(
+                row,
+                cell,
+                f"the environment has no such argument. Remove or rename the column. {hint}",
+            )
         if (name := name or cell) in names.values():
             raise BadCell(row, cell, "the header has this column twice. Keep one.")
         if name:
