@@ -1,0 +1,83 @@
+"""Print the tables of docs/results.md, and draw its figures. Usage: paper.py NAME..."""
+
+import sys
+
+from matplotlib.figure import Figure
+from tables import HERE, LOOKS, ORDER, column, curves, grouped, plot_band, read_rows, save
+
+from fedrac.report.drawing import count_along_x, house_style
+from fedrac.study.statistics import paired_difference, verdict
+
+MEASURES = ("area", "final", "worst")
+# For each study: what, beside the population, makes a panel; the baseline; and how many pairs
+# the whole study has. A part of it is held to the whole's correction.
+STUDIES = {
+    "figure-1": (["federation.strategy"], "critic-first", 9),
+    "figure-2": (["ppo.actor_hidden", "ppo.critic_hidden"], "critic-first", 4),
+    "figure-3": (["federation.strategy"], "critic-first", 12),
+    "beyond-lambda": (["ppo.gae_lambda"], "critic-first", 6),
+    "beyond-references": ([], "actor-first", 8),
+    "beyond-statistics": (["federation.statistics"], "critic-first", 2),
+}
+
+
+def arms_of(rows):
+    return {
+        reference or order: own
+        for (reference, order), own in grouped(rows, "reference", ORDER).items()
+    }
+
+
+def contrast(arm, baseline, measure, comparisons):
+    difference = paired_difference(column(arm, measure), column(baseline, measure), comparisons)
+    means = f"{column(arm, measure).mean():.1f}, {column(baseline, measure).mean():.1f}"
+    interval = f"{difference.mean:+.1f} [{difference.low:+.1f}, {difference.high:+.1f}]"
+    found = verdict(difference)
+    return f"{means} | {interval}" + ("" if found == "not distinguishable" else f" **{found}**")
+
+
+def print_table(panels, baseline, pairs):
+    print(
+        "| | Arm | "
+        + " | ".join(f"{m.capitalize()}: arm, baseline | Difference" for m in MEASURES)
+        + " |"
+    )
+    print("| --- " * (2 + 2 * len(MEASURES)) + "|")
+    for title, rows in panels.items():
+        arms = arms_of(rows)
+        for name in (name for name in arms if name != baseline):
+            cells = (
+                contrast(arms[name], arms[baseline], m, pairs * len(MEASURES)) for m in MEASURES
+            )
+            print(
+                f"| {', '.join(title)} | {name} | {' | '.join(cells)} |".replace(
+                    " -", " −"
+                ).replace("[-", "[−")
+            )
+
+
+def draw(panels):
+    populations = grouped([{"population": key[0], "key": key} for key in panels], "population")
+    across = max(map(len, populations.values()))
+    figure = Figure(figsize=(min(10.5, 3 + 3 * across), 0.2 + 2.3 * len(populations)))
+    grid = figure.subplots(len(populations), across, squeeze=False, sharey="row")
+    for line, members in zip(grid, populations.values(), strict=True):
+        for axes, member in zip(line, members, strict=False):
+            for name, rows in arms_of(panels[member["key"]]).items():
+                rounds, returns = curves(rows)
+                plot_band(axes, rounds, returns.T, label=name, marker="o", ms=3, **LOOKS[name])
+            axes.set_title(", ".join(member["key"]))
+            count_along_x(axes, "round")
+        for axes in line[len(members) :]:
+            axes.set_axis_off()
+        line[0].set_ylabel("evaluation return")
+    grid[0, 0].legend(loc="lower right")
+    return figure
+
+
+for name in sys.argv[1:]:
+    columns, baseline, pairs = STUDIES[name]
+    panels = grouped(read_rows(HERE / f"{name}.csv"), "population", *columns)
+    print_table(panels, baseline, pairs)
+    with house_style():
+        save(draw(panels), name)

@@ -1,0 +1,59 @@
+"""Keep a study's finished runs as a small table, from which the manual's figures are drawn.
+
+Usage: record.py STUDY_FOLDER NAME COMMIT. Rows join those that results/NAME.csv already has, so
+a long study can be run in parts. COMMIT is the one that made the runs.
+"""
+
+import csv
+import sys
+from pathlib import Path
+from statistics import fmean
+
+from tables import HERE, read_rows
+
+from fedrac.store.metrics import read_metrics
+
+DROPPED = ("population", "arm", "status", "rounds", "folder", "format_version")
+
+
+def condensed(row, study, commit):
+    metrics = list(read_metrics(study / row["folder"]))
+    evaluated = [record for record in metrics if "eval_return" in record]
+    kept = {name: value for name, value in row.items() if name not in DROPPED}
+    for name in ("final", "area", "worst"):
+        kept[name] = f"{float(kept[name]):.6g}"
+    for name in ("kappa", "omega"):
+        values = [record[name] for record in metrics if record.get(name) is not None]
+        kept[name] = f"{fmean(values):.4g}" if values else ""
+    mode = row["arm"] if row["arm"] in ("alone", "pooled") else ""
+    return (
+        {"population": row["population"], "reference": mode}
+        | kept
+        | {
+            "every": evaluated[0]["round"],
+            "curve": " ".join(f"{record['eval_return']:.5g}" for record in evaluated),
+            "commit": commit,
+        }
+    )
+
+
+def identity(row):
+    """The columns up to the seed say which run a row is."""
+    names = list(row)
+    return tuple(row[name] for name in names[: names.index("seed") + 1])
+
+
+def main(study, name, commit):
+    path = HERE / f"{name}.csv"
+    finished = [row for row in read_rows(study / "summary.csv") if row["status"] == "done"]
+    rows = [
+        *(read_rows(path) if path.exists() else []),
+        *(condensed(r, study, commit) for r in finished),
+    ]
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({identity(row): row for row in rows}.values())
+
+
+main(Path(sys.argv[1]), *sys.argv[2:])
