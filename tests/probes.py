@@ -61,6 +61,8 @@ class Faulty(Counter):
             sys.exit(3)
         if self.fault == "hangs":
             time.sleep(1000)
+        if self.fault == "dawdles":
+            time.sleep(0.003)
         if self.fault == "segfaults":
             ctypes.string_at(0)
         if self.fault == "dies once" and not Path(self.flag).exists():
@@ -105,6 +107,20 @@ class Spaced(gym.Env):
             False,
             {},
         )
+
+
+class Scribbler(Counter):
+    """Writes to its argument, and tallies things that are not all counts."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.place = start
+
+    def step(self, action):
+        self.place[0] += 1
+        observation, _, terminated, truncated, _ = super().step(action)
+        tally = {"bumps": 2, "return": 777, "why": "done"}
+        return observation, self.place[0], terminated, truncated, {"tally": tally}
 
 
 def sized(size=1):

@@ -1,3 +1,14 @@
-from fedrac.cli import main
+import sys
 
-main()
+
+def main() -> None:
+    try:  # around the import too, so that an early Ctrl-C prints no traceback
+        from fedrac.cli import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

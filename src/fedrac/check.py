@@ -27,7 +27,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         try:
             state = first_state(federation)
             yield f"Spaces       {state.spaces}"
-            first, warm_up = federation.run_round(state)  # this one compiles
+            first, _ = federation.run_round(state)  # this one compiles
             started = perf_counter()
             _, record = federation.run_round(first)
             round_seconds = perf_counter() - started
@@ -36,10 +36,9 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         tried = range(0, len(clients), -(-len(clients) // TRIED_CLIENTS))
         federation.evaluate(first, tried[:per_round])  # compiles too
         started = perf_counter()
-        reports, failures = federation.evaluate(first, tried)
+        reports, _ = federation.evaluate(first, tried)
         evaluation_seconds = (perf_counter() - started) * len(clients) / len(tried)
-    failed = {entry["client"] for entry in warm_up["left_out"] + record["left_out"]}
-    if failed := failed | {failure.client for failure in failures}:
+    if failed := federation.exchange.ever_failed:
         raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
     yield f"Environment  two rounds ran, and {len(tried)} clients played their episodes"
     for advice in sorted(advice_on(config, record | evaluation_record(reports))):

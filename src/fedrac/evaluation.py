@@ -20,6 +20,7 @@ from fedrac.resolve import resolve
 from fedrac.store.folder import RunFolder, policy_in
 
 VIDEO_SUFFIXES = (".mp4", ".gif")
+SAME_CLIENTS = ("population.env", "population.timeout", "population.keep_alive")
 
 
 def evaluate(
@@ -72,11 +73,11 @@ def summarise(
 
 
 def _load(folder: RunFolder, overrides: dict[str, Any]) -> tuple[Config, list[Params], State]:
+    if "seed" in overrides:  # the run's own seed is a part of some networks
+        overrides["evaluation.seed"] = overrides.pop("seed")
     for key in overrides:
-        if key.split(".")[0] not in ("population", "evaluation", "seed", "import_path"):
-            raise BadInput(
-                f"An evaluation can change population, evaluation and seed, not '{key}'."
-            )
+        if key.split(".")[0] not in ("population", "evaluation", "import_path"):
+            raise BadInput(f"An evaluation can change population and evaluation, not '{key}'.")
     # Nothing is trained here, so the strategy and the round's size must not stand in the way.
     unused = {"federation.strategy": "fedavg", "federation.clients_per_round": None}
     config = folder.read_config(overrides | unused)
@@ -84,7 +85,7 @@ def _load(folder: RunFolder, overrides: dict[str, Any]) -> tuple[Config, list[Pa
         config = folder.read_config(overrides | unused | {"population.clients": None})
     config, clients = resolve(config)
     state = folder.read_state(config)
-    if any(key.startswith("population") and key != "population.env" for key in overrides):
+    if any(key.startswith("population") and key not in SAME_CLIENTS for key in overrides):
         if state.own_weights:
             raise BadInput("A run in mode 'alone' has no policy for other clients than its own.")
         state = replace(state, own_statistics={})

@@ -58,6 +58,8 @@ def first_state(federation: Federation) -> State:
     config = federation.config
     if not config.start_from:
         return calibrated(federation.exchange, initial_state(federation.exchange))
+    if not Path(config.start_from).is_dir():
+        raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
     trained = RunFolder(Path(config.start_from)).read_state(config)
     if trained.own_weights:
         raise BadInput(

@@ -3,7 +3,7 @@ import pytest
 from helpers import assert_same_arrays, random_policy, resume_here, small, train_here
 from scipy import special
 
-from fedrac import BadInput
+from fedrac import BadInput, evaluate
 from fedrac.backends.local import inline, make_host
 from fedrac.config import load_config
 from fedrac.envs.solved import SolvedSimulator, as_table
@@ -147,6 +147,11 @@ def test_diagnostics_do_not_change_training(settings, tmp_path):
         assert record["kappa"] > 0
         assert record["omega"] > 0
         assert -1 < record["agreement"] < 1
+
+
+def test_another_evaluation_seed_scores_the_same_network(tmp_path):
+    run = train_here(tabular(NEURAL), tmp_path)
+    assert evaluate(tmp_path, settings={"seed": 1}, workers=1)["mean_return"] == run.mean_return
 
 
 def test_a_softmax_policy_learns_to_balance(tmp_path):

@@ -2,12 +2,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import jax
 import pytest
 from helpers import (
     FEDRAC,
     SMALL,
+    TESTS,
     assert_same_arrays,
     children_of,
     flags,
@@ -97,6 +99,25 @@ def test_a_stopped_command_leaves_no_worker_and_resumes_to_the_same_bits(stop, c
     assert [record["round"] for record in run.metrics] == list(range(1, total + 1))
     train_here(small(settings | {"federation.rounds": total}), tmp_path / "whole")
     assert_same_arrays(run.folder, tmp_path / "whole")
+
+
+def test_a_pause_is_not_a_hang(tmp_path):
+    settings = {"population.env": "probes:Faulty", "import_path": TESTS, "population.timeout": 2}
+    settings |= {
+        "population.kwargs.fault": "dawdles",
+        "federation.rounds": 2,
+        "federation.quorum": 1,
+    }
+    (tmp_path / "run.toml").touch()
+    command = [*FEDRAC, "train", "run.toml", *flags(SMALL | settings), "--workers=1", "--out=run"]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+        wait_for(lambda: rounds_logged(tmp_path / "run"))
+        family = [process.pid, *children_of(process.pid)]
+        for sign, seconds in ((signal.SIGSTOP, 3), (signal.SIGCONT, 0)):
+            for pid in family:
+                os.kill(pid, sign)
+            time.sleep(seconds)
+    assert process.returncode == 0
 
 
 def test_a_script_needs_no_guard_and_may_define_its_environment(tmp_path):

@@ -67,6 +67,17 @@ def test_a_table_reads_the_same_however_it_was_saved(read, content):
     assert repr(read(content)) == repr(FLEET)
 
 
+def test_a_robots_table_finds_its_header(read):
+    assert read("Robot fleet\nGeom.Leg.Size\n0,04\n") == [{"geom.Leg.size": 0.04}]
+
+
+def test_booleans_in_the_spreadsheets_language_and_a_row_that_starts_with_a_hash(read):
+    assert read("site;cells\n# 1;WAHR\nb;FALSCH\n") == [
+        {"site": "# 1", "cells": True},
+        {"site": "b", "cells": False},
+    ]
+
+
 def test_one_column_with_decimal_commas(read):
     assert read("Fleet\nmass\n9,8\n10\n") == [{"mass": 9.8}, {"mass": 10}]
 
@@ -80,6 +91,8 @@ def test_one_column_with_decimal_commas(read):
         ("mass,cells\n1,2\n\n,3\n", "row 4, column 'mass'.*no value"),
         ("mass,cells\n1,2\nheavy,3\n", "row 3, column 'mass'"),
         ("mass,cells\n1 kg,2\n", "row 2, column 'mass'.*unit"),
+        ("mass,cells\n20 °C,2\n", "row 2, column 'mass'.*unit"),
+        ('mass,site\n1,"x\n2,y\n', "row 2 is never closed"),
         ("mass,cells\nNaN,2\n", "row 2, column 'mass'"),
         ("mass,cells\n1e999,2\n", "row 2, column 'mass'.*finite"),
         ("mass,cells\n1,5,2\n", "row 2, column '3'.*no header"),

@@ -32,6 +32,20 @@ def test_an_environment_that_uses_global_randomness_repeats(tmp_path):
     assert_same_arrays(*(train_here(small_on("probes:Sloppy"), tmp_path / n).folder for n in "ab"))
 
 
+def test_a_living_environments_global_randomness_ignores_evaluation(tmp_path):
+    def train(every):
+        settings = {"population.keep_alive": True, "evaluation.every": every}
+        return train_here(small_on("probes:Sloppy", settings), tmp_path / str(every)).folder
+
+    assert_same_arrays(train(0), train(1))
+
+
+def test_an_environment_gets_its_own_arguments_and_its_tally_only_adds_metrics(tmp_path):
+    run = train_here(small_on("probes:Scribbler", {"population.kwargs.start": [0]}), tmp_path)
+    assert run.mean_return == 1 + 2 + 3 + 4 + 5
+    assert (run.metrics[-1]["eval_bumps"], "eval_why" in run.metrics[-1]) == (2, False)
+
+
 LONG = {"population.kwargs.length": 300, "population.clients": 3}
 
 

@@ -6,10 +6,11 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fedrac.backends.pool import Crash, Pool, count_workers
+from fedrac.backends.pool import Pool, count_workers
+from fedrac.backends.routing import routed
 from fedrac.config import Config
 from fedrac.envs.population import Params
-from fedrac.federation.messages import Backend, Failure, Outcome, Task
+from fedrac.federation.messages import Backend
 
 if TYPE_CHECKING:
     from fedrac.federation.host import Host
@@ -21,27 +22,8 @@ def processes(
 ) -> Iterator[Backend]:
     """Even one worker is a process of its own, so that no environment can take the run down."""
     size = count_workers(workers, config.federation.clients_per_round or len(clients))
-    last_trained: dict[int, int] = {}
-
-    def run(tasks: Sequence[Task]) -> list[Outcome]:
-        homes = {
-            job: last_trained[task.client]
-            for job, task in enumerate(tasks)
-            if task.pinned and task.client in last_trained
-        }
-        outcomes = []
-        for job, worker, result in pool.run(tasks, homes):
-            task = tasks[job]
-            if task.kind == "train":
-                last_trained[task.client] = worker
-            crashed = isinstance(result, Crash)
-            outcomes.append(
-                Failure(task.client, result.cause, result.traceback) if crashed else result
-            )
-        return outcomes
-
     with Pool(size, partial(make_host, config, clients, _users_registrations(config))) as pool:
-        yield run
+        yield routed(pool.run)
 
 
 @contextmanager

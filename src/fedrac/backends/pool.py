@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
+from time import monotonic
 from typing import Any, Self
 
 import cloudpickle
@@ -22,6 +23,7 @@ from fedrac.plugins import PACKAGE
 from fedrac.runtime import ONE_THREAD
 
 ATTEMPTS = 3  # a job that kills this many workers is itself to blame
+POLL_SECONDS = 0.5
 MAX_WORKERS = 1024
 SECONDS_TO_CLOSE = 5
 
@@ -66,13 +68,16 @@ class Pool:
             queues[(homes or {}).get(job)].append(job)
         running: dict[int, int] = {}
         deaths: Counter[int] = Counter()
+        paused = False  # as by Ctrl-Z, after which every busy worker seems to have hung
         while running or any(queues.values()):
             for place, worker in enumerate(self._workers):
                 if place not in running and (queue := queues[place] or queues[None]):
                     running[place] = queue.popleft()
                     worker.send(jobs[running[place]])
             # A process that an environment forked can hold a dead worker's pipe open, so poll too.
-            ready = wait([self._workers[place].jobs for place in running], timeout=1)
+            waited_from = monotonic()
+            ready = wait([self._workers[place].jobs for place in running], timeout=POLL_SECONDS)
+            paused |= monotonic() - waited_from > 2 * POLL_SECONDS
             for place, job in list(running.items()):
                 worker = self._workers[place]
                 if worker.jobs not in ready and (ready or worker.process.is_alive()):
@@ -82,7 +87,7 @@ class Pool:
                 if isinstance(result, Crash):
                     self._workers[place] = _Worker(self._build)
                     deaths[job] += 1
-                    if deaths[job] < ATTEMPTS and not result.hung:
+                    if deaths[job] < ATTEMPTS and (paused or not result.hung):
                         queues[place].appendleft(job)
                         continue
                 yield job, place, result

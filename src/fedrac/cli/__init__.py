@@ -52,7 +52,7 @@ def _root(
     """
 
 
-def main() -> None:
+def run() -> None:
     """Exit with 0 when done, 1 if the run failed, 2 on bad input and 130 if interrupted."""
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
@@ -61,5 +61,3 @@ def main() -> None:
     except (BadInput, RunFailed, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)

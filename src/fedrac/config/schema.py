@@ -178,6 +178,7 @@ class Evaluation(Section):
     episodes: Annotated[int, Field(ge=1, le=10_000)] = 3
     max_steps: Count = 10_000
     sample: bool = False
+    seed: Seed | None = None
 
 
 class Analysis(Section):

@@ -37,16 +37,37 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     if not path.exists():
         hint = "" if path.suffix else f" {nearest(source, preset_names())}"
         raise BadInput(f"There is no preset or file '{source}'.{hint}")
-    return build_config(read_settings(path), overrides)
+    return build_config(read_settings(path), overrides, path.parent)
 
 
-def build_config(table: Table, overrides: Mapping[str, Any] | None = None) -> Config:
+def build_config(
+    table: Table, overrides: Mapping[str, Any] | None = None, home: Path = Path()
+) -> Config:
     above = anchored(nested(plain(overrides or {})), Path())
     preset = above.get("preset", table.get("preset"))
     below = {} if preset is None else tomllib.loads(preset_text(preset))
     merged = overlay(overlay(below, table), above)
     # The preset is laid in already. A second laying would bring back what was displaced.
-    return Config(**merged | {"preset": None}).model_copy(update={"preset": preset})
+    config = Config(**merged | {"preset": None})
+    folders = [above.get("import_path"), table.get("import_path"), home, Path()]
+    return config.model_copy(
+        update={"preset": preset, "import_path": _import_path(config, folders)}
+    )
+
+
+def _import_path(config: Config, folders: list[Any]) -> str | None:
+    """The first of `folders` with all of the user's modules. So a project may have moved."""
+    names = [n for n in (config.population.env, config.federation.strategy) if ":" in str(n)]
+    places = [
+        Path(folder).resolve() for folder in folders if folder and isinstance(folder, str | Path)
+    ]
+    local = [n for n in names if isinstance(n, str) and any(_holds_module(p, n) for p in places)]
+    if not local:
+        return config.import_path
+    for place in places:
+        if all(_holds_module(place, name) for name in local):
+            return str(place)
+    raise BadInput(f"The modules of {' and '.join(local)} should be in one folder, or installed.")
 
 
 def read_settings(path: Path) -> Table:

@@ -8,10 +8,16 @@ from typing import Any
 
 Cell = tuple[int, str]  # its row, and its text
 
-BOOLEANS = {"true": True, "false": False, "yes": True, "no": False}
+BOOLEANS = {
+    # A spreadsheet saves them in its own language.
+    **dict.fromkeys(
+        ["true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"], True
+    ),
+    **dict.fromkeys(["false", "no", "falsch", "faux", "falso", "onwaar"], False),
+}
 MISSING = {"", "-", "na", "n/a", "nan", "null", "inf", "-inf", "infinity"}
 EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a fraction, or thousands?
-MEASUREMENT = re.compile(r"[$€£(]?\s*[+-]?\d[\d.,' ]*(\s*[%$€£)-]|\s+[^\W\d]\S*)")
+MEASUREMENT = re.compile(r"[$€£(]?\s*[+-]?\d[\d.,' ]*(\s*[%$€£)-]|\s*°\w*|\s+[^\W\d]\S*)")
 SPACES = dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ") | {ord("−"): "-"}
 
 

@@ -74,7 +74,8 @@ def argument_names(config: Config) -> tuple[list[str], bool]:
     """The keyword arguments that the environment names, and whether it takes others too."""
     creator, extra = find_creator(config), []
     if isinstance(creator, EnvSpec):
-        creator, extra = _entry_point(creator), MAKE_ARGUMENTS
+        extra = MAKE_ARGUMENTS + ["gravity"] * _is_mujoco(creator)
+        creator = _entry_point(creator)
     try:
         parameters = inspect.signature(creator).parameters.values()
     except (TypeError, ValueError):

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,8 @@ from fedrac.envs.stepper import stepper
 from fedrac.envs.watchdog import watch
 from fedrac.policy import Policy
 from fedrac.steps import Episode, Rollout, Steps
+
+RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
 
 
 class BadStep(Exception):
@@ -32,6 +35,7 @@ class GymSimulator:
         """A step for each row of `noise`. A second call carries on where the first stopped."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
         rows, episodes = [], []
+        seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self._reset(seed) if self._observation is None else self._observation
             for jitter in noise:
@@ -53,6 +57,7 @@ class GymSimulator:
     ) -> Episode:
         """One episode, of sampled actions if there is an `rng`."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
+        seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self._reset(seed)
             for _ in range(max_steps):
@@ -70,8 +75,6 @@ class GymSimulator:
             getattr(self.env, "close", lambda: None)()
 
     def _reset(self, seed: int | None = None) -> np.ndarray:
-        if seed is not None:
-            seed_global_generators(seed)
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise BadStep("reset() should return (observation, info), as in Gymnasium.")
@@ -121,5 +124,10 @@ def _flattener(space: gym.Space) -> Callable[[Any], np.ndarray]:
 
 
 def _tally(info: Any) -> dict[str, float]:
-    counts = info.get("tally", {}) if isinstance(info, dict) else {}
-    return {str(name): float(count) for name, count in counts.items()}
+    """The finite numbers in info["tally"], but for names that fedrac's own scores have."""
+    counts = info.get("tally") if isinstance(info, dict) else None
+    return {
+        str(name): float(count)
+        for name, count in (counts.items() if isinstance(counts, dict) else ())
+        if isinstance(count, Real | np.bool_) and math.isfinite(count) and name not in RESERVED
+    }

@@ -1,11 +1,12 @@
 """What a client needs from its environment, and the fastest way to get it."""
 
+from copy import deepcopy
 from typing import Protocol
 
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.envs.factory import find_creator, make_env
+from fedrac.envs.factory import make_env
 from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.envs.population import Params
 from fedrac.envs.rollout import GymSimulator, seed_global_generators
@@ -17,6 +18,7 @@ from fedrac.seeds import reset_seed
 from fedrac.spaces import Spaces
 from fedrac.steps import Episode, Rollout
 
+CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
 LEAST_SECONDS_TO_MAKE = 30  # making the first environment also imports its libraries
 
 
@@ -34,7 +36,7 @@ class Simulator(Protocol):
 
 def open_simulator(config: Config, client: int, params: Params) -> Simulator:
     population = config.population
-    arguments = population.kwargs | params
+    arguments = deepcopy(population.kwargs | params)  # an environment may write to its lists
     if _is_plain_car(config, arguments):
         from fedrac.envs.compiled_car import CompiledCar
 
@@ -49,7 +51,7 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
 
 def _is_plain_car(config: Config, arguments: Params) -> bool:
     return (
-        find_creator(config) is ShiftedMountainCar
+        config.population.env in (CAR, ShiftedMountainCar)
         and not config.population.keep_alive
         and all(key == "shift" and type(x) in (int, float) for key, x in arguments.items())
     )

@@ -16,6 +16,7 @@ from fedrac.files import read_text
 MAX_BYTES = 20_000_000
 HEADER_DEPTH = 30  # how many filled rows may hold the header
 NAME = re.compile(r"[^\W\d][\w .+*-]*")
+MODEL_PART = re.compile(r"(geom|body)\.(.+)\.(\w+)", re.IGNORECASE)
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 Row = tuple[int, list[str]]  # the number that a spreadsheet shows, and the cells
@@ -49,7 +50,9 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
         cells = [cell.strip() for cell in raw]
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not re.match(r"# |sep=", cells[0]):
+        if any("\n" in cell for cell in cells) and text.count('"') % 2:
+            raise csv.Error(f"a quotation mark in row {number} is never closed")
+        if cells and not (len(cells) == 1 and re.match(r"# |sep=", cells[0])):
             yield number, cells
 
 
@@ -59,7 +62,7 @@ def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[s
     for delimiter in ";,\t|":
         for number, cells in itertools.islice(_rows(text, delimiter), HEADER_DEPTH):
             names = [cell for cell in cells if NAME.fullmatch(cell)]
-            score = sum(_loosely(name) in spellings for name in names), len(names)
+            score = sum(bool(_spelling(name, spellings)) for name in names), len(names)
             if any(cell[:1].isdigit() for cell in cells) and not score[0]:
                 continue
             if score > best_score:
@@ -74,7 +77,7 @@ def _column_names(
 ) -> dict[int, str]:
     names: dict[int, str] = {}
     for place, cell in enumerate(header):
-        name = spellings.get(cell) or spellings.get(_loosely(cell))
+        name = _spelling(cell, spellings)
         if cell and not name and not takes_others:
             hint = nearest(cell, spellings.values())
             raise BadCell(
@@ -99,6 +102,13 @@ def _columns(names: dict[int, str], body: list[Row]) -> dict[str, list[tuple[int
         name: [(row, cells[place] if place < len(cells) else "") for row, cells in body]
         for place, name in names.items()
     }
+
+
+def _spelling(cell: str, spellings: dict[str, str]) -> str | None:
+    """The argument that a header cell names. In a part of a robot, the part's own case counts."""
+    if part := MODEL_PART.fullmatch(cell):
+        return f"{part[1].lower()}.{part[2]}.{part[3].lower()}"
+    return spellings.get(cell) or spellings.get(_loosely(cell))
 
 
 def _loosely(name: str) -> str:

@@ -12,13 +12,13 @@ import gymnasium as gym
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.envs.episodes import evaluation_episodes
 from fedrac.envs.factory import argument_names, make_env
 from fedrac.envs.population import Params
 from fedrac.envs.rollout import GymSimulator
 from fedrac.errors import BadInput, import_extra
 from fedrac.files import replacing
 from fedrac.policy import Policy
-from fedrac.seeds import generator, reset_seed
 
 MAX_FRAMES = 3000
 ENCODINGS: dict[str, dict[str, Any]] = {
@@ -46,10 +46,7 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
     if not (takes_others or "render_mode" in known):
         raise BadInput('--video needs an environment that takes render_mode="rgb_array".')
     arguments = config.population.kwargs | params | {"render_mode": "rgb_array"}
-    seed = reset_seed(config.seed, "evaluation", 0, client)
-    rng = (
-        generator(config.seed, "evaluation noise", 0, client) if config.evaluation.sample else None
-    )
+    seed, rng = next(evaluation_episodes(config, client))
     with closing(make_env(config, arguments)) as env, replacing(path) as scratch:
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:

@@ -105,8 +105,7 @@ def _aggregated(
         Update(r.client, r.weights[network], r.steps, *pace(network, r.round, r.steps))
         for r in reports
     ]
-    # Copies, so that a strategy which assigns in place cannot harm the last good state.
-    weights, memory = strategy.aggregate(old.copy(), updates, dict(state.memory.get(network, {})))
+    weights, memory = strategy.aggregate(old, updates, state.memory.get(network, {}))
     weights = np.asarray(weights, np.float32)
     if weights.shape != old.shape or not np.isfinite(weights).all():
         raise RunFailed(

@@ -17,6 +17,7 @@ OCCASIONS = {"train": "round {}", "diagnose": "the diagnostics", "evaluate": "th
 class Exchange:
     def __init__(self, config: Config, clients: Sequence[Params], backend: Backend) -> None:
         self.config, self.clients, self.backend = config, clients, backend
+        self.ever_failed: set[int] = set()
         self._traced: set[int] = set()
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
@@ -29,6 +30,7 @@ class Exchange:
                 raise BadInput(self._news(failure, "fails"))
         occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round)
         for failure in failures:
+            self.ever_failed.add(failure.client)
             log.warning(self._news(failure, f"is left out of {occasion}"))
         return reports, failures
 

@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.envs.episodes import evaluation_episodes
 from fedrac.envs.population import Params
 from fedrac.envs.rollout import BadStep
 from fedrac.envs.simulator import Simulator, open_simulator
@@ -90,16 +91,11 @@ class Host:
         return Report(task.kind, task.round, task.client, metrics=metrics)
 
     def _evaluate(self, task: Task) -> Report:
-        """The same episodes in every round, and in every run with this seed."""
-        policy = self._policy(task, task.round)
-        seed, evaluation = self.config.seed, self.config.evaluation
-        rng = generator(seed, "evaluation noise", 0, task.client) if evaluation.sample else None
-        starts = (
-            reset_seed(seed, "evaluation", n, task.client) for n in range(evaluation.episodes)
-        )
+        policy, max_steps = self._policy(task, task.round), self.config.evaluation.max_steps
         with closing(self._open(task)) as simulator:
             episodes = [
-                simulator.play(policy, start, evaluation.max_steps, rng) for start in starts
+                simulator.play(policy, seed, max_steps, rng)
+                for seed, rng in evaluation_episodes(self.config, task.client)
             ]
         return Report(task.kind, task.round, task.client, metrics=_summary(episodes))
 

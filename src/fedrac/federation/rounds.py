@@ -9,10 +9,10 @@ from fedrac.federation import diagnosis
 from fedrac.federation.coordinator import commit, participants, plan, plan_to_act, quorum
 from fedrac.federation.exchange import Exchange
 from fedrac.federation.messages import NETWORKS, Backend, Failure, Report
+from fedrac.federation.own_strategy import load_strategy
 from fedrac.federation.records import Record, Stage, round_record
 from fedrac.federation.screening import DIVERGED
 from fedrac.federation.state import State
-from fedrac.federation.strategies import load_strategy
 
 ONE_STAGE, TWO_STAGES = [NETWORKS], [("critic",), ("actor",)]
 

@@ -7,8 +7,6 @@ import numpy as np
 
 from fedrac.arrays import Arrays
 from fedrac.config import Config
-from fedrac.errors import BadInput
-from fedrac.plugins import load_callable
 from fedrac.ppo.steering import Steering
 
 
@@ -71,11 +69,3 @@ class Scaffold(FedAvg):
 
 
 BUILT_IN = {"fedavg": FedAvg, "fedprox": FedProx, "scaffold": Scaffold}
-
-
-def load_strategy(config: Config) -> FedAvg:
-    name = config.federation.strategy
-    kind = BUILT_IN.get(name) or load_callable(name, config.import_path)
-    if not (isinstance(kind, type) and issubclass(kind, FedAvg)):
-        raise BadInput(f"federation.strategy: '{name}' should be a subclass of fedrac.FedAvg.")
-    return kind(config)

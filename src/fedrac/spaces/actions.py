@@ -12,7 +12,7 @@ import numpy as np
 from fedrac.recurrence import accumulate
 from fedrac.spaces.observations import Description
 
-WIDEST_RANGE = 1e6  # wider bounds, such as ±float32's maximum, stand for "unbounded"
+WIDEST_RANGE = 1e9  # bounds this far from their centre stand for "unbounded"
 
 
 class BoxActions:

@@ -44,7 +44,8 @@ def flatten(space: Description, observation: Any) -> np.ndarray:
             padding = [flat[0]] * (flat_size(space) - 1 - len(flat))
             return np.array([index, *flat, *padding], np.float32)
         case "Dict" if isinstance(observation, Mapping):
-            return _joined(space, [observation[key] for key in space["keys"]])
+            named = {str(key): value for key, value in observation.items()}
+            return _joined(space, [named[str(key)] for key in space["keys"]])
         case "Tuple" if not _is_list_of_tuples(observation):
             return _joined(space, observation)
         case "Dict" if not all(isinstance(item, Mapping) for item in observation):
@@ -58,7 +59,9 @@ def _is_list_of_tuples(observation: Any) -> bool:
 
 def _joined(space: Description, values: Any) -> np.ndarray:
     parts = zip(space["parts"], values, strict=True)
-    return np.concatenate([flatten(part, value) for part, value in parts], axis=-1)
+    return np.concatenate(
+        [flatten(part, value) for part, value in parts if flat_size(part)], axis=-1
+    )
 
 
 def _rows(space: Description, observation: Any) -> np.ndarray:
