@@ -33,8 +33,9 @@ class Timing:
 
 
 def launch(command, cores=1, variables=None):
-    # A forced BLAS kernel would hold everyone back, and lower the measured peak.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    # A forced BLAS kernel, or no cache of bytecode, would hold everyone back.
+    unwanted = ("OPENBLAS_", "PYTHONDONTWRITEBYTECODE")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
     return subprocess.Popen(
         list(map(str, command)),
         stdout=subprocess.PIPE,
