@@ -103,26 +103,13 @@ def peers(options):
         return lambda: timed(command, variables={"XLA_FLAGS": flags}).round(warm_up=3)
 
     header("Against peers, one core", "Measured", "Ratio", "Target")
-    # rejax gets its best batching, with or without fedrac's own compiler flags.
-    ways = {
-        (b, f): rejax(b, f)() for b in ("vmap", "map", "loop") for f in ("", " ".join(XLA_FLAGS))
-    }
-    batching, flags = min(ways, key=ways.get)
-    cars = steady("mountain-cars")
-    ours, theirs, loop = best(
-        options.repeats, cars, rejax(batching, flags), lambda: sb3("mountain-cars", 2).round()
-    )
-    label = f"rejax ({batching}{', with our flags' * bool(flags)})"
-    compare(
-        "mountain-cars, a round",
-        ["fedrac", label],
-        [ours, min(theirs, *ways.values())],
-        "≥ 1.25",
-        invert=True,
-    )
-    compare(
-        "mountain-cars, a round", ["fedrac", "Stable-Baselines3"], [ours, loop], "≥ 30", invert=True
-    )
+    rivals = {"Stable-Baselines3": lambda: sb3("mountain-cars", 2).round()}
+    for name, flags in (("rejax", ""), ("rejax with fedrac's XLA flags", " ".join(XLA_FLAGS))):
+        batching = min(("vmap", "map", "loop"), key=lambda way, flags=flags: rejax(way, flags)())
+        rivals[f"{name} ({batching})"] = rejax(batching, flags)
+    ours, *theirs = best(options.repeats, steady("mountain-cars"), *rivals.values())
+    for name, time, target in zip(rivals, theirs, ("≥ 30", "≥ 1.25", ""), strict=True):
+        compare("mountain-cars, a round", ["fedrac", name], [ours, time], target, invert=True)
     for preset in ("hoppers", "half-cheetahs"):
         times = best(1, steady(preset), lambda preset=preset: sb3(preset, 2).round())
         compare(f"{preset}, a round", ["fedrac", "Stable-Baselines3"], times, "", invert=True)

@@ -61,6 +61,16 @@ class Statistics:
     def __add__(self, other: "Statistics") -> "Statistics":
         return Statistics(self.observations + other.observations, self.returns + other.returns)
 
+    @property
+    def parts(self) -> list[np.ndarray]:
+        both = self.observations, self.returns
+        return [array for moments in both for array in (moments.mean, moments.variance)]
+
+    @property
+    def nbytes(self) -> int:
+        """As stored or sent: float64, with the two counts."""
+        return 8 * (2 + sum(array.size for array in self.parts))
+
     def to_arrays(self) -> Arrays:
         observations = prefixed("observations", self.observations.to_arrays())
         return observations | prefixed("returns", self.returns.to_arrays())

@@ -57,8 +57,7 @@ Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in 
 def payload_bytes(message: Task | Report) -> int:
     """The size of the arrays in a message."""
     arrays = list(message.weights.values())
-    if message.statistics:
-        arrays += message.statistics.to_arrays().values()
     if isinstance(message, Task):
         arrays += [s.correction for s in message.steering.values() if s.correction is not None]
-    return sum(array.nbytes for array in arrays)
+    moments = message.statistics.nbytes if message.statistics else 0
+    return moments + sum(array.nbytes for array in arrays)

@@ -9,7 +9,7 @@ from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.moments import Statistics
 
 LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
-LARGEST_MOMENT = 1e70
+LARGEST_MOMENT = 1e35  # within float32, in which they are used
 DIVERGED = "training diverged"
 
 
@@ -65,12 +65,16 @@ def _required_metrics(task: Task) -> set[str]:
 def _statistics_fault(
     sent: Statistics | None, received: Statistics | None, steps: int
 ) -> str | None:
-    if not (sent and received) or _shapes(sent.to_arrays()) != _shapes(received.to_arrays()):
+    if not (sent and received) or [a.shape for a in sent.parts] != [
+        a.shape for a in received.parts
+    ]:
         return "its statistics have the wrong shape"
-    for moments in (received.observations, received.returns):
-        sizes = np.append(moments.mean**2, moments.variance)
-        if moments.count != steps or not ((sizes >= 0) & (sizes < LARGEST_MOMENT)).all():
-            return "its statistics are not finite, or are not those of its steps"
+    seen, returns = received.observations, received.returns
+    sizes = np.concatenate([abs(seen.mean), seen.variance, [abs(returns.mean), returns.variance]])
+    if not (
+        seen.count == returns.count == steps and 0 <= sizes.min() <= sizes.max() < LARGEST_MOMENT
+    ):
+        return "its statistics are not finite, or are not those of its steps"
     return None
 
 
