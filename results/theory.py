@@ -30,8 +30,8 @@ def omega_against_kappa(axes):
                 label=f"{order}, {actor}",
                 **LOOKS[order],
             )
-    axes.set(title="a. Ω against κ", xlabel="κ", ylabel="Ω")
-    axes.legend()
+    axes.set(title="a. Ω against κ", xlabel="κ", ylabel="Ω", ylim=(None, 0.0048))
+    axes.legend(loc="upper left", fontsize=8.5)
 
 
 def omega_against_width(axes):
@@ -39,7 +39,9 @@ def omega_against_width(axes):
     for order in ORDERS:
         omegas = [column(ARMS[name, order], "omega") for name in names.values()]
         plot_band(axes, list(names), omegas, marker="o", ms=3, ls="--", **LOOKS[order])
-    axes.set(title="b. Ω against width", xlabel="m", ylabel="Ω", xscale="log", yscale="log")
+    axes.set(title="b. Ω against width", xlabel="m", ylabel="Ω", xscale="log", ylim=(0, None))
+    axes.set_xticks(list(names), map(str, names))
+    axes.minorticks_off()
 
 
 def gap_against_rounds(axes):
@@ -63,6 +65,8 @@ def gap_against_rounds(axes):
         title="c. The gap (squares: section 4.3)", xlabel="T", ylabel="best return − best so far"
     )
     axes.set(xscale="log", yscale="log", ylim=(1e-3, 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
 
 
 def return_against_noise(axes):
@@ -113,7 +117,7 @@ with house_style():
     omega_against_width(b)
     gap_against_rounds(c)
     return_against_noise(d)
-    actors_on(e, "poles", "e. Softmax policies, CartPole")
-    actors_on(f, "pendulums", "f. Gaussian policies, Inverted Pendulum")
+    actors_on(e, "poles", "e. Softmax, CartPole")
+    actors_on(f, "pendulums", "f. Gaussian, Inverted Pendulum")
     save(figure, "theory")
 print_numbers()

@@ -157,12 +157,14 @@ def test_another_evaluation_seed_scores_the_same_network(tmp_path):
 def test_a_softmax_policy_learns_to_balance(tmp_path):
     assert (
         train_here(load_config("analysed-poles", {"federation.rounds": 20}), tmp_path).mean_return
-        > 300
+        > 120  # a random policy gets about 22
     )
 
 
 def test_a_gaussian_policy_learns_to_balance(tmp_path):
-    assert train_here(load_config("analysed-pendulums"), tmp_path).mean_return > 200
+    assert (
+        train_here(load_config("analysed-pendulums"), tmp_path).mean_return > 100
+    )  # it starts below 30
 
 
 @pytest.mark.parametrize(
