@@ -12,7 +12,10 @@ def resolve(config: Config) -> tuple[Config, list[Params]]:
     filled = {
         "population": {"clients": len(clients)},
         "federation": {"clients_per_round": _clients_per_round(config, len(clients))},
-        "ppo": {"critic_learning_rate": config.ppo.rate("critic", 1)},
+        "ppo": {
+            "critic_learning_rate": config.ppo.rate("critic", 1),
+            "standardise_advantages": config.ppo.standardises,
+        },
     }
     if config.analysis.learner == "analysed" and config.analysis.schedule == "paper":
         filled["analysis"] = {"horizon": config.analysis.horizon or config.federation.rounds}

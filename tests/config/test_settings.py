@@ -88,6 +88,12 @@ def test_defaults_follow_other_settings():
     assert resolve(Config(population={"clients": 3}))[0].federation.clients_per_round == 3
 
 
+def test_advantages_are_standardised_except_for_adam_with_a_penalty():
+    pairs = [{}, {"objective": "clip"}, {"optimizer": "sgd"}, {"standardise_advantages": True}]
+    resolved = [resolve(Config(ppo=ppo))[0].ppo.standardise_advantages for ppo in pairs]
+    assert resolved == [False, True, True, True]
+
+
 def test_pythons_own_types_are_accepted():
     config = Config(seed=np.int64(3), ppo={"actor_hidden": (4, 4)}, population={"table": Path("a")})
     assert (config.seed, config.ppo.actor_hidden, config.population.table) == (3, [4, 4], "a")

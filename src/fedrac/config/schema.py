@@ -128,13 +128,13 @@ class PPO(Section):
     epochs: Annotated[int, Field(ge=1, le=1000)] = 10
     batch_size: Count = 128
     optimizer: Literal["sgd", "adam"] = "adam"
-    objective: Literal["kl", "clip"] = "clip"
+    objective: Literal["kl", "clip"] = "kl"
     learning_rate: Amount = 0.001
     critic_learning_rate: Amount | None = None
     learning_rate_decay: Annotated[float, Field(gt=0, le=1)] = 0.99
     max_gradient_norm: Positive = 10.0
     clip_range: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    kl_target: Positive = 0.01
+    kl_target: Positive = 0.03
     initial_beta: Positive = 1.0
     min_beta: Positive = 1e-4
     max_beta: Positive = 20.0
@@ -142,7 +142,7 @@ class PPO(Section):
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     bootstrap_time_limits: bool = True
-    standardise_advantages: bool = True
+    standardise_advantages: bool | None = None
     normalise_observations: bool = True
     observation_clip: Positive = 5.0
     normalise_rewards: bool = True
@@ -162,6 +162,14 @@ class PPO(Section):
         if self.min_beta > self.max_beta:
             raise ValueError("min_beta is above max_beta.")
         return self
+
+    @property
+    def standardises(self) -> bool:
+        """Standardising turns a critic's mere noise into a full-sized signal. Adam with an adaptive
+        penalty needs no fixed scale, so by default that pair goes without."""
+        if self.standardise_advantages is None:
+            return (self.optimizer, self.objective) != ("adam", "kl")
+        return self.standardise_advantages
 
     def rate(self, network: str, round_number: int) -> float:
         """The learning rate of "actor" or "critic" in a round, counted from 1."""

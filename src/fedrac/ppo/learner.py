@@ -52,7 +52,7 @@ class Lesson:
         _, advantages = (
             self._as_received if critic is self.received["critic"] else self._judge(critic)
         )
-        if ppo.standardise_advantages:
+        if ppo.standardises:
             advantages = standardised(advantages)
         actor, kl, entropy = _fit_actor(
             self.networks.actor,
