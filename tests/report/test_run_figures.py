@@ -33,7 +33,10 @@ def test_only_the_metrics_that_were_recorded_are_drawn():
     kappa, errors = figure.axes
     assert titles(figure) == ["κ: how far critics differ", "Critic error"]
     assert kappa.lines[0].get_xydata().tolist() == [[1, 0.5], [3, 0.25]]
-    assert [text.get_text() for text in errors.get_legend().get_texts()] == ["local", "federation"]
+    assert [text.get_text() for text in errors.get_legend().get_texts()] == [
+        "own, to eq. 7",
+        "own, to eq. 8",
+    ]
     assert draw_charts(records, UPDATES, 3) is None
 
 
