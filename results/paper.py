@@ -8,7 +8,8 @@ from tables import HERE, LOOKS, ORDER, column, curves, grouped, plot_band, read_
 from fedrac.report.drawing import count_along_x, house_style
 from fedrac.study.statistics import paired_difference, verdict
 
-MEASURES = ("area", "final", "worst")
+MEASURES = ("area", "final")
+VERDICTS = 3  # for each pair, as in a study's own report, which also judges the worst client
 # For each study: what, beside the population, makes a panel; the baseline; and how many pairs
 # the whole study has. A part of it is held to the whole's correction.
 STUDIES = {
@@ -29,31 +30,24 @@ def arms_of(rows):
 
 
 def contrast(arm, baseline, measure, comparisons):
-    difference = paired_difference(column(arm, measure), column(baseline, measure), comparisons)
-    means = f"{column(arm, measure).mean():.1f}, {column(baseline, measure).mean():.1f}"
-    interval = f"{difference.mean:+.1f} [{difference.low:+.1f}, {difference.high:+.1f}]"
-    found = verdict(difference)
-    return f"{means} | {interval}" + ("" if found == "not distinguishable" else f" **{found}**")
+    ours, theirs = column(arm, measure), column(baseline, measure)
+    gap = paired_difference(ours, theirs, comparisons)
+    digits = 0 if abs(theirs.mean()) > 300 else 1
+    means = f"{ours.mean():,.{digits}f} v. {theirs.mean():,.{digits}f}"
+    mean, low, high = (f"{value:+,.{digits}f}" for value in gap[:3])
+    return f"{means} | {mean} [{low}, {high}]".replace("-", "−"), verdict(gap)
 
 
 def print_table(panels, baseline, pairs):
-    print(
-        "| | Arm | "
-        + " | ".join(f"{m.capitalize()}: arm, baseline | Difference" for m in MEASURES)
-        + " |"
-    )
-    print("| --- " * (2 + 2 * len(MEASURES)) + "|")
+    print(f"| Against {baseline} | Over the run | Difference | At the end | Difference | Verdict |")
+    print("| --- " * 6 + "|")
     for title, rows in panels.items():
         arms = arms_of(rows)
         for name in (name for name in arms if name != baseline):
-            cells = (
-                contrast(arms[name], arms[baseline], m, pairs * len(MEASURES)) for m in MEASURES
-            )
-            print(
-                f"| {', '.join(title)} | {name} | {' | '.join(cells)} |".replace(
-                    " -", " −"
-                ).replace("[-", "[−")
-            )
+            found = [contrast(arms[name], arms[baseline], m, pairs * VERDICTS) for m in MEASURES]
+            cells, verdicts = zip(*found, strict=True)
+            label = ", ".join(title if len(arms) == 2 else [*title, name])
+            print("|", " | ".join([label, *cells, "; ".join(dict.fromkeys(verdicts))]), "|")
 
 
 def draw(panels):

@@ -1,0 +1,31 @@
+import pytest
+
+from fedrac import Config
+from fedrac.presets import STUDIES, preset_names
+from fedrac.resolve import resolve
+from fedrac.study.arms import expand
+from fedrac.study.spec import read_spec
+
+ARMS = {
+    "beyond-defaults": 4,
+    "beyond-lambda": 12,
+    "beyond-references": 6,
+    "beyond-statistics": 4,
+    "figure-1": 18,
+    "figure-2": 8,
+    "figure-3": 24,
+    "theory": 50,
+}
+
+
+@pytest.mark.parametrize("name", preset_names(STUDIES))
+def test_every_study_preset_expands(name, monkeypatch, tmp_path):
+    (tmp_path / "town.osm").touch()  # only its name is needed here
+    monkeypatch.setattr("fedrac.envs.driving.maps.find_maps", lambda _: [tmp_path / "town.osm"])
+    assert len(expand(read_spec(name))) == ARMS[name]
+
+
+def test_the_arm_named_defaults_has_the_defaults():
+    arms = [arm for arm in expand(read_spec("beyond-defaults")) if arm.place["arms"] == "defaults"]
+    defaults = resolve(Config())[0].ppo.model_dump()
+    assert [arm.config.ppo.model_dump() for arm in arms] == [defaults] * 2
