@@ -14,7 +14,7 @@ from fedrac.federation.opening import calibrated, initial_state
 from fedrac.federation.records import Record
 from fedrac.federation.rounds import Federation
 from fedrac.federation.state import State
-from fedrac.progress import progress_display
+from fedrac.progress import progress_display, score
 from fedrac.store.folder import RunFolder
 from fedrac.store.journal import Journal
 
@@ -84,7 +84,7 @@ def _evaluate(federation: Federation, folder: RunFolder, state: State) -> Record
 
 def _headline(record: Record) -> str:
     names = {"train_return": "return", "eval_return": "evaluation"}
-    return "  ".join(f"{names[k]} {record[k]:.1f}" for k in names if record.get(k) is not None)
+    return "  ".join(f"{names[k]} {score(record[k])}" for k in names if record.get(k) is not None)
 
 
 def advice_on(config: Config, record: Record) -> set[str]:

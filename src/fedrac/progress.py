@@ -21,6 +21,10 @@ def progress_display(unit: str, done: int, total: int, visible: bool = True) -> 
         yield lambda done, note: show(done, f"{note}  {time_left(done)}".strip())
 
 
+def score(value: float) -> str:
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import fedrac
 from fedrac.cli.options import Folder, Settings, Workers, overrides
 from fedrac.errors import BadInput
+from fedrac.progress import score
 
 SHOWN_CLIENTS = 10
 
@@ -80,10 +81,10 @@ def _as_text(result: dict[str, Any]) -> str:
     worst = sorted(result["clients"], key=lambda client: client["return"])[:SHOWN_CLIENTS]
     return "\n".join(
         [
-            f"Mean return   {result['mean_return']:.1f}  over {len(result['clients'])} clients",
-            f"Worst client  {result['worst_return']:.1f}",
+            f"Mean return   {score(result['mean_return'])}  over {len(result['clients'])} clients",
+            f"Worst client  {score(result['worst_return'])}",
             *(f"{name.capitalize():13} {result[name]:.3g} an episode" for name in tallies),
             "\nclient     return  (lowest first)",
-            *(f"{c['id']:6} {c['return']:10.1f}  {show_params(c['params'])}" for c in worst),
+            *(f"{c['id']:6} {score(c['return']):>10}  {show_params(c['params'])}" for c in worst),
         ]
     )

@@ -8,6 +8,7 @@ from typer import Argument, Option
 import fedrac
 from fedrac.cli.options import Folder, Scheduler, Settings, Source, Workers, overrides
 from fedrac.presets import RUNS, STUDIES, preset_names, preset_text
+from fedrac.progress import score
 
 if TYPE_CHECKING:
     from fedrac.run import Run
@@ -80,8 +81,8 @@ def print_outcome(run: "Run") -> None:
     from fedrac.store.folder import RunFolder
 
     folder = RunFolder(run.folder)
-    if run.mean_return is not None:
-        print(f"Mean return   {run.mean_return:.1f}")
-        print(f"Worst client  {run.worst_return:.1f}")
+    if run.mean_return is not None and run.worst_return is not None:
+        print(f"Mean return   {score(run.mean_return)}")
+        print(f"Worst client  {score(run.worst_return)}")
     print(f"Files         {run.folder}")
     print(f"Next          {folder.command('evaluate' if run.mean_return is None else 'report')}")

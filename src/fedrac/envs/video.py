@@ -21,9 +21,16 @@ from fedrac.files import replacing
 from fedrac.policy import Policy
 
 MAX_FRAMES = 3000
+OWN_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
 ENCODINGS: dict[str, dict[str, Any]] = {
-    ".mp4": {"codec": "libx264"},
-    ".gif": {"codec": "gif", "pix_fmt_out": "rgb8", "quality": None},
+    ".mp4": {"codec": "libx264", "macro_block_size": 2, "output_params": ["-f", "mp4"]},
+    ".gif": {
+        "codec": "gif",
+        "pix_fmt_out": "pal8",
+        "quality": None,
+        "macro_block_size": 1,
+        "output_params": ["-f", "gif", "-filter_complex", OWN_PALETTE],
+    },
 }
 HEADLESS_GL = {"osmesa": "OSMesa", "egl": "EGL"}  # MuJoCo's name, and the library's
 
@@ -62,9 +69,7 @@ def _encoder(env: gym.Env, path: Path, suffix: str) -> Any:
         str(path.resolve()),
         (width, height),
         fps=env.metadata.get("render_fps") or 30,
-        macro_block_size=2,
         ffmpeg_log_level="error",
-        output_params=["-f", suffix[1:]],
         **ENCODINGS[suffix],
     )
     encoder.send(None)
