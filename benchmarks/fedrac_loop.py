@@ -1,6 +1,6 @@
 """An ordinary fedrac run, with its workers, checkpoints and logs.
 
-Usage: fedrac_loop.py PRESET [KEY=VALUE]... Prints each round's metrics as it ends.
+Usage: fedrac_loop.py PRESET [KEY=VALUE]... Takes turns as timing.py describes.
 """
 
 import json
@@ -10,11 +10,17 @@ import tempfile
 import fedrac
 from fedrac.config.sources import parse_assignments
 
+
+def end_turn(record):
+    print("round", json.dumps(record), flush=True)
+    sys.stdin.readline()
+
+
 with tempfile.TemporaryDirectory() as folder:
     fedrac.train(
         sys.argv[1],
         folder,
         settings=parse_assignments(sys.argv[2:]),
-        callback=lambda record: print("round", json.dumps(record), flush=True),
+        callback=end_turn,
         progress=False,
     )

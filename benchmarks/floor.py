@@ -1,15 +1,17 @@
 """A round's least possible time, and where fedrac's own goes.
 
-Usage: floor.py PRESET [KEY=VALUE]... Prints JSON, in seconds a round. The floor is the round's
-matrix products at this core's peak, plus the simulator's bare time on the very same steps.
+Usage: floor.py PRESET ROUNDS [KEY=VALUE]... Takes turns as timing.py describes. The floor is a
+round's matrix products at this core's peak, plus the simulator's bare time on the same steps.
 """
 
 import json
 import sys
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 from time import perf_counter
 from timeit import repeat
+from unittest.mock import patch
 
 import mujoco
 import numpy as np
@@ -34,7 +36,7 @@ def peak_flops():
     import jax
 
     rates = []
-    for size in (256, 512, 1024):
+    for size in (256, 512):
         square = np.ones((size, size), np.float32)
         for multiply, matrix in (
             (np.matmul, square),
@@ -69,7 +71,7 @@ def clock(owner, name, label):
     setattr(owner, name, timed)
 
 
-def bare_mujoco(run_rounds):
+def bare_mujoco(run_round):
     """Note the state before every mj_step, and then time the same calls with nothing between.
 
     "simulator" is mj_step as MuJoCo's bindings give it, and "tuned simulator" as fedrac runs it.
@@ -81,10 +83,10 @@ def bare_mujoco(run_rounds):
         calls.append((model, data, frames, [getattr(data, name).copy() for name in fields]))
         step(model, data, frames)
 
-    mujoco.mj_step = noting
-    run_rounds()
+    with patch.object(mujoco, "mj_step", noting):
+        run_round()
     seconds = Counter()
-    for name, clock_address in (("tuned simulator", None), ("simulator", STOCK_CLOCK)):
+    for name, clock_address in (("simulator", STOCK_CLOCK), ("tuned simulator", None)):
         profiler_clock().value = clock_address
         for model, data, frames, state in calls:
             data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state
@@ -94,46 +96,35 @@ def bare_mujoco(run_rounds):
     return seconds
 
 
-def bare_sumo(run_rounds):
+def clock_sumo():
     import libsumo
 
-    for owner, name in (
-        (libsumo, "start"),
-        (libsumo, "load"),
-        (libsumo, "close"),
-        (libsumo.simulation, "step"),
-    ):
-        clock(owner, name, "sumo")
-    run_rounds()
-    return {"simulator": spent["sumo"]}
+    for name in ("start", "load", "close"):
+        clock(libsumo, name, "simulator")
+    clock(libsumo.simulation, "step", "simulator")
 
 
-def main(preset, assignments):
+def main(preset, rounds, assignments):
     config, clients = resolve(load_config(preset, parse_assignments(assignments)))
-    steady = config.federation.rounds - 1
     clock(Host, "_collect", "rollouts")
     clock(Lesson, "fit_critic", "critic")
     clock(Lesson, "fit_actor", "actor")
     clock(Federation, "run_round", "whole")
+    if preset == "hong-kong":
+        clock_sumo()
     with inline(config, clients) as backend:
         federation = Federation(config, clients, backend)
-        warm, _ = federation.run_round(first_state(federation))
-
-        def run_rounds():
-            state = warm
-            for _ in range(steady):
-                state, _ = federation.run_round(state)
-
-        spent.clear()
-        run_rounds()
-        seconds = {label: total / steady for label, total in spent.items()}
-        bare = {"mountain-cars": lambda _: {"simulator": 0}, "hong-kong": bare_sumo}.get(
-            preset, bare_mujoco
-        )
-        seconds |= {label: total / steady for label, total in bare(run_rounds).items()}
-        seconds.setdefault("tuned simulator", seconds["simulator"])
-    peak = peak_flops()
-    print(json.dumps(seconds | {"products": round_flops(config, warm.spaces) / peak, "peak": peak}))
+        state = first_state(federation)
+        for _ in range(rounds):
+            spent.clear()
+            run_round = partial(federation.run_round, state)
+            state, _ = run_round()
+            found = dict.fromkeys(["simulator", "tuned simulator"], spent["simulator"]) | spent
+            if preset in ("hoppers", "half-cheetahs"):
+                found |= bare_mujoco(run_round)
+            found |= {"flops": round_flops(config, state.spaces), "peak": peak_flops()}
+            print("round", json.dumps(found), flush=True)
+            sys.stdin.readline()
 
 
-main(sys.argv[1], sys.argv[2:])
+main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])

@@ -1,24 +1,27 @@
 """Measure fedrac beside its peers and the floor, and print the tables of docs/performance.md.
 
-Run it with `make bench`, on Linux, with nothing else running. Rivals take turns, and each
-figure is the best of its repeats, since a busy neighbour can only slow a measurement down.
+Run it with `make bench`, on Linux, with nothing else running.
 """
 
 import argparse
+import sys
 from pathlib import Path
+from statistics import fmean
 
-from timing import CORES, HERE, fedrac, floor, timed
+from timing import CORES, HERE, Program, fedrac, take_turns
 
+from fedrac.config import load_config
 from fedrac.runtime import XLA_FLAGS
 
-NO_EVALUATION = "evaluation.every=0"
-ROUNDS = {"mountain-cars": 40, "hoppers": 4, "half-cheetahs": 5, "hong-kong": 13}
+CARS = "mountain-cars"
+TURNS = {CARS: 60, "hoppers": 6, "half-cheetahs": 8, "hong-kong": 12}
 FLOOR_TARGETS = {
-    "mountain-cars": "aim 1.5",
+    CARS: "aim 1.5",
     "hoppers": "≤ 1.4",
     "half-cheetahs": "≤ 1.7",
     "hong-kong": "≤ 1.5",
 }
+BATCHINGS = ("vmap", "map", "loop")
 
 
 def row(*cells):
@@ -31,153 +34,119 @@ def header(*cells):
     row(*["---"] * len(cells))
 
 
-def best(repeats, *rivals):
-    turns = [[rival() for rival in rivals] for _ in range(repeats)]
-    return [min(times) for times in zip(*turns, strict=True)]
-
-
-def settings_for(preset, options):
-    return [f"population.maps={options.maps.resolve()}"] if preset == "hong-kong" else []
+def compare(what, times, target=""):
+    """A row with two labelled times, and the first over the second."""
+    first, second = times.values()
+    shown = ", ".join(f"{label} {time:.3g} s" for label, time in times.items())
+    row(what, shown, f"{first / second:.2f}", target)
 
 
 def presets(options):
-    return [preset for preset in ROUNDS if preset != "hong-kong" or options.maps]
+    """Each preset that can run here, with the settings that it needs."""
+    maps = {"hong-kong": [f"population.maps={options.maps.resolve()}"]} if options.maps else {}
+    return {preset: [] for preset in TURNS if preset != "hong-kong"} | maps
 
 
-def steady(preset, *settings, cores=1, rounds=None):
-    rounds = f"federation.rounds={rounds or ROUNDS[preset]}"
-    return lambda: fedrac(preset, NO_EVALUATION, rounds, *settings, cores=cores).round()
-
-
-def compare(what, labels, times, target, invert=False):
-    ratio = times[1] / times[0] if invert else times[0] / times[1]
-    shown = ", ".join(f"{label} {time:.3g} s" for label, time in zip(labels, times, strict=True))
-    row(what, shown, f"{ratio:.2f}", target)
+def steady(preset, rounds, *settings, cores=1):
+    return fedrac(
+        preset, "evaluation.every=0", f"federation.rounds={rounds}", *settings, cores=cores
+    )
 
 
 def floors(options):
-    header(
-        "One core",
-        "Round",
-        "Floor",
-        "Ratio",
-        "Target",
-        "Ratio, tuned floor",
-        "Rollouts (bare simulator)",
-        "Fitting (bare products)",
-        "Rest",
-    )
+    columns = "Round", "Floor", "Ratio", "Target", "Ratio to the tuned floor"
+    header("One core", *columns, "Rollouts (simulator)", "Fitting (products)", "Rest")
     peaks = []
-    for preset in presets(options):
-        settings, ours, parts = settings_for(preset, options), [], []
-        for _ in range(options.repeats):
-            ours.append(steady(preset, *settings)())
-            parts.append(floor(preset, *settings, f"federation.rounds={ROUNDS[preset]}"))
-        peaks += [part["peak"] for part in parts]
-        simulator, tuned, products = (
-            min(part[name] for part in parts)
-            for name in ("simulator", "tuned simulator", "products")
-        )
-        part = min(parts, key=lambda part: part["whole"])
-        fitting = part["actor"] + part["critic"]
+    for preset, settings in presets(options).items():
+        rounds = TURNS[preset] + 1
+        floor = Program(sys.executable, HERE / "floor.py", preset, rounds, *settings)
+        ours, _ = take_turns([steady(preset, rounds, *settings), floor], TURNS[preset])
+        records = floor.records[1:]
+        part = {name: fmean(record[name] for record in records) for name in records[0]}
+        peaks.append(max(record["peak"] for record in records))
+        products, fitting = part["flops"] / peaks[-1], part["actor"] + part["critic"]
         row(
             preset,
-            f"{min(ours):.3f} s",
-            f"{simulator + products:.3f} s",
-            f"{min(ours) / (simulator + products):.2f}",
+            f"{ours:.3f} s",
+            f"{part['simulator'] + products:.3f} s",
+            f"{ours / (part['simulator'] + products):.2f}",
             FLOOR_TARGETS[preset],
-            f"{min(ours) / (tuned + products):.2f}",
-            f"{part['rollouts']:.3f} ({tuned:.3f})",
+            f"{ours / (part['tuned simulator'] + products):.2f}",
+            f"{part['rollouts']:.3f} ({part['tuned simulator']:.3f})",
             f"{fitting:.3f} ({products:.3f})",
             f"{part['whole'] - part['rollouts'] - fitting:.3f}",
         )
     print(f"\nThe core's peak: {max(peaks) / 1e9:.0f} GFLOP/s in float32.")
 
 
+def against_rejax(options):
+    """Only rejax's best batching is shown: as it comes, and then with our flags for XLA."""
+    turns, warm_up = TURNS[CARS], 3
+    kinds = {"rejax": "", "rejax with fedrac's XLA flags": " ".join(XLA_FLAGS)}
+    command = options.peers, HERE / "peers/rejax_loop.py"
+    rivals = {
+        (kind, way): Program(*command, way, turns + warm_up, variables={"XLA_FLAGS": flags})
+        for kind, flags in kinds.items()
+        for way in BATCHINGS
+    }
+    ours, *theirs = take_turns([steady(CARS, turns + warm_up), *rivals.values()], turns, warm_up)
+    times = dict(zip(rivals, theirs, strict=True))
+    for kind, target in zip(kinds, ("≥ 1.25", ""), strict=True):
+        time, way = min((times[kind, way], way) for way in BATCHINGS)
+        compare(f"{CARS}, a round", {f"{kind} ({way})": time, "fedrac": ours}, target)
+
+
 def peers(options):
-    def sb3(preset, rounds):
-        return timed([options.peers, HERE / "peers/sb3_loop.py", preset, rounds])
-
-    def rejax(batching, flags):
-        command = [options.peers, HERE / "peers/rejax_loop.py", batching, 14]
-        return lambda: timed(command, variables={"XLA_FLAGS": flags}).round(warm_up=3)
-
     header("Against peers, one core", "Measured", "Ratio", "Target")
-    rivals = {"Stable-Baselines3": lambda: sb3("mountain-cars", 2).round()}
-    for name, flags in (("rejax", ""), ("rejax with fedrac's XLA flags", " ".join(XLA_FLAGS))):
-        batching = min(("vmap", "map", "loop"), key=lambda way, flags=flags: rejax(way, flags)())
-        rivals[f"{name} ({batching})"] = rejax(batching, flags)
-    ours, *theirs = best(options.repeats, steady("mountain-cars"), *rivals.values())
-    for name, time, target in zip(rivals, theirs, ("≥ 30", "≥ 1.25", ""), strict=True):
-        compare("mountain-cars, a round", ["fedrac", name], [ours, time], target, invert=True)
-    for preset in ("hoppers", "half-cheetahs"):
-        times = best(1, steady(preset), lambda preset=preset: sb3(preset, 2).round())
-        compare(f"{preset}, a round", ["fedrac", "Stable-Baselines3"], times, "", invert=True)
-    launches = best(
-        options.repeats,
-        lambda: fedrac("mountain-cars", NO_EVALUATION, "federation.rounds=1").ends[0],
-        lambda: sb3("mountain-cars", 1).ends[0],
-    )
-    compare("mountain-cars, launch to round 1", ["fedrac", "Stable-Baselines3"], launches, "≤ 0.33")
+    against_rejax(options)
+    for preset, turns in ((CARS, 3), ("hoppers", 1), ("half-cheetahs", 1)):
+        sb3 = Program(options.peers, HERE / "peers/sb3_loop.py", preset, turns + 1)
+        ours = steady(preset, turns + 1)
+        times = dict(zip(("SB3", "fedrac"), take_turns([sb3, ours], turns), strict=True))
+        compare(f"{preset}, a round", times, "≥ 30" if preset == CARS else "")
+        if preset == CARS:
+            launches = {"SB3": sb3.seconds[0], "fedrac": ours.seconds[0]}
+            compare(f"{preset}, from launch to the end of round 1", launches, "≥ 3")
 
 
-def scaling(options):
+def scaling(_options):
     header("Scaling", "Measured", "Ratio", "Target")
-    for preset, rounds in (("mountain-cars", 60), ("hoppers", 5)) if len(CORES) > 1 else ():
-        times = best(
-            options.repeats, steady(preset, rounds=rounds), steady(preset, rounds=rounds, cores=2)
-        )
-        compare(f"{preset}, a round", ["one core", "two"], times, "≥ 1.7")
+    for preset in (CARS, "hoppers") if len(CORES) > 1 else ():
+        turns = 2 * TURNS[preset]
+        one, two = take_turns([steady(preset, turns + 2, cores=n) for n in (1, 2)], turns, 2)
+        compare(f"{preset}, a round", {"one core": one, "two": two}, "≥ 1.7")
 
-    def cars(clients):
-        return steady(
-            "mountain-cars",
-            f"population.clients={clients}",
-            "federation.strategy=scaffold",
-            rounds=100,
-        )
-
-    few, *many = best(options.repeats, cars(60), cars(600), cars(6000))
+    scaffold = "federation.strategy=scaffold"
+    crowds = [steady(CARS, 101, scaffold, f"population.clients={n}") for n in (60, 600, 6000)]
+    few, *many = take_turns(crowds, 100)
     for clients, time in zip(("600", "6,000"), many, strict=True):
-        compare("SCAFFOLD, a round", [f"{clients} cars", "60"], [time, few], "≤ 1.5")
-    longer = steady("mountain-cars", "ppo.steps=20480", rounds=5)
-    compare(
-        "Ten times the steps",
-        ["a round", "usually"],
-        best(options.repeats, longer, steady("mountain-cars")),
-        "≤ 11",
-    )
-    long, short = (
-        fedrac("mountain-cars", NO_EVALUATION, f"federation.rounds={n}", memory=True)
-        for n in (510, 51)
-    )
-    compare("Ten times the rounds", ["the run", "51 rounds"], [long.whole, short.whole], "≤ 11")
-    row(
-        "Memory over rounds",
-        f"{long.megabytes[4]:.0f} MB at round 50, {long.megabytes[49]:.0f} MB at 500",
-        "",
-        "flat",
-    )
-    crowd = fedrac(
-        "mountain-cars",
-        "population.clients=6000",
-        "federation.strategy=scaffold",
-        cores=2,
-        memory=True,
-    )
-    row(
-        "6,000 cars under SCAFFOLD, evaluated",
-        f"{max(crowd.megabytes):.0f} MB on two cores",
-        "",
-        "< 2 GB",
-    )
+        compare("SCAFFOLD, a round", {f"{clients} cars": time, "60": few}, "≤ 1.5")
+    long, short = take_turns([steady(CARS, 11, f"ppo.steps={n}") for n in (20480, 2048)], 10)
+    compare("Ten times the steps, a round", {"20,480": long, "2,048": short}, "≤ 11")
+
+    with steady(CARS, 500) as long, steady(CARS, 50) as short:
+        for _ in range(49):
+            long.run(10)
+            short.run()
+        long.run(9)
+        memory = f"500 rounds {long.megabytes():.0f} MB, 50 rounds {short.megabytes():.0f} MB"
+    times = {"500": sum(long.seconds), "50": sum(short.seconds)}
+    compare("Ten times the rounds, from launch", times, "≤ 11")
+    row("Memory over rounds", memory, "", "flat")
+    with fedrac(CARS, "population.clients=6000", scaffold, cores=2) as crowd:
+        crowd.run(load_config(CARS).federation.rounds - 1)
+        memory = f"{crowd.megabytes():.0f} MB on two cores"
+    row("6,000 cars under SCAFFOLD, with evaluation", memory, "", "< 2 GB")
 
 
 def evaluations(options):
-    header("A whole preset, two cores", "Time", "Evaluation's share", "Target")
-    for preset in [*presets(options), "mountain-cars-600"]:
-        run = fedrac(preset, *settings_for(preset, options), cores=2)
-        row(preset, f"{run.whole:.0f} s", f"{run.evaluation_share():.0%}", "≤ 25%")
+    header("A whole preset, two cores", "Rounds", "Time", "Evaluation's share", "Target")
+    for preset, settings in (presets(options) | {"mountain-cars-600": []}).items():
+        rounds = load_config(preset).federation.rounds
+        with fedrac(preset, *settings, cores=2) as run:
+            run.run(rounds - 1)
+        share = sum(record.get("eval_seconds", 0) for record in run.records) / run.whole
+        row(preset, str(rounds), f"{run.whole:.0f} s", f"{share:.0%}", "≤ 25%")
 
 
 def main():
@@ -187,11 +156,11 @@ def main():
         "--peers", type=Path, default=".venv-peers/bin/python", help="the peers' Python"
     )
     parser.add_argument("--maps", type=Path, help="a folder of street maps, to include Hong Kong")
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     for name in options.only:
         parts[name](options)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,6 @@
 """Six rejax PPO clients under FedAvg, on the work of the mountain-cars preset.
 
-Usage: rejax_loop.py vmap|map|loop ROUNDS. Prints a line as each round ends.
+Usage: rejax_loop.py vmap|map|loop ROUNDS. Takes turns as timing.py describes.
 """
 
 import sys
@@ -67,6 +67,7 @@ def main(batching, rounds):
     for _ in range(rounds):
         states = jax.block_until_ready(average(BATCHINGS[batching](states)))
         print("round", flush=True)
+        sys.stdin.readline()
 
 
 main(sys.argv[1], int(sys.argv[2]))

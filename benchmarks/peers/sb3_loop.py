@@ -1,6 +1,6 @@
 """Six Stable-Baselines3 PPO clients under FedAvg, on the work of one of fedrac's presets.
 
-Usage: sb3_loop.py PRESET ROUNDS. Prints a line as each round ends.
+Usage: sb3_loop.py PRESET ROUNDS. Takes turns as timing.py describes.
 """
 
 import sys
@@ -48,6 +48,7 @@ def main(preset, rounds):
         trained = [client.policy.state_dict() for client in clients]
         weights = {name: torch.stack([own[name] for own in trained]).mean(0) for name in weights}
         print("round", flush=True)
+        sys.stdin.readline()
 
 
 main(sys.argv[1], int(sys.argv[2]))
