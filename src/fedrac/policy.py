@@ -1,5 +1,6 @@
 """A trained policy. Loading and running one needs only NumPy and safetensors."""
 
+import operator
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,12 @@ FORMAT_VERSION = 1
 Layers = Sequence[tuple[Any, Any]]  # (weights [outputs, inputs], biases), NumPy's or JAX's
 
 
-def forward(layers: Layers, inputs: Any, relu: Callable[[Any], Any] = lambda x: x.clip(0)) -> Any:
+def forward(
+    layers: Layers,
+    inputs: Any,
+    relu: Callable[[Any], Any] = lambda x: x.clip(0),
+    product: Callable[[Any, Any], Any] = operator.matmul,
+) -> Any:
     """A ReLU network on one input or on rows of them, with NumPy's arrays or JAX's.
 
     Inside, a sample is a column. A minibatch then fills the CPU's vectors whatever a layer's
@@ -27,7 +33,7 @@ def forward(layers: Layers, inputs: Any, relu: Callable[[Any], Any] = lambda x: 
     """
     units = inputs.T
     for depth, (weights, biases) in enumerate(layers):
-        units = weights @ (relu(units) if depth else units)
+        units = product(weights, relu(units) if depth else units)
         units += biases[:, None] if inputs.ndim == 2 else biases
     return units.T
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedrac.policy import forward
 from fedrac.ppo.networks import Network
+from fedrac.ppo.passes import batch_outputs
 from fedrac.spaces.actions import option_grid
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
@@ -51,7 +51,7 @@ Distribution = Gaussian | Categorical
 
 def distribution(actor: Network, observations: jax.Array, choices: tuple[int, ...]) -> Distribution:
     """The actor's policy at normalised observations. `choices` is empty for a Box."""
-    outputs = forward(actor.layers, observations, jax.nn.relu)
+    outputs = batch_outputs(actor.layers, observations)
     if not choices:
         return Gaussian(outputs, jnp.broadcast_to(actor.log_std, outputs.shape))
     places, real = option_grid(choices)

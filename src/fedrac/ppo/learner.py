@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from fedrac.arrays import Arrays
-from fedrac.policy import forward
 from fedrac.ppo.advantages import explained_variance, generalised_advantages, standardised
 from fedrac.ppo.descent import descend, direction_finder, minibatches
 from fedrac.ppo.distributions import distribution
 from fedrac.ppo.losses import ActorBatch, ActorLoss, critic_loss
 from fedrac.ppo.networks import Layout, Perceptrons
+from fedrac.ppo.passes import batch_outputs
 from fedrac.ppo.steering import Steering
 from fedrac.steps import Steps
 
@@ -74,10 +74,11 @@ class Lesson:
     def _judge(self, critic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values and advantages of the steps, according to `critic`."""
         steps, ppo = self.steps, self.settings
-        values, next_values = (
-            np.asarray(_state_values(self.networks.critic, critic, observations))
-            for observations in (steps.observations, steps.next_observations)
-        )
+        values = np.asarray(_state_values(self.networks.critic, critic, steps.observations))
+        # Within an episode, a step's next observation is the next step's own.
+        next_values, ends = np.roll(values, -1), steps.terminated | steps.truncated
+        last_seen = steps.next_observations[ends]
+        next_values[ends] = self.networks.values(critic, last_seen, steps.draws[ends])[:, 0]
         return values, generalised_advantages(steps, values, next_values, ppo.gamma, ppo.gae_lambda)
 
     def _batches(self, rng: np.random.Generator) -> np.ndarray:
@@ -91,7 +92,7 @@ class Lesson:
 
 @partial(jax.jit, static_argnums=0)
 def _state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
-    return forward(layout.unpack(critic).layers, observations)[:, 0]
+    return batch_outputs(layout.unpack(critic).layers, observations)[:, 0]
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedrac.policy import forward
 from fedrac.ppo.distributions import distribution
 from fedrac.ppo.networks import Network
+from fedrac.ppo.passes import batch_outputs
 
 
 class ActorBatch(NamedTuple):
@@ -45,4 +45,4 @@ class ActorLoss:
 
 def critic_loss(critic: Network, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
     observations, targets = batch
-    return jnp.mean((forward(critic.layers, observations, jax.nn.relu)[:, 0] - targets) ** 2)
+    return jnp.mean((batch_outputs(critic.layers, observations)[:, 0] - targets) ** 2)
