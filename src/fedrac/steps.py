@@ -1,5 +1,6 @@
 """What environments hand to learners. None of it ever leaves the client."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,10 @@ class Steps(NamedTuple):
     next_observations: np.ndarray  # the true ones, also where an episode ended
     terminated: np.ndarray
     truncated: np.ndarray  # by a time limit, or by the rollout's end
+
+    @classmethod
+    def joined(cls, stretches: Iterable["Steps"]) -> "Steps":
+        return cls(*map(np.concatenate, zip(*stretches, strict=True)))
 
 
 class Episode(NamedTuple):

@@ -1,13 +1,17 @@
 import ctypes
 import time
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from helpers import random_policy
 
 from fedrac import BadInput, Config
 from fedrac.envs.factory import make_env
 from fedrac.envs.mujoco import profiler_clock
+from fedrac.envs.rollout import GymSimulator
+from fedrac.envs.simulator import open_simulator
 from fedrac.envs.walkers import Walker
 
 LEG, THIGHS = "geom.leg_geom.size", "geom.bthigh+fthigh.size"
@@ -15,6 +19,10 @@ LEG, THIGHS = "geom.leg_geom.size", "geom.bthigh+fthigh.size"
 
 def robot(name, arguments):
     return make_env(Config(population={"env": name}), arguments)
+
+
+def simulator(name, arguments):
+    return open_simulator(Config(population={"env": name}), 0, arguments)
 
 
 def model(name, arguments):
@@ -26,24 +34,33 @@ def model(name, arguments):
     ("name", "stock"), [("Hopper-v5", {LEG: 0.04}), ("HalfCheetah-v5", {THIGHS: 0.046})]
 )
 def test_the_fast_path_is_gymnasiums_robot(name, stock):
-    fast, plain = robot(name, stock), gym.make(name)
+    fast, plain = simulator(name, stock), GymSimulator(gym.make(name), timeout=600)
     assert isinstance(fast, Walker)
-    np.testing.assert_array_equal(fast.reset(seed=1)[0], plain.reset(seed=1)[0])
-    plain.action_space.seed(0)
+    policy, rng = random_policy(plain.spaces), np.random.default_rng(0)
+    policy = replace(policy, normalise=policy.normalise._replace(scale=3 * policy.normalise.scale))
     ends, fastest = 0, 0
-    for step in range(1100):
-        action = plain.action_space.sample()
-        if step % 90 == 0:  # a kick, past the speed at which the Hopper's view is clipped
-            fast.unwrapped.data.qvel[-1] = plain.unwrapped.data.qvel[-1] = 30
-        ours, theirs = fast.step(action), plain.step(action)
-        np.testing.assert_array_equal(ours[0], theirs[0])
-        assert (ours[1], *ours[2:4]) == (pytest.approx(theirs[1], abs=1e-6), *theirs[2:4])
-        fastest = max(fastest, abs(plain.unwrapped.data.qvel).max())
-        if any(theirs[2:4]):
-            ends += 1
-            np.testing.assert_array_equal(fast.reset()[0], plain.reset()[0])
+    for length in (1, 90, 700, 209, 300):  # living on between rollouts, up to a time limit
+        noise = 3 * policy.noise(rng, length, correlation=0.8)
+        ours, theirs = (side.collect(policy, noise, seed=1) for side in (fast, plain))
+        assert ours.steps.rewards == pytest.approx(theirs.steps.rewards, abs=1e-6)
+        for mine, stocks in zip(
+            ours.steps._replace(rewards=theirs.steps.rewards), theirs.steps, strict=True
+        ):
+            np.testing.assert_array_equal(mine, stocks, strict=True)
+        assert [e.total for e in ours.episodes] == pytest.approx([e.total for e in theirs.episodes])
+        ends, fastest = ends + len(ours.episodes), max(fastest, abs(ours.steps.observations).max())
     assert ends
-    assert fastest > 10
+    assert fastest >= 10  # where the Hopper's view is clipped
+    for max_steps, sampled in ((5, False), (2000, False), (2000, True)):
+        ours, theirs = (
+            side.play(policy, 2, max_steps, np.random.default_rng(3) if sampled else None)
+            for side in (fast, plain)
+        )
+        assert ours == (pytest.approx(theirs.total), theirs.tally)
+
+
+def test_an_argument_that_changes_gymnasiums_rules_leaves_the_fast_path():
+    assert isinstance(simulator("Hopper-v5", {LEG: 0.05, "healthy_reward": 2}), GymSimulator)
 
 
 def test_mujocos_profiler_is_off_and_changes_no_step():

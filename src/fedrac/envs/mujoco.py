@@ -19,7 +19,6 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fedrac.envs.factory import make_registered
 from fedrac.envs.population import Params
-from fedrac.envs.walkers import WALKERS
 from fedrac.errors import BadInput, nearest
 
 STOCK_MODEL_WARNING = "is deprecated"  # about Gymnasium's own files: nothing a user can mend
@@ -30,7 +29,7 @@ def make_robot(spec: EnvSpec, arguments: Params) -> gym.Env:
     """Arguments of the forms in EDITS change the model; the rest go to Gymnasium."""
     mujoco.set_mju_user_warning(_warn_once)
     profiler_clock().value = None
-    edits = {key: value for key, value in arguments.items() if "." in key or key == "gravity"}
+    edits = {key: value for key, value in arguments.items() if is_edit(key)}
     others = {key: value for key, value in arguments.items() if key not in edits}
     entry = spec.entry_point
     stock: Any = load_env_creator(entry) if isinstance(entry, str) else entry
@@ -43,8 +42,11 @@ def make_robot(spec: EnvSpec, arguments: Params) -> gym.Env:
             screen.offheight = max(screen.offheight, self.height)
             return model, mujoco.MjData(model)
 
-    env = make_registered(dataclasses.replace(spec, entry_point=Robot), others)
-    return WALKERS[spec.id](env) if spec.id in WALKERS and not others else env
+    return make_registered(dataclasses.replace(spec, entry_point=Robot), others)
+
+
+def is_edit(key: str) -> bool:
+    return "." in key or key == "gravity"
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from fedrac.spaces import Spaces
 from fedrac.steps import Episode, Rollout
 
 CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
+WALKERS = ("Hopper-v5", "HalfCheetah-v5")
 LEAST_SECONDS_TO_MAKE = 30  # making the first environment also imports its libraries
 
 
@@ -44,6 +45,12 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
     with watch(max(population.timeout, LEAST_SECONDS_TO_MAKE)):
         seed_global_generators(reset_seed(population.seed, "make", 0, client))
         env = make_env(config, arguments)
+    if population.env in WALKERS:
+        from fedrac.envs.mujoco import is_edit
+        from fedrac.envs.walkers import RULES, Walker
+
+        if all(map(is_edit, arguments)):  # any other argument changes Gymnasium's rules
+            return Walker(env, RULES[str(population.env)])
     if isinstance(inner := getattr(env, "unwrapped", env), TabularEnv):
         return SolvedSimulator(env, inner.mdp, config.ppo.gamma, population.timeout)
     return GymSimulator(env, population.timeout)

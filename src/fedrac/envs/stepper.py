@@ -11,10 +11,12 @@ import numpy as np
 from fedrac.policy import Policy
 
 
-def stepper(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
-    """`forward(policy.layers, policy.normalise(observation))`, to float32's rounding."""
-    mean, scale, limit = policy.normalise
-    floor, ceiling = np.full_like(mean, -limit), np.full_like(mean, limit)
+def stepper(
+    policy: Policy, sight: np.ndarray | float = np.inf
+) -> Callable[[np.ndarray], np.ndarray]:
+    """`forward(policy.layers, policy.normalise(observation.clip(-sight, sight)))`, to rounding."""
+    mean, scale, _ = policy.normalise
+    floor, ceiling = policy.normalise(-sight), policy.normalise(sight)
     matrices = [np.column_stack(layer) for layer in policy.layers]
     inputs = [np.ones(matrix.shape[1], np.float32) for matrix in matrices]
     hidden = [

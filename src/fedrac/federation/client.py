@@ -1,7 +1,5 @@
 """The client's half of Algorithm 1: learn from its own steps, in the given order."""
 
-import numpy as np
-
 from fedrac.analysis.learner import AnalysedLesson
 from fedrac.analysis.networks import AnalysedNetworks
 from fedrac.arrays import Arrays
@@ -69,6 +67,6 @@ def moments_of(config: Config, steps: Steps) -> Statistics:
 
 
 def joined(rollouts: list[Rollout]) -> Rollout:
-    steps = Steps(*map(np.concatenate, zip(*(rollout.steps for rollout in rollouts), strict=True)))
+    steps = Steps.joined(rollout.steps for rollout in rollouts)
     episodes = [episode for rollout in rollouts for episode in rollout.episodes]
     return Rollout(steps, episodes, rollouts[0].mdp)
