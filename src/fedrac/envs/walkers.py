@@ -34,9 +34,10 @@ RULES = {"Hopper-v5": Rules(0.001, 10, can_fall=True), "HalfCheetah-v5": Rules(0
 class Walker:
     def __init__(self, env: gym.Env, rules: Rules) -> None:
         self.env, self.rules, self.spaces = env, rules, describe(env)
-        self._robot: Any = env.unwrapped
+        robot: Any = env.unwrapped
+        self._robot = robot
         self._sight = np.full(self.spaces.observation_size, np.inf, np.float32)
-        self._sight[-self._robot.model.nv :] = rules.top_seen_speed
+        self._sight[-robot.model.nv :] = rules.top_seen_speed
         self._age: int | None = None  # None until the first reset
         self._total = 0.0
 
