@@ -1,5 +1,6 @@
-"""Print the tables of docs/results.md, and draw its figures. Usage: paper.py NAME..."""
+"""Draw a figure of docs/results.md, and rewrite the table under it. Usage: paper.py NAME..."""
 
+import re
 import sys
 
 from matplotlib.figure import Figure
@@ -32,28 +33,37 @@ def arms_of(rows):
 def contrast(arm, baseline, measure, comparisons):
     ours, theirs = column(arm, measure), column(baseline, measure)
     gap = paired_difference(ours, theirs, comparisons)
-    digits = 0 if abs(theirs.mean()) > 300 else 1
+    digits = 0 if abs(theirs).max() > 300 else 1
     means = f"{ours.mean():,.{digits}f} v. {theirs.mean():,.{digits}f}"
     mean, low, high = (f"{value:+,.{digits}f}" for value in gap[:3])
     return f"{means} | {mean} [{low}, {high}]".replace("-", "−"), verdict(gap)
 
 
-def print_table(panels, baseline, pairs):
-    print(f"| Against {baseline} | Over the run | Difference | At the end | Difference | Verdict |")
-    print("| --- " * 6 + "|")
+def table(panels, baseline, pairs):
+    yield f"Against {baseline}", "Over the run", "Difference", "At the end", "Difference", "Verdict"
+    yield ["---"] * 6
     for title, rows in panels.items():
         arms = arms_of(rows)
         for name in (name for name in arms if name != baseline):
             found = [contrast(arms[name], arms[baseline], m, pairs * VERDICTS) for m in MEASURES]
             cells, verdicts = zip(*found, strict=True)
             label = ", ".join(title if len(arms) == 2 else [*title, name])
-            print("|", " | ".join([label, *cells, "; ".join(dict.fromkeys(verdicts))]), "|")
+            yield label, *cells, "; ".join(dict.fromkeys(verdicts))
+
+
+def put_under_figure(name, rows):
+    page, lines = HERE.parent / "docs/results.md", (f"| {' | '.join(row)} |\n" for row in rows)
+    old_table = rf"(?<=\(images/{name}\.png\)\n\n)(\|.*\n)+"
+    text, found = re.subn(old_table, "".join(lines), page.read_text("utf-8"))
+    if not found:
+        sys.exit(f"{page} needs images/{name}.png, with a table under it.")
+    page.write_text(text, "utf-8")
 
 
 def draw(panels):
     populations = grouped([{"population": key[0], "key": key} for key in panels], "population")
     across = max(map(len, populations.values()))
-    figure = Figure(figsize=(min(10.5, 3 + 3 * across), 0.2 + 2.3 * len(populations)))
+    figure = Figure(figsize=(min(10.5, 3 + 3 * across), 0.5 + 2.3 * len(populations)))
     grid = figure.subplots(len(populations), across, squeeze=False, sharey="row")
     for line, members in zip(grid, populations.values(), strict=True):
         for axes, member in zip(line, members, strict=False):
@@ -65,13 +75,13 @@ def draw(panels):
         for axes in line[len(members) :]:
             axes.set_axis_off()
         line[0].set_ylabel("evaluation return")
-    grid[0, 0].legend(loc="lower right")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     return figure
 
 
 for name in sys.argv[1:]:
     columns, baseline, pairs = STUDIES[name]
     panels = grouped(read_rows(HERE / f"{name}.csv"), "population", *columns)
-    print_table(panels, baseline, pairs)
+    put_under_figure(name, table(panels, baseline, pairs))
     with house_style():
         save(draw(panels), name)
