@@ -30,6 +30,13 @@ def arms_of(rows):
     }
 
 
+def named(setting, value):
+    """A setting's value as a title has it. Hidden layers are only counted."""
+    if setting.endswith("_hidden"):
+        return f"{setting.removeprefix('ppo.').removesuffix('_hidden')} {value.count(',') + 1}"
+    return f"λ = {value}" if setting == "ppo.gae_lambda" else value
+
+
 def contrast(arm, baseline, measure, comparisons):
     ours, theirs = column(arm, measure), column(baseline, measure)
     gap = paired_difference(ours, theirs, comparisons)
@@ -81,7 +88,9 @@ def draw(panels):
 
 for name in sys.argv[1:]:
     columns, baseline, pairs = STUDIES[name]
-    panels = grouped(read_rows(HERE / f"{name}.csv"), "population", *columns)
+    rows = read_rows(HERE / f"{name}.csv")
+    titled = [row | {setting: named(setting, row[setting]) for setting in columns} for row in rows]
+    panels = grouped(titled, "population", *columns)
     put_under_figure(name, table(panels, baseline, pairs))
     with house_style():
         save(draw(panels), name)
