@@ -20,14 +20,14 @@ STUDIES = {
     "beyond-lambda": (["ppo.gae_lambda"], "critic-first", 6),
     "beyond-references": ([], "actor-first", 8),
     "beyond-statistics": (["federation.statistics"], "critic-first", 2),
+    "beyond-defaults": ([], "paper", 2),
 }
 
 
 def arms_of(rows):
-    return {
-        reference or order: own
-        for (reference, order), own in grouped(rows, "reference", ORDER).items()
-    }
+    """By their order or, in a study that does not vary it, by their name."""
+    groups = grouped(rows, "reference", ORDER if ORDER in rows[0] else "name")
+    return {reference or arm: own for (reference, arm), own in groups.items()}
 
 
 def named(setting, value):

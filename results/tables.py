@@ -17,6 +17,8 @@ LOOKS = {
     "two-stage": {"color": COLOURS[2]},
     "alone": {"color": COLOURS[3]},
     "pooled": {"color": COLOURS[4]},
+    "paper": {"color": COLOURS[0]},
+    "defaults": {"color": COLOURS[2]},
 }
 
 
