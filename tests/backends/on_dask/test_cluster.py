@@ -13,6 +13,7 @@ from helpers import (
     assert_same_arrays,
     children_of,
     cli,
+    flags,
     is_running,
     rounds_logged,
     small,
@@ -83,6 +84,17 @@ def test_the_command_line_gives_a_local_runs_arrays(cluster, roads, tmp_path):
         )
 
     wait_for(lambda: not list(cluster.folder.glob("*/*/fedrac-*")) and not still_working())
+
+
+def test_a_study_on_a_cluster_writes_a_local_studys_tables(cluster, tmp_path):
+    orders = {"study.seeds": 2, "study.grid.federation.order": ["critic-first", "actor-first"]}
+    fedrac.run_study("mountain-cars", tmp_path / "local", settings=SMALL | orders, workers=1)
+    where = f"--scheduler={cluster.address}", f"--out={tmp_path / 'dask'}"
+    result = cli("study", "mountain-cars", *flags(SMALL | orders), *where)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "dask/summary.csv").read_text().count(",done,") == 4
+    for table in ("summary.csv", "differences.csv"):
+        assert (tmp_path / "dask" / table).read_text() == (tmp_path / "local" / table).read_text()
 
 
 def test_whole_runs_start_resume_and_fail_on_workers(cluster, roads, tmp_path):
