@@ -8,6 +8,7 @@ from typing import Any
 
 from fedrac.backends.local import processes
 from fedrac.backends.pool import Crash, Pool
+from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
 from fedrac.envs.population import Params
 from fedrac.errors import BadInput, RunFailed
@@ -113,7 +114,8 @@ def _record(config: Config, clients: list[Params], state: State, client: int, pa
 
         return attempt
 
-    with Pool(1, recorder) as pool:  # its own process, as MuJoCo picks a renderer at import
+    # In its own process, as MuJoCo picks a renderer at import.
+    with Pool(1, with_users_ids(recorder, [config])) as pool:
         [(_, _, problem)] = pool.run([path])
     if isinstance(problem, Crash):
         raise RunFailed(f"Recording failed: {problem.cause}\n{problem.traceback}")

@@ -44,17 +44,21 @@ def count_workers(asked: int | None, useful: int) -> int:
     return max(1, min(asked or loky.cpu_count(), useful))
 
 
+def pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)  # carries lambdas and a notebook's classes
+    except (pickle.PicklingError, TypeError) as error:
+        raise BadInput(
+            f"The environment cannot be sent to a worker: {error}. "
+            "Open files, locks and connections inside the function that makes it."
+        ) from error
+
+
 class Pool:
     """Each worker calls `build` once, and then calls its result on every job."""
 
     def __init__(self, size: int, build: Callable[[], Callable[[Any], Any]]) -> None:
-        try:
-            self._build = cloudpickle.dumps(build)  # carries lambdas and a notebook's classes
-        except (pickle.PicklingError, TypeError) as error:
-            raise BadInput(
-                f"The environment cannot be sent to a worker: {error}. "
-                "Open files, locks and connections inside the function that makes it."
-            ) from error
+        self._build = pickled(build)
         self._workers = [_Worker(self._build) for _ in range(size)]
 
     def run(

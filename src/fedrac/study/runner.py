@@ -11,6 +11,7 @@ from typing import Any
 
 from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash, Pool, count_workers
+from fedrac.backends.registrations import with_users_ids
 from fedrac.errors import BadInput, RunFailed
 from fedrac.federation.opening import initial_state
 from fedrac.federation.rounds import Federation
@@ -55,7 +56,7 @@ def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterat
 
         yield run_remotely(scheduler, [(job.config, job.path) for job in jobs])
     else:
-        with Pool(size, _worker) as pool:
+        with Pool(size, with_users_ids(_worker, (job.config for job in jobs))) as pool:
             trials = list({job.arm: job for job in jobs}.values())
             for index, _, problem in pool.run([partial(_try_out, job) for job in trials]):
                 if isinstance(problem, str):

@@ -10,6 +10,7 @@ from fedrac.backends.dask.cluster import open_cluster
 from fedrac.backends.dask.crew import Home
 from fedrac.backends.dask.luggage import Arrival, Luggage
 from fedrac.backends.local import make_host
+from fedrac.backends.registrations import with_users_ids
 from fedrac.backends.routing import routed
 from fedrac.config import Config
 from fedrac.envs.population import Params
@@ -21,7 +22,8 @@ def on_cluster(config: Config, clients: Sequence[Params], scheduler: Any) -> Ite
     """`scheduler` is an address or a Dask client."""
     luggage = Luggage()
     luggage.add_environment(config, clients)
-    with open_cluster(scheduler, luggage, partial(_host, config, clients)) as cluster:
+    build = with_users_ids(partial(_host, config, clients), [config])
+    with open_cluster(scheduler, luggage, build) as cluster:
         yield routed(cluster.run, _located)
 
 

@@ -1,7 +1,6 @@
 """A Dask cluster with the manners of a Pool: workers can be addressed, lost and added."""
 
 import logging
-import pickle
 import queue
 import secrets
 import warnings
@@ -10,12 +9,11 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import cloudpickle
-
 from fedrac.backends.dask import crew
 from fedrac.backends.dask.connection import check_scheduler, check_workers, connected
 from fedrac.backends.dask.crew import Home
 from fedrac.backends.dask.luggage import Arrival, Luggage
+from fedrac.backends.pool import pickled
 from fedrac.errors import BadInput, RunFailed
 
 log = logging.getLogger("fedrac")
@@ -31,7 +29,7 @@ def open_cluster(scheduler: Any, luggage: Luggage, build: Build) -> Iterator["Cl
     """Each process that runs jobs calls `build` once, and then calls its result on every job."""
     with connected(scheduler) as client:
         check_scheduler(client)
-        cluster = Cluster(client, luggage, _pickled(build))
+        cluster = Cluster(client, luggage, pickled(build))
         try:
             cluster.equip(cluster.roll_call())
             yield cluster
@@ -54,7 +52,7 @@ class Cluster:
         from distributed import KilledWorker
 
         try:
-            yield from self._run(list(map(_pickled, jobs)), dict(homes or {}))
+            yield from self._run(list(map(pickled, jobs)), dict(homes or {}))
         except KilledWorker as error:
             raise RunFailed(
                 f"Dask gave up on a task, as its workers kept dying. The last was "
@@ -136,13 +134,3 @@ class Cluster:
             return self._client.submit(
                 crew.work, self.name, job, child, workers=workers, pure=False
             )
-
-
-def _pickled(value: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
-    except (pickle.PicklingError, TypeError) as error:
-        raise BadInput(
-            f"The environment cannot be sent to a worker: {error}. "
-            "Open files, locks and connections inside the function that makes it."
-        ) from error

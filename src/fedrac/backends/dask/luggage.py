@@ -5,9 +5,11 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fedrac.backends.registrations import users_specs
 from fedrac.config import Config
 from fedrac.envs.population import Params
 from fedrac.errors import BadInput
@@ -111,12 +113,22 @@ def _own_modules(config: Config) -> Iterator[tuple[str, str]]:
         if isinstance(name, str) and ":" in name and config.import_path:
             yield config.import_path, name.partition(":")[0].partition(".")[0]
         elif callable(name):
-            top = (getattr(name, "func", name).__module__ or "").partition(".")[0]
-            file = getattr(sys.modules.get(top), "__file__", None)
-            if file and top != "fedrac" and "-packages" not in file:
-                path = Path(file)
-                path = path.parent if path.stem == "__init__" else path
-                yield str(path.parent), path.stem
+            yield from _unless_installed(name)
+    for spec in users_specs([config]):
+        yield from _unless_installed(spec.entry_point)
+
+
+def _unless_installed(creator: Any) -> Iterator[tuple[str, str]]:
+    """`creator` is a callable, or Gymnasium's `module:name` for one."""
+    owner = getattr(getattr(creator, "func", creator), "__module__", None)
+    top = (creator if isinstance(creator, str) else owner or "").partition(":")[0].partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None)
+    if top and top not in sys.modules and (spec := find_spec(top)) and spec.has_location:
+        file = spec.origin
+    if file and top != "fedrac" and "-packages" not in file:
+        path = Path(file)
+        path = path.parent if path.stem == "__init__" else path
+        yield str(path.parent), path.stem
 
 
 def _with_imports(folder: Path, module: str) -> list[Path]:

@@ -10,6 +10,7 @@ from fedrac.backends.dask.cluster import open_cluster
 from fedrac.backends.dask.luggage import Arrival, Luggage, visible_files, write_files
 from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash
+from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
 from fedrac.envs.population import DRIVING, Params
 from fedrac.errors import BadInput, RunFailed
@@ -40,7 +41,8 @@ def run_remotely(
             sent.append((index, config))
         except BadInput as error:
             yield index, str(error)
-    with open_cluster(scheduler, luggage, _runner) as cluster:
+    build = with_users_ids(_runner, (config for _, config in sent))
+    with open_cluster(scheduler, luggage, build) as cluster:
         for job, home, result in cluster.run(parcels):
             index, config = sent[job]
             if isinstance(result, Crash):

@@ -1,0 +1,48 @@
+import csv
+import subprocess
+import sys
+
+from helpers import SMALL
+
+PAID = """
+import gymnasium
+
+class Paid(gymnasium.Wrapper):
+    def __init__(self, pay):
+        super().__init__(gymnasium.make("Pendulum-v1", max_episode_steps=10))
+        self.pay = pay
+
+    def step(self, action):
+        observation, _, *rest = self.env.step(action)
+        return observation, self.pay, *rest
+"""
+
+SCRIPT = f"""
+import sys, gymnasium, fedrac, paid
+
+gymnasium.register("Named-v0", "paid:Paid", kwargs={{"pay": 1.0}})
+gymnasium.register("Given-v0", paid.Paid, kwargs={{"pay": 2.0}})
+where = {{"scheduler": sys.argv[1]}}
+
+# An id that the run never makes, and whose module the workers lack, must not stop it.
+sys.modules["only_here"] = only_here = type(sys)("only_here")
+exec("def make(): pass", only_here.__dict__)
+gymnasium.register("Unused-v0", only_here.make)
+
+config = fedrac.Config(population={{"env": lambda: gymnasium.make("Given-v0")}})
+print(fedrac.train(config, "run", settings={SMALL}, rounds=1, **where).mean_return)
+
+grid = {{"study.seeds": 1, "study.grid.population.env": ["Named-v0", "Given-v0"]}}
+fedrac.run_study("empty.toml", "here", settings={SMALL} | grid, workers=1)
+fedrac.run_study("empty.toml", "there", settings={SMALL} | grid, **where)
+"""
+
+
+def test_ids_that_a_program_registers_reach_every_worker(cluster, tmp_path):
+    for name, text in {"paid.py": PAID, "script.py": SCRIPT, "empty.toml": ""}.items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "script.py", cluster.address]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["20.0"]
+    for study in ("here", "there"):
+        with (tmp_path / study / "summary.csv").open(encoding="utf-8-sig") as summary:
+            assert [float(row["final"]) for row in csv.DictReader(summary)] == [10, 20]
