@@ -1,13 +1,11 @@
 """Carry to workers the ids that the user's program gave to `gymnasium.register`."""
 
-import pickle
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from fedrac.backends.pool import pickled
 from fedrac.config import Config
 
 Built = TypeVar("Built")
@@ -23,14 +21,20 @@ def users_specs(configs: Iterable[Config]) -> list[Any]:
 
 def with_users_ids(build: Callable[..., Built], configs: Iterable[Config]) -> Callable[..., Built]:
     """`build`, for a fresh process, which must first learn the ids."""
-    return partial(_register_and_build, list(map(pickled, users_specs(configs))), build)
+    return partial(_register_and_build, list(map(_by_name, users_specs(configs))), build)
 
 
-def _register_and_build(specs: list[bytes], build: Callable[..., Built], *arguments: Any) -> Built:
+def _by_name(spec: Any) -> Any:
+    """So that a worker imports an id's module only if it makes that id. It may lack the others."""
+    entry = spec.entry_point
+    module, name = getattr(entry, "__module__", ""), getattr(entry, "__name__", "")
+    if name and module != "__main__" and getattr(sys.modules.get(module), name, None) is entry:
+        return replace(spec, entry_point=f"{module}:{name}")
+    return spec
+
+
+def _register_and_build(specs: list[Any], build: Callable[..., Built], *arguments: Any) -> Built:
     import gymnasium
 
-    for packed in specs:
-        with suppress(ImportError):  # a package that this machine lacks, and the run may not need
-            spec = pickle.loads(packed)
-            gymnasium.registry[spec.id] = spec
+    gymnasium.registry.update({spec.id: spec for spec in specs})
     return build(*arguments)

@@ -32,6 +32,14 @@ gymnasium.register("Unused-v0", only_here.make)
 config = fedrac.Config(population={{"env": lambda: gymnasium.make("Given-v0")}})
 print(fedrac.train(config, "run", settings={SMALL}, rounds=1, **where).mean_return)
 
+# A script's functions still share its globals on a worker.
+wage = {{"pay": 0.0}}
+gymnasium.register("Shared-v0", lambda: paid.Paid(**wage))
+config = fedrac.Config(
+    population={{"env": lambda: wage.update(pay=3.0) or gymnasium.make("Shared-v0")}}
+)
+print(fedrac.train(config, "shared", settings={SMALL}, rounds=1, workers=1).mean_return)
+
 grid = {{"study.seeds": 1, "study.grid.population.env": ["Named-v0", "Given-v0"]}}
 fedrac.run_study("empty.toml", "here", settings={SMALL} | grid, workers=1)
 fedrac.run_study("empty.toml", "there", settings={SMALL} | grid, **where)
@@ -42,7 +50,7 @@ def test_ids_that_a_program_registers_reach_every_worker(cluster, tmp_path):
     for name, text in {"paid.py": PAID, "script.py": SCRIPT, "empty.toml": ""}.items():
         (tmp_path / name).write_text(text)
     command = [sys.executable, "script.py", cluster.address]
-    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["20.0"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["20.0", "30.0"]
     for study in ("here", "there"):
         with (tmp_path / study / "summary.csv").open(encoding="utf-8-sig") as summary:
             assert [float(row["final"]) for row in csv.DictReader(summary)] == [10, 20]
