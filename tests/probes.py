@@ -125,3 +125,27 @@ class Scribbler(Counter):
 
 def sized(size=1):
     return Spaced(spaces.Box(-1, 1, (size,)), spaces.Discrete(2))
+
+
+class Gauge(gym.Env):
+    """Pays for echoing the first of two readings: 0 at best, and about −5 for ignoring it."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, unit=1.0, zero=0.0, pay=1.0):
+        self.unit, self.zero, self.pay = unit, zero, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.read(), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = -self.pay * float(action[0] - self.level[0]) ** 2
+        return self.read(), reward, False, self.steps == 15, {}
+
+    def read(self):
+        self.level = self.np_random.uniform(-1, 1, 2)
+        return self.zero + self.unit * self.level

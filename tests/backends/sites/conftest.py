@@ -48,6 +48,9 @@ class World:
         """On a thread here, so that a test can act between rounds. Returns a future of the run."""
         everyone = {"population.clients": sites, "federation.clients_per_round": sites}
         config = build_config({}, SMALL | everyone | {"sites.wait": 200} | (settings or {}))
+        return self.serve_config(config, callback, door)
+
+    def serve_config(self, config, callback=None, door=None):
         run = Future()
 
         def coordinate():

@@ -27,6 +27,8 @@ invitation, out = map(Path, sys.argv[1:3])
 faults = {int(when): fault for when, fault in (pair.split("=") for pair in sys.argv[3:])}
 fault = faults.get(0)
 ACTION = {"kind": "Box", "shape": [1], "low": [-1.0], "high": [1.0], "dtype": "float32"}
+if fault == "car":
+    ACTION |= {"low": [None], "high": [None]}
 SPACES = Spaces({"kind": "Box", "shape": [3 if fault == "spaces" else 2]}, ACTION)
 
 

@@ -1,0 +1,73 @@
+"""Short runs end at the weights that release a3244e7 reached, up to another CPU's rounding.
+
+weights.json holds, for each case, a few random projections of how far each network moved.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SMALL, arrays, resume_here, small, small_on, train_here
+
+from fedrac.config import load_config
+
+FLEETS = {
+    "cars": small,
+    "hoppers": lambda settings: small(settings, "hoppers"),
+    "tabular": lambda settings: load_config("tabular", {"federation.rounds": 3} | settings),
+    "pendulums": lambda settings: small_on(
+        "Pendulum-v1", {"population.vary.g": {"uniform": [6.0, 14.0]}} | settings
+    ),
+    "poles": lambda settings: load_config("analysed-poles", SMALL | settings),
+}
+METHODS = {
+    **{
+        f"{order} {strategy}": {"federation.order": order, "federation.strategy": strategy}
+        for order in ("actor-first", "critic-first", "two-stage")
+        for strategy in ("fedavg", "fedprox", "scaffold")
+    },
+    **{
+        f"{order} {mode}": {"federation.order": order, "federation.mode": mode}
+        for order in ("actor-first", "critic-first")
+        for mode in ("alone", "pooled")
+    },
+    "per-client": {"federation.statistics": "per-client"},
+}
+CASES = [f"{fleet}, {method}" for fleet in FLEETS for method in METHODS]
+
+
+def movement(case, folder):
+    """From round 1 to round 3, so that the initial weights do not drown what was learned."""
+    fleet, method = case.split(", ")
+    settings = METHODS[method] | {"federation.rounds": 1, "evaluation.every": 0}
+    if case.startswith("tabular") and "pooled" in case:
+        settings["analysis.critic"] = "table"
+    first = networks_in(train_here(FLEETS[fleet](settings), folder).folder)
+    last = networks_in(resume_here(folder, rounds=3).folder)
+    return {
+        name: np.random.default_rng(0).normal(size=(4, last[name].size))
+        @ (last[name] - first[name])
+        for name in last
+    }
+
+
+def networks_in(folder):
+    """Under `alone`, summed over the clients' own, less the first weights."""
+    stored = arrays(folder)
+    return {
+        name: stored[name]
+        + sum(
+            own - stored[name]
+            for key, own in stored.items()
+            if key.startswith("own_weights") and key.endswith(name)
+        )
+        for name in ("actor", "critic")
+    }
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_ends_where_the_releases_did(case, tmp_path):
+    pinned = json.loads(Path(__file__).with_name("weights.json").read_text())[case]
+    for name, moved in movement(case, tmp_path).items():
+        np.testing.assert_allclose(moved, pinned[name], atol=2e-3 * np.abs(pinned[name]).max())
