@@ -1,6 +1,7 @@
 """Fill in the settings that follow from others, and draw the clients."""
 
 from fedrac.config import Config
+from fedrac.config.tags import with_values
 from fedrac.envs.population import Params, draw_clients
 from fedrac.errors import BadInput
 
@@ -10,19 +11,14 @@ DEFAULT_CLIENTS_PER_ROUND = 6
 def resolve(config: Config) -> tuple[Config, list[Params]]:
     clients = draw_clients(config)
     filled = {
-        "population": {"clients": len(clients)},
-        "federation": {"clients_per_round": _clients_per_round(config, len(clients))},
-        "ppo": {
-            "critic_learning_rate": config.ppo.rate("critic", 1),
-            "standardise_advantages": config.ppo.standardises,
-        },
+        "population.clients": len(clients),
+        "federation.clients_per_round": _clients_per_round(config, len(clients)),
+        "ppo.critic_learning_rate": config.ppo.rate("critic", 1),
+        "ppo.standardise_advantages": config.ppo.standardises,
     }
     if config.analysis.learner == "analysed" and config.analysis.schedule == "paper":
-        filled["analysis"] = {"horizon": config.analysis.horizon or config.federation.rounds}
-    sections = {
-        name: getattr(config, name).model_copy(update=part) for name, part in filled.items()
-    }
-    return config.model_copy(update=sections), clients
+        filled["analysis.horizon"] = config.analysis.horizon or config.federation.rounds
+    return with_values(config, filled), clients
 
 
 def _clients_per_round(config: Config, clients: int) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 from fedrac.backends.sites.backend import Door, at_sites
 from fedrac.backends.sites.roster import is_served
-from fedrac.backends.sites.terms import settings_of
 from fedrac.config import Config, Population
-from fedrac.config.base import keys_of
+from fedrac.config.base import fields_of
+from fedrac.config.tags import values_of
 from fedrac.envs.population import draw_clients
 from fedrac.envs.table import read_table
 from fedrac.errors import BadInput
@@ -54,8 +54,8 @@ def _without_environments(config: Config) -> Config:
 
 
 def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:
-    keys = [key for key in keys_of(Config) if key not in ("preset", "import_path")]
-    asked, stored = (settings_of(each, keys) for each in (config, folder.read_config()))
+    keys = [key for key in fields_of(Config) if key not in ("preset", "import_path")]
+    asked, stored = (values_of(each, keys) for each in (config, folder.read_config()))
     for key in keys:
         if key not in CHANGEABLE and asked.get(key) != stored.get(key):
             raise BadInput(

@@ -8,7 +8,7 @@ from helpers import TESTS
 
 from fedrac import BadInput, Config
 from fedrac.config import load_config
-from fedrac.config.base import keys_of
+from fedrac.config.base import fields_of
 from fedrac.config.sources import parse_assignments, to_table, to_toml
 from fedrac.presets import preset_names
 from fedrac.resolve import resolve
@@ -101,5 +101,5 @@ def test_pythons_own_types_are_accepted():
 
 def test_the_manual_explains_every_setting():
     manual = "".join(page.read_text() for page in (TESTS.parent / "docs").glob("*.md"))
-    names = [key.rpartition(".")[2] for key in keys_of(Config)]
+    names = [key.rpartition(".")[2] for key in fields_of(Config)]
     assert [name for name in names if not re.search(rf"[`.]{name}`", manual)] == []

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from fedrac.errors import BadInput, nearest
@@ -36,16 +37,16 @@ def explained(error: ValidationError, schema: type[BaseModel]) -> BadInput:
     return BadInput("\n".join(_explain(problem, schema) for problem in error.errors()[:5]))
 
 
-def keys_of(schema: type[BaseModel]) -> list[str]:
-    """Every setting's dotted name."""
-    keys = []
+def fields_of(schema: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Every setting, by its dotted name."""
+    fields: dict[str, FieldInfo] = {}
     for name, field in schema.model_fields.items():
-        kinds = get_args(field.annotation) or [field.annotation]
-        if isinstance(kinds[0], type) and issubclass(kinds[0], BaseModel):
-            keys += [f"{name}.{key}" for key in keys_of(kinds[0])]
+        kind = (get_args(field.annotation) or [field.annotation])[0]
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            fields |= {f"{name}.{key}": inner for key, inner in fields_of(kind).items()}
         else:
-            keys.append(name)
-    return keys
+            fields[name] = field
+    return fields
 
 
 def _explain(problem: ErrorDetails, schema: type[BaseModel]) -> str:
@@ -53,7 +54,7 @@ def _explain(problem: ErrorDetails, schema: type[BaseModel]) -> str:
     given = repr(problem["input"])[:80]
     match problem["type"]:
         case "extra_forbidden":
-            return f"Unknown setting '{key}'. {_nearest_key(key, keys_of(schema))}"
+            return f"Unknown setting '{key}'. {_nearest_key(key, list(fields_of(schema)))}"
         case "literal_error":
             choices = ast.literal_eval(f"[{problem['ctx']['expected'].replace(' or ', ', ')}]")
             return f"{key} cannot be {given}. {nearest(problem['input'], map(str, choices))}"

@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import DRAWS, overlay
 from fedrac.config.sites import Sites
+from fedrac.config.tags import Code, PathText, Shared, Tag
 from fedrac.errors import nearest
 from fedrac.presets import preset_text
 
@@ -19,6 +20,7 @@ STRATEGIES = ("fedavg", "fedprox", "scaffold")
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Period = Annotated[int, Field(ge=0, le=1_000_000)]  # in rounds; 0 is never
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Amount = Annotated[float, Field(ge=0, le=1e12)]
@@ -68,11 +70,11 @@ class Draw(Section):
 
 
 class Population(Section):
-    env: Any = None
+    env: Code = None
     clients: Clients | None = None
-    seed: Seed = 0
-    table: str | None = None
-    maps: str | None = None
+    seed: Shared[Seed] = 0
+    table: PathText = None
+    maps: PathText = None
     keep_alive: bool = False
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -96,14 +98,14 @@ class Population(Section):
 
 
 class Federation(Section):
-    order: Literal["actor-first", "critic-first", "two-stage"] = "actor-first"
-    strategy: str = "fedavg"
-    mode: Literal["federated", "alone", "pooled"] = "federated"
-    statistics: Literal["shared", "per-client"] = "shared"
-    rounds: Count = 100
-    clients_per_round: Clients | None = None
-    quorum: Fraction = 0.5
-    mu: Amount = 0.01
+    order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
+    strategy: Annotated[str, Tag.CODE] = "fedavg"
+    mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
+    statistics: Shared[Literal["shared", "per-client"]] = "shared"
+    rounds: Shared[Count] = 100
+    clients_per_round: Shared[Clients | None] = None
+    quorum: Shared[Fraction] = 0.5
+    mu: Shared[Amount] = 0.01
 
     @field_validator("strategy")
     @classmethod
@@ -124,36 +126,36 @@ class Federation(Section):
 
 
 class PPO(Section):
-    steps: Count = 2048
-    epochs: Annotated[int, Field(ge=1, le=1000)] = 10
-    batch_size: Count = 128
-    optimizer: Literal["sgd", "adam"] = "adam"
-    objective: Literal["kl", "clip"] = "kl"
-    learning_rate: Amount = 0.001
-    critic_learning_rate: Amount | None = None
-    learning_rate_decay: Annotated[float, Field(gt=0, le=1)] = 0.99
-    max_gradient_norm: Positive = 10.0
-    clip_range: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    kl_target: Positive = 0.03
-    initial_beta: Positive = 1.0
-    min_beta: Positive = 1e-4
-    max_beta: Positive = 20.0
-    max_ratio: Annotated[float, Field(gt=1, le=1e12)] = 10.0
-    gamma: Fraction = 0.99
-    gae_lambda: Fraction = 0.95
-    bootstrap_time_limits: bool = True
-    standardise_advantages: bool | None = None
-    normalise_observations: bool = True
-    observation_clip: Positive = 5.0
-    normalise_rewards: bool = True
-    entropy_bonus: Amount = 0.0
-    initial_std: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    actor_hidden: Hidden = Field(default=[64, 64])
-    critic_hidden: Hidden = Field(default=[64, 64])
-    hidden_gain: Positive = 2**0.5
-    actor_gain: Amount = 0.01
-    critic_gain: Amount = 1.0
+    steps: Shared[Count] = 2048
+    epochs: Shared[Annotated[int, Field(ge=1, le=1000)]] = 10
+    batch_size: Shared[Count] = 128
+    optimizer: Shared[Literal["sgd", "adam"]] = "adam"
+    objective: Shared[Literal["kl", "clip"]] = "kl"
+    learning_rate: Shared[Amount] = 0.001
+    critic_learning_rate: Shared[Amount | None] = None
+    learning_rate_decay: Shared[Annotated[float, Field(gt=0, le=1)]] = 0.99
+    max_gradient_norm: Shared[Positive] = 10.0
+    clip_range: Shared[Annotated[float, Field(gt=0, lt=1)]] = 0.2
+    kl_target: Shared[Positive] = 0.03
+    initial_beta: Shared[Positive] = 1.0
+    min_beta: Shared[Positive] = 1e-4
+    max_beta: Shared[Positive] = 20.0
+    max_ratio: Shared[Annotated[float, Field(gt=1, le=1e12)]] = 10.0
+    gamma: Shared[Fraction] = 0.99
+    gae_lambda: Shared[Fraction] = 0.95
+    bootstrap_time_limits: Shared[bool] = True
+    standardise_advantages: Shared[bool | None] = None
+    normalise_observations: Shared[bool] = True
+    observation_clip: Shared[Positive] = 5.0
+    normalise_rewards: Shared[bool] = True
+    entropy_bonus: Shared[Amount] = 0.0
+    initial_std: Shared[Annotated[float, Field(ge=1e-6, le=1e6)]] = 1.0
+    noise_correlation: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.0
+    actor_hidden: Shared[Hidden] = Field(default=[64, 64])
+    critic_hidden: Shared[Hidden] = Field(default=[64, 64])
+    hidden_gain: Shared[Positive] = 2**0.5
+    actor_gain: Shared[Amount] = 0.01
+    critic_gain: Shared[Amount] = 1.0
 
     @model_validator(mode="after")
     def _is_feasible(self) -> Self:
@@ -182,28 +184,28 @@ class PPO(Section):
 
 
 class Evaluation(Section):
-    every: Annotated[int, Field(ge=0, le=1_000_000)] = 10
-    episodes: Annotated[int, Field(ge=1, le=10_000)] = 3
-    max_steps: Count = 10_000
-    sample: bool = False
-    seed: Seed | None = None
+    every: Shared[Period] = 10
+    episodes: Shared[Annotated[int, Field(ge=1, le=10_000)]] = 3
+    max_steps: Shared[Count] = 10_000
+    sample: Shared[bool] = False
+    seed: Shared[Seed | None] = None
 
 
 class Analysis(Section):
-    learner: Literal["ppo", "analysed"] = "ppo"
-    actor: Literal["two-layer", "log-linear", "table"] = "two-layer"
-    critic: Literal["two-layer", "table", "exact"] = "two-layer"
-    width: Annotated[int, Field(ge=1, le=16_384)] = 128
-    radius: Positive = 100.0
-    schedule: Literal["practical", "paper"] = "practical"
-    beta: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    horizon: Count | None = None
-    narrowing: Amount = 0.05
-    critic_noise: Amount = 0.0
+    learner: Shared[Literal["ppo", "analysed"]] = "ppo"
+    actor: Shared[Literal["two-layer", "log-linear", "table"]] = "two-layer"
+    critic: Shared[Literal["two-layer", "table", "exact"]] = "two-layer"
+    width: Shared[Annotated[int, Field(ge=1, le=16_384)]] = 128
+    radius: Shared[Positive] = 100.0
+    schedule: Shared[Literal["practical", "paper"]] = "practical"
+    beta: Shared[Annotated[float, Field(ge=1e-6, le=1e6)]] = 1.0
+    horizon: Shared[Count | None] = None
+    narrowing: Shared[Amount] = 0.05
+    critic_noise: Shared[Amount] = 0.0
 
 
 class Diagnostics(Section):
-    every: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+    every: Shared[Period] = 0
 
 
 class Config(Section):
@@ -211,9 +213,9 @@ class Config(Section):
 
     format_version: int = FORMAT_VERSION
     preset: str | None = None
-    seed: Seed = 0
-    start_from: str | None = None
-    import_path: str | None = None
+    seed: Shared[Seed] = 0
+    start_from: PathText = None
+    import_path: PathText = None
     population: Population = Population()
     federation: Federation = Federation()
     ppo: PPO = PPO()

@@ -3,7 +3,7 @@
 import os
 import sys
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import tomli_w
 from fedrac.config.base import plain
 from fedrac.config.layers import Table, nested, overlay
 from fedrac.config.schema import FORMAT_VERSION, Config
+from fedrac.config.tags import Tag, tagged, tagged_values, with_values
 from fedrac.errors import BadInput, nearest
 from fedrac.files import check_format, read_text
 from fedrac.presets import preset_names, preset_text
@@ -19,7 +20,7 @@ from fedrac.presets import preset_names, preset_text
 Source = str | os.PathLike[str] | Config
 
 MAX_FILE_BYTES = 10_000_000
-UNNAMED = "<python>"  # stands in a file for an environment that only a Python program can give
+UNNAMED = "<python>"  # stands in a file for code that only a Python program can give
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -57,7 +58,7 @@ def build_config(
 
 def _import_path(config: Config, folders: list[Any]) -> str | None:
     """The first of `folders` with all of the user's modules. So a project may have moved."""
-    names = [n for n in (config.population.env, config.federation.strategy) if ":" in str(n)]
+    names = [name for name in tagged_values(config, Tag.CODE).values() if ":" in str(name)]
     places = [
         Path(folder).resolve() for folder in folders if folder and isinstance(folder, str | Path)
     ]
@@ -87,18 +88,20 @@ def read_settings(path: Path) -> Table:
 def anchored(table: Table, folder: Path) -> Table:
     """Make paths absolute, and note `folder` if it holds a module that the settings name."""
     table = {key: dict(item) if isinstance(item, dict) else item for key, item in table.items()}
-    population, federation = (
-        section if isinstance(section := table.get(name), dict) else {}
-        for name in ("population", "federation")
-    )
-    for name in (population.get("env"), federation.get("strategy")):
-        if isinstance(name, str) and ":" in name and _holds_module(folder, name):
+    for section, key in _places(table, Tag.CODE):
+        if ":" in section[key] and _holds_module(folder, section[key]):
             table.setdefault("import_path", ".")
-    for section, keys in ((table, ("start_from", "import_path")), (population, ("table", "maps"))):
-        for key in keys:
-            if isinstance(path := section.get(key), str) and path:
-                section[key] = str((folder / Path(path).expanduser()).resolve())
+    for section, key in _places(table, Tag.PATH):
+        section[key] = str((folder / Path(section[key]).expanduser()).resolve())
     return table
+
+
+def _places(table: Table, tag: Tag) -> Iterator[tuple[Table, str]]:
+    """The section and the key of each setting with this tag that `table` gives as text."""
+    for name, _, key in (dotted.rpartition(".") for dotted in tagged(Config, tag)):
+        section = table.get(name) if name else table
+        if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
+            yield section, key
 
 
 def _holds_module(folder: Path, name: str) -> bool:
@@ -123,10 +126,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def to_table(config: Config) -> Table:
     """Every setting that has a value, as plain data that stands without its preset."""
-    table = config.model_dump(exclude_none=True, exclude={"preset"})
-    if callable(env := config.population.env):
-        table["population"]["env"] = _import_name(env)
-    return table
+    code = tagged_values(config, Tag.CODE).items()
+    named = with_values(config, {key: _import_name(x) for key, x in code if callable(x)})
+    return named.model_dump(exclude_none=True, exclude={"preset"})
 
 
 def to_toml(table: Table) -> str:
@@ -136,7 +138,7 @@ def to_toml(table: Table) -> str:
         raise BadInput(f"A settings file cannot hold this argument: {error}.") from error
 
 
-def _import_name(env: Any) -> str:
-    module, name = getattr(env, "__module__", "__main__"), getattr(env, "__qualname__", "")
-    importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is env
+def _import_name(code: Any) -> str:
+    module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "")
+    importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
     return f"{module}:{name}" if importable else UNNAMED

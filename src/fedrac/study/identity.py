@@ -12,14 +12,14 @@ from typing import Any
 from fedrac.config import Config
 from fedrac.config.layers import Table
 from fedrac.config.sources import to_table
+from fedrac.config.tags import Tag, tagged, tagged_values
 from fedrac.envs.population import Params
 from fedrac.errors import BadInput
 from fedrac.plugins import load_module
 from fedrac.store.folder import RunFolder
 from fedrac.study.spec import dotted
 
-# A file counts by what it holds, not by where it lies.
-PATHS = ("start_from", "import_path", "population.table", "population.maps")
+PATHS = tagged(Config, Tag.PATH)  # a file counts by what it holds, not by where it lies
 KEY_LENGTH = 12
 
 
@@ -46,9 +46,9 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
         "table": [Path(population.table)] if population.table else [],
         "maps": filter(Path.is_file, map(Path, maps)),
         "start_from": [RunFolder(Path(config.start_from)).checkpoint] if config.start_from else [],
-        "env": _source_files(population.env, config.import_path),
-        "strategy": _source_files(config.federation.strategy, config.import_path),
     }
+    for key, code in tagged_values(config, Tag.CODE).items():
+        files[key.rpartition(".")[2]] = _source_files(code, config.import_path)
     digests = {what: [_file_digest(what, path) for path in paths] for what, paths in files.items()}
     return {what: found for what, found in digests.items() if found}
 

@@ -12,6 +12,7 @@ from typing import Any
 from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash, Pool, count_workers
 from fedrac.backends.registrations import with_users_ids
+from fedrac.config.tags import Tag, tagged_values
 from fedrac.errors import BadInput, RunFailed
 from fedrac.federation.opening import initial_state
 from fedrac.federation.rounds import Federation
@@ -158,12 +159,7 @@ def _finish(job: Job) -> tuple[str | None, list[str]]:
     try:
         if RunFolder(job.path).holds_a_run():
             # The files hold what they held, but they may have moved since the run began.
-            paths = {
-                "start_from": config.start_from,
-                "import_path": config.import_path,
-                "population.maps": config.population.maps,
-            }
-            carry_on(job.path, {key: path for key, path in paths.items() if path}, inline)
+            carry_on(job.path, tagged_values(config, Tag.PATH), inline)
         else:
             start(config, job.path, inline)
     except (BadInput, RunFailed) as problem:

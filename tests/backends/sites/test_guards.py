@@ -26,6 +26,7 @@ from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.invitation import Invitation, read_invitation, write_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.protocol import Malformed, Refusal
+from fedrac.config.tags import Shared, Tag, tagged
 from fedrac.envs.describe import describe
 from fedrac.federation.messages import Report, Task
 from fedrac.federation.screening import screen
@@ -62,6 +63,14 @@ def test_no_setting_that_a_coordinator_sends_is_free_text():
         for part in key.split("."):
             kind = (get_args(kind) or [kind])[0].model_fields[part].annotation
         assert "str" not in str(kind).partition("Literal")[0] and "Any" not in str(kind), key
+
+
+def test_a_new_setting_stays_with_the_coordinator_until_it_is_tagged():
+    class Grown(Config):
+        hook: str = "os:getcwd"
+        level: Shared[int] = 1
+
+    assert set(tagged(Grown, Tag.SHARED)) - set(terms.shared_keys()) == {"level"}
 
 
 @pytest.mark.parametrize(

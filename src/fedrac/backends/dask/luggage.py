@@ -11,6 +11,7 @@ from typing import Any
 
 from fedrac.backends.registrations import users_specs
 from fedrac.config import Config
+from fedrac.config.tags import Tag, tagged_values, with_values
 from fedrac.envs.population import Params
 from fedrac.errors import BadInput
 
@@ -77,10 +78,9 @@ class Arrival:
         population, vary = config.population, dict(config.population.vary)
         if "map" in vary and (maps := vary["map"].values):
             vary["map"] = vary["map"].model_copy(update={"values": list(map(self._at, maps))})
-        inner = {key: self._at(getattr(population, key)) for key in ("table", "maps")}
-        inner |= {"vary": vary, "kwargs": self.params(population.kwargs)}
-        outer = {key: self._at(getattr(config, key)) for key in ("import_path", "start_from")}
-        return config.model_copy(update=outer | {"population": population.model_copy(update=inner)})
+        paths = {key: self._at(path) for key, path in tagged_values(config, Tag.PATH).items()}
+        arguments = {"population.vary": vary, "population.kwargs": self.params(population.kwargs)}
+        return with_values(config, paths | arguments)
 
     def _at(self, path: Any) -> Any:
         return self.moved.get(path, path) if isinstance(path, str) else path
@@ -109,7 +109,7 @@ def _rootless(path: Path) -> str:
 
 def _own_modules(config: Config) -> Iterator[tuple[str, str]]:
     """Each named module that is not installed, with the folder to import it from."""
-    for name in (config.population.env, config.federation.strategy):
+    for name in tagged_values(config, Tag.CODE).values():
         if isinstance(name, str) and ":" in name and config.import_path:
             yield config.import_path, name.partition(":")[0].partition(".")[0]
         elif callable(name):

@@ -1,17 +1,17 @@
 """The settings that a coordinator sends, and the limits that a site holds them to."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from operator import attrgetter
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
 from fedrac.backends.sites.protocol import printable
 from fedrac.config import Config
-from fedrac.config.base import Section, explained, keys_of
+from fedrac.config.base import Section, explained
 from fedrac.config.layers import nested
 from fedrac.config.schema import MAX_CLIENTS
+from fedrac.config.tags import Tag, tagged, values_of
 from fedrac.errors import BadInput
 from fedrac.federation.model import networks_for
 from fedrac.spaces import Spaces
@@ -42,20 +42,12 @@ def limits_from(given: Mapping[str, Any]) -> Limits:
 
 
 def shared_keys() -> list[str]:
-    """The seeds, and every section's settings but those that name code, files or environments."""
-    kept = ("population.", "sites.", "federation.strategy")
-    sections = [key for key in keys_of(Config) if "." in key and not key.startswith(kept)]
-    return ["seed", "population.seed", *sections]
-
-
-def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
-    """Those that have a value, by their dotted names."""
-    values = {key: attrgetter(key)(config) for key in keys}
-    return {key: value for key, value in values.items() if value is not None}
+    """All that a coordinator may set."""
+    return tagged(Config, Tag.SHARED, Tag.SHARED_IF_USED)
 
 
 def encode_terms(config: Config, client: int) -> bytes:
-    return json.dumps({"client": client, "settings": settings_of(config, shared_keys())}).encode()
+    return json.dumps({"client": client, "settings": values_of(config, shared_keys())}).encode()
 
 
 def decode_terms(body: bytes, own: Config) -> tuple[int, Config]:
@@ -86,7 +78,7 @@ def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:
 
 def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
     """What is asked for, how much of it, and the limit that applies."""
-    for key, value in settings_of(config, shared_keys()).items():
+    for key, value in values_of(config, shared_keys()).items():
         name = key.replace(".", "_").rpartition("_")[2]
         if name in Limits.model_fields and isinstance(value, int):
             yield key, value, name
