@@ -15,6 +15,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: .venv/.dev .venv-peers/.ready  ## MAPS=folder adds Hong Kong
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(if $(MAPS),--maps "$(MAPS)")

@@ -19,13 +19,13 @@ import numpy as np
 from fedrac.backends.local import inline
 from fedrac.config import load_config
 from fedrac.config.sources import parse_assignments
-from fedrac.envs.mujoco import profiler_clock
-from fedrac.federation.host import Host
-from fedrac.federation.model import networks_for
-from fedrac.federation.rounds import Federation
-from fedrac.loop import first_state
-from fedrac.ppo.learner import Lesson
-from fedrac.resolve import resolve
+from fedrac.envs.robots import profiler_clock
+from fedrac.federation.client.environments import Environments
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.learners.models import model_for
+from fedrac.learners.ppo.update import PPOUpdate
+from fedrac.runs.loop import first_state
+from fedrac.runs.resolve import resolve
 
 STOCK_CLOCK = profiler_clock().value
 spent = Counter()
@@ -51,7 +51,7 @@ def peak_flops():
 
 def round_flops(config, spaces):
     """An epoch is a pass forward and two back. One more pass acts, or judges the steps."""
-    networks, flops = networks_for(config, spaces), 0
+    networks, flops = model_for(config, spaces), 0
     for layout in (networks.actor, networks.critic):
         products = [2 * inputs * outputs for inputs, outputs in pairwise(layout.widths)]
         flops += config.ppo.epochs * (3 * sum(products) - products[0]) + sum(products)
@@ -106,18 +106,18 @@ def clock_sumo():
 
 def main(preset, rounds, assignments):
     config, clients = resolve(load_config(preset, parse_assignments(assignments)))
-    clock(Host, "_collect", "rollouts")
-    clock(Lesson, "fit_critic", "critic")
-    clock(Lesson, "fit_actor", "actor")
-    clock(Federation, "run_round", "whole")
+    clock(Environments, "_collect", "rollouts")
+    clock(PPOUpdate, "fit_critic", "critic")
+    clock(PPOUpdate, "fit_actor", "actor")
+    clock(Coordinator, "run_round", "whole")
     if preset == "hong-kong":
         clock_sumo()
     with inline(config, clients) as backend:
-        federation = Federation(config, clients, backend)
-        state = first_state(federation)
+        coordinator = Coordinator(config, clients, backend)
+        state = first_state(coordinator)
         for _ in range(rounds):
             spent.clear()
-            run_round = partial(federation.run_round, state)
+            run_round = partial(coordinator.run_round, state)
             state, _ = run_round()
             found = dict.fromkeys(["simulator", "tuned simulator"], spent["simulator"]) | spent
             if preset in ("hoppers", "half-cheetahs"):

@@ -21,9 +21,9 @@ from fedrac.backends.sites.invitation import read_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.site import take_part
 from fedrac.config import Config
+from fedrac.core.moments import Moments, Statistics
+from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Report
-from fedrac.moments import Moments, Statistics
-from fedrac.spaces import Spaces
 
 STEPS = 8
 WARM_UP_ROUNDS = 2
@@ -63,7 +63,7 @@ def site_commands(plan, invitations):
 
 def measure(plan, folder):
     from fedrac.backends.sites.roster import invitation_file, is_served
-    from fedrac.serve import serve
+    from fedrac.runs.serve import serve
 
     sites, rounds, width = PLANS[plan]
     hidden = {"actor_hidden": [width] * 2, "critic_hidden": [width] * 2}

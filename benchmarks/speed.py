@@ -11,7 +11,7 @@ from statistics import fmean
 from timing import CORES, HERE, Program, fedrac, take_turns
 
 from fedrac.config import load_config
-from fedrac.runtime import XLA_FLAGS
+from fedrac.core.runtime import XLA_FLAGS
 
 CARS = "mountain-cars"
 TURNS = {CARS: 60, "hoppers": 6, "half-cheetahs": 8, "hong-kong": 12}

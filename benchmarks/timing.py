@@ -15,7 +15,7 @@ from time import perf_counter
 
 import psutil
 
-from fedrac.runtime import ONE_THREAD
+from fedrac.core.runtime import ONE_THREAD
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))

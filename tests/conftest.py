@@ -9,7 +9,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import pytest
 from hypothesis import settings
 
-from fedrac.runtime import prepare_process
+from fedrac.core.runtime import prepare_process
 
 prepare_process()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -3,36 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from fedrac.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fedrac.config import Config as Config
-    from fedrac.errors import BadInput as BadInput
-    from fedrac.errors import RunFailed as RunFailed
-    from fedrac.evaluation import evaluate as evaluate
-    from fedrac.federation.strategies import FedAvg as FedAvg
-    from fedrac.federation.strategies import Steering as Steering
-    from fedrac.policy import Policy as Policy
-    from fedrac.policy import load_policy as load_policy
-    from fedrac.run import Run as Run
-    from fedrac.run import resume as resume
-    from fedrac.run import train as train
-    from fedrac.study.conduct import run_study as run_study
+    from fedrac.core.errors import BadInput as BadInput
+    from fedrac.core.errors import RunFailed as RunFailed
+    from fedrac.federation.server.strategies import FedAvg as FedAvg
+    from fedrac.learners.protocol import Steering as Steering
+    from fedrac.models.policy import Policy as Policy
+    from fedrac.models.policy import load_policy as load_policy
+    from fedrac.runs.evaluate import evaluate as evaluate
+    from fedrac.runs.train import Run as Run
+    from fedrac.runs.train import resume as resume
+    from fedrac.runs.train import train as train
+    from fedrac.study.run import run_study as run_study
 
 # Names load on first use, so that `--help` and `load_policy` do not pay for the trainer.
 _HOMES = {
-    "BadInput": "errors",
+    "BadInput": "core.errors",
     "Config": "config",
-    "FedAvg": "federation.strategies",
-    "Policy": "policy",
-    "Run": "run",
-    "RunFailed": "errors",
-    "Steering": "federation.strategies",
-    "evaluate": "evaluation",
-    "load_policy": "policy",
-    "resume": "run",
-    "run_study": "study.conduct",
-    "train": "run",
+    "FedAvg": "federation.server.strategies",
+    "Policy": "models.policy",
+    "Run": "runs.train",
+    "RunFailed": "core.errors",
+    "Steering": "learners.protocol",
+    "evaluate": "runs.evaluate",
+    "load_policy": "models.policy",
+    "resume": "runs.train",
+    "run_study": "study.run",
+    "train": "runs.train",
 }
 __all__ = list(_HOMES)
 

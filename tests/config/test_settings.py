@@ -11,7 +11,7 @@ from fedrac.config import load_config
 from fedrac.config.base import fields_of
 from fedrac.config.sources import parse_assignments, to_table, to_toml
 from fedrac.presets import preset_names
-from fedrac.resolve import resolve
+from fedrac.runs.resolve import resolve
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from helpers import random_policy
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fedrac.envs.compiled_car import CompiledCar, physics
 from fedrac.envs.mountain_car import ShiftedMountainCar
-from fedrac.envs.rollout import GymSimulator
+from fedrac.rollouts.compiled_car import CompiledCar, physics
+from fedrac.rollouts.gym_simulator import GymSimulator
 
 compiled = jax.jit(physics)
 

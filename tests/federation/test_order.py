@@ -3,16 +3,16 @@ import pytest
 from helpers import small
 
 from fedrac.backends.local import inline, make_host
-from fedrac.federation.rounds import Federation
-from fedrac.loop import first_state
-from fedrac.resolve import resolve
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.runs.loop import first_state
+from fedrac.runs.resolve import resolve
 
 
 def one_round(order, settings=None):
     config, clients = resolve(small({"federation.order": order} | (settings or {})))
     with inline(config, clients) as backend:
-        federation = Federation(config, clients, backend)
-        return federation.run_round(first_state(federation))
+        coordinator = Coordinator(config, clients, backend)
+        return coordinator.run_round(first_state(coordinator))
 
 
 def actor(order, settings=None):
@@ -47,7 +47,7 @@ def test_two_stage_counts_both_exchanges_and_its_steps_once():
 
 def test_a_lost_rollout_is_collected_again_to_the_same_bits():
     config, clients = resolve(small({"federation.order": "two-stage"}))
-    forgetful = Federation(
+    forgetful = Coordinator(
         config, clients, lambda tasks: [make_host(config, clients)(t) for t in tasks]
     )
     state, _ = forgetful.run_round(first_state(forgetful))

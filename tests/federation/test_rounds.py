@@ -7,19 +7,19 @@ from helpers import small
 from fedrac import RunFailed
 from fedrac.backends.local import make_host
 from fedrac.config import PPO
-from fedrac.federation.coordinator import adapted_beta, participants
-from fedrac.federation.rounds import Federation
-from fedrac.loop import first_state
-from fedrac.moments import Moments
-from fedrac.resolve import resolve
+from fedrac.core.moments import Moments
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.transitions import adapted_beta, participants
+from fedrac.runs.loop import first_state
+from fedrac.runs.resolve import resolve
 
 
 def run_round(tamper=list, settings=None):
     """One round, with `tamper` applied to the clients' reports."""
     config, clients = resolve(small(settings))
     host = make_host(config, clients)
-    state = first_state(Federation(config, clients, lambda tasks: list(map(host, tasks))))
-    return Federation(config, clients, lambda tasks: tamper(list(map(host, tasks)))).run_round(
+    state = first_state(Coordinator(config, clients, lambda tasks: list(map(host, tasks))))
+    return Coordinator(config, clients, lambda tasks: tamper(list(map(host, tasks)))).run_round(
         state
     )
 

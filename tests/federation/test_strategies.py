@@ -3,7 +3,7 @@ import pytest
 from helpers import arrays, small, train_here
 
 from fedrac import Config
-from fedrac.federation.strategies import FedAvg, Scaffold, Update
+from fedrac.federation.server.strategies import FedAvg, Scaffold, Update
 
 ZERO = np.zeros(1, np.float32)
 

@@ -14,11 +14,12 @@ from helpers import arrays, assert_same_arrays, cli, resume_here
 from safetensors.numpy import load
 
 import fedrac
-from fedrac.backends.sites import terms, wire
+from fedrac.backends.sites import settings as shared
+from fedrac.backends.sites import wire
 from fedrac.config import load_config
-from fedrac.envs.describe import describe
 from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.report.run_page import write_run_report
+from fedrac.rollouts.describe import describe
 
 HERE = Path(__file__).parent
 
@@ -58,7 +59,7 @@ def test_a_study_is_reported_with_every_value_that_it_had(tmp_path):
 
 
 def test_a_coordinator_sends_a_released_site_what_the_release_sent():
-    sent = terms.encode_terms(load_config(HERE / "served-1/config.toml"), 0)
+    sent = shared.encode_settings(load_config(HERE / "served-1/config.toml"), 0)
     assert json.loads(sent) == json.loads((HERE / "protocol-1/terms.json").read_bytes())
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from helpers import small, train_here
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 from fedrac.report.pages import number, size
 from fedrac.report.run_page import write_run_report
 from fedrac.store.folder import RunFolder

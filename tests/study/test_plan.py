@@ -1,6 +1,6 @@
 import pytest
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 from fedrac.presets import STUDIES, preset_names
 from fedrac.study.plan import plan_study
 from fedrac.study.spec import read_spec

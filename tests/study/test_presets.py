@@ -2,7 +2,7 @@ import pytest
 
 from fedrac import Config
 from fedrac.presets import STUDIES, preset_names
-from fedrac.resolve import resolve
+from fedrac.runs.resolve import resolve
 from fedrac.study.arms import expand
 from fedrac.study.spec import read_spec
 

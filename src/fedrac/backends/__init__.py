@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from fedrac.config import Config
-from fedrac.envs.population import Params
 from fedrac.federation.messages import Backend
+from fedrac.population.params import Params
 
 OpenBackend = Callable[[Config, Sequence[Params]], AbstractContextManager[Backend]]

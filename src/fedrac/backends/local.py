@@ -9,11 +9,11 @@ from fedrac.backends.pool import Pool, count_workers
 from fedrac.backends.registrations import with_users_ids
 from fedrac.backends.routing import routed
 from fedrac.config import Config
-from fedrac.envs.population import Params
 from fedrac.federation.messages import Backend
+from fedrac.population.params import Params
 
 if TYPE_CHECKING:
-    from fedrac.federation.host import Host
+    from fedrac.federation.client.host import Host
 
 
 @contextmanager
@@ -34,6 +34,6 @@ def inline(config: Config, clients: Sequence[Params]) -> Iterator[Backend]:
 
 
 def make_host(config: Config, clients: Sequence[Params]) -> "Host":
-    from fedrac.federation.host import Host  # imports JAX, which the coordinator never needs
+    from fedrac.federation.client.host import Host  # imports JAX, which the coordinator never needs
 
     return Host(config, clients)

@@ -17,10 +17,10 @@ import cloudpickle
 import loky
 
 from fedrac.backends.worker import serve
-from fedrac.envs.watchdog import TIMEOUT_BANNER
-from fedrac.errors import BadInput
-from fedrac.plugins import PACKAGE
-from fedrac.runtime import ONE_THREAD
+from fedrac.core.errors import BadInput
+from fedrac.core.plugins import PACKAGE
+from fedrac.core.runtime import ONE_THREAD
+from fedrac.rollouts.watchdog import TIMEOUT_BANNER
 
 ATTEMPTS = 3  # a job that kills this many workers is itself to blame
 POLL_SECONDS = 0.5

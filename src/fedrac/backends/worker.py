@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from fedrac.envs.watchdog import report_to
+from fedrac.rollouts.watchdog import report_to
 
 PR_SET_PDEATHSIG = 1
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from fedrac import __version__
 from fedrac.cli import inspect, maps, sites, study, train
-from fedrac.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.version import __version__
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 import fedrac
 from fedrac.cli.options import Folder, Settings, Workers, overrides
-from fedrac.errors import BadInput
-from fedrac.progress import score
+from fedrac.core.errors import BadInput
+from fedrac.core.progress import score
 
 SHOWN_CLIENTS = 10
 
@@ -47,7 +47,7 @@ def export(
     onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
 ) -> None:
     """Write the policy as an ONNX model, with its normalisation and action bounds."""
-    from fedrac.export import export_onnx
+    from fedrac.models.export import export_onnx
 
     if onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors":
         raise BadInput(f"{onnx} should be an .onnx file, in a folder that exists.")
@@ -61,17 +61,17 @@ def report(
     """Write DIR/report.html, one page that needs no other file."""
     from fedrac.report.run_page import write_run_report
     from fedrac.study.folder import StudyFolder
-    from fedrac.study.write_up import write_up
+    from fedrac.study.outputs import write_outputs
 
     if (study := StudyFolder(folder)).manifest.is_file():
-        write_up(study)
+        write_outputs(study)
         print(study.report)
     else:
         print(write_run_report(folder))
 
 
 def _as_text(result: dict[str, Any]) -> str:
-    from fedrac.envs.population import show_params
+    from fedrac.population.params import show_params
 
     tallies = [
         name

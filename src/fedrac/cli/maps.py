@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from fedrac.core.errors import BadInput, nearest
+from fedrac.core.files import cache_folder, write_whole
 from fedrac.envs.driving.areas import HONG_KONG, parse_area
 from fedrac.envs.driving.maps import CREDIT, fetched_maps_folder, find_maps, map_name
-from fedrac.errors import BadInput, nearest
-from fedrac.files import cache_folder, write_whole
 
 PUBLIC_SERVER = "https://overpass-api.de/api/interpreter"
 PICTURE_FORMATS = ("png", "svg", "pdf")
@@ -88,7 +88,7 @@ def show(
         raise BadInput(f"{maps} holds {len(paths)} maps, and a sheet has room for {MAX_PANELS}.")
 
     from fedrac.envs.driving.network import load_network
-    from fedrac.envs.driving.sheet import draw_sheet
+    from fedrac.envs.driving.overview import draw_overview
     from fedrac.envs.driving.traffic import starting_places
 
     networks = []
@@ -102,7 +102,7 @@ def show(
         )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, draw_sheet(networks, file_format))
+        write_whole(out, draw_overview(networks, file_format))
     except OSError as error:
         raise BadInput(f"--out {out}: {error.strerror}.") from error
     _tell(f"Wrote {out}")

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from fedrac.cli.options import Folder, Settings, Source, overrides
 from fedrac.cli.train import print_outcome
-from fedrac.errors import BadInput, import_extra
+from fedrac.core.errors import BadInput, import_extra
 
 Site = Annotated[int, Argument(metavar="ID", help="The site's number.")]
 
@@ -32,12 +32,12 @@ def serve(
 ) -> None:
     """Coordinate real sites. Writes an invitation for each as DIR/invites/ID.toml."""
     import_extra("fedrac.backends.sites.backend", "sites")
-    from fedrac.backends.sites.backend import Door
+    from fedrac.backends.sites.backend import Endpoint
     from fedrac.config import load_config
-    from fedrac.serve import serve
+    from fedrac.runs.serve import serve
 
     config = load_config(source, overrides(settings))
-    print_outcome(serve(config, out, Door(host, port, url, certificate, key)))
+    print_outcome(serve(config, out, Endpoint(host, port, url, certificate, key)))
 
 
 def join(
@@ -72,8 +72,8 @@ def join(
     import_extra("httpx", "sites")
     from fedrac.backends.sites.invitation import read_invitation
     from fedrac.backends.sites.link import Link
+    from fedrac.backends.sites.settings import limits_from
     from fedrac.backends.sites.site import take_part
-    from fedrac.backends.sites.terms import limits_from
     from fedrac.config.sources import build_config
 
     if not (patience >= 0 and 0 < timeout <= 1e6):

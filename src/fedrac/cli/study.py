@@ -8,7 +8,7 @@ from typer import Option
 
 import fedrac
 from fedrac.cli.options import Scheduler, Settings, Source, Workers, overrides
-from fedrac.errors import RunFailed
+from fedrac.core.errors import RunFailed
 
 
 def study(

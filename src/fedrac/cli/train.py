@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 import fedrac
 from fedrac.cli.options import Folder, Scheduler, Settings, Source, Workers, overrides
+from fedrac.core.progress import score
 from fedrac.presets import RUNS, STUDIES, preset_names, preset_text
-from fedrac.progress import score
 
 if TYPE_CHECKING:
-    from fedrac.run import Run
+    from fedrac.runs.train import Run
 
 
 def presets(name: Annotated[str | None, Argument(help="The preset to print.")] = None) -> None:
@@ -70,8 +70,8 @@ def resume(
 
 def check(source: Source, workers: Workers = None, settings: Settings = None) -> None:
     """Try the settings and the environment, and estimate the run's time. Keeps nothing."""
-    from fedrac.check import check
     from fedrac.config import load_config
+    from fedrac.runs.check import check
 
     for finding in check(load_config(source, overrides(settings)), workers):
         print(finding, flush=True)

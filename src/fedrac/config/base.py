@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from fedrac.errors import BadInput, nearest
+from fedrac.core.errors import BadInput, nearest
 
 
 class Section(BaseModel):

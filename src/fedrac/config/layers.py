@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 
 Table = dict[str, Any]
 

@@ -10,7 +10,7 @@ from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import DRAWS, overlay
 from fedrac.config.sites import Sites
 from fedrac.config.tags import Code, PathText, Shared, Tag
-from fedrac.errors import nearest
+from fedrac.core.errors import nearest
 from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
@@ -206,6 +206,9 @@ class Analysis(Section):
 
 class Diagnostics(Section):
     every: Shared[Period] = 0
+
+    def due(self, round_number: int) -> bool:
+        return bool(self.every) and round_number % self.every == 0
 
 
 class Config(Section):

@@ -13,8 +13,8 @@ from fedrac.config.base import plain
 from fedrac.config.layers import Table, nested, overlay
 from fedrac.config.schema import FORMAT_VERSION, Config
 from fedrac.config.tags import Tag, tagged, tagged_values, with_values
-from fedrac.errors import BadInput, nearest
-from fedrac.files import check_format, read_text
+from fedrac.core.errors import BadInput, nearest
+from fedrac.core.files import check_format, read_text
 from fedrac.presets import preset_names, preset_text
 
 Source = str | os.PathLike[str] | Config

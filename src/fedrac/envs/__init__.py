@@ -1,1 +1,1 @@
-"""Clients' environments: populations, rollouts and the paper's simulators."""
+"""Tasks: the paper's cars, robots and driving, and tabular problems."""

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 
 
 class ShiftedMountainCar(gym.ActionWrapper):

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
+from fedrac.core.seeds import generator
 from fedrac.mdp import MDP
-from fedrac.seeds import generator
 
 MAX_STATES, MAX_ACTIONS, MAX_GRID = 400, 50, 20
 MOVES = np.array([(0, 1), (-1, 0), (0, -1), (1, 0)])  # east, north, west, south: (row, column)

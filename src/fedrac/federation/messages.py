@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from fedrac.arrays import Arrays
-from fedrac.moments import Statistics
-from fedrac.ppo.steering import Steering
-from fedrac.spaces import Spaces
+from fedrac.core.arrays import Arrays
+from fedrac.core.moments import Statistics
+from fedrac.core.spaces import Spaces
+from fedrac.learners.protocol import Steering
+from fedrac.rollouts.steps import Rollout
 
-Kind = Literal["describe", "calibrate", "train", "diagnose", "evaluate"]
+Kind = Literal["describe", "calibrate", "collect", "train", "diagnose", "evaluate"]
 
 NETWORKS = ("actor", "critic")
 
@@ -24,14 +25,17 @@ class Task:
     statistics: Statistics | None = None
     steering: dict[str, Steering] = field(default_factory=dict)  # for each network to fit
     beta: float = 1.0
-    peers: tuple[int, ...] = ()  # the round's other clients, to pool with or to diagnose against
+    peers: tuple[int, ...] = ()  # the round's other clients, to diagnose against
     pinned: bool = False  # run it where this client last trained, if that worker lives
+    last: bool = True  # of its round's exchanges: the report then brings the rollout's moments
+    rollout: Rollout | None = None  # others' steps, for the pooled learner
+
+    def answer(self, **contents: Any) -> "Report":
+        return Report(self.kind, self.round, self.client, **contents)
 
 
 @dataclass(frozen=True)
 class Report:
-    """Never a trajectory."""
-
     kind: Kind
     round: int
     client: int
@@ -40,6 +44,7 @@ class Report:
     statistics: Statistics | None = None  # of this task's samples only
     metrics: dict[str, float] = field(default_factory=dict)
     spaces: Spaces | None = None  # only to describe
+    rollout: Rollout | None = None  # only to collect, which no real site does
 
 
 @dataclass(frozen=True)

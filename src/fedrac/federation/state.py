@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedrac.arrays import Arrays
-from fedrac.moments import Statistics
-from fedrac.spaces import Spaces
+from fedrac.core.arrays import Arrays
+from fedrac.core.moments import Statistics
+from fedrac.core.spaces import Spaces
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedrac.errors import BadInput, nearest
+from fedrac.core.errors import BadInput, nearest
 
 RUNS = Path(__file__).parent
 STUDIES = RUNS / "studies"

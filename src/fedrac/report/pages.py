@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedrac import __version__
+from fedrac.core.version import __version__
 
 MISSING = "–"
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from fedrac.envs.driving.maps import map_name
-from fedrac.federation.records import Record
+from fedrac.federation.server.records import Record
+from fedrac.population.params import shown
 from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, count_along_x, fitted
 
 Chart = tuple[str, Mapping[str, str]]  # a title, and the legend's words for each metric
@@ -82,12 +81,6 @@ def draw_clients(clients: Sequence[Mapping[str, Any]]) -> Figure | None:
         _by_number(panels[0], [client["id"] for client in clients], returns, dots, may_log=False)
         count_along_x(panels[0], "client")
     return figure
-
-
-def shown(name: str, value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return map_name(Path(value)) if name == "map" and isinstance(value, str) else str(value)
 
 
 def _series(records: Sequence[Record], name: str) -> np.ndarray:

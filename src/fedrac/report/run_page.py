@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedrac.config.sources import to_table
-from fedrac.errors import BadInput
-from fedrac.federation.records import Record
-from fedrac.files import write_whole
-from fedrac.progress import duration
+from fedrac.core.errors import BadInput
+from fedrac.core.files import write_whole
+from fedrac.core.progress import duration
+from fedrac.federation.server.records import Record
+from fedrac.population.params import show_params
 from fedrac.report import run_figures as figures
 from fedrac.report.drawing import house_style, render
 from fedrac.report.pages import fill
@@ -57,7 +58,7 @@ def write_run_report(path: Path) -> Path:
         absences=absences(records),
         listed=LISTED_CLIENTS,
         pictures=pictures,
-        shown=figures.shown,
+        show_params=show_params,
     )
     write_whole(report := path / "report.html", page)
     return report

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedrac.arrays import Arrays, damaged, load_arrays, prefixed, save_arrays, under
+from fedrac.core.arrays import Arrays, damaged, load_arrays, prefixed, save_arrays, under
+from fedrac.core.moments import Statistics
+from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import NETWORKS
 from fedrac.federation.state import State
-from fedrac.moments import Statistics
-from fedrac.spaces import Spaces
 
 FORMAT_VERSION = 1
 

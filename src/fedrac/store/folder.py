@@ -11,14 +11,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedrac.arrays import damaged
 from fedrac.config import Config, load_config
 from fedrac.config.sources import to_table, to_toml
-from fedrac.errors import BadInput, RunFailed
-from fedrac.federation.model import networks_for, policy_of
+from fedrac.core.arrays import damaged
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.files import PARTIAL_SUFFIX, check_format, write_whole
+from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import State
-from fedrac.files import PARTIAL_SUFFIX, check_format, write_whole
-from fedrac.policy import POLICY_FILE, Policy, save_policy
+from fedrac.learners.models import model_for, policy_of
+from fedrac.models.policy import POLICY_FILE, Policy, save_policy
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
 from fedrac.store.metrics import METRICS_FILE
 
@@ -65,13 +66,13 @@ class RunFolder:
 
     def write_state(self, config: Config, state: State) -> None:
         save_checkpoint(state, self.checkpoint)
-        if config.federation.mode != "alone":  # there, no one policy exists
+        if mode_of(config).has_policy:
             save_policy(policy_in(config, state), self.policy)
 
     def read_state(self, config: Config) -> State:
         state = load_checkpoint(self.checkpoint)
         sizes = {name: weights.size for name, weights in state.weights.items()}
-        if sizes != networks_for(config, state.spaces).sizes:
+        if sizes != model_for(config, state.spaces).sizes:
             raise BadInput(
                 f"The networks in {self.checkpoint} do not fit the settings. "
                 "Use the hidden layers that it was trained with."

@@ -4,7 +4,7 @@ from time import monotonic
 from typing import Self
 
 from fedrac.config import Config
-from fedrac.federation.records import Record
+from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import MetricsLog

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from fedrac.federation.records import Record
-from fedrac.files import check_format, replacing
+from fedrac.core.files import check_format, replacing
+from fedrac.federation.server.records import Record
 
 FORMAT_VERSION = 1
 METRICS_FILE = "metrics.jsonl"

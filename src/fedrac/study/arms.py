@@ -10,8 +10,8 @@ from typing import Any
 from fedrac.config import Config
 from fedrac.config.layers import Table, nested
 from fedrac.config.sources import UNNAMED, anchored, build_config, to_table
-from fedrac.errors import BadInput
-from fedrac.resolve import resolve
+from fedrac.core.errors import BadInput
+from fedrac.runs.resolve import resolve
 from fedrac.study.identity import changed_settings, contents_of, digest
 from fedrac.study.spec import ARMS, Spec, dotted
 

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedrac.report.drawing import COLOURS, INK, MUTED, WIDTH, add_legend, count_along_x, fitted
-from fedrac.study.findings import Outcome, Panel
+from fedrac.study.findings import ArmResults, Panel
 from fedrac.study.results import MEASURES, scores
 from fedrac.study.statistics import Interval, mean_interval, verdict
 
@@ -35,7 +35,7 @@ def draw_panel(panel: Panel) -> Iterator[tuple[str, Figure]]:
     yield "scores", _draw_scores(panel)
 
 
-def curve_rows(panel: Panel) -> list[list[Outcome]]:
+def curve_rows(panel: Panel) -> list[list[ArmResults]]:
     """Which arms share their axes: a baseline, those compared with it, and the references."""
     references = [outcome for outcome in panel.outcomes if outcome.arm.reference]
     arms = [outcome for outcome in panel.outcomes if not outcome.arm.reference]
@@ -49,7 +49,9 @@ def curve_rows(panel: Panel) -> list[list[Outcome]]:
     return [row + references for row in rows if any(outcome.done for outcome in row + references)]
 
 
-def _draw_curves(title: str, rows: Sequence[list[Outcome]], limits: tuple[float, float]) -> Figure:
+def _draw_curves(
+    title: str, rows: Sequence[list[ArmResults]], limits: tuple[float, float]
+) -> Figure:
     figure = _titled(title, 0.3 + 2.6 * len(rows))
     grid = figure.subplots(
         len(rows), len(COSTS) + 1, squeeze=False, width_ratios=[1] * len(COSTS) + [0.8]
@@ -85,14 +87,14 @@ def _plot_curve(panels: Sequence[Axes], curves: np.ndarray, look: dict[str, Any]
             axes.vlines(cost, low, high, color=look["color"], alpha=0.4)
 
 
-def _look(outcome: Outcome, place: int) -> dict[str, Any]:
+def _look(outcome: ArmResults, place: int) -> dict[str, Any]:
     if outcome.arm.reference:
         dashes = REFERENCE_DASHES[outcome.arm.settings["federation.mode"]]
         return {"color": MUTED, "linestyle": dashes, "lw": 1.4}
     return {"color": COLOURS[place]}
 
 
-def _return_limits(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+def _return_limits(outcomes: Sequence[ArmResults]) -> tuple[float, float]:
     """Around what was measured: the band of two or three seeds would flatten every curve."""
     returns = np.concatenate([run.curve[:, -1] for outcome in outcomes for run in outcome.done])
     margin = 0.12 * np.ptp(returns) or max(1.0, 0.1 * abs(returns[0]))

@@ -13,7 +13,7 @@ from fedrac.study.statistics import Interval, mean_interval, paired_difference
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class ArmResults:
     """An arm, with a result for each seed."""
 
     arm: Arm
@@ -39,8 +39,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Comparison:
-    outcome: Outcome
-    baseline: Outcome
+    outcome: ArmResults
+    baseline: ArmResults
     against: str  # the baseline's label, less what the arm's own says already
     differences: dict[str, Interval]  # by measure
 
@@ -50,7 +50,7 @@ class Panel:
     """All that belongs to one population. Nothing is compared across panels."""
 
     title: str
-    outcomes: list[Outcome]
+    outcomes: list[ArmResults]
     comparisons: list[Comparison]
 
 
@@ -60,7 +60,7 @@ def count_verdicts(manifest: Manifest) -> int:
 
 
 def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
-    outcomes = [Outcome(arm, row) for arm, row in zip(manifest.arms, results, strict=True)]
+    outcomes = [ArmResults(arm, row) for arm, row in zip(manifest.arms, results, strict=True)]
     comparisons = [
         _compare(outcomes[arm], outcomes[baseline], manifest) for arm, baseline in manifest.pairs
     ]
@@ -74,7 +74,7 @@ def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
     ]
 
 
-def _compare(outcome: Outcome, baseline: Outcome, manifest: Manifest) -> Comparison:
+def _compare(outcome: ArmResults, baseline: ArmResults, manifest: Manifest) -> Comparison:
     verdicts, axis = count_verdicts(manifest), None if outcome.arm.reference else manifest.compare
     differences = {
         name: paired_difference(

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
-from fedrac.arrays import damaged
-from fedrac.files import check_format, write_whole
+from fedrac.core.arrays import damaged
+from fedrac.core.files import check_format, write_whole
 
 FORMAT_VERSION = 1
 FAILURE_FILE = "failure.json"

@@ -13,9 +13,10 @@ from fedrac.config import Config
 from fedrac.config.layers import Table
 from fedrac.config.sources import to_table
 from fedrac.config.tags import Tag, tagged, tagged_values
-from fedrac.envs.population import Params
-from fedrac.errors import BadInput
-from fedrac.plugins import load_module
+from fedrac.core.errors import BadInput
+from fedrac.core.plugins import load_module
+from fedrac.population.maps import map_files
+from fedrac.population.params import Params
 from fedrac.store.folder import RunFolder
 from fedrac.study.spec import dotted
 
@@ -41,10 +42,9 @@ def changed_settings(config: Config) -> Table:
 def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str]]:
     """A digest of each file that a run reads."""
     population = config.population
-    maps = dict.fromkeys(str(params.get("map")) for params in (population.kwargs, *clients))
     files: dict[str, Iterable[Path]] = {
         "table": [Path(population.table)] if population.table else [],
-        "maps": filter(Path.is_file, map(Path, maps)),
+        "maps": map(Path, map_files(config, clients)),
         "start_from": [RunFolder(Path(config.start_from)).checkpoint] if config.start_from else [],
     }
     for key, code in tagged_values(config, Tag.CODE).items():

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedrac import __version__
 from fedrac.config import Config
-from fedrac.errors import BadInput, nearest
+from fedrac.core.errors import BadInput, nearest
+from fedrac.core.version import __version__
 from fedrac.study.arms import Variant, as_text, expand, label, reference_to
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.identity import folder_name, settings_of

@@ -13,14 +13,15 @@ from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash, Pool, count_workers
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config.tags import Tag, tagged_values
-from fedrac.errors import BadInput, RunFailed
-from fedrac.federation.opening import initial_state
-from fedrac.federation.rounds import Federation
-from fedrac.loop import first_state
-from fedrac.plugins import users_traceback
-from fedrac.progress import progress_display
-from fedrac.resolve import resolve
-from fedrac.run import carry_on, choose_backend, start
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.plugins import users_traceback
+from fedrac.core.progress import progress_display
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.initial import initial_state
+from fedrac.runs.loop import first_state
+from fedrac.runs.remote import run_remotely
+from fedrac.runs.resolve import resolve
+from fedrac.runs.train import carry_on, choose_backend, start
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.study.arms import in_arm
@@ -53,8 +54,6 @@ def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterat
     if not jobs:
         yield iter(())
     elif scheduler is not None:
-        from fedrac.backends.dask import run_remotely
-
         yield run_remotely(scheduler, [(job.config, job.path) for job in jobs])
     else:
         with Pool(size, with_users_ids(_worker, (job.config for job in jobs))) as pool:
@@ -144,8 +143,8 @@ def _try_out(job: Job) -> str | None:
         try:
             config, clients = resolve(job.config)
             with inline(config, clients) as backend:
-                federation = Federation(config, clients, backend)
-                first_state(federation) if config.start_from else initial_state(federation.exchange)
+                coordinator = Coordinator(config, clients, backend)
+                first_state(coordinator) if config.start_from else initial_state(coordinator.send)
         except BadInput as error:
             return str(error)
     return None

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError, field_validator
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import Table, nested
 from fedrac.config.sources import read_settings
-from fedrac.errors import BadInput, nearest
+from fedrac.core.errors import BadInput, nearest
 from fedrac.presets import STUDIES, preset_names
 
 MAX_SEEDS = 1000

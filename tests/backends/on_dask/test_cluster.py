@@ -22,10 +22,10 @@ from helpers import (
 )
 
 import fedrac
-from fedrac.backends.dask import run_remotely
-from fedrac.backends.dask.luggage import Luggage
+from fedrac.backends.dask.bundle import Bundle
 from fedrac.config.sources import build_config
-from fedrac.resolve import resolve
+from fedrac.runs.remote import run_remotely
+from fedrac.runs.resolve import resolve
 from fedrac.store.metrics import read_metrics
 
 ROADS = '''
@@ -134,7 +134,7 @@ def test_workers_die_in_mid_round_join_late_or_have_another_version(empty_cluste
     def after_round(record):
         if record["round"] == 1:
             gate.touch()
-            shutil.rmtree(tmp_path / "home")  # from here on, only the luggage has these files
+            shutil.rmtree(tmp_path / "home")  # from here on, only the bundle has these files
 
     with ThreadPoolExecutor(1) as thread:
         options = {"scheduler": cluster.address, "callback": after_round, "progress": False}
@@ -187,11 +187,11 @@ def test_luggage_holds_what_the_run_reads_and_nothing_else(roads, tmp_path, monk
         population = config.population.model_copy(update={"env": __import__("roads").Road})
         config = config.model_copy(update={"population": population, "import_path": None})
     config, clients = resolve(config)
-    luggage = Luggage()
-    luggage.add_environment(config, clients)
+    bundle = Bundle()
+    bundle.add_environment(config, clients)
     shutil.rmtree(tmp_path / "home")
 
-    arrival = luggage.unpack(tmp_path / "worker")
+    arrival = bundle.unpack(tmp_path / "worker")
     names = {path.name for path in arrival.root.rglob("*.*") if path.is_file()}
     assert names == {"roads.py", "gravity.py", "0.osm", "1.osm", "2.osm", "3.osm"}
     assert all(Path(arrival.params(client)["map"]).is_file() for client in clients)

@@ -17,7 +17,7 @@ from helpers import FEDRAC, SMALL, wait_for
 from fedrac.backends.sites.invitation import read_invitation, trusting, write_invitation
 from fedrac.backends.sites.roster import read_roster
 from fedrac.config.sources import build_config
-from fedrac.serve import serve
+from fedrac.runs.serve import serve
 
 
 class Process(subprocess.Popen):
@@ -44,18 +44,18 @@ class World:
         self.folder, self.run = folder, folder / "run"
         self.processes, self._numbers = [], itertools.count()
 
-    def serve(self, sites, settings=None, callback=None, door=None):
+    def serve(self, sites, settings=None, callback=None, endpoint=None):
         """On a thread here, so that a test can act between rounds. Returns a future of the run."""
         everyone = {"population.clients": sites, "federation.clients_per_round": sites}
         config = build_config({}, SMALL | everyone | {"sites.wait": 200} | (settings or {}))
-        return self.serve_config(config, callback, door)
+        return self.serve_config(config, callback, endpoint)
 
-    def serve_config(self, config, callback=None, door=None):
+    def serve_config(self, config, callback=None, endpoint=None):
         run = Future()
 
         def coordinate():
             try:
-                run.set_result(serve(config, self.run, door, callback, progress=False))
+                run.set_result(serve(config, self.run, endpoint, callback, progress=False))
             except BaseException as error:
                 run.set_exception(error)
 

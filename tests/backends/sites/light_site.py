@@ -18,10 +18,10 @@ from fedrac.backends.sites.invitation import read_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.site import take_part
 from fedrac.config import Config
-from fedrac.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.moments import Moments, Statistics
+from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Report
-from fedrac.moments import Moments, Statistics
-from fedrac.spaces import Spaces
 
 invitation, out = map(Path, sys.argv[1:3])
 faults = {int(when): fault for when, fault in (pair.split("=") for pair in sys.argv[3:])}

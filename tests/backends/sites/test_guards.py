@@ -19,20 +19,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedrac import BadInput, Config, RunFailed
-from fedrac.backends.sites import terms, wire
-from fedrac.backends.sites.backend import Door
+from fedrac.backends.sites import settings as shared
+from fedrac.backends.sites import wire
+from fedrac.backends.sites.backend import Endpoint
 from fedrac.backends.sites.certificate import checked_certificate, make_certificate
 from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.invitation import Invitation, read_invitation, write_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.config.tags import Shared, Tag, tagged
-from fedrac.envs.describe import describe
+from fedrac.core.moments import Statistics
 from fedrac.federation.messages import Report, Task
-from fedrac.federation.screening import screen
-from fedrac.moments import Statistics
-from fedrac.ppo.steering import Steering
-from fedrac.serve import serve
+from fedrac.federation.server.screening import screen
+from fedrac.learners.protocol import Steering
+from fedrac.rollouts.describe import describe
+from fedrac.runs.serve import serve
 
 SPACES = describe(gym.make("Pendulum-v1"))
 SIZES = {"actor": 5, "critic": 4}
@@ -44,12 +45,12 @@ TOKEN = "t" * 43
 
 
 def received(**settings):
-    return terms.decode_terms(json.dumps({"client": 0, "settings": settings}).encode(), OWN)[1]
+    return shared.decode_settings(json.dumps({"client": 0, "settings": settings}).encode(), OWN)[1]
 
 
 def test_a_site_gets_the_settings_and_keeps_its_environment():
     config = small({"seed": 7, "population.seed": 8, "federation.strategy": "mine:Own"})
-    client, settings = terms.decode_terms(terms.encode_terms(config, 2), OWN)
+    client, settings = shared.decode_settings(shared.encode_settings(config, 2), OWN)
     assert (client, settings.seed, settings.population.seed) == (2, 7, 8)
     assert (settings.ppo, settings.evaluation) == (config.ppo, config.evaluation)
     assert settings.population.kwargs == {"g": 9.0} and settings.population.env == "Pendulum-v1"
@@ -58,7 +59,7 @@ def test_a_site_gets_the_settings_and_keeps_its_environment():
 
 def test_no_setting_that_a_coordinator_sends_is_free_text():
     """Text could name a module or a file. A new setting of that kind must be kept back."""
-    for key in terms.shared_keys():
+    for key in shared.shared_keys():
         kind = Config
         for part in key.split("."):
             kind = (get_args(kind) or [kind])[0].model_fields[part].annotation
@@ -70,7 +71,7 @@ def test_a_new_setting_stays_with_the_coordinator_until_it_is_tagged():
         hook: str = "os:getcwd"
         level: Shared[int] = 1
 
-    assert set(tagged(Grown, Tag.SHARED)) - set(terms.shared_keys()) == {"level"}
+    assert set(tagged(Grown, Tag.SHARED)) - set(shared.shared_keys()) == {"level"}
 
 
 @pytest.mark.parametrize(
@@ -109,8 +110,8 @@ def test_a_site_refuses_settings_that_are_not_the_coordinators(settings):
 )
 def test_a_site_has_limits_that_only_it_can_raise(settings, limit):
     with pytest.raises(BadInput, match=f"add: --limit {limit}="):
-        terms.check_limits(received(**settings), SPACES, terms.Limits())
-    terms.check_limits(received(**settings), SPACES, terms.limits_from({limit: 10**9}))
+        shared.check_limits(received(**settings), SPACES, shared.Limits())
+    shared.check_limits(received(**settings), SPACES, shared.limits_from({limit: 10**9}))
 
 
 def test_a_task_arrives_whole_with_any_further_arrays():
@@ -237,11 +238,11 @@ def issued_certificate(folder, days):
         builder.sign(authority, hashes.SHA256()).public_bytes(pem)
         + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
-    return Door(certificate=path, key=path)
+    return Endpoint(certificate=path, key=path)
 
 
 def test_the_users_own_certificate_serves_and_cannot_change_unnoticed(world):
-    run = world.serve(1, door=issued_certificate(world.folder, 30))
+    run = world.serve(1, endpoint=issued_certificate(world.folder, 30))
     assert "PRIVATE" not in world.invitation(0).read_text()
     with (
         Link(read_invitation(world.invitation(0))) as link,
@@ -252,17 +253,17 @@ def test_the_users_own_certificate_serves_and_cannot_change_unnoticed(world):
     run.result(200)
     for days, words in [(60, "not the certificate in this run's invitations"), (-1, "expired")]:
         with pytest.raises(BadInput, match=words):
-            world.serve(1, door=issued_certificate(world.folder, days)).result(200)
+            world.serve(1, endpoint=issued_certificate(world.folder, days)).result(200)
 
 
 def test_serve_refuses_bad_input(tmp_path):
     with pytest.raises(BadInput, match="mode 'alone' is for simulations"):
         serve(small({"federation.mode": "alone"}), tmp_path / "run")
     with pytest.raises(BadInput, match="--certificate and --key together"):
-        Door(key=tmp_path)
+        Endpoint(key=tmp_path)
     with pytest.raises(BadInput, match="--url is http://127"):
-        Door(url="http://127.0.0.1:1")
+        Endpoint(url="http://127.0.0.1:1")
     with pytest.raises(BadInput, match="should be a PEM certificate and its key"):
-        serve(small(), tmp_path / "run", Door(certificate=tmp_path / "no", key=tmp_path / "no"))
+        serve(small(), tmp_path / "run", Endpoint(certificate=tmp_path / "no", key=tmp_path / "no"))
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BadInput, match="in use"):
-        serve(small(), tmp_path / "run", Door(port=taken.getsockname()[1]))
+        serve(small(), tmp_path / "run", Endpoint(port=taken.getsockname()[1]))

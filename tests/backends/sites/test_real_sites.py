@@ -7,7 +7,7 @@ import safetensors.numpy
 from helpers import SMALL, assert_same_arrays, flags, small, train_here
 
 from fedrac.backends.sites import wire
-from fedrac.resolve import resolve
+from fedrac.runs.resolve import resolve
 from fedrac.store.metrics import read_metrics
 
 CLINIC = """

@@ -40,13 +40,13 @@ def town(town_xml, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def ring(tmp_path_factory):
+def wake(tmp_path_factory):
     """One lane, one way, 500 m round: nothing slows a car but the car ahead."""
     radius = 500 / math.tau
     angles = {n: math.tau * n / 60 for n in range(1, 61)}
     places = {n: (radius * math.cos(a), radius * math.sin(a)) for n, a in angles.items()}
     tags = {"highway": "primary", "oneway": "yes", "lanes": 1, "maxspeed": 60}
     halves = [range(1, 32), [*range(31, 61), 1]]
-    path = tmp_path_factory.mktemp("maps") / "ring.osm"
+    path = tmp_path_factory.mktemp("maps") / "wake.osm"
     path.write_text(osm(places, [(half, tags) for half in halves]), encoding="utf-8")
     return path

@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from fedrac.cli.maps import app
+from fedrac.core.errors import BadInput, RunFailed
 from fedrac.envs.driving import overpass
 from fedrac.envs.driving.maps import find_maps
-from fedrac.errors import BadInput, RunFailed
 
 BOX = ["--box", "-33.87,151.2,-33.86,151.21"]
 
@@ -123,13 +123,13 @@ def test_bad_options_send_no_request(server, words, message):
 
 
 @pytest.mark.filterwarnings("error")
-def test_show_draws_every_map_and_credits_openstreetmap(town, ring, tmp_path):
+def test_show_draws_every_map_and_credits_openstreetmap(town, wake, tmp_path):
     (tmp_path / "中環 $_$.osm").write_bytes(town.read_bytes())
-    (tmp_path / "ring.osm").write_bytes(ring.read_bytes())
+    (tmp_path / "wake.osm").write_bytes(wake.read_bytes())
     result = run("show", tmp_path, "--out", tmp_path / "sheet.svg")
-    assert result.stdout.startswith("1. ring: 2 edges, 0.5 km, room for 24 cars\n2. 中環 $_$: ")
+    assert result.stdout.startswith("1. wake: 2 edges, 0.5 km, room for 24 cars\n2. 中環 $_$: ")
     sheet = (tmp_path / "sheet.svg").read_text(encoding="utf-8")
-    assert all(text in sheet for text in ("1. ring", "2. 中環", "© OpenStreetMap contributors"))
+    assert all(text in sheet for text in ("1. wake", "2. 中環", "© OpenStreetMap contributors"))
 
 
 def test_show_refuses_a_format_it_cannot_write(town):

@@ -9,9 +9,9 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 from PIL import ImageColor
 
+from fedrac.core.errors import BadInput
 from fedrac.envs.driving import Driving, frames, simulator
 from fedrac.envs.driving.maps import find_maps
-from fedrac.errors import BadInput
 
 
 def drive(env, pedals, seed=0):
@@ -43,22 +43,22 @@ def test_passes_gymnasiums_checker(town):
         ({"acceleration": 4, "braking": 2}, [2, 4, 5, 4, 3, 2]),
     ],
 )
-def test_the_pedal_gives_the_cars_rates_and_a_stopped_car_stays_stopped(ring, settings, speeds):
-    with Driving(ring, other_cars=0, **settings) as env:
+def test_the_pedal_gives_the_cars_rates_and_a_stopped_car_stays_stopped(wake, settings, speeds):
+    with Driving(wake, other_cars=0, **settings) as env:
         observations, rewards, _ = drive(env, [1, 7, 0.5, -1, -1, -1])
     assert observations[:, 0] == pytest.approx(speeds)
     assert rewards == pytest.approx([speed / 10 for speed in speeds])
 
 
-def test_the_reward_peaks_at_the_target_and_the_car_at_its_top_speed(ring):
-    with Driving(ring, "strong", other_cars=0, target_speed=3, top_speed=7) as env:
+def test_the_reward_peaks_at_the_target_and_the_car_at_its_top_speed(wake):
+    with Driving(wake, "strong", other_cars=0, target_speed=3, top_speed=7) as env:
         observations, rewards, _ = drive(env, [1] * 6)
     assert rewards == pytest.approx([0.5, 1, 0.5, 0, 0, 0])
     assert observations[-1] == pytest.approx([7, 0, 100, 0, 100, 7])
 
 
-def test_a_queue_forms_behind_a_parked_car(ring):
-    with Driving(ring, other_cars=1) as env:
+def test_a_queue_forms_behind_a_parked_car(wake):
+    with Driving(wake, other_cars=1) as env:
         observations, _, ending = drive(env, [-1] * 300)
     assert len(observations) == 256
     assert ending == (False, True, {"tally": {"collisions": 0}})
@@ -68,10 +68,10 @@ def test_a_queue_forms_behind_a_parked_car(ring):
     assert observations[:, 3].max() > 5  # it came up faster than the parked car
 
 
-def test_full_throttle_crashes_only_without_safeguards(ring):
-    with Driving(ring, "strong") as env:
+def test_full_throttle_crashes_only_without_safeguards(wake):
+    with Driving(wake, "strong") as env:
         assert drive(env, [1] * 256)[2] == (False, True, {"tally": {"collisions": 0}})
-    with Driving(ring, "strong", safeguards=False) as env:
+    with Driving(wake, "strong", safeguards=False) as env:
         observations, _, ending = drive(env, [1] * 256)
         assert ending == (True, False, {"tally": {"collisions": 1}})
         _, relative_ahead, gap_ahead, *_ = observations[-2]
@@ -80,18 +80,18 @@ def test_full_throttle_crashes_only_without_safeguards(ring):
             env.step([0.0])
 
 
-def test_an_episode_depends_on_its_seed_and_not_on_what_ran_before(town, ring):
+def test_an_episode_depends_on_its_seed_and_not_on_what_ran_before(town, wake):
     pedals = np.random.default_rng(0).uniform(-0.5, 1, 100)
     with Driving(town) as env:
         alone = drive(env, pedals, seed=1)[0]
-    with Driving(town) as env, Driving(ring, "strong", safeguards=False) as other:
+    with Driving(town) as env, Driving(wake, "strong", safeguards=False) as other:
         assert not np.array_equal(drive(env, pedals, seed=2)[0], alone)
         drive(other, pedals)
         assert np.array_equal(drive(env, pedals, seed=1)[0], alone)
 
 
-def test_a_displaced_environment_says_so_and_leaves_the_other_running(town, ring):
-    with Driving(town) as first, Driving(ring, other_cars=0) as second:
+def test_a_displaced_environment_says_so_and_leaves_the_other_running(town, wake):
+    with Driving(town) as first, Driving(wake, other_cars=0) as second:
         first.reset(seed=0)
         second.reset(seed=0)
         with pytest.raises(ResetNeeded, match="one simulation in a process"):
@@ -111,8 +111,8 @@ def test_every_map_keeps_all_its_cars_on_the_road_in_silence(town, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_frame_shows_the_learning_car_on_a_road_among_traffic(ring):
-    with Driving(ring, render_mode="rgb_array") as env:
+def test_a_frame_shows_the_learning_car_on_a_road_among_traffic(wake):
+    with Driving(wake, render_mode="rgb_array") as env:
         env.reset(seed=0)
         frame = env.render()
     assert (frame.shape, frame.dtype) == ((480, 480, 3), np.uint8)
@@ -136,12 +136,12 @@ def test_a_frame_shows_the_learning_car_on_a_road_among_traffic(ring):
         ({"other_cars": 2.5}, "other_cars is 2.5"),
         ({"safeguards": "maybe"}, "safeguards is 'maybe'"),
         ({"render_mode": "human"}, "'rgb_array'"),
-        ({"other_cars": 30}, r"ring\.osm: the map is too small for 31 cars.*hold 24"),
+        ({"other_cars": 30}, r"wake\.osm: the map is too small for 31 cars.*hold 24"),
     ],
 )
-def test_a_bad_setting_is_named(ring, settings, message):
+def test_a_bad_setting_is_named(wake, settings, message):
     with pytest.raises(BadInput, match=message):
-        Driving(ring, **settings)
+        Driving(wake, **settings)
 
 
 def test_a_missing_extra_gets_the_command_that_installs_it(town, monkeypatch):

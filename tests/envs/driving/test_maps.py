@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fedrac.core.errors import BadInput
 from fedrac.envs.driving import Driving, maps, network, osm
 from fedrac.envs.driving.maps import find_maps
 from fedrac.envs.driving.network import largest_circuit, load_network
-from fedrac.errors import BadInput
 
 
 def saved(folder, content, name="map.osm"):
@@ -132,11 +132,11 @@ def test_racing_copies_of_a_map_are_converted_once(town_xml, tmp_path, monkeypat
         assert env.reset(seed=0)[0][0] == 0
 
 
-def test_an_edited_map_is_converted_again(town, ring, tmp_path):
+def test_an_edited_map_is_converted_again(town, wake, tmp_path):
     path = saved(tmp_path, town.read_bytes())
     assert load_network(path, "left").file == load_network(town, "left").file
-    saved(tmp_path, ring.read_bytes())
-    assert load_network(path, "left").file == load_network(ring, "left").file
+    saved(tmp_path, wake.read_bytes())
+    assert load_network(path, "left").file == load_network(wake, "left").file
 
 
 @pytest.mark.parametrize("cache", ["a,b", "file/below"])

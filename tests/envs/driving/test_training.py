@@ -4,10 +4,10 @@ from safetensors.numpy import load_file
 import fedrac
 
 
-def test_workers_and_a_resume_leave_the_same_arrays(town, ring, tmp_path):
+def test_workers_and_a_resume_leave_the_same_arrays(town, wake, tmp_path):
     maps = tmp_path / "maps"
     maps.mkdir()
-    for path in (town, ring):
+    for path in (town, wake):
         (maps / path.name).write_bytes(path.read_bytes())
     settings = {
         "population.maps": str(maps),

@@ -1,4 +1,4 @@
-"""A Dask cluster with the manners of a Pool: workers can be addressed, lost and added."""
+"""A Dask cluster with a Pool's interface: workers can be addressed, lost and added."""
 
 import logging
 import queue
@@ -9,41 +9,41 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fedrac.backends.dask import crew
+from fedrac.backends.dask import children
+from fedrac.backends.dask.bundle import Bundle, Unpacked
+from fedrac.backends.dask.children import Home
 from fedrac.backends.dask.connection import check_scheduler, check_workers, connected
-from fedrac.backends.dask.crew import Home
-from fedrac.backends.dask.luggage import Arrival, Luggage
 from fedrac.backends.pool import pickled
-from fedrac.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput, RunFailed
 
 log = logging.getLogger("fedrac")
 
-SECONDS_BETWEEN_ROLL_CALLS = 1
+POLL_SECONDS = 1
 SECONDS_TO_FETCH = 120
 
-Build = Callable[[Arrival], Callable[[Any], Any]]
+Build = Callable[[Unpacked], Callable[[Any], Any]]
 
 
 @contextmanager
-def open_cluster(scheduler: Any, luggage: Luggage, build: Build) -> Iterator["Cluster"]:
+def open_cluster(scheduler: Any, bundle: Bundle, build: Build) -> Iterator["Cluster"]:
     """Each process that runs jobs calls `build` once, and then calls its result on every job."""
     with connected(scheduler) as client:
         check_scheduler(client)
-        cluster = Cluster(client, luggage, pickled(build))
+        cluster = Cluster(client, bundle, pickled(build))
         try:
-            cluster.equip(cluster.roll_call())
+            cluster.install(cluster.live_workers())
             yield cluster
         finally:
             if client.status == "running":
                 with suppress(OSError):
-                    client.run(crew.dismiss, cluster.name, on_error="ignore")
+                    client.run(children.release, cluster.name, on_error="ignore")
 
 
 class Cluster:
-    def __init__(self, client: Any, luggage: Luggage, build: bytes) -> None:
+    def __init__(self, client: Any, bundle: Bundle, build: bytes) -> None:
         self.name = f"fedrac-{secrets.token_hex(8)}"
-        self._client, self._luggage, self._build = client, luggage, build
-        self._deserted = False
+        self._client, self._luggage, self._build = client, bundle, build
+        self._had_no_workers = False
 
     def run(
         self, jobs: Sequence[Any], homes: Mapping[int, Home] | None = None
@@ -63,38 +63,38 @@ class Cluster:
                 f"The Dask scheduler was lost ({error}). The run can be resumed."
             ) from error
 
-    def equip(self, workers: Sequence[str]) -> None:
+    def install(self, workers: Sequence[str]) -> None:
         if not workers:
             return
         check_workers(self._client, workers)
-        cargo = self.name, self._luggage, self._build
-        replies = self._client.run(crew.equip, *cargo, workers=workers, on_error="return")
+        arguments = self.name, self._luggage, self._build
+        replies = self._client.run(children.install, *arguments, workers=workers, on_error="return")
         for worker, error in replies.items():
-            if error and worker in self.roll_call():
+            if error and worker in self.live_workers():
                 raise RunFailed(f"The Dask worker at {worker} cannot be set up: {error!r}")
 
-    def roll_call(self) -> list[str]:
+    def live_workers(self) -> list[str]:
         if self._client.status != "running":
             raise ConnectionError("the connection closed")
         workers = list(self._client.nthreads())
-        if not (workers or self._deserted):
+        if not (workers or self._had_no_workers):
             log.warning(f"Waiting for a worker: dask worker {self._client.scheduler.address}")
-        self._deserted = not workers
+        self._had_no_workers = not workers
         return workers
 
     def _run(self, jobs: list[bytes], homes: dict[int, Home]) -> Iterator[tuple[int, Home, Any]]:
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         running: dict[Any, int] = {}
-        newcomers: dict[str, set[Any]] = {}  # with the futures sent before each was equipped
+        newcomers: dict[str, set[Any]] = {}  # with the futures sent before each was set up
 
         def submit(job: int) -> None:
             future = self._submit(jobs[job], homes.get(job))
             running[future] = job
             future.add_done_callback(ended.put)
 
-        def rehouse() -> None:
+        def move_orphans() -> None:
             """A loose tie would let Dask steal a job from its home, and a strict one never ends."""
-            present = self.roll_call()
+            present = self.live_workers()
             for future, job in list(running.items()):
                 if job in homes and homes[job].worker not in present:
                     del running[future], homes[job]
@@ -105,22 +105,22 @@ class Cluster:
             submit(job)
         while running:
             try:
-                future = ended.get(timeout=SECONDS_BETWEEN_ROLL_CALLS)
+                future = ended.get(timeout=POLL_SECONDS)
                 if future not in running:
                     continue
                 home, result = future.result(SECONDS_TO_FETCH)
             except queue.Empty:
-                rehouse()
+                move_orphans()
                 continue
             except TimeoutError:  # its worker died with the result
                 ended.put(future)
-                rehouse()
+                move_orphans()
                 continue
             job = running.pop(future)
             if result is None:
                 if future not in newcomers.get(home.worker, ()):
                     newcomers[home.worker] = set(running)
-                    self.equip([home.worker])
+                    self.install([home.worker])
                 submit(job)
             elif isinstance(result, BadInput):
                 raise BadInput(f"On the Dask worker at {home.worker}: {result}")
@@ -132,5 +132,5 @@ class Cluster:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.submit(
-                crew.work, self.name, job, child, workers=workers, pure=False
+                children.work, self.name, job, child, workers=workers, pure=False
             )

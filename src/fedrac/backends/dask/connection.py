@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import urlsplit
 
-from fedrac.errors import BadInput, import_extra
+from fedrac.core.errors import BadInput, import_extra
 
 DEFAULT_PORT = 8786
 SECONDS_TO_REACH = 5

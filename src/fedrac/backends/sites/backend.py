@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedrac.backends.sites import roster as rosters
-from fedrac.backends.sites.board import Board
 from fedrac.backends.sites.certificate import checked_certificate, make_certificate
 from fedrac.backends.sites.invitation import checked_url
 from fedrac.backends.sites.roster import INVITES_FOLDER, PRIVATE_FOLDER, Roster
 from fedrac.backends.sites.server import listen, serving
+from fedrac.backends.sites.sessions import Sessions
 from fedrac.config import Config
-from fedrac.envs.population import Params
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 from fedrac.federation.messages import Backend
+from fedrac.population.params import Params
 from fedrac.store.folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
@@ -24,7 +24,7 @@ EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True)
-class Door:
+class Endpoint:
     """Where and how to listen. What is None stays as the folder has it, or takes a default."""
 
     host: str | None = None
@@ -44,37 +44,37 @@ class Door:
 
 @contextmanager
 def at_sites(
-    config: Config, clients: Sequence[Params], folder: Path, door: Door | None = None
+    config: Config, clients: Sequence[Params], folder: Path, endpoint: Endpoint | None = None
 ) -> Iterator[Backend]:
     run = RunFolder(folder)
     state = run.read_state(config) if run.checkpoint.exists() else None
     trained = state or (config.start_from and RunFolder(Path(config.start_from)).read_state(config))
-    listener, roster = _open(folder, door or Door(), len(clients))
-    board = Board(config, rosters.Tokens(folder), trained.spaces if trained else None)
+    listener, roster = _open(folder, endpoint or Endpoint(), len(clients))
+    sessions = Sessions(config, rosters.Tokens(folder), trained.spaces if trained else None)
     certificate, key = folder / roster.certificate_file, folder / roster.key_file
-    with listener, serving(board, listener, certificate, key) as call:
+    with listener, serving(sessions, listener, certificate, key) as call:
         _tell(f"Listening on {roster.host}, port {roster.port}. Sites call {roster.url}")
         if not state:
             _tell(f"Give each of the {len(clients)} sites its file in {folder / INVITES_FOLDER}")
             _tell("There, run: fedrac join FILE --env ENV")
-            call(board.gather(config.sites.wait))
+            call(sessions.gather(config.sites.wait))
         elif state.round < config.federation.rounds:
-            call(board.gather(config.sites.deadline))
-        yield lambda tasks: call(board.exchange(tasks))
+            call(sessions.gather(config.sites.deadline))
+        yield lambda tasks: call(sessions.exchange(tasks))
         _tell(f"Handing out the final policy, for up to {config.sites.deadline:g} s")
-        call(board.hand_out(run.policy.read_bytes()))
+        call(sessions.hand_out(run.policy.read_bytes()))
 
 
-def _open(folder: Path, door: Door, sites: int) -> tuple[socket.socket, Roster]:
+def _open(folder: Path, endpoint: Endpoint, sites: int) -> tuple[socket.socket, Roster]:
     """Listen, and invite the sites that never were."""
     with rosters.roster_lock(folder):
         old = rosters.read_roster(folder) if rosters.is_served(folder) else None
-        identity = _identity(folder, door, old)
-        host = door.host or (old.host if old else LOOPBACK)
-        listener = listen(host, door.port or (old.port if old else 0))
+        identity = _identity(folder, endpoint, old)
+        host = endpoint.host or (old.host if old else LOOPBACK)
+        listener = listen(host, endpoint.port or (old.port if old else 0))
         port = listener.getsockname()[1]
         stays = old and (old.host, old.port) == (host, port)
-        url = checked_url(door.url or (old.url if old and stays else _url(host, port)))
+        url = checked_url(endpoint.url or (old.url if old and stays else _url(host, port)))
         roster = Roster(host, port, url, *identity, old.hashes if old else [])
         if old and old.url != url:
             _tell(f"The invitations say {old.url}. Change the url in each to {url}")
@@ -83,10 +83,10 @@ def _open(folder: Path, door: Door, sites: int) -> tuple[socket.socket, Roster]:
     return listener, roster
 
 
-def _identity(folder: Path, door: Door, old: Roster | None) -> tuple[str, str, str]:
+def _identity(folder: Path, endpoint: Endpoint, old: Roster | None) -> tuple[str, str, str]:
     """The certificate, its file and its key's file."""
-    if door.certificate and door.key:
-        files = str(door.certificate.resolve()), str(door.key.resolve())
+    if endpoint.certificate and endpoint.key:
+        files = str(endpoint.certificate.resolve()), str(endpoint.key.resolve())
     elif old:
         files = old.certificate_file, old.key_file
     else:

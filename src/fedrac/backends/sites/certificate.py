@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from fedrac.backends.sites.invitation import write_private
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 
 LIFETIME = timedelta(days=3650)
 CLOCK_ERROR = timedelta(days=2)

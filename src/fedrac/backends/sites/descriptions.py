@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from fedrac.backends.sites.protocol import Malformed
 from fedrac.config.base import Section
-from fedrac.spaces import Spaces
+from fedrac.core.spaces import Spaces
 
 MAX_SIZE = 1_000_000  # of a flat observation, and of the actor's output
 

@@ -10,8 +10,8 @@ import tomli_w
 from pydantic import Field, ValidationError, field_validator
 
 from fedrac.config.base import Section, explained
-from fedrac.errors import BadInput
-from fedrac.files import check_format, read_text, replacing
+from fedrac.core.errors import BadInput
+from fedrac.core.files import check_format, read_text, replacing
 
 FORMAT_VERSION = 1
 MAX_BYTES = 100_000

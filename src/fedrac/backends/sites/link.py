@@ -12,7 +12,7 @@ import httpx
 from fedrac.backends.sites import protocol
 from fedrac.backends.sites.invitation import Invitation, trusting
 from fedrac.backends.sites.protocol import Refusal, printable
-from fedrac.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput, RunFailed
 
 log = logging.getLogger("fedrac")
 

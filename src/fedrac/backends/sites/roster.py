@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedrac.arrays import damaged
 from fedrac.backends.sites.invitation import Invitation, write_invitation, write_private
-from fedrac.errors import BadInput
-from fedrac.files import check_format
+from fedrac.core.arrays import damaged
+from fedrac.core.errors import BadInput
+from fedrac.core.files import check_format
 
 FORMAT_VERSION = 1
 PRIVATE_FOLDER = "sites"

@@ -13,37 +13,37 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from fedrac.backends.sites import protocol, wire
-from fedrac.backends.sites.board import Board, Seat
 from fedrac.backends.sites.descriptions import decode_spaces
 from fedrac.backends.sites.protocol import Malformed, Refusal
-from fedrac.backends.sites.terms import encode_terms
+from fedrac.backends.sites.sessions import Session, Sessions
+from fedrac.backends.sites.settings import encode_settings
 from fedrac.federation.messages import Failure, Outcome, Task
-from fedrac.federation.screening import screen
+from fedrac.federation.server.screening import screen
 
 log = logging.getLogger("fedrac")
 
 
-def application(board: Board) -> Starlette:
-    desk = _Desk(board)
+def application(sessions: Sessions) -> Starlette:
+    handle = _Handlers(sessions)
     routes = [
-        Route("/terms", desk.terms),
-        Route("/join", desk.join, methods=["POST"]),
-        Route("/task", desk.task),
-        Route("/report/{ticket}", desk.report, methods=["POST"]),
-        Route("/leave", desk.leave, methods=["POST"]),
+        Route("/terms", handle.settings),
+        Route("/join", handle.join, methods=["POST"]),
+        Route("/task", handle.task),
+        Route("/report/{ticket}", handle.report, methods=["POST"]),
+        Route("/leave", handle.leave, methods=["POST"]),
     ]
-    handlers = {Refusal: desk.refuse, ClientDisconnect: desk.note_cut}
+    handlers = {Refusal: handle.refuse, ClientDisconnect: handle.note_cut}
     return Starlette(routes=routes, exception_handlers=handlers)  # type: ignore[arg-type]
 
 
-class _Desk:
-    def __init__(self, board: Board) -> None:
-        self.board = board
+class _Handlers:
+    def __init__(self, sessions: Sessions) -> None:
+        self.sessions = sessions
         self._warn_once = lru_cache(1024)(log.warning)  # a stranger can knock all day
 
-    async def terms(self, request: Request) -> Response:
-        terms = encode_terms(self.board.config, self._client(request))
-        return Response(terms, media_type="application/json")
+    async def settings(self, request: Request) -> Response:
+        body = encode_settings(self.sessions.config, self._client(request))
+        return Response(body, media_type="application/json")
 
     async def join(self, request: Request) -> Response:
         client = self._client(request)
@@ -51,36 +51,36 @@ class _Desk:
             spaces = decode_spaces(await _body(request, protocol.MAX_JSON_BYTES))
         except Malformed as error:
             raise Refusal(protocol.OTHER_SPACES, f"its spaces are refused: {error}.") from None
-        session = self.board.join(self._client(request), spaces)
-        joined = sum(seat.session is not None for seat in self.board.seats)
-        print(f"Site {client} has joined ({joined}/{len(self.board.seats)})", file=sys.stderr)
+        session = self.sessions.join(self._client(request), spaces)
+        joined = sum(site.key is not None for site in self.sessions.sites)
+        print(f"Site {client} has joined ({joined}/{len(self.sessions.sites)})", file=sys.stderr)
         return Response(headers={protocol.SESSION_HEADER: session})
 
     async def task(self, request: Request) -> Response:
-        seat = self._seat(request)
-        if not (seat.task or self.board.policy):
+        site = self._session(request)
+        if not (site.task or self.sessions.policy):
             with suppress(TimeoutError):
-                await asyncio.wait_for(seat.bell.wait(), protocol.POLL_SECONDS)
-            self._seat(request, heard=False)  # it may have been revoked or replaced meanwhile
-        if self.board.policy:
-            return Response(self.board.policy, headers=_ticket(protocol.FINAL_TICKET))
-        if seat.task and seat.ticket:
-            return Response(wire.encode_task(seat.task), headers=_ticket(seat.ticket))
+                await asyncio.wait_for(site.wakeup.wait(), protocol.POLL_SECONDS)
+            self._session(request, heard=False)  # it may have been revoked or replaced meanwhile
+        if self.sessions.policy:
+            return Response(self.sessions.policy, headers=_ticket(protocol.FINAL_TICKET))
+        if site.task and site.ticket:
+            return Response(wire.encode_task(site.task), headers=_ticket(site.ticket))
         return Response(status_code=HTTPStatus.NO_CONTENT)
 
     async def report(self, request: Request) -> Response:
         ticket = request.path_params["ticket"]
-        task = self.board.task_for(self._seat(request), ticket)
+        task = self.sessions.task_for(self._session(request), ticket)
         outcome = await self._screened(request, task)
-        seat = self._seat(request)
-        self.board.task_for(seat, ticket)  # the round may have ended during the upload
-        self.board.answer(seat, outcome)
+        site = self._session(request)
+        self.sessions.task_for(site, ticket)  # the round may have ended during the upload
+        self.sessions.answer(site, outcome)
         if isinstance(outcome, Failure) and outcome.cause != wire.SITE_FAILED:
             return PlainTextResponse(f"{outcome.cause}.", protocol.LEFT_OUT)
         return Response()
 
     async def leave(self, request: Request) -> Response:
-        self.board.leave(self._seat(request))
+        self.sessions.leave(self._session(request))
         return Response()
 
     async def refuse(self, request: Request, refusal: Refusal) -> Response:
@@ -101,13 +101,13 @@ class _Desk:
             outcome = wire.decode_outcome(await _body(request, wire.most_report_bytes(task)), task)
         except Malformed as error:
             return Failure(task.client, f"its report is refused: {error}")
-        reports, failures = screen([task], [outcome], self.board.config.ppo.steps)
+        reports, failures = screen([task], [outcome], self.sessions.config.ppo.steps)
         return reports[0] if reports else failures[0]
 
     def _client(self, request: Request) -> int:
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        client = self.board.tokens.client_with(token)
-        if client is None or client >= len(self.board.seats):
+        client = self.sessions.tokens.client_with(token)
+        if client is None or client >= len(self.sessions.sites):
             raise Refusal(protocol.BAD_TOKEN, "its token is wrong or revoked.")
         request.state.client = client
         if (theirs := request.headers.get(protocol.VERSION_HEADER, "")) != protocol.VERSION:
@@ -116,16 +116,16 @@ class _Desk:
                 f"it speaks protocol {theirs[:10]}, and the coordinator {protocol.VERSION}. "
                 "Install the same fedrac on both.",
             )
-        if self.board.closed:
+        if self.sessions.closed:
             raise Refusal(protocol.CLOSING, "the coordinator is stopping.")
         return client
 
-    def _seat(self, request: Request, heard: bool = True) -> Seat:
+    def _session(self, request: Request, heard: bool = True) -> Session:
         session = request.headers.get(protocol.SESSION_HEADER, "")
-        seat = self.board.seat_of(self._client(request), session)
+        site = self.sessions.session_of(self._client(request), session)
         if heard:
-            self.board.hear_from(seat)
-        return seat
+            self.sessions.hear_from(site)
+        return site
 
 
 async def _body(request: Request, most_bytes: int) -> bytes:

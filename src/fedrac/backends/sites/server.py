@@ -10,9 +10,9 @@ from typing import Any
 
 import uvicorn
 
-from fedrac.backends.sites.board import Board
 from fedrac.backends.sites.routes import application
-from fedrac.errors import BadInput
+from fedrac.backends.sites.sessions import Sessions
+from fedrac.core.errors import BadInput
 
 BACKLOG = 2048
 STOP_SECONDS = 5
@@ -33,10 +33,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(board: Board, listener: socket.socket, certificate: Path, key: Path) -> Iterator[Call]:
-    """Yield a function that runs one of the board's coroutines, and returns its result."""
+def serving(
+    sessions: Sessions, listener: socket.socket, certificate: Path, key: Path
+) -> Iterator[Call]:
+    """Yield a function that runs one of the coroutines of `sessions`, and returns its result."""
     settings = uvicorn.Config(
-        application(board),
+        application(sessions),
         ssl_certfile=certificate,
         ssl_keyfile=key,
         backlog=BACKLOG,
@@ -74,6 +76,6 @@ def serving(board: Board, listener: socket.socket, certificate: Path, key: Path)
     try:
         yield call
     finally:
-        call(board.close())
+        call(sessions.close())
         server.should_exit = server.force_exit = True
         thread.join(STOP_SECONDS)

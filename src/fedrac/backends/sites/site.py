@@ -14,14 +14,14 @@ from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import encode_spaces
 from fedrac.backends.sites.link import Link, Reply
 from fedrac.backends.sites.protocol import Malformed, Refusal
-from fedrac.backends.sites.terms import Limits, check_limits, decode_terms
+from fedrac.backends.sites.settings import Limits, check_limits, decode_settings
 from fedrac.config import Config
-from fedrac.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.files import replacing
+from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Backend, Failure, Outcome, Task
-from fedrac.federation.model import networks_for
-from fedrac.files import replacing
-from fedrac.policy import load_policy
-from fedrac.spaces import Spaces
+from fedrac.learners.models import model_for
+from fedrac.models.policy import load_policy
 
 log = logging.getLogger("fedrac")
 
@@ -37,13 +37,13 @@ def take_part(
     if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise BadInput(f"The policy cannot be saved at {out}. Give --out a file's name.")
     try:
-        terms: bytes | None = link.ask("/terms").body
-        while terms is not None:
-            client, config = decode_terms(terms, own)
+        settings: bytes | None = link.ask("/terms").body
+        while settings is not None:
+            client, config = decode_settings(settings, own)
             with open_backend(config, [{}] * (client + 1)) as backend:
                 site = _Site(link, config, client, backend, out)
                 check_limits(config, site.spaces, limits or Limits())
-                terms = site.work_on(terms)
+                settings = site.work_on(settings)
     except Refusal as refusal:
         kind = RunFailed if refusal.status == protocol.REPLACED else BadInput
         raise kind(f"The coordinator refuses this site: {refusal}") from None
@@ -54,11 +54,11 @@ class _Site:
         self.link, self.config, self.client = link, config, client
         self.backend, self.out = backend, out
         self.spaces = self._describe()
-        self._sizes = networks_for(config, self.spaces).sizes
+        self._sizes = model_for(config, self.spaces).sizes
 
-    def work_on(self, terms: bytes) -> bytes | None:
-        """Return None when the run is over, or the new terms of a restarted coordinator."""
-        while (current := self.link.ask("/terms").body) == terms:
+    def work_on(self, settings: bytes) -> bytes | None:
+        """Return None when the run is over, or the new settings of a restarted coordinator."""
+        while (current := self.link.ask("/terms").body) == settings:
             try:
                 self._join()
                 self._work()
@@ -123,7 +123,7 @@ class _Site:
                 fits = False
             if not fits:
                 raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
-        with suppress(ConnectionError, Refusal):  # the last site to leave may find the door shut
+        with suppress(ConnectionError, Refusal):  # the last site to leave may find it gone
             self.link.ask_once("/leave", b"")
 
 

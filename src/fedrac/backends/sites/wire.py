@@ -1,19 +1,20 @@
 """Tasks and reports as bytes: safetensors, with one array that holds a little JSON."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from pydantic import ConfigDict, Field
 
-from fedrac.arrays import Arrays, prefixed, under
 from fedrac.backends.sites.protocol import Malformed
 from fedrac.config.base import Section
-from fedrac.federation.messages import NETWORKS, Failure, Kind, Outcome, Report, Task
-from fedrac.moments import Statistics
-from fedrac.ppo.steering import Steering
-from fedrac.spaces import Spaces
+from fedrac.core.arrays import Arrays, prefixed, under
+from fedrac.core.moments import Statistics
+from fedrac.core.spaces import Spaces
+from fedrac.federation.messages import NETWORKS, Failure, Outcome, Report, Task
+from fedrac.learners.protocol import Steering
 
 # Nothing else leaves a site, as even the name of an environment's own count could hold its data.
 METRICS = (
@@ -28,7 +29,7 @@ SITE_FAILED = "it failed at the site, whose own log says why"
 
 
 class _TaskFacts(Section):
-    kind: Kind
+    kind: Literal["calibrate", "train", "diagnose", "evaluate"]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
     beta: Annotated[float, Field(gt=0)]
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
@@ -61,8 +62,7 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     networks = [(n, a) for n, a in [*weights.items(), *corrections.items()] if n in sizes]
     statistics = _statistics(arrays)
     if (
-        facts.kind == "describe"
-        or not weights.keys() >= set(needed)
+        not weights.keys() >= set(needed)
         or any(array.shape != (sizes[name],) for name, array in networks)
         or statistics is None
         or _shapes(statistics) != _shapes(Statistics.empty(spaces.observation_size))
@@ -73,7 +73,8 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     steering: dict[str, Steering] = {
         name: Steering(proximal, corrections.get(name)) for name, proximal in facts.proximal.items()
     }
-    return Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
+    task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
+    return replace(task, last=list(steering) != ["critic"])  # the first of two stages
 
 
 def encode_outcome(outcome: Outcome) -> bytes:

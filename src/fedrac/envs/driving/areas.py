@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 
 MAX_SQUARE_KM = 25
 KM_PER_DEGREE = 111.2

@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.spaces import Box
 
+from fedrac.core.errors import BadInput
 from fedrac.envs.driving import simulator
 from fedrac.envs.driving.network import load_network
 from fedrac.envs.driving.settings import checked
 from fedrac.envs.driving.traffic import METRES_PER_CAR, draw_trips, starting_places
-from fedrac.errors import BadInput
 
 STEP_SECONDS = 0.5
 SIGHT = 100.0  # metres; a car further off reads as one this far away, at the learner's speed

@@ -9,7 +9,7 @@ from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 
 from fedrac.envs.driving.maps import CREDIT
-from fedrac.envs.driving.network import Line, Network
+from fedrac.envs.driving.network import Line, RoadNetwork
 
 PIXELS, METRES = 480, 160.0  # along each side of the frame
 OVERSAMPLING = 2  # Pillow draws jagged edges, which shrinking smooths
@@ -23,7 +23,7 @@ class Car(NamedTuple):
     heading: float  # degrees clockwise from north
 
 
-def draw_frame(network: Network, learner: Car, others: list[Car], caption: str) -> np.ndarray:
+def draw_frame(network: RoadNetwork, learner: Car, others: list[Car], caption: str) -> np.ndarray:
     side = PIXELS * OVERSAMPLING
     scale = side / METRES
     left, top = learner.bumper[0] - METRES / 2, learner.bumper[1] + METRES / 2
@@ -61,7 +61,7 @@ def _outline(car: Car) -> Line:
 
 
 @functools.lru_cache(maxsize=4)
-def _bounds(network: Network) -> list[np.ndarray]:
+def _bounds(network: RoadNetwork) -> list[np.ndarray]:
     """For lanes, and for junctions: each one's lowest and highest x and y, as (n, 2, 2)."""
     return [
         np.reshape([(np.min(line, axis=0), np.max(line, axis=0)) for line in lines], (-1, 2, 2))

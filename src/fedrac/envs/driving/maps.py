@@ -4,8 +4,8 @@ import gzip
 import zlib
 from pathlib import Path
 
-from fedrac.errors import BadInput
-from fedrac.files import cache_folder
+from fedrac.core.errors import BadInput
+from fedrac.core.files import cache_folder
 
 SUFFIXES = (".osm", ".osm.gz", ".osm.xml", ".osm.xml.gz", ".net.xml", ".net.xml.gz")
 MAX_MEGABYTES = 100  # of XML, after unpacking

@@ -13,11 +13,11 @@ from filelock import FileLock
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from fedrac.core.errors import BadInput, import_extra
+from fedrac.core.files import cache_folder, write_whole
 from fedrac.envs.driving import osm
 from fedrac.envs.driving.maps import read_map
 from fedrac.envs.driving.simulator import netconvert, sumo_home
-from fedrac.errors import BadInput, import_extra
-from fedrac.files import cache_folder, write_whole
 
 FORMAT = 1  # raise it whenever the same map would convert to another network
 
@@ -25,7 +25,7 @@ Line = list[tuple[float, float]]
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class RoadNetwork:
     """A converted map. An edge is one direction of a street, from a junction to the next."""
 
     file: Path
@@ -35,7 +35,7 @@ class Network:
     junctions: list[Line]  # outlines
 
 
-def load_network(path: Path, side: str) -> Network:
+def load_network(path: Path, side: str) -> RoadNetwork:
     """The network of a map file, for traffic that keeps to the left or the right."""
     try:
         status = path.stat()
@@ -46,7 +46,7 @@ def load_network(path: Path, side: str) -> Network:
 
 
 @functools.lru_cache(maxsize=256)
-def _load(path: Path, side: str, cache: Path, _version: tuple[int, ...]) -> Network:
+def _load(path: Path, side: str, cache: Path, _version: tuple[int, ...]) -> RoadNetwork:
     if "," in str(cache):
         raise BadInput(f"SUMO cannot read from {cache}. Set FEDRAC_CACHE to a path with no comma.")
     xml = read_map(path)
@@ -113,11 +113,11 @@ def _osm_options(side: str) -> list[str]:
     ]
 
 
-def _read_network(file: Path) -> Network:
+def _read_network(file: Path) -> RoadNetwork:
     net = import_extra("sumolib", "sumo").net.readNet(str(file), withFoes=False, lxml=False)
     turns = largest_circuit({edge.getID(): _next_edges(edge) for edge in net.getEdges()})
     edges = [net.getEdge(name) for name in turns]
-    return Network(
+    return RoadNetwork(
         file=file,
         lengths={edge.getID(): edge.getLength() for edge in edges},
         turns=turns,

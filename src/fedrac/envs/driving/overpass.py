@@ -10,12 +10,12 @@ from time import sleep
 
 from filelock import FileLock
 
-from fedrac import __version__
+from fedrac.core.errors import BadInput, RunFailed, import_extra
+from fedrac.core.files import cache_folder, write_whole
+from fedrac.core.version import __version__
 from fedrac.envs.driving import osm
 from fedrac.envs.driving.areas import Area
 from fedrac.envs.driving.maps import MAX_MEGABYTES
-from fedrac.errors import BadInput, RunFailed, import_extra
-from fedrac.files import cache_folder, write_whole
 
 httpx = import_extra("httpx", "sumo")
 

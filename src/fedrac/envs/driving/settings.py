@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from fedrac.errors import BadInput
+from fedrac.core.errors import BadInput
 
 CARS = {"weak": (1.0, 1.5), "strong": (3.0, 4.5)}  # acceleration and braking, in m/s²
 

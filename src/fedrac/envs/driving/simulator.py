@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 from types import ModuleType
 
+from fedrac.core.errors import BadInput, import_extra
 from fedrac.envs.driving.osm import BadMap
-from fedrac.errors import BadInput, import_extra
 
 SYSTEM_LIBRARIES = "libgl1 libx11-6 libxext6 libxrender1 libatomic1 libexpat1"
 NETCONVERT_SECONDS = 300

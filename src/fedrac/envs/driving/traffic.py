@@ -4,7 +4,7 @@ import functools
 import random
 from typing import NamedTuple
 
-from fedrac.envs.driving.network import Network
+from fedrac.envs.driving.network import RoadNetwork
 
 METRES_PER_CAR = 20.0  # of road, at the start
 
@@ -15,7 +15,7 @@ class Trip(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def starting_places(network: Network) -> list[tuple[str, float]]:
+def starting_places(network: RoadNetwork) -> list[tuple[str, float]]:
     """Edges and positions on them, far enough apart for a standing car each."""
     return [
         (edge, (place + 0.5) * METRES_PER_CAR)
@@ -24,7 +24,7 @@ def starting_places(network: Network) -> list[tuple[str, float]]:
     ]
 
 
-def draw_trips(network: Network, cars: int, metres: float, seed: int) -> list[Trip]:
+def draw_trips(network: RoadNetwork, cars: int, metres: float, seed: int) -> list[Trip]:
     """For each car a place of its own, and a random route that goes on for `metres` or more."""
     rng = random.Random(seed)  # for single draws, many times quicker than NumPy's
     return [
@@ -33,7 +33,7 @@ def draw_trips(network: Network, cars: int, metres: float, seed: int) -> list[Tr
     ]
 
 
-def _wander(network: Network, edge: str, metres: float, rng: random.Random) -> list[str]:
+def _wander(network: RoadNetwork, edge: str, metres: float, rng: random.Random) -> list[str]:
     route, covered = [edge], network.lengths[edge]
     while covered < metres:
         edge = rng.choice(network.turns[edge])

@@ -1,0 +1,121 @@
+"""On a Dask worker: a warm child process for each thread that has work.
+
+Jobs never run in the worker itself. There, threads would share global generators and SUMO, an
+earlier user of JAX would have fixed its threads, and a hung environment would end the worker.
+"""
+
+import multiprocessing
+import pickle
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedrac.backends.dask.bundle import Bundle, Unpacked
+from fedrac.backends.pool import Pool
+from fedrac.core.errors import BadInput
+
+IDLE_SECONDS = 3600  # children whose coordinator was killed end after this
+
+
+class Home(NamedTuple):
+    worker: str
+    child: int
+
+
+class Children:
+    def __init__(self, key: tuple[str, str], unpacked: Unpacked, build: bytes) -> None:
+        self._key, self._root = key, unpacked.root
+        self._build = partial(_Handler, unpacked, build)
+        self._children: list[Pool] = []
+        self._busy: set[int] = set()
+        self._change = threading.Condition()
+        self._exits = ExitStack()
+        self._released = False
+        threading.Thread(target=self._stay_while_needed, daemon=True).start()
+
+    def run(self, job: bytes, home: int | None) -> tuple[int, Any]:
+        with self._child(home) as child:
+            [(_, _, result)] = self._children[child].run([job])
+        return child, result
+
+    def release(self) -> None:
+        with self._change:
+            self._released = True
+            self._change.notify_all()
+
+    @contextmanager
+    def _child(self, home: int | None) -> Iterator[int]:
+        with self._change:
+            if home is None or home >= len(self._children):
+                home = min(set(range(len(self._children) + 1)) - self._busy)
+            if home == len(self._children):
+                self._children.append(self._exits.enter_context(Pool(1, self._build)))
+            self._change.wait_for(lambda: home not in self._busy)
+            self._busy.add(home)
+        try:
+            yield home
+        finally:
+            with self._change:
+                self._busy.remove(home)
+                self._change.notify_all()
+
+    def _stay_while_needed(self) -> None:
+        with self._change:
+            while not self._released and (self._change.wait(IDLE_SECONDS) or self._busy):
+                pass
+            del _by_run[self._key]
+            shutil.rmtree(self._root, ignore_errors=True)  # a whole run stops at its next save
+            self._change.wait_for(lambda: not self._busy)
+            self._exits.close()
+
+
+_by_run: dict[tuple[str, str], Children] = {}
+
+
+def install(name: str, bundle: Bundle, build: bytes, dask_worker: Any) -> None:
+    if (key := (name, dask_worker.address)) not in _by_run:
+        # Python denies children to a nanny's worker, lest they be orphaned. Ours die with it.
+        multiprocessing.current_process().daemon = False
+        root = Path(tempfile.mkdtemp(prefix="fedrac-", dir=dask_worker.local_directory)).resolve()
+        _by_run[key] = Children(key, bundle.unpack(root), build)
+
+
+def release(name: str, dask_worker: Any) -> None:
+    if children := _by_run.get((name, dask_worker.address)):
+        children.release()
+
+
+def work(name: str, job: bytes, child: int | None) -> tuple[Home, Any]:
+    """The result is None if this worker has yet to be set up by `install`."""
+    from distributed import get_worker
+
+    worker = get_worker().address
+    children = _by_run.get((name, worker))
+    child, result = children.run(job, child) if children else (0, None)
+    return Home(worker, child), result
+
+
+class _Handler:
+    """In the child. Only here can the user's modules be imported, so only here is all unpickled."""
+
+    def __init__(self, unpacked: Unpacked, build: bytes) -> None:
+        sys.path[:0] = unpacked.import_paths
+        self._unpacked, self._build = unpacked, build
+        self._answer: Callable[[Any], Any] | None = None
+
+    def __call__(self, job: bytes) -> Any:
+        try:
+            self._answer = self._answer or pickle.loads(self._build)(self._unpacked)
+            unpacked = pickle.loads(job)
+        except ImportError as error:
+            return BadInput(f"{error}. Install it there.")
+        return self._answer(unpacked)
+
+    def close(self) -> None:
+        getattr(self._answer, "close", lambda: None)()

@@ -1,0 +1,88 @@
+"""The settings that a coordinator sends, and the limits that a site holds them to."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from fedrac.backends.sites.protocol import printable
+from fedrac.config import Config
+from fedrac.config.base import Section, explained
+from fedrac.config.layers import nested
+from fedrac.config.schema import MAX_CLIENTS
+from fedrac.config.tags import Tag, tagged, values_of
+from fedrac.core.errors import BadInput
+from fedrac.core.spaces import Spaces
+from fedrac.learners.models import model_for
+
+Limit = Annotated[int, Field(ge=1)]
+
+
+class Limits(Section):
+    """The most that a coordinator may ask of this site."""
+
+    weights: Limit = 2_000_000  # in both networks
+    activations: Limit = 100_000_000  # steps × the width of every layer
+    steps: Limit = 100_000
+    epochs: Limit = 100
+    episodes: Limit = 100
+
+
+class _Message(Section):
+    client: Annotated[int, Field(ge=0, lt=MAX_CLIENTS)]
+    settings: dict[str, Any]
+
+
+def limits_from(given: Mapping[str, Any]) -> Limits:
+    try:
+        return Limits(**given)
+    except ValidationError as error:
+        raise BadInput(f"--limit: {explained(error, Limits)}") from None
+
+
+def shared_keys() -> list[str]:
+    """All that a coordinator may set."""
+    return tagged(Config, Tag.SHARED, Tag.SHARED_IF_USED)
+
+
+def encode_settings(config: Config, client: int) -> bytes:
+    return json.dumps({"client": client, "settings": values_of(config, shared_keys())}).encode()
+
+
+def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
+    """The site's number, and its settings. `own` has its environment."""
+    try:
+        message = _Message.model_validate_json(body)
+        if foreign := sorted(message.settings.keys() - set(shared_keys())):
+            raise BadInput(f"'{foreign[0]}' is not a coordinator's to set.")
+        table = nested(message.settings)
+        population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
+        config = Config(**table | {"population": population, "import_path": own.import_path})
+        if config.federation.mode != "federated":
+            raise BadInput("Sites only train in mode 'federated'.")
+    except ValueError as error:
+        cause = printable(str(error)) if isinstance(error, BadInput) else "They are malformed."
+        raise BadInput(f"The coordinator's settings are refused: {cause}") from None
+    return message.client, config
+
+
+def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:
+    for what, asked, name in _demands(config, spaces):
+        if asked > getattr(limits, name):
+            raise BadInput(
+                f"The coordinator asks for {what} = {asked:,}, and this site's limit is "
+                f"{getattr(limits, name):,}. To allow it, add: --limit {name}={asked}"
+            )
+
+
+def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
+    """What is asked for, how much of it, and the limit that applies."""
+    for key, value in values_of(config, shared_keys()).items():
+        name = key.replace(".", "_").rpartition("_")[2]
+        if name in Limits.model_fields and isinstance(value, int):
+            yield key, value, name
+    model = model_for(config, spaces)
+    units = spaces.observation_size + model.hidden_units + spaces.actions.outputs
+    yield "activations", config.ppo.steps * units, "activations"
+    yield "weights", sum(model.sizes.values()), "weights"

@@ -1,0 +1,1 @@
+"""What every layer uses: arrays, moments, seeds, errors, files and spaces."""

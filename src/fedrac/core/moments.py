@@ -1,0 +1,80 @@
+"""Running means and variances, which clients can pool without sharing samples."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedrac.core.arrays import Arrays, prefixed, under
+
+TINY_VARIANCE = 1e-12
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: float
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, samples: np.ndarray) -> Self:
+        """The moments of `samples`, one sample a row."""
+        columns = np.array(samples.T, np.float64, order="C")  # NumPy sums along rows far faster
+        return cls(len(samples), np.asarray(columns.mean(-1)), np.asarray(columns.var(-1)))
+
+    @classmethod
+    def empty(cls, *shape: int) -> Self:
+        return cls(0, np.zeros(shape), np.ones(shape))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        """The moments of both sets of samples together."""
+        count = self.count + other.count
+        share = other.count / count
+        gap = other.mean - self.mean
+        within = (1 - share) * self.variance + share * other.variance
+        return Moments(count, self.mean + share * gap, within + share * (1 - share) * gap**2)
+
+    @property
+    def scale(self) -> np.ndarray:
+        """The standard deviation, or 1 for what has never varied and so has no scale yet."""
+        return np.where(self.variance > TINY_VARIANCE, np.sqrt(self.variance), 1.0)
+
+    def to_arrays(self) -> Arrays:
+        return {name: np.asarray(value, np.float64) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(float(arrays["count"]), arrays["mean"], arrays["variance"])
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What scales a client's data: the moments of observations and of discounted returns."""
+
+    observations: Moments
+    returns: Moments
+
+    @classmethod
+    def empty(cls, observation_size: int) -> Self:
+        return cls(Moments.empty(observation_size), Moments.empty())
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(self.observations + other.observations, self.returns + other.returns)
+
+    @property
+    def parts(self) -> list[np.ndarray]:
+        both = self.observations, self.returns
+        return [array for moments in both for array in (moments.mean, moments.variance)]
+
+    @property
+    def nbytes(self) -> int:
+        """As stored or sent: float64, with the two counts."""
+        return 8 * (2 + sum(array.size for array in self.parts))
+
+    def to_arrays(self) -> Arrays:
+        observations = prefixed("observations", self.observations.to_arrays())
+        return observations | prefixed("returns", self.returns.to_arrays())
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(*(Moments.from_arrays(under(k, arrays)) for k in ("observations", "returns")))

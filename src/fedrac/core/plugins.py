@@ -1,0 +1,65 @@
+"""Find the user's own code, which settings name as "module:name"."""
+
+import importlib
+import sys
+import traceback
+from contextlib import redirect_stdout
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedrac.core.errors import BadInput, nearest
+
+PACKAGE = str(Path(__file__).parents[1])
+
+
+def load_module(name: str, import_path: str | None) -> ModuleType:
+    if import_path and not name.startswith("fedrac."):
+        _prefer(import_path, name.partition(".")[0])
+    try:
+        with redirect_stdout(sys.stderr):  # a banner must not mix with the command's results
+            return importlib.import_module(name)
+    except BadInput:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise BadInput(
+                f"There is no module '{name}'. Install it, put it beside the settings file, "
+                "or set import_path to its folder."
+            ) from error
+        raise BadInput(f"Importing '{name}' failed.\n{users_traceback(error)}") from error
+
+
+def _prefer(folder: str, top: str) -> None:
+    """Two projects in one program may each have a module of this name."""
+    sys.path[:] = [folder, *(path for path in sys.path if path != folder)]
+    here, loaded = (
+        PathFinder.find_spec(top, [folder]),
+        getattr(sys.modules.get(top), "__file__", None),
+    )
+    if here and here.origin and loaded and Path(loaded).resolve() != Path(here.origin).resolve():
+        for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+            del sys.modules[name]
+
+
+def load_callable(reference: str, import_path: str | None) -> Any:
+    module, _, name = reference.partition(":")
+    found: Any = load_module(module, import_path)
+    for part in name.split("."):
+        if not callable(getattr(found, part, None)):
+            offered = [n for n, x in vars(found).items() if callable(x) and n[0] != "_"]
+            raise BadInput(
+                f"'{module}' has no function or class '{name}'. {nearest(part, offered)}"
+            )
+        found = getattr(found, part)
+    return found
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without fedrac's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame for frame in report.stack if not frame.filename.startswith((PACKAGE, "<frozen"))
+    ]
+    return "".join(report.format()).rstrip()

@@ -1,0 +1,39 @@
+"""An environment's spaces as plain data, so that a policy acts without Gymnasium."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fedrac.core.spaces.actions import BoxActions, ChoiceActions
+from fedrac.core.spaces.observations import Description, flat_size
+
+
+@dataclass(frozen=True)
+class Spaces:
+    observation: Description
+    action: Description
+
+    @cached_property
+    def observation_size(self) -> int:
+        return flat_size(self.observation)
+
+    @cached_property
+    def actions(self) -> BoxActions | ChoiceActions:
+        return (BoxActions if self.action["kind"] == "Box" else ChoiceActions)(self.action)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"observation": self.observation, "action": self.action}
+
+    def contrast(self, other: "Spaces") -> str:
+        """Where these spaces differ from `other`, in words."""
+        mine, theirs = self.to_json(), other.to_json()
+        role = "action" if self.observation == other.observation else "observation"
+        return f"its {role} space is {_show(mine[role])}, not {_show(theirs[role])}"
+
+    def __str__(self) -> str:
+        return f"{_show(self.observation)} → {_show(self.action)}"
+
+
+def _show(space: Description) -> str:
+    fields = ", ".join(f"{key}={value}" for key, value in space.items() if key != "kind")
+    return f"{space['kind']}({fields[:200]}{'…' * (len(fields) > 200)})"

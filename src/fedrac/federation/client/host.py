@@ -1,0 +1,74 @@
+"""Run any client's tasks in this process, and turn whatever goes wrong into a Failure."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from fedrac.config import Config
+from fedrac.core.errors import BadInput
+from fedrac.core.plugins import users_traceback
+from fedrac.core.runtime import prepare_process
+from fedrac.federation.client.diagnostics import diagnose
+from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.scaling import moments_of, policy_in
+from fedrac.federation.client.update import local_update
+from fedrac.federation.messages import Failure, Outcome, Report, Task
+from fedrac.population.params import Params
+from fedrac.rollouts.episodes import evaluation_episodes
+from fedrac.rollouts.gym_simulator import BadStep
+from fedrac.rollouts.steps import episode_metrics
+
+
+class Host:
+    """An outcome depends on its task alone, so any host can run any task, and run it again."""
+
+    def __init__(self, config: Config, clients: Sequence[Params]) -> None:
+        prepare_process()
+        self.config, self.environments = config, Environments(config, clients)
+
+    def __call__(self, task: Task) -> Outcome:
+        try:
+            return HANDLERS[task.kind](self.config, self.environments, task)
+        except BadInput as error:
+            return Failure(task.client, str(error), bad_input=True)
+        except BadStep as error:
+            return Failure(task.client, str(error))
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            return Failure(task.client, cause, users_traceback(error))
+
+    def close(self) -> None:
+        self.environments.close()
+
+
+def _describe(config: Config, environments: Environments, task: Task) -> Report:
+    with closing(environments.open(task)) as simulator:
+        return task.answer(spaces=simulator.spaces)
+
+
+def _calibrate(config: Config, environments: Environments, task: Task) -> Report:
+    steps = environments.rollout(task, policy_in(config, task, 0)).steps
+    return task.answer(steps=len(steps.rewards), statistics=moments_of(config, steps))
+
+
+def _collect(config: Config, environments: Environments, task: Task) -> Report:
+    return task.answer(rollout=environments.rollout(task, policy_in(config, task, task.round - 1)))
+
+
+def _evaluate(config: Config, environments: Environments, task: Task) -> Report:
+    policy = policy_in(config, task, task.round)
+    with closing(environments.open(task)) as simulator:
+        episodes = [
+            simulator.play(policy, seed, config.evaluation.max_steps, rng)
+            for seed, rng in evaluation_episodes(config, task.client)
+        ]
+    return task.answer(metrics=episode_metrics(episodes))
+
+
+HANDLERS = {
+    "describe": _describe,
+    "calibrate": _calibrate,
+    "collect": _collect,
+    "train": local_update,
+    "diagnose": diagnose,
+    "evaluate": _evaluate,
+}

@@ -1,0 +1,56 @@
+"""Send tasks through a backend, screen what returns, and tell the log who failed and why."""
+
+import logging
+from collections.abc import Sequence
+
+from fedrac.config import Config
+from fedrac.core.errors import BadInput
+from fedrac.federation.messages import Backend, Failure, Report, Task
+from fedrac.federation.server.screening import screen
+from fedrac.population.params import Params, show_params
+
+log = logging.getLogger("fedrac")
+
+OCCASIONS = {
+    "train": "round {}",
+    "collect": "round {}",
+    "diagnose": "the diagnostics",
+    "evaluate": "the evaluation",
+}
+
+
+class Dispatcher:
+    def __init__(self, config: Config, clients: Sequence[Params], backend: Backend) -> None:
+        self.config, self.clients, self.backend = config, clients, backend
+        self.ever_failed: set[int] = set()
+        self._traced: set[int] = set()
+
+    def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
+        reports, failures = screen(tasks, self.backend(tasks), self.config.ppo.steps)
+        cannot_be_made = not reports and tasks[0].kind == "describe"
+        for failure in failures:
+            if failure.bad_input and not reports and len({f.cause for f in failures}) == 1:
+                raise BadInput(failure.cause)  # it is about the settings, not about one client
+            if failure.bad_input or cannot_be_made:
+                raise BadInput(self._news(failure, "fails"))
+        occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round)
+        for failure in failures:
+            self.ever_failed.add(failure.client)
+            log.warning(self._news(failure, f"is left out of {occasion}"))
+        return reports, failures
+
+    def label(self, client: int) -> str:
+        """A client's number, and what sets it apart."""
+        params = self.clients[client] if 0 <= client < len(self.clients) else {}
+        return f"{client} ({show_params(params)})" if params else str(client)
+
+    def _news(self, failure: Failure, what: str) -> str:
+        """A client's traceback is shown once."""
+        env = self.config.population.env
+        name = env if isinstance(env, str) else getattr(env, "__name__", None)
+        whose = f" of {name}" if name else ""
+        news = f"Client {self.label(failure.client)}{whose} {what}: {failure.cause}"
+        if not failure.detail or failure.client in self._traced:
+            return news
+        self._traced.add(failure.client)
+        return f"{news}\n{failure.detail}"

@@ -1,0 +1,75 @@
+"""The state before round 1."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.moments import Statistics
+from fedrac.core.seeds import generator
+from fedrac.core.spaces import Spaces
+from fedrac.federation.messages import Report, Task
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.state import State
+from fedrac.learners.models import model_for
+
+MAX_DESCRIBED = 256  # in a larger population, the rest are checked at their first task
+MAX_CALIBRATION_TRIES = 8
+MAX_WEIGHTS = 50_000_000
+MAX_ROLLOUT_NUMBERS = 200_000_000
+
+
+def initial_state(send: Dispatcher) -> State:
+    """Ask the clients for their spaces, and draw the first weights."""
+    config, count = send.config, len(send.clients)
+    asked = np.linspace(0, count - 1, min(count, MAX_DESCRIBED)).round().astype(int)
+    reports, _ = send([Task("describe", 0, client) for client in asked.tolist()])
+    spaces = _common_spaces(send, reports)
+    model = model_for(config, spaces)
+    _check_sizes(config, spaces, sum(model.sizes.values()))
+    return State(
+        spaces,
+        model.initial(generator(config.seed, "weights")),
+        Statistics.empty(spaces.observation_size),
+        np.full(count, config.ppo.initial_beta),
+    )
+
+
+def calibrated(send: Dispatcher, state: State) -> State:
+    """One rollout sets the statistics, so that round 1 learns on scaled data."""
+    candidates = generator(send.config.seed, "calibration").permutation(len(send.clients))
+    for client in candidates[:MAX_CALIBRATION_TRIES].tolist():
+        reports, failures = send(plan_to_act("calibrate", state, [client]))
+        if reports and reports[0].statistics:
+            return replace(state, statistics=reports[0].statistics, env_steps=reports[0].steps)
+    raise RunFailed(f"No client that was tried could collect a rollout: {failures[-1].cause}")
+
+
+def _common_spaces(send: Dispatcher, reports: Sequence[Report]) -> Spaces:
+    first, *others = reports
+    assert first.spaces
+    for other in others:
+        if other.spaces and other.spaces != first.spaces:
+            raise BadInput(
+                f"The spaces of client {send.label(other.client)} differ from those of "
+                f"client {send.label(first.client)}: {other.spaces.contrast(first.spaces)}. "
+                "One policy needs the same spaces on every client."
+            )
+    return first.spaces
+
+
+def _check_sizes(config: Config, spaces: Spaces, weights: int) -> None:
+    if weights > MAX_WEIGHTS:
+        raise BadInput(
+            f"The networks would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Use smaller observations or hidden layers."
+        )
+    numbers = config.ppo.steps * (spaces.observation_size + spaces.actions.outputs)
+    if numbers > MAX_ROLLOUT_NUMBERS:
+        raise BadInput(
+            f"A rollout would hold {numbers:,} numbers, and the limit is {MAX_ROLLOUT_NUMBERS:,}. "
+            "Use smaller observations or fewer ppo.steps."
+        )

@@ -1,0 +1,58 @@
+"""Sum reports up as the entries of a line of metrics. docs/runs.md explains each."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from fedrac.federation.messages import Failure, Report
+from fedrac.federation.server.modes import Exchange
+from fedrac.federation.state import State
+
+Record = dict[str, Any]
+
+
+def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
+    record = {"round": state.round, "env_steps": state.env_steps, "clients": exchanges[-1].clients}
+    for exchange in exchanges:
+        record |= _training_record(exchange.reports)
+    return record | {
+        "bytes_up": sum(exchange.bytes_up for exchange in exchanges),
+        "bytes_down": sum(exchange.bytes_down for exchange in exchanges),
+        "left_out": left_out([failure for each in exchanges for failure in each.failures]),
+    }
+
+
+def _training_record(reports: Sequence[Report]) -> Record:
+    """A mean over clients of the learner's metrics, and over episodes of the rest."""
+    finished = [report for report in reports if "return" in report.metrics]
+    names = {name for report in reports for name in report.metrics} - {"return", "episodes"}
+    learned = sorted(name for name in names if not name.startswith("tally/"))
+    return {
+        "train_return": _per_episode(finished, "return") if finished else None,
+        "episodes": int(sum(report.metrics.get("episodes", 0) for report in reports)),
+        "unfinished": len(reports) - len(finished),
+        **{f"train_{name}": mean for name, mean in tallies(finished).items()},
+        **{name: fmean(r.metrics[name] for r in reports if name in r.metrics) for name in learned},
+    }
+
+
+def evaluation_record(reports: Sequence[Report]) -> Record:
+    returns = [report.metrics["return"] for report in reports]
+    return {f"eval_{name}": mean for name, mean in tallies(reports).items()} | {
+        "eval_return": fmean(returns) if returns else None,
+        "eval_worst": min(returns, default=None),
+    }
+
+
+def tallies(reports: Sequence[Report]) -> dict[str, float]:
+    names = {name for report in reports for name in report.metrics if name.startswith("tally/")}
+    return {name.removeprefix("tally/"): _per_episode(reports, name) for name in sorted(names)}
+
+
+def left_out(failures: Sequence[Failure]) -> list[Record]:
+    return [{"client": failure.client, "cause": failure.cause} for failure in failures]
+
+
+def _per_episode(reports: Sequence[Report], name: str) -> float:
+    episodes = [max(1.0, report.metrics.get("episodes", 1)) for report in reports]
+    return fmean([report.metrics.get(name, 0) for report in reports], episodes)

@@ -1,0 +1,82 @@
+"""Keep the reports that answer their tasks. Nothing else may reach the model."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedrac.core.moments import Statistics
+from fedrac.federation.messages import Failure, Outcome, Report, Task
+
+LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
+LARGEST_MOMENT = 1e35  # within float32, in which they are used
+DIVERGED = "training diverged"
+
+
+def screen(
+    tasks: Sequence[Task], outcomes: Sequence[Outcome], steps: int
+) -> tuple[list[Report], list[Failure]]:
+    """Sound reports and failures, each sorted by client. `steps` is a rollout's length."""
+    asked = {task.client: task for task in tasks}
+    sound: dict[int, Report] = {}
+    failures = []
+    for outcome in outcomes:
+        if isinstance(outcome, Failure):
+            failures.append(outcome)
+        elif fault := _fault(asked.get(outcome.client), outcome, steps):
+            failures.append(Failure(outcome.client, fault))
+        elif outcome.client in sound:
+            failures.append(Failure(outcome.client, "its report came twice; the copy is left out"))
+        else:
+            sound[outcome.client] = outcome
+    silent = asked.keys() - sound.keys() - {failure.client for failure in failures}
+    failures += [Failure(client, "no report came") for client in silent]
+    return [sound[client] for client in sorted(sound)], sorted(failures, key=lambda f: f.client)
+
+
+def _fault(task: Task | None, report: Report, steps: int) -> str | None:
+    if task is None or (report.kind, report.round) != (task.kind, task.round):
+        return f"its report is stale: it answers a task to {report.kind} in round {report.round}"
+    if task.kind == "describe":
+        return None if report.spaces else "its report has no spaces"
+    if _shapes(report.weights) != _shapes({name: task.weights[name] for name in task.steering}):
+        return "its weights have the wrong shape"
+    for name, weights in report.weights.items():
+        if not np.abs(weights).max() < LARGEST_WEIGHT:
+            return f"{DIVERGED}: its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
+    for name, value in report.metrics.items():
+        if not math.isfinite(value):
+            return f"{DIVERGED}: its {name} is not finite"
+    if missing := _required_metrics(task) - report.metrics.keys():
+        return f"its report has no {min(missing)}"
+    if task.kind not in ("calibrate", "train"):
+        return None
+    if not 0 < report.steps <= (len(task.rollout.steps.rewards) if task.rollout else steps):
+        return f"its report counts {report.steps} steps"
+    return (
+        _statistics_fault(task.statistics, report.statistics, report.steps) if task.last else None
+    )
+
+
+def _required_metrics(task: Task) -> set[str]:
+    return {"return"} if task.kind == "evaluate" else {"kl"} if "actor" in task.steering else set()
+
+
+def _statistics_fault(
+    sent: Statistics | None, received: Statistics | None, steps: int
+) -> str | None:
+    if not (sent and received) or [a.shape for a in sent.parts] != [
+        a.shape for a in received.parts
+    ]:
+        return "its statistics have the wrong shape"
+    seen, returns = received.observations, received.returns
+    sizes = np.concatenate([abs(seen.mean), seen.variance, [abs(returns.mean), returns.variance]])
+    if not (
+        seen.count == returns.count == steps and 0 <= sizes.min() <= sizes.max() < LARGEST_MOMENT
+    ):
+        return "its statistics are not finite, or are not those of its steps"
+    return None
+
+
+def _shapes(arrays: dict[str, np.ndarray]) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    return {name: (array.shape, array.dtype) for name, array in arrays.items()}

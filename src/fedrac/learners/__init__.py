@@ -1,0 +1,1 @@
+"""Fit networks to one rollout. Nothing here knows of federation."""

@@ -1,0 +1,32 @@
+"""From rewards and a critic's values to advantages."""
+
+import numpy as np
+
+from fedrac.core.recurrence import accumulate
+from fedrac.rollouts.steps import Steps
+
+
+def generalised_advantages(
+    steps: Steps, values: np.ndarray, next_values: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """Aₜ = δₜ + γλ·Aₜ₊₁, with δₜ = rₜ + γ·V(s′) − V(s). Add `values` to get λ-returns.
+
+    Only termination makes V(s′) zero, but both kinds of end stop the flow from later steps.
+    """
+    errors = steps.rewards + gamma * np.where(steps.terminated, 0, next_values) - values
+    carry = gamma * gae_lambda * ~(steps.terminated | steps.truncated)
+    return accumulate(errors[::-1], carry[::-1])[::-1]
+
+
+def discounted_returns(steps: Steps, gamma: float) -> np.ndarray:
+    """Each episode's running discounted sum of rewards, whose spread sets the rewards' scale."""
+    return accumulate(steps.rewards, gamma * ~np.roll(steps.terminated | steps.truncated, 1))
+
+
+def standardised(advantages: np.ndarray) -> np.ndarray:
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+
+def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
+    """1 for a perfect critic, 0 for one no better than a constant."""
+    return float(1 - np.var(targets - values) / (np.var(targets) + 1e-8))

@@ -1,0 +1,135 @@
+"""Fit the analysed learner's critic (eq. 7) and actor (eq. 6) to one rollout."""
+
+import numpy as np
+
+from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput
+from fedrac.core.spaces.actions import softmax
+from fedrac.learners.advantages import explained_variance, generalised_advantages
+from fedrac.learners.analysed import schedules
+from fedrac.learners.analysed.functions import Tabular, project
+from fedrac.learners.analysed.model import AnalysedModel
+from fedrac.learners.analysed.regression import Problem, projected_descent, sample_means, settle
+from fedrac.learners.descent import Descent, minibatches
+from fedrac.learners.distributions import divergences
+from fedrac.learners.protocol import Fit, Steering
+from fedrac.models.networks import forward
+from fedrac.rollouts.steps import Rollout
+
+
+def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) -> np.ndarray:
+    """Eq. 6's target, with Q/β for the printed β·Q. Its softmax maximises eq. 5.
+
+    Taking off the policy's mean of Q changes no probability, and leaves less for a network to fit.
+    """
+    mean = (softmax(logits) * action_values).sum(-1, keepdims=True)
+    return logits + (action_values - mean) / beta
+
+
+class AnalysedUpdate:
+    def __init__(
+        self, model: AnalysedModel, received: Arrays, rollout: Rollout, number: int
+    ) -> None:
+        self.model, self.config, self.received = model, model.config, received
+        self.steps, self.mdp, self.round = rollout.steps, rollout.mdp, number
+        self.policy = model.acting_network(received["actor"], number - 1)
+
+    def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit:
+        received, function = self.received["critic"], self.model.critic
+        analysis = self.config.analysis
+        metrics = {}
+        if analysis.critic == "exact":
+            critic = settle(received, self._exact_action_values(), steering)
+        else:
+            problem, metrics["explained_variance"] = self._evaluation_problem()
+            if isinstance(function, Tabular):
+                critic = settle(received, sample_means(received, problem), steering)
+            else:
+                critic, metrics["critic_loss"] = self._descend("critic", problem, steering, rng)
+        if analysis.critic_noise:
+            critic = critic + analysis.critic_noise * rng.standard_normal(critic.size, np.float32)
+            if not isinstance(function, Tabular):
+                critic = project(critic, function.initial, np.float32(analysis.radius))
+        return critic, metrics
+
+    def fit_actor(
+        self, critic: np.ndarray, beta: float, steering: Steering, rng: np.random.Generator
+    ) -> Fit:
+        """The schedule sets the penalty, so PPO's adaptive `beta` is not used."""
+        observations, draws = self.steps.observations, self.steps.draws
+        if isinstance(self.model.actor, Tabular):
+            states = np.eye(observations.shape[1], dtype=np.float32)
+            actor = settle(self.received["actor"], self._softmax_targets(critic, states), steering)
+        elif self.model.softmax:
+            taken = self._taken()
+            targets = (taken * self._softmax_targets(critic, observations)).sum(-1)
+            actor, _ = self._descend("actor", Problem(observations, taken, targets), steering, rng)
+        else:
+            actor, _ = self._descend("actor", self._gaussian_problem(critic, draws), steering, rng)
+        new = self.model.acting_network(actor, self.round)
+        kl = divergences(self.policy, new, observations, self.model.actions.choices)
+        return actor, {"kl": float(np.mean(np.asarray(kl)))}
+
+    def _exact_action_values(self) -> np.ndarray:
+        if self.mdp is None:
+            raise BadInput('analysis.critic = "exact" needs a problem from fedrac.envs.tabular.')
+        logits = forward(self.policy.layers, np.eye(len(self.mdp.start), dtype=np.float32))
+        return self.mdp.action_values(softmax(logits), self.config.ppo.gamma)
+
+    def _evaluation_problem(self) -> tuple[Problem, float]:
+        """Eq. 7, with λ-returns from the received critic standing in for the true Q."""
+        steps, ppo = self.steps, self.config.ppo
+        values, next_values = map(self._state_values, (steps.observations, steps.next_observations))
+        targets = values + generalised_advantages(
+            steps, values, next_values, ppo.gamma, ppo.gae_lambda
+        )
+        inputs = self.model.critic_inputs(steps.observations, steps.draws)
+        probes = self._taken() if self.model.softmax else np.ones((len(inputs), 1), np.float32)
+        return Problem(inputs, probes, targets), explained_variance(values, targets)
+
+    def _state_values(self, observations: np.ndarray) -> np.ndarray:
+        """The received Q's mean under a softmax, or its value at a Gaussian's mean."""
+        outputs = forward(self.policy.layers, observations)
+        action_values = self.model.values(self.received["critic"], observations, outputs)
+        return (action_values * (softmax(outputs) if self.model.softmax else 1)).sum(-1)
+
+    def _softmax_targets(self, critic: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        """τₜ₊₁ · (Q/β + fₜ/τₜ), for every action."""
+        logits = forward(self.policy.layers, observations)
+        action_values = self.model.values(critic, observations, logits)
+        improved = improved_logits(logits, action_values, schedules.penalty(self.config))
+        return improved / schedules.inverse_temperature(self.config, self.round)
+
+    def _gaussian_problem(self, critic: np.ndarray, draws: np.ndarray) -> Problem:
+        """Eq. 6 at each drawn action, less eq. 6 at its mirror image about the old mean.
+
+        The difference cancels the unknown normaliser, and leaves what is linear in the new mean:
+        2(a − fₜ) · (f − fₜ) / σₜ₊₁² = (Q(a) − Q(2fₜ − a)) / β.
+        """
+        observations = self.steps.observations
+        mean = forward(self.policy.layers, observations)
+        old_std, new_std = (schedules.width(self.config, t) for t in (self.round - 1, self.round))
+        there, mirrored = (
+            self.model.values(critic, observations, a)[:, 0] for a in (draws, 2 * mean - draws)
+        )
+        probes = (draws - mean) / old_std
+        shift = (there - mirrored) / schedules.penalty(self.config) * new_std**2 / (2 * old_std)
+        return Problem(observations, probes, (probes * mean).sum(-1) + shift)
+
+    def _taken(self) -> np.ndarray:
+        return np.eye(self.model.actions.outputs, dtype=np.float32)[self.steps.draws[:, 0]]
+
+    def _descend(
+        self, network: str, problem: Problem, steering: Steering, rng: np.random.Generator
+    ) -> tuple[np.ndarray, float]:
+        ppo = self.config.ppo
+        batches = minibatches(rng, len(problem.targets), ppo.batch_size, ppo.epochs)
+        weights, error = projected_descent(
+            (ppo.optimizer, ppo.max_gradient_norm),
+            getattr(self.model, network),
+            self.received[network],
+            problem,
+            Descent(batches, ppo.rate(network, self.round), steering),
+            self.config.analysis.radius,
+        )
+        return np.asarray(weights), float(error)

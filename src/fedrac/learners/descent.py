@@ -1,0 +1,67 @@
+"""Minibatch gradient descent, as one compiled loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fedrac.learners.protocol import Steering
+
+
+class Descent(NamedTuple):
+    """What varies between fits. It is traced, so a new value forces no compile."""
+
+    batches: Any  # sample indices, one minibatch a row
+    rate: Any
+    steering: Steering
+
+
+def minibatches(rng: np.random.Generator, samples: int, batch_size: int, epochs: int) -> np.ndarray:
+    """Sample indices, one minibatch a row. An epoch leaves out those that fill no minibatch."""
+    batch_size = min(batch_size, samples)
+    used = samples - samples % batch_size
+    shuffles = [rng.permutation(samples)[:used] for _ in range(epochs)]
+    return np.array(shuffles, np.int32).reshape(-1, batch_size)
+
+
+def make_optimizer(name: str, max_gradient_norm: float) -> optax.GradientTransformation:
+    """Gradient in, direction out. The rate is applied afterwards, so it never forces a compile."""
+
+    def clip(gradient: Any, _weights: Any) -> Any:
+        shrink = jnp.minimum(1, max_gradient_norm / jnp.sqrt(optax.tree.vdot(gradient, gradient)))
+        return optax.tree.scale(shrink, gradient)
+
+    scaling = optax.scale_by_adam(eps=1e-5) if name == "adam" else optax.identity()
+    return optax.chain(optax.stateless(clip), scaling)
+
+
+def descend(
+    loss: Callable[[Any, Any], jax.Array],
+    received: jax.Array,
+    data: Any,
+    descent: Descent,
+    optimizer: optax.GradientTransformation,
+    unpack: Callable[[Any], Any] = lambda flat: flat,
+    project: Callable[[Any], Any] = lambda weights: weights,
+) -> jax.Array:
+    """Take a step on each minibatch, from the flat vector `received` to another."""
+    (batches, rate, steering), start = descent, unpack(received)
+    correction = None if steering.correction is None else unpack(steering.correction)
+
+    def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], None]:
+        weights, memory = carry
+        batch = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), data)
+        gradient = jax.grad(loss)(weights, batch)
+        if steering.proximal is not None:
+            drift = optax.tree.sub(weights, start)
+            gradient = optax.tree.add_scale(gradient, steering.proximal, drift)
+        direction, memory = optimizer.update(gradient, memory)
+        if correction is not None:
+            direction = optax.tree.add(direction, correction)
+        return (project(optax.tree.add_scale(weights, -rate, direction)), memory), None
+
+    (fitted, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), batches)
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(fitted)])

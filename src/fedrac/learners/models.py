@@ -1,0 +1,35 @@
+"""The networks that the settings ask for, and the policy that their weights make."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.moments import Statistics
+from fedrac.core.spaces import Spaces
+from fedrac.learners.analysed.model import AnalysedModel
+from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.protocol import Model
+from fedrac.models.policy import Normaliser, Policy
+
+MODELS: dict[str, Callable[[Config, Spaces], Model]] = {"ppo": PPOModel, "analysed": AnalysedModel}
+
+
+def model_for(config: Config, spaces: Spaces) -> Model:
+    return MODELS[config.analysis.learner](config, spaces)
+
+
+def policy_of(
+    config: Config, spaces: Spaces, actor: np.ndarray, statistics: Statistics, rounds_done: int
+) -> Policy:
+    model = model_for(config, spaces)
+    layers, log_std = model.acting_network(actor, rounds_done)
+    return Policy(spaces, _normaliser(config, statistics, model.normalises), layers, log_std)
+
+
+def _normaliser(config: Config, statistics: Statistics, active: bool) -> Normaliser:
+    seen = statistics.observations
+    parts = seen.mean, seen.scale, config.ppo.observation_clip
+    if not active:
+        parts = np.zeros_like(seen.mean), np.ones_like(seen.mean), float(np.finfo(np.float32).max)
+    return Normaliser(*(np.asarray(part, np.float32) for part in parts))

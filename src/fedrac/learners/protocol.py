@@ -1,0 +1,52 @@
+"""What a learner offers: a Model on NumPy for everyone, and a LocalUpdate on JAX for clients."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fedrac.core.arrays import Arrays
+from fedrac.models.networks import Network
+
+Fit = tuple[np.ndarray, dict[str, float]]  # a network's new weights, and metrics
+
+
+class Steering(NamedTuple):
+    """How a client bends its gradient steps on one network.
+
+    Args:
+        proximal: μ. μ · (local − received) joins the gradient.
+        correction: A vector that joins each step's direction, after clipping and Adam's scaling.
+    """
+
+    proximal: float | None = None
+    correction: np.ndarray | None = None
+
+
+class Model(Protocol):
+    """An actor and a critic, each a flat vector. They share no weights."""
+
+    sizes: dict[str, int]
+    hidden_units: int  # in both together
+    normalises: bool  # whether they see standardised observations
+
+    def initial(self, rng: np.random.Generator) -> Arrays: ...
+
+    def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network: ...
+
+    def values(
+        self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray: ...
+
+    def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
+        """How many gradient steps a client takes, and at what rate."""
+
+
+class LocalUpdate(Protocol):
+    """Made from a model, the received weights, a scaled rollout and the round's number."""
+
+    def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit: ...
+
+    def fit_actor(
+        self, critic: np.ndarray, beta: float, steering: Steering, rng: np.random.Generator
+    ) -> Fit:
+        """Improve the received actor on the advantages that `critic` gives."""

@@ -1,0 +1,1 @@
+"""Who the clients are, and how each one's environment is made."""

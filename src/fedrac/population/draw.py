@@ -1,0 +1,89 @@
+"""Each client's own keyword arguments: drawn, read from a table, or one for each map."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedrac.config import Config, Population
+from fedrac.config.schema import MAX_CLIENTS, Draw
+from fedrac.core.errors import BadInput
+from fedrac.core.seeds import generator
+from fedrac.population.maps import has_folder_of_maps, listed_maps
+from fedrac.population.params import MAP, Params
+from fedrac.population.table import read_table
+
+DEFAULT_CLIENTS = 10
+
+
+def draw_clients(config: Config) -> list[Params]:
+    """The same clients for every training seed. Adding clients keeps the first ones' draws."""
+    population = config.population
+    lists = {key: draw.values for key, draw in population.vary.items() if draw.values}
+    ranges = {key: draw for key, draw in population.vary.items() if not draw.values}
+    if population.table:
+        rows = _counted(_table_rows(config), population, "rows in the table")
+    elif has_folder_of_maps(population):
+        lists = {MAP: listed_maps(population)} | lists
+        every: list[Params] = [{}] * _limited(_combinations(lists))
+        rows = _counted(every, population, "combinations of a map and population.vary's values")
+    else:
+        default = _combinations(lists) if lists and not ranges else DEFAULT_CLIENTS
+        rows = [{}] * _limited(population.clients or default)
+    columns = {key: _drawn(key, draw, population.seed, len(rows)) for key, draw in ranges.items()}
+    return [
+        row | dealt | {key: column[client] for key, column in columns.items()}
+        for client, (row, dealt) in enumerate(zip(rows, _dealt(lists, len(rows)), strict=True))
+    ]
+
+
+def _drawn(key: str, draw: Draw, seed: int, clients: int) -> list[float]:
+    rng = generator(seed, f"vary {key}")
+    low, high = draw.uniform or draw.log_uniform or (0, 0)
+    if draw.log_uniform:
+        return np.exp(rng.uniform(math.log(low), math.log(high), clients)).tolist()
+    return rng.uniform(low, high, clients).tolist()
+
+
+def _dealt(lists: dict[str, list[Any]], clients: int) -> list[Params]:
+    """Every combination of values in turn or, with too few clients for that, each list in turn."""
+    hands: Any = itertools.cycle(itertools.product(*lists.values()))
+    if clients < _combinations(lists):
+        hands = zip(*map(itertools.cycle, lists.values()), strict=True)
+    return [dict(zip(lists, hand, strict=True)) for hand in itertools.islice(hands, clients)]
+
+
+def _combinations(lists: dict[str, list[Any]]) -> int:
+    return math.prod(map(len, lists.values()))
+
+
+def _limited(clients: int) -> int:
+    if clients > MAX_CLIENTS:
+        raise BadInput(f"The population has {clients:,} clients. The limit is {MAX_CLIENTS:,}.")
+    return clients
+
+
+def _counted(rows: list[Params], population: Population, what: str) -> list[Params]:
+    if population.clients not in (None, len(rows)):
+        raise BadInput(
+            f"population.clients is {population.clients}, but there are {len(rows)} {what}. "
+            "Leave population.clients out."
+        )
+    return rows
+
+
+def _table_rows(config: Config) -> list[Params]:
+    from fedrac.population.factory import argument_names  # imports Gymnasium
+
+    population = config.population
+    if population.maps:
+        raise BadInput("Give population.table or population.maps. A table can have a map column.")
+    rows = read_table(Path(population.table or ""), *argument_names(config))
+    if twice := sorted(rows[0].keys() & (population.vary.keys() | population.kwargs.keys())):
+        raise BadInput(
+            f"'{twice[0]}' is both a column of {population.table} and in population.vary or "
+            'kwargs. Keep one; population.table = "" drops the table.'
+        )
+    return rows

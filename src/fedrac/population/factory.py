@@ -1,0 +1,103 @@
+"""Make a client's Gymnasium environment from `population.env` and its arguments."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from fedrac.config import Config
+from fedrac.config.sources import UNNAMED
+from fedrac.core.errors import BadInput, import_extra, nearest
+from fedrac.core.plugins import load_callable, load_module
+from fedrac.population.params import Params
+
+MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
+
+
+def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:
+    name = config.population.env
+    if name is None:
+        raise BadInput('population.env is missing. Give a Gymnasium id or "module:callable".')
+    if name == UNNAMED:
+        raise BadInput(
+            "This run's environment was a Python object, which no file holds. In Python, pass it "
+            "again: fedrac.resume(folder, env=…) or fedrac.evaluate(folder, env=…)."
+        )
+    if callable(name):
+        return name
+    module, _, last = name.rpartition(":")
+    if module and not re.search(r"-v\d+$", last):
+        return load_callable(name, config.import_path)
+    if module:  # Gymnasium's own form: the import registers the id
+        load_module(module, config.import_path)
+    if last not in gym.registry:
+        hint = nearest(last, gym.registry).partition("Choose")[0]
+        raise BadInput(
+            f"population.env: Gymnasium has no environment '{last}'. "
+            f"{hint or 'For your own, write module:callable.'}"
+        )
+    return gym.registry[last]
+
+
+def make_env(config: Config, arguments: Params) -> gym.Env:
+    creator = find_creator(config)
+    known, takes_others = argument_names(config)
+    if not takes_others and (unknown := sorted(arguments.keys() - known)):
+        hint = nearest(unknown[0], known) if known else "It takes none."
+        raise BadInput(f"The environment has no argument '{unknown[0]}'. {hint}")
+    if _is_mujoco(creator):
+        from fedrac.envs.robots import edited_robot, is_edit
+
+        creator = edited_robot(creator, {k: x for k, x in arguments.items() if is_edit(k)})
+        arguments = {k: x for k, x in arguments.items() if not is_edit(k)}
+    if isinstance(creator, EnvSpec):
+        return _make_registered(creator, arguments)
+    env = creator(**arguments)
+    if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
+        raise BadInput(f"population.env returned {env!r:.80}, not a Gymnasium environment.")
+    return env
+
+
+def _make_registered(spec: EnvSpec, arguments: Params) -> gym.Env:
+    try:
+        with warnings.catch_warnings():  # an environment is made for every task
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return gym.make(spec, disable_env_checker=True, **arguments)
+    except gym.error.DependencyNotInstalled as error:
+        raise BadInput(f"{spec.id}: {error}") from error
+
+
+def argument_names(config: Config) -> tuple[list[str], bool]:
+    """The keyword arguments that the environment names, and whether it takes others too."""
+    creator, extra = find_creator(config), []
+    if isinstance(creator, EnvSpec):
+        extra = MAKE_ARGUMENTS + ["gravity"] * _is_mujoco(creator)
+        creator = _entry_point(creator)
+    try:
+        parameters = inspect.signature(creator).parameters.values()
+    except (TypeError, ValueError):
+        return extra, True
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return named + extra, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _entry_point(spec: EnvSpec) -> Any:
+    try:
+        entry = spec.entry_point
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        if "mujoco" in str(spec.entry_point):
+            import_extra("mujoco", "mujoco")
+        raise BadInput(f"{spec.id}: {error}") from error
+
+
+def _is_mujoco(creator: object) -> TypeGuard[EnvSpec]:
+    if not isinstance(creator, EnvSpec):
+        return False
+    return any(
+        base.__name__ == "MujocoEnv" for base in getattr(_entry_point(creator), "__mro__", ())
+    )

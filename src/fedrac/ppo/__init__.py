@@ -1,1 +1,0 @@
-"""PPO on one client's rollout. Nothing here knows of federation."""

@@ -1,0 +1,77 @@
+"""Describe a Gymnasium environment's spaces as plain data, or refuse them by name."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from fedrac.core.errors import BadInput
+from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.observations import Description
+
+
+def describe(env: gym.Env) -> Spaces:
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise BadInput(f"The environment's {name} is missing, or is not a Gymnasium space.")
+    described = Spaces(_observation(env.observation_space), _action(env.action_space))
+    if not (described.observation_size and described.actions.outputs):
+        raise BadInput(f"The environment has an empty space: {described}.")
+    return described
+
+
+def _observation(space: gym.Space) -> Description:
+    match space:
+        case spaces.Box():
+            return {"kind": "Box", "shape": list(space.shape)}
+        case spaces.MultiBinary():
+            return {"kind": "MultiBinary", "shape": list(space.shape)}
+        case spaces.Discrete() | spaces.MultiDiscrete():
+            return _choices(space)
+        case spaces.Dict():
+            keys = [key if isinstance(key, int) else str(key) for key in space.spaces]
+            parts = list(map(_observation, space.spaces.values()))
+            return {"kind": "Dict", "keys": keys, "parts": parts}
+        case spaces.Tuple() | spaces.OneOf():
+            kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
+            return {"kind": kind, "parts": list(map(_observation, space.spaces))}
+        case spaces.Text():
+            characters = "".join(space.character_list)
+            return {"kind": "Text", "length": space.max_length, "characters": characters}
+    raise BadInput(
+        f"{type(space).__name__} observations do not flatten to a fixed size. "
+        "Wrap the environment so that it gives a Box."
+    )
+
+
+def _action(space: gym.Space) -> Description:
+    match space:
+        case spaces.Box():
+            low, high = (
+                [float(x) if np.isfinite(x) else None for x in bound.ravel()]
+                for bound in (space.low, space.high)
+            )
+            described = {"kind": "Box", "shape": list(space.shape), "low": low, "high": high}
+        case spaces.Discrete() | spaces.MultiDiscrete() | spaces.MultiBinary():
+            described = _choices(space)
+        case _:
+            raise BadInput(
+                f"{type(space).__name__} actions are not supported. Wrap the environment so that "
+                "it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
+            )
+    return described | {"dtype": np.dtype(space.dtype).name}
+
+
+def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) -> Description:
+    if isinstance(space, spaces.MultiBinary):
+        kind, sizes, starts = "MultiBinary", np.full(space.shape, 2), np.zeros(space.shape, int)
+    elif isinstance(space, spaces.Discrete):
+        kind, sizes, starts = "Discrete", np.array(space.n), np.array(space.start)
+    else:
+        kind, sizes, starts = "MultiDiscrete", space.nvec, space.start
+    shape = list(sizes.shape)
+    return {
+        "kind": kind,
+        "shape": shape,
+        "sizes": sizes.ravel().tolist(),
+        "starts": starts.ravel().tolist(),
+    }

@@ -1,0 +1,50 @@
+"""What environments hand to learners. Only the simulated `pooled` reference sends it."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from fedrac.mdp import MDP
+
+
+class Steps(NamedTuple):
+    """Consecutive steps. They hold no critic's values: the order decides whose."""
+
+    observations: np.ndarray  # [steps, size]
+    draws: np.ndarray  # [steps, dimensions or choices]: the policy's samples, not yet clipped
+    rewards: np.ndarray
+    next_observations: np.ndarray  # the true ones, also where an episode ended
+    terminated: np.ndarray
+    truncated: np.ndarray  # by a time limit, or by the rollout's end
+
+    @classmethod
+    def joined(cls, stretches: Iterable["Steps"]) -> "Steps":
+        return cls(*map(np.concatenate, zip(*stretches, strict=True)))
+
+
+class Episode(NamedTuple):
+    total: float  # the raw, undiscounted return
+    tally: dict[str, float]  # the environment's own counts, from its last info["tally"]
+
+
+class Rollout(NamedTuple):
+    steps: Steps
+    episodes: list[Episode]  # only those that ended within the steps
+    mdp: MDP | None = None  # a tabular problem's own dynamics
+
+    @classmethod
+    def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
+        episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+        return cls(Steps.joined(rollout.steps for rollout in rollouts), episodes, rollouts[0].mdp)
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Their number, and the means of their returns and tallies."""
+    metrics = {"episodes": float(len(episodes))}
+    if episodes:
+        metrics["return"] = fmean(episode.total for episode in episodes)
+    for name in sorted({name for episode in episodes for name in episode.tally}):
+        metrics[f"tally/{name}"] = fmean(episode.tally.get(name, 0) for episode in episodes)
+    return metrics

@@ -1,0 +1,1 @@
+"""Start, resume, serve, check and evaluate a run."""

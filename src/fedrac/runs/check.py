@@ -1,0 +1,47 @@
+"""Try a run's settings and environment for a moment, and keep nothing."""
+
+from collections.abc import Iterator
+from time import perf_counter
+
+from fedrac.backends.local import processes
+from fedrac.config import Config
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.progress import duration
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.records import evaluation_record
+from fedrac.runs.loop import advice_on, first_state
+from fedrac.runs.resolve import resolve
+
+TRIED_CLIENTS = 64
+
+
+def check(config: Config, workers: int | None = None) -> Iterator[str]:
+    """Yield findings as they come, and raise BadInput if any client that is tried fails."""
+    config, clients = resolve(config)
+    rounds, every = config.federation.rounds, config.evaluation.every
+    per_round = config.federation.clients_per_round
+    yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
+    with processes(config, clients, workers) as backend:
+        coordinator = Coordinator(config, clients, backend)
+        yield f"First        client {coordinator.send.label(0)}"
+        try:
+            state = first_state(coordinator)
+            yield f"Spaces       {state.spaces}"
+            first, _ = coordinator.run_round(state)  # this one compiles
+            started = perf_counter()
+            _, record = coordinator.run_round(first)
+            round_seconds = perf_counter() - started
+        except RunFailed as error:
+            raise BadInput(str(error)) from error
+        tried = range(0, len(clients), -(-len(clients) // TRIED_CLIENTS))
+        coordinator.evaluate(first, tried[:per_round])  # compiles too
+        started = perf_counter()
+        reports, _ = coordinator.evaluate(first, tried)
+        evaluation_seconds = (perf_counter() - started) * len(clients) / len(tried)
+    if failed := coordinator.send.ever_failed:
+        raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
+    yield f"Environment  two rounds ran, and {len(tried)} clients played their episodes"
+    for advice in sorted(advice_on(config, record | evaluation_record(reports))):
+        yield f"Warning      {advice}"
+    seconds = rounds * round_seconds + (-(-rounds // every) * evaluation_seconds if every else 0)
+    yield f"Time         about {duration(seconds)} in all, at {round_seconds:.2g} s a round"

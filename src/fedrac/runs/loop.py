@@ -1,0 +1,105 @@
+"""The round loop, from wherever a folder's run stands to its last round."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+
+from fedrac.config import Config
+from fedrac.core.errors import BadInput
+from fedrac.core.progress import progress_display, score
+from fedrac.federation.server import records
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.initial import calibrated, initial_state
+from fedrac.federation.server.records import Record
+from fedrac.federation.state import State
+from fedrac.runs.evaluate import summarise
+from fedrac.store.folder import RunFolder
+from fedrac.store.journal import Journal
+
+log = logging.getLogger("fedrac")
+
+Callback = Callable[[Record], object]
+
+
+def run_rounds(
+    coordinator: Coordinator,
+    folder: RunFolder,
+    state: State | None,
+    callback: Callback | None,
+    progress: bool,
+) -> None:
+    """`state` is None for a run that has no checkpoint yet."""
+    config, total = coordinator.config, coordinator.config.federation.rounds
+    state = state or first_state(coordinator)
+    advised: set[str] = set()
+    with (
+        Journal(folder, config, state) as journal,
+        progress_display("round", state.round, total, progress) as show,
+    ):
+        while state.round < total:
+            started = perf_counter()
+            state, record = coordinator.run_round(state)
+            record["seconds"] = perf_counter() - started
+            every = config.evaluation.every
+            if every and (state.round % every == 0 or state.round == total):
+                record |= _evaluate(coordinator, folder, state)
+            journal.add(state, record)
+            for advice in sorted(advice_on(config, record) - advised):
+                advised.add(advice)
+                log.warning(advice)
+            show(state.round, _headline(record))
+            if callback:
+                callback(record)
+
+
+def first_state(coordinator: Coordinator) -> State:
+    config = coordinator.config
+    if not config.start_from:
+        return calibrated(coordinator.send, initial_state(coordinator.send))
+    if not Path(config.start_from).is_dir():
+        raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
+    trained = RunFolder(Path(config.start_from)).read_state(config)
+    if trained.own_weights:
+        raise BadInput(
+            f"start_from: {config.start_from} ran in mode 'alone', so it has no one policy."
+        )
+    fresh = initial_state(coordinator.send)
+    if trained.spaces != fresh.spaces:
+        difference = trained.spaces.contrast(fresh.spaces)
+        raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
+    return replace(fresh, weights=trained.weights, statistics=trained.statistics)
+
+
+def _evaluate(coordinator: Coordinator, folder: RunFolder, state: State) -> Record:
+    started = perf_counter()
+    reports, failures = coordinator.evaluate(state)
+    folder.write_evaluation(
+        summarise(coordinator.clients, reports, failures) | {"round": state.round}
+    )
+    missed = {"eval_left_out": records.left_out(failures)} if failures else {}
+    return records.evaluation_record(reports) | missed | {"eval_seconds": perf_counter() - started}
+
+
+def _headline(record: Record) -> str:
+    names = {"train_return": "return", "eval_return": "evaluation"}
+    return "  ".join(f"{names[k]} {score(record[k])}" for k in names if record.get(k) is not None)
+
+
+def advice_on(config: Config, record: Record) -> set[str]:
+    advice = set()
+    if record["unfinished"] and not config.population.keep_alive:
+        served = config.population.env is None  # the sites choose their own
+        cure = (
+            "Join with --keep-alive, if not yet" if served else "Set population.keep_alive = true"
+        )
+        advice.add(
+            f"An episode outlasts a whole rollout of {config.ppo.steps} steps, so its later states "
+            f"are never trained on. {cure}, or raise ppo.steps."
+        )
+    if record.get("eval_cut"):
+        advice.add(
+            f"Evaluation cuts episodes off at evaluation.max_steps = {config.evaluation.max_steps}."
+        )
+    return advice

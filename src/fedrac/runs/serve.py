@@ -1,0 +1,65 @@
+"""Start a run on real sites, or carry on the one in its folder."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedrac.backends.sites.backend import Endpoint, at_sites
+from fedrac.backends.sites.roster import is_served
+from fedrac.config import Config, Population
+from fedrac.config.base import fields_of
+from fedrac.config.tags import values_of
+from fedrac.core.errors import BadInput
+from fedrac.population.draw import draw_clients
+from fedrac.population.table import read_table
+from fedrac.runs.loop import Callback
+from fedrac.runs.resolve import resolve
+from fedrac.runs.train import Run, carry_on, start
+from fedrac.store.folder import RunFolder, locked
+
+MAX_SITES = 10_000
+CHANGEABLE = ("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait")
+
+
+def serve(
+    config: Config,
+    path: Path,
+    endpoint: Endpoint | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Run:
+    config, _ = resolve(_without_environments(config))
+    folder, backend = RunFolder(path), partial(at_sites, folder=path, endpoint=endpoint)
+    if folder.checkpoint.exists():
+        return carry_on(path, _changes(config, folder), backend, callback, progress)
+    if is_served(path):
+        with locked(path):  # nothing was trained, so any setting may still change
+            folder.config.unlink(missing_ok=True)
+    return start(config, path, backend, callback, progress)
+
+
+def _without_environments(config: Config) -> Config:
+    """Each site chooses its own, so of the population only its size and its seed remain."""
+    population = config.population
+    if config.federation.mode != "federated":
+        raise BadInput(
+            f"federation.mode '{config.federation.mode}' is for simulations. Use fedrac train."
+        )
+    count = population.clients or len(
+        read_table(Path(population.table), (), True) if population.table else draw_clients(config)
+    )
+    if count > MAX_SITES:
+        raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")
+    return config.model_copy(update={"population": Population(clients=count, seed=population.seed)})
+
+
+def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:
+    keys = [key for key in fields_of(Config) if key not in ("preset", "import_path")]
+    asked, stored = (values_of(each, keys) for each in (config, folder.read_config()))
+    for key in keys:
+        if key not in CHANGEABLE and asked.get(key) != stored.get(key):
+            raise BadInput(
+                f"{folder.path} holds a run with {key} = {stored.get(key)}, not {asked.get(key)}. "
+                f"Choose another folder, or continue it with: {folder.command('resume')}"
+            )
+    return {key: asked[key] for key in CHANGEABLE}

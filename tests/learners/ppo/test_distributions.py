@@ -1,0 +1,51 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from fedrac.learners.distributions import Gaussian, distribution
+from fedrac.learners.ppo.losses import ActorBatch, ActorLoss
+from fedrac.models.networks import Network
+
+ONE = jnp.ones((1, 1))
+
+
+def constant_actor(outputs, log_std=()):
+    return Network([(jnp.zeros((len(outputs), 1)), jnp.array(outputs))], jnp.array(log_std))
+
+
+def test_gaussian_against_known_answers():
+    narrow, wide = Gaussian(0 * ONE, 0 * ONE), Gaussian(ONE, np.log(2) * ONE)
+    assert narrow.kl(wide)[0] == pytest.approx(0.443147, abs=1e-6)
+    assert wide.log_prob(3 * ONE)[0] == pytest.approx(stats.norm(1, 2).logpdf(3))
+    assert wide.entropy()[0] == pytest.approx(stats.norm(1, 2).entropy())
+
+
+def test_choices_of_different_sizes_are_independent_softmaxes():
+    scores = [1.0, 2.0, 0.5, -1.0, 3.0]
+    first, second = special.softmax(scores[:2]), special.softmax(scores[2:])
+    policy = distribution(constant_actor(scores), ONE, (2, 3))
+    uniform = distribution(constant_actor([0.0] * 5), ONE, (2, 3))
+    entropy = stats.entropy(first) + stats.entropy(second)
+    assert policy.log_prob(jnp.array([[1, 2]]))[0] == pytest.approx(
+        np.log(first[1] * second[2]), 1e-5
+    )
+    assert policy.entropy()[0] == pytest.approx(entropy, 1e-5)
+    assert policy.kl(uniform)[0] == pytest.approx(np.log(6) - entropy, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("objective", "draw", "advantage", "bonus", "expected"),
+    [
+        ("kl", 1, 1, 0, -np.exp(0.5) + 3 * 0.5),
+        ("kl", 9, 1, 0, -10 + 3 * 0.5),  # the ratio's cap
+        ("clip", 1, 1, 0, -1.2),
+        ("clip", 1, -1, 0, np.exp(0.5)),
+        ("clip", 1, 0, 0.1, -0.1 * stats.norm.entropy()),
+    ],
+)
+def test_actor_loss_when_the_mean_moves_from_0_to_1(objective, draw, advantage, bonus, expected):
+    old = Gaussian(0 * ONE, 0 * ONE)
+    batch = ActorBatch(ONE, draw * ONE, jnp.array([advantage]), old, old.log_prob(draw * ONE))
+    loss = ActorLoss((), objective, clip_range=0.2, max_ratio=10, entropy_bonus=bonus)
+    assert loss(constant_actor([1.0], [0.0]), batch, beta=3) == pytest.approx(expected, 1e-5)

@@ -1,0 +1,149 @@
+import csv
+import signal
+import subprocess
+from contextlib import nullcontext
+
+import pytest
+from helpers import (
+    FEDRAC,
+    SMALL,
+    assert_same_arrays,
+    children_of,
+    flags,
+    is_running,
+    rounds_logged,
+    small,
+    train_here,
+    wait_for,
+)
+
+import fedrac
+from fedrac.backends.pool import Pool
+from fedrac.core.errors import BadInput
+from fedrac.store.folder import locked
+from fedrac.study import outputs, runner
+from fedrac.study.folder import StudyFolder
+
+# A module for the study's file to name.
+STICKY = """
+import time, gymnasium
+
+class Sticky(gymnasium.Wrapper):
+    def __init__(self, shift, stuck):
+        super().__init__(gymnasium.make("MountainCarContinuous-v0", max_episode_steps=20))
+        self.stuck = stuck
+
+    def step(self, action):
+        if self.stuck:
+            time.sleep(600)
+        return super().step(action)
+"""
+
+
+class PoolOfThisProcess(nullcontext):
+    def __init__(self, size, build):
+        super().__init__(self)
+
+    def run(self, jobs):
+        return ((index, 0, job()) for index, job in enumerate(jobs))
+
+
+@pytest.fixture
+def run_study(tmp_path, monkeypatch):
+    """Figures and the start of a worker cost more than these runs, so few tests pay for them."""
+    monkeypatch.setattr(outputs, "draw_panel", lambda panel: [])
+
+    def run(source, settings=None, pool=PoolOfThisProcess):
+        monkeypatch.setattr(runner, "Pool", pool)
+        settings = SMALL | (settings or {})
+        return fedrac.run_study(source, tmp_path / "out", settings=settings, workers=1)
+
+    return run
+
+
+def stamps(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.glob("runs/*/checkpoint.safetensors")}
+
+
+def test_runs_equal_single_runs_and_a_wider_study_reuses_them(run_study, study_file, tmp_path):
+    first = run_study(study_file('study = { seeds = 1, grid.federation.order = ["two-stage"] }'))
+    [row] = first.summary
+    single = train_here(small({"federation.order": "two-stage"}), tmp_path / "single")
+    assert_same_arrays(first.folder / row["folder"], single.folder)
+    assert (row["final"], row["worst"]) == (single.mean_return, single.worst_return)
+    before = stamps(first.folder)
+
+    wider = run_study(
+        study_file('federation.order = "two-stage"', "wider.toml"),
+        {"study.seeds": 2, "study.references": ["alone", "pooled"]},
+    )
+    assert [row["status"] for row in wider.summary] == 6 * ["done"]
+    assert len(stamps(wider.folder)) == 6
+    assert before.items() < stamps(wider.folder).items()
+    assert len({row["steps"] for row in wider.summary}) == 1
+    assert [row["bytes"] for row in wider.summary if row["arm"] == "alone"] == [0, 0]
+
+
+def test_a_hung_run_stops_no_other(run_study, study_file, tmp_path):
+    (tmp_path / "sticky.py").write_text(STICKY)
+    arms = [
+        {"name": "stuck", "population": {"kwargs.stuck": True, "timeout": 2.0}},
+        {"name": "free", "population": {"kwargs.stuck": False}},
+    ]
+    source = study_file('population.env = "sticky:Sticky"\nstudy.seeds = 1')
+    study = run_study(source, {"study.arms": arms}, Pool)
+    assert [row["status"] for row in study.summary] == ["failed", "done"]
+    assert "it hung" in (study.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_failed_run_is_tried_again(run_study, study_file, plan):
+    _, [job] = plan("study.seeds = 1", SMALL)
+    job.path.mkdir(parents=True)
+    (in_the_way := job.path / "tensorboard").touch()
+    assert run_study(study_file("study.seeds = 1")).summary[0]["status"] == "failed"
+    in_the_way.unlink()
+    assert run_study(study_file("study.seeds = 1")).summary[0]["status"] == "done"
+
+
+def test_an_arm_whose_environment_is_wrong_stops_the_study_before_any_run(
+    run_study, study_file, tmp_path
+):
+    arms = [{"name": "sound"}, {"name": "typo", "population.kwargs.shfit": 1}]
+    with pytest.raises(BadInput, match=r"(?s)In the arm 'typo'.*shfit"):
+        run_study(study_file(""), {"study.arms": arms})
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_is_in_use_or_holds_a_single_run_is_refused(run_study, tmp_path):
+    with locked(tmp_path / "out"), pytest.raises(BadInput, match="Another process"):
+        run_study("mountain-cars")
+    (tmp_path / "out" / "config.toml").touch()
+    with pytest.raises(BadInput, match="holds a single run"):
+        run_study("mountain-cars")
+
+
+def test_the_command_survives_an_interrupt_and_exits_with_1_after_a_failure(study_file, tmp_path):
+    long = {"federation.rounds": 100, "evaluation.every": 50}
+    source, out = study_file('[study]\nseeds = 1\nreferences = ["alone"]'), tmp_path / "out"
+    command = [*FEDRAC, "study", source, "--out", out, "--workers=1", *flags(SMALL | long)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        [run] = wait_for(lambda: list(out.glob("runs/*")))
+        workers = children_of(process.pid)
+        wait_for(lambda: rounds_logged(run) >= 5)
+        process.send_signal(signal.SIGINT)
+        _, words = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert "The same command continues" in words and "Traceback" not in words
+    assert rounds_logged(run) < 100
+    wait_for(lambda: not any(map(is_running, workers)))
+
+    manifest = StudyFolder(out).read_manifest()
+    (doomed := out / "runs" / manifest.arms[1].runs[0]).mkdir()
+    (doomed / "tensorboard").touch()
+    again = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert again.returncode == 1
+    assert "1 of 2 runs failed" in again.stderr and "1/2 runs done, 1 failed" in again.stderr
+    assert "alone against actor-first" in again.stdout
+    with (out / "summary.csv").open() as summary:
+        assert [row["status"] for row in csv.DictReader(summary)] == ["done", "failed"]
+    assert_same_arrays(run, train_here(small(long), tmp_path / "unbroken").folder)
