@@ -1,100 +1,24 @@
 """Every setting, with its default and its limits. docs/settings.md explains them."""
 
-import json
 import tomllib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedrac.config.base import Section, explained, plain
-from fedrac.config.layers import DRAWS, overlay
+from fedrac.config.layers import overlay
+from fedrac.config.numbers import Amount, Clients, Count, Fraction, Period, Positive, Seed
+from fedrac.config.population import Population
 from fedrac.config.sites import Sites
-from fedrac.config.tags import Code, PathText, Shared, Tag
+from fedrac.config.tags import PathText, Shared, Tag
 from fedrac.core.errors import nearest
 from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
-MAX_CLIENTS = 100_000
 MAX_SAMPLE_VISITS = 100_000_000
 STRATEGIES = ("fedavg", "fedprox", "scaffold")
 
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Count = Annotated[int, Field(ge=1, le=1_000_000)]
-Period = Annotated[int, Field(ge=0, le=1_000_000)]  # in rounds; 0 is never
-Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Amount = Annotated[float, Field(ge=0, le=1e12)]
-Positive = Annotated[float, Field(gt=0, le=1e12)]
-Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=8)]
-
-
-def _check_storable(value: Any) -> None:
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            "arguments should be finite numbers, text, booleans, lists or tables. "
-            f"Bind anything else in the function that makes the environment ({error})."
-        ) from error
-
-
-class Draw(Section):
-    """How one argument differs between clients."""
-
-    uniform: Range | None = None
-    log_uniform: Range | None = None
-    values: Annotated[list[Any], Field(min_length=1)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_one_kind(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or len(given) != 1 or None in given.values():
-            raise ValueError(
-                "give one of { uniform = [low, high] }, { log_uniform = [low, high] } "
-                "and { values = [a, b] }. A fixed value belongs in population.kwargs."
-            )
-        if (kind := next(iter(given))) not in DRAWS:
-            raise ValueError(f"unknown draw '{kind}'. {nearest(kind, DRAWS)}")
-        return given
-
-    @model_validator(mode="after")
-    def _is_ordered(self) -> Self:
-        low, high = self.uniform or self.log_uniform or (0, 0)
-        if not 0 <= high - low < 1e300:
-            raise ValueError(f"[{low}, {high}] is not a range from low to high.")
-        if self.log_uniform and low <= 0:
-            raise ValueError("log_uniform needs bounds above 0.")
-        _check_storable(self.values)
-        return self
-
-
-class Population(Section):
-    env: Code = None
-    clients: Clients | None = None
-    seed: Shared[Seed] = 0
-    table: PathText = None
-    maps: PathText = None
-    keep_alive: bool = False
-    timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
-    kwargs: dict[str, Any] = Field(default_factory=dict)
-    vary: dict[str, Draw] = Field(default_factory=dict)
-
-    @field_validator("env")
-    @classmethod
-    def _is_name_or_callable(cls, env: Any) -> Any:
-        if not (env is None or isinstance(env, str) or callable(env)):
-            raise ValueError(
-                'give a Gymnasium id, "module:callable", or a function that makes one.'
-            )
-        return env
-
-    @model_validator(mode="after")
-    def _arguments_are_clear(self) -> Self:
-        if twice := sorted(self.kwargs.keys() & self.vary.keys()):
-            raise ValueError(f"'{twice[0]}' is in both kwargs and vary. Keep one.")
-        _check_storable(list(self.kwargs.values()))
-        return self
 
 
 class Federation(Section):

@@ -45,6 +45,7 @@ class Report:
     metrics: dict[str, float] = field(default_factory=dict)
     spaces: Spaces | None = None  # only to describe
     rollout: Rollout | None = None  # only to collect, which no real site does
+    warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
 
 
 @dataclass(frozen=True)

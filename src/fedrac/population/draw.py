@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config, Population
-from fedrac.config.schema import MAX_CLIENTS, Draw
+from fedrac.config.numbers import MAX_CLIENTS
+from fedrac.config.population import Draw
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator
 from fedrac.population.maps import has_folder_of_maps, listed_maps

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedrac.config.schema import MAX_CLIENTS
+from fedrac.config.numbers import MAX_CLIENTS
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.files import read_text
 from fedrac.population.cells import BadCell, decimal_mark, read_column

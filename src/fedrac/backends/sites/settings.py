@@ -10,7 +10,7 @@ from fedrac.backends.sites.protocol import printable
 from fedrac.config import Config
 from fedrac.config.base import Section, explained
 from fedrac.config.layers import nested
-from fedrac.config.schema import MAX_CLIENTS
+from fedrac.config.numbers import MAX_CLIENTS
 from fedrac.config.tags import Tag, tagged, values_of
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces

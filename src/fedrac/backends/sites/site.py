@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from fedrac.backends import OpenBackend
@@ -53,6 +53,7 @@ class _Site:
     def __init__(self, link: Link, config: Config, client: int, backend: Backend, out: Path):
         self.link, self.config, self.client = link, config, client
         self.backend, self.out = backend, out
+        self._warn_once = lru_cache(1024)(log.warning)
         self.spaces = self._describe()
         self._sizes = model_for(config, self.spaces).sizes
 
@@ -69,7 +70,7 @@ class _Site:
         return current
 
     def _describe(self) -> Spaces:
-        [outcome] = self.backend([Task("describe", 0, self.client)])
+        outcome = self._run(Task("describe", 0, self.client))
         if isinstance(outcome, Failure):
             cause = outcome.cause.replace("population.env", "--env")
             raise BadInput(f"{cause}\n{outcome.detail}".rstrip())
@@ -94,8 +95,13 @@ class _Site:
                 task = wire.decode_task(reply.body, self.client, self.spaces, self._sizes)
             except Malformed as error:
                 raise RunFailed(f"The coordinator's task is refused: {error}.") from None
-            [outcome] = self.backend([task])
-            self._report(ticket, task, outcome)
+            self._report(ticket, task, self._run(task))
+
+    def _run(self, task: Task) -> Outcome:
+        [outcome] = self.backend([task])
+        for warning in () if isinstance(outcome, Failure) else outcome.warnings:
+            self._warn_once(warning)
+        return outcome
 
     def _report(self, ticket: str, task: Task, outcome: Outcome) -> None:
         when = f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"

@@ -11,6 +11,7 @@ from fedrac.population.params import Params, show_params
 
 log = logging.getLogger("fedrac")
 
+MOST_NAMED = 3
 OCCASIONS = {
     "train": "round {}",
     "collect": "round {}",
@@ -23,6 +24,7 @@ class Dispatcher:
     def __init__(self, config: Config, clients: Sequence[Params], backend: Backend) -> None:
         self.config, self.clients, self.backend = config, clients, backend
         self.ever_failed: set[int] = set()
+        self.warnings: dict[str, list[int]] = {}  # each that was given, and about which clients
         self._traced: set[int] = set()
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
@@ -37,7 +39,18 @@ class Dispatcher:
         for failure in failures:
             self.ever_failed.add(failure.client)
             log.warning(self._news(failure, f"is left out of {occasion}"))
+        for report in reports:
+            for warning in report.warnings:
+                self.warn(report.client, warning)
         return reports, failures
+
+    def warn(self, client: int, warning: str) -> None:
+        """Say it once for each of the first few clients that it is about."""
+        about = self.warnings.setdefault(warning, [])
+        if client not in about and len(about) < MOST_NAMED:
+            about.append(client)
+            others = " It is not said again for other clients." * (len(about) == MOST_NAMED)
+            log.warning(f"Client {self.label(client)}: {warning}{others}")
 
     def label(self, client: int) -> str:
         """A client's number, and what sets it apart."""
