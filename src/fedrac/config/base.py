@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from fedrac.core.documents import MAX_DEPTH, MAX_DIGITS, too_deep, too_long
 from fedrac.core.errors import BadInput, nearest
 
 
@@ -17,15 +18,19 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """Python's spellings of a setting (tuples, paths, NumPy values, sections) as TOML's."""
+    if depth > MAX_DEPTH:
+        raise too_deep()
     match value:
         case BaseModel():
-            return {name: plain(getattr(value, name)) for name in value.model_fields_set}
+            return plain({name: getattr(value, name) for name in value.model_fields_set}, depth)
         case Mapping():
-            return {key: plain(item) for key, item in value.items()}
+            return {k: plain(item, depth + 1 + str(k).count(".")) for k, item in value.items()}
         case list() | tuple() | range():
-            return [plain(item) for item in value]
+            return [plain(item, depth + 1) for item in value]
+        case int() if abs(value) >= 10**MAX_DIGITS:
+            raise too_long()
         case np.ndarray() | np.generic():
             return value.tolist()
         case os.PathLike():

@@ -13,8 +13,8 @@ from fedrac.config.base import plain
 from fedrac.config.layers import Table, nested, overlay
 from fedrac.config.schema import FORMAT_VERSION, Config
 from fedrac.config.tags import Tag, tagged, tagged_values, with_values
+from fedrac.core.documents import PastLimit, parse_toml, read_toml
 from fedrac.core.errors import BadInput, nearest
-from fedrac.core.files import check_format, read_text
 from fedrac.presets import preset_names, preset_text
 
 Source = str | os.PathLike[str] | Config
@@ -74,15 +74,12 @@ def _import_path(config: Config, folders: list[Any]) -> str | None:
 def read_settings(path: Path) -> Table:
     """A settings file as a table, with its paths made absolute."""
     try:
-        table = tomllib.loads("\n".join(read_text(path, MAX_FILE_BYTES).splitlines()))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return anchored(read_toml(path, MAX_FILE_BYTES, FORMAT_VERSION), path.parent)
+    except tomllib.TOMLDecodeError as error:
         raise BadInput(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, "
             "and a path needs forward slashes."
         ) from error
-    if isinstance(version := table.get("format_version"), int):
-        check_format(path, version, FORMAT_VERSION)
-    return anchored(table, path.parent)
 
 
 def anchored(table: Table, folder: Path) -> Table:
@@ -117,7 +114,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not (equals and key.strip()):
             raise BadInput(f"'{assignment}' should have the form KEY=VALUE.")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
+            value = parse_toml(f"value = {text}")["value"]
+        except PastLimit as error:
+            raise BadInput(f"{key:.80}: {error}") from None
         except tomllib.TOMLDecodeError:
             value = text
         parsed[key.strip().replace('"', "")] = value

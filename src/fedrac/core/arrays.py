@@ -9,8 +9,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from fedrac.core.documents import parse_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format, write_whole
+from fedrac.core.files import check_format, damaged, write_whole
 
 Arrays = dict[str, np.ndarray]
 
@@ -51,15 +52,11 @@ def load_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, dict[str, 
             arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
         if header["sha256"] != _checksum(arrays, header["facts"]):
             raise ValueError("its checksum does not match")
-        return arrays, json.loads(header["facts"])
+        return arrays, parse_json(header["facts"])
     except BadInput:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
-
-
-def damaged(path: Path, cause: object) -> BadInput:
-    return BadInput(f"{path} is damaged ({cause}). Restore it from a copy, or train again.")
 
 
 def _checksum(arrays: Arrays, text: str) -> str:

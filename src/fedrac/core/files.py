@@ -1,8 +1,9 @@
 """Reading users' text, and writing any file whole or not at all."""
 
-import codecs
+import io
 import os
 import secrets
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from fedrac.core.errors import BadInput
 
 PARTIAL_SUFFIX = ".partial"
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
 
 def cache_folder(name: str) -> Path:
@@ -31,30 +33,53 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno and str(error.filename or scratch) == str(scratch):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        # Under an ASCII locale, what was typed on the command line arrives as escaped bytes.
+        raw = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+        scratch.write_bytes(raw)
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """A user's text file: UTF-8, UTF-16 with its byte order mark, or else Windows-1252."""
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            raw = file.read(size or max_bytes + 1) if size <= max_bytes else b""
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
-    if len(raw) > max_bytes:
+    if max(size, len(raw)) > max_bytes:
         raise BadInput(f"{path} is larger than the limit of {max_bytes / 1e6:g} MB.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := raw.decode(encoding)):
-                return text
-    raise BadInput(f"{path} is not a text file. Save it as plain text or CSV, in UTF-8.")
+    return raw
+
+
+def read_text(path: Path, max_bytes: int, encoding: str | None = None) -> tuple[str, str]:
+    """A user's text file, and its encoding: the one given, or else one of ENCODINGS."""
+    import chardet  # here, so that `load_policy` works without it
+
+    raw = read_bytes(path, max_bytes)
+    sample = raw.lstrip(string.ascii_letters.encode())  # or a header "BMI" marks a bitmap
+    encoding = encoding or chardet.detect(
+        sample, max_bytes=max_bytes, include_encodings=ENCODINGS, compat_names=False
+    ).get("encoding")
+    if encoding is None:
+        raise BadInput(f"{path} is not a text file. Save it as plain text or CSV, in UTF-8.")
+    try:
+        return io.TextIOWrapper(io.BytesIO(raw), encoding).read(), encoding
+    except UnicodeError:
+        raise BadInput(f"{path} is not text in {encoding}. Save it in UTF-8.") from None
+
+
+def damaged(path: Path, cause: object) -> BadInput:
+    return BadInput(f"{path} is damaged ({cause}). Restore it from a copy, or train again.")
 
 
 def check_format(path: Path, found: int, newest: int) -> None:

@@ -24,7 +24,7 @@ Row = tuple[int, list[str]]  # the number that a spreadsheet shows, and the cell
 
 def read_table(path: Path, known: Collection[str], takes_others: bool) -> list[dict[str, Any]]:
     """`known` names the environment's arguments, which find the header and fix its spelling."""
-    text = read_text(path, MAX_BYTES).translate(INVISIBLE)
+    text = read_text(path, MAX_BYTES)[0].translate(INVISIBLE)
     spellings = {_loosely(name): name for name in known} | {name: name for name in known}
     try:
         delimiter, header_row, header = _find_header(text, spellings)

@@ -10,8 +10,9 @@ import tomli_w
 from pydantic import Field, ValidationError, field_validator
 
 from fedrac.config.base import Section, explained
+from fedrac.core.documents import read_toml
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format, read_text, replacing
+from fedrac.core.files import replacing
 
 FORMAT_VERSION = 1
 MAX_BYTES = 100_000
@@ -71,11 +72,9 @@ def write_invitation(invitation: Invitation, client: int, path: Path) -> None:
 def read_invitation(path: Path) -> Invitation:
     cure = "Ask the coordinator for a fresh copy."
     try:
-        table = tomllib.loads("\n".join(read_text(path, MAX_BYTES).splitlines()))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        table = read_toml(path, MAX_BYTES, FORMAT_VERSION)
+    except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{path} is not an invitation: it is not TOML ({error}). {cure}") from None
-    if isinstance(version := table.get("format_version"), int):
-        check_format(path, version, FORMAT_VERSION)
     try:
         return Invitation.model_validate(table)
     except ValidationError as error:

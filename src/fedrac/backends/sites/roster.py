@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
 
 from fedrac.backends.sites.invitation import Invitation, write_invitation, write_private
-from fedrac.core.arrays import damaged
+from fedrac.core.documents import read_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format
+from fedrac.core.files import damaged
 
 FORMAT_VERSION = 1
 PRIVATE_FOLDER = "sites"
@@ -41,14 +42,11 @@ def is_served(folder: Path) -> bool:
 
 def read_roster(folder: Path) -> Roster:
     path = roster_file(folder)
+    fields = read_json(path, FORMAT_VERSION)
     try:
-        fields = json.loads(path.read_bytes())
-        check_format(path, fields.pop("format_version"), FORMAT_VERSION)
-        return Roster(**fields)
-    except BadInput:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(path, repr(error)) from error
+        return TypeAdapter(Roster).validate_python(fields)
+    except ValidationError as error:
+        raise damaged(path, "it does not describe a served run") from error
 
 
 def write_roster(folder: Path, roster: Roster) -> None:
