@@ -1,6 +1,5 @@
 """What a client needs from its environment, and the fastest way to get it."""
 
-from copy import deepcopy
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +10,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.envs.tabular import TabularEnv
 from fedrac.models.policy import Policy
+from fedrac.population.arguments import environment_arguments
 from fedrac.population.factory import make_env
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator, seed_global_generators
@@ -37,7 +37,7 @@ class Simulator(Protocol):
 
 def open_simulator(config: Config, client: int, params: Params) -> Simulator:
     population = config.population
-    arguments = deepcopy(population.kwargs | params)  # an environment may write to its lists
+    arguments = environment_arguments(config, params)
     if _is_plain_car(config, arguments):
         from fedrac.rollouts.compiled_car import CompiledCar
 

@@ -15,6 +15,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.files import replacing
 from fedrac.models.policy import Policy
+from fedrac.population.arguments import environment_arguments
 from fedrac.population.factory import argument_names, make_env
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
@@ -52,7 +53,7 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
     known, takes_others = argument_names(config)
     if not (takes_others or "render_mode" in known):
         raise BadInput('--video needs an environment that takes render_mode="rgb_array".')
-    arguments = config.population.kwargs | params | {"render_mode": "rgb_array"}
+    arguments = environment_arguments(config, params) | {"render_mode": "rgb_array"}
     seed, rng = next(evaluation_episodes(config, client))
     with closing(make_env(config, arguments)) as env, replacing(path) as scratch:
         env.reset(seed=seed)

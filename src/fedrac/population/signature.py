@@ -1,0 +1,87 @@
+"""What an environment's own code says about its arguments."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, SimpleNamespace
+from typing import Any, get_type_hints
+
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from fedrac.config import Config
+from fedrac.population.factory import argument_names, find_creator
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    names: list[str]
+    takes_others: bool  # through **kwargs
+    annotations: dict[str, Any]
+    defaults: dict[str, Any]  # also those of a partial or a Gymnasium id
+    words: set[str]  # the text in its code, which shows what it looks up in **kwargs
+    is_robot: bool
+
+
+def signature_of(config: Config) -> Signature:
+    names, takes_others = argument_names(config)
+    creator: Any = find_creator(config)
+    bound: dict[str, Any] = {}
+    if registered := isinstance(creator, EnvSpec):
+        entry, bound = creator.entry_point, creator.kwargs
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+    while isinstance(creator, partial):
+        creator, bound = creator.func, creator.keywords | bound
+    annotations, defaults, words = {}, {}, set(bound)
+    for function in reversed(list(_functions(creator))):
+        words |= set(_texts(getattr(function, "__code__", None)))
+        for parameter in _parameters(function):
+            annotations[parameter.name] = _evaluated(parameter.annotation, function)
+            if parameter.default is not parameter.empty:
+                defaults[parameter.name] = parameter.default
+    for field in dataclasses.fields(creator) if dataclasses.is_dataclass(creator) else ():
+        if field.name in annotations:
+            annotations[field.name] = _evaluated(field.type, creator)
+        if callable(field.default_factory):
+            defaults[field.name] = field.default_factory()
+    bases = [base.__name__ for base in getattr(creator, "__mro__", ())]
+    is_robot = registered and "MujocoEnv" in bases
+    return Signature(names, takes_others, annotations, defaults | bound, words, is_robot)
+
+
+def _functions(creator: Any) -> Iterator[Any]:
+    """Those that receive the arguments. A class's **kwargs are taken to go to its base's."""
+    if not inspect.isclass(creator):
+        yield inspect.unwrap(creator if inspect.isroutine(creator) else creator.__call__)
+        return
+    for function in (
+        vars(base)["__init__"] for base in creator.__mro__ if "__init__" in vars(base)
+    ):
+        yield inspect.unwrap(function)
+        if not any(p.kind is p.VAR_KEYWORD for p in _parameters(function)):
+            return
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    with suppress(TypeError, ValueError):
+        return list(inspect.signature(function).parameters.values())
+    return []
+
+
+def _evaluated(annotation: Any, owner: Any) -> Any:
+    """One at a time, so that a name imported only for type checkers spoils no other."""
+    scope = getattr(owner, "__globals__", None) or getattr(inspect.getmodule(owner), "__dict__", {})
+    holder = SimpleNamespace(__annotations__={"argument": annotation})
+    with suppress(Exception):
+        if annotation is not inspect.Parameter.empty:
+            return get_type_hints(holder, scope, include_extras=True)["argument"]
+    return Any
+
+
+def _texts(constant: Any) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple | frozenset):
+        for inner in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _texts(inner)
