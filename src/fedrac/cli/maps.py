@@ -87,6 +87,11 @@ def show(
     if len(paths) > MAX_PANELS:
         raise BadInput(f"{maps} holds {len(paths)} maps, and a sheet has room for {MAX_PANELS}.")
 
+    from fedrac.envs.driving.cache import checked_key
+
+    for path in paths:  # before the slow imports and conversions
+        checked_key(path)
+
     from fedrac.envs.driving.network import load_network
     from fedrac.envs.driving.overview import draw_overview
     from fedrac.envs.driving.traffic import starting_places

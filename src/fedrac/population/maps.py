@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.config import Config, Population
-from fedrac.envs.driving import maps
+from fedrac.envs.driving import cache, maps
 from fedrac.population.params import MAP, Params
 
 DRIVING = "fedrac.envs.driving:Driving"
@@ -19,6 +19,13 @@ def has_folder_of_maps(population: Population) -> bool:
 
 def listed_maps(population: Population) -> list[str]:
     return list(map(str, maps.find_maps(Path(population.maps) if population.maps else None)))
+
+
+def check_maps(config: Config, clients: Sequence[Params]) -> None:
+    """Refuse a map that is damaged or past a limit, before any worker starts."""
+    if config.population.env == DRIVING:
+        for path in map_files(config, clients):
+            cache.checked_key(Path(path))
 
 
 def map_files(config: Config, clients: Sequence[Params]) -> list[str]:

@@ -30,7 +30,7 @@ class Overpass(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body.encode())
+        self.wfile.write(body.encode() if isinstance(body, str) else body)
 
     def log_message(self, *args):
         """Keeps the test's output clean."""
@@ -73,17 +73,53 @@ def test_a_users_box_stays_out_of_the_papers_areas(server, tmp_path):
     assert not (tmp_path / "maps").exists()
 
 
-def test_fetch_waits_for_a_busy_server(server, tmp_path):
-    server.answers[:0] = [(429, {}, ""), (504, {}, ""), (429, {"Retry-After": "7"}, "")]
+def error_page(words):
+    return f'<?xml version="1.0"?><html><p><strong style="x">Error</strong>: {words} </p></html>'
+
+
+RATE_LIMITED = error_page("runtime error: Dispatcher_Client::request_read_and_idx::rate_limited.")
+
+
+@pytest.mark.parametrize("status", [429, 502, 503, 504, 200])
+def test_fetch_waits_half_a_minute_or_more_for_a_busy_server(status, server, tmp_path):
+    page = RATE_LIMITED if status == 200 else ""
+    server.answers[:0] = [(status, {"Retry-After": "7"}, page)] * 2
     server.fetch(*BOX, "--out", tmp_path / "out")
-    assert server.pauses == [15, 30, 7]
+    server.fetch(*BOX, "--out", tmp_path / "out", "--force")
+    assert server.pauses == [30, 60]
     assert len(find_maps(tmp_path / "out")) == 1
+
+
+def test_a_new_command_waits_out_the_last_ones_429(server, monkeypatch, tmp_path):
+    server.answers[:0] = [(429, {}, RATE_LIMITED)] * 5
+    with pytest.raises(RunFailed, match=r"HTTP 429 \(Error: runtime error: .*rate_limited"):
+        server.fetch(*BOX)
+    refused_at = (tmp_path / "overpass.busy").stat().st_mtime
+    monkeypatch.setattr(overpass, "time", lambda: refused_at + 10)
+    server.fetch(*BOX)
+    assert server.pauses == [30, 60, 120, 240, 20]
+
+
+def test_a_packed_answer_is_unpacked(server, town_xml, tmp_path):
+    server.answers = [(200, {"Content-Encoding": "gzip"}, gzip.compress(town_xml.encode()))]
+    server.fetch(*BOX, "--out", tmp_path / "out")
+    assert gzip.decompress(find_maps(tmp_path / "out")[0].read_bytes()).decode() == town_xml
 
 
 FAILURES = {
     "HTTP 429": lambda xml: (429, {}, ""),
-    "HTTP 400": lambda xml: (400, {}, "<html>parse error</html>"),
-    "HTML page": lambda xml: (200, {}, '<?xml version="1.0"?><html>too busy</html>'),
+    "HTTP 400 .Error: line 1: \\[2J '<' expected.*not help": lambda xml: (
+        400,
+        {},
+        error_page("line 1:\n\x1b[2J '&lt;' expected"),
+    ),
+    "HTTP 406.*not help": lambda xml: (406, {}, "<html>Not Acceptable</html>"),
+    "HTML page .Error: no such database": lambda xml: (200, {}, error_page("no such database")),
+    "limit of 100 MB": lambda xml: (
+        200,
+        {"Content-Encoding": "gzip"},
+        gzip.compress(bytes(10**6)) * 5000,
+    ),
     "out of memory": lambda xml: (
         200,
         {},

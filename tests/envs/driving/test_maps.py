@@ -3,11 +3,15 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedrac.core.errors import BadInput
 from fedrac.envs.driving import Driving, maps, network, osm
+from fedrac.envs.driving.elements import BadMap
 from fedrac.envs.driving.maps import find_maps
 from fedrac.envs.driving.network import largest_circuit, load_network
 
@@ -26,6 +30,37 @@ def test_a_folders_maps_are_found_in_any_case_and_script(tmp_path):
     for name in [*names, "._a.osm", "notes.txt", "a.osm.bak"]:
         (tmp_path / name).touch()
     assert [path.name for path in find_maps(tmp_path)] == names
+
+
+OTHER_FORMATS = {
+    "a.osm.bz2": "Unpack it",
+    "a.zip": "Unpack it",
+    "a.OSM.PBF": "osmium cat",
+    "export.geojson": "as OSM XML",
+    "a.osm.txt": "end its name in .osm",
+    "a.osm (1)": "end its name in .osm",
+    "map": "end its name in .osm",
+    "kowloon/a.osm": "Move its maps up",
+}
+
+
+@pytest.mark.parametrize(("name", "cure"), OTHER_FORMATS.items())
+def test_a_file_that_is_not_read_is_named_with_its_cure(name, cure, tmp_path, caplog):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    saved(tmp_path, "?", name)
+    saved(tmp_path, "?", "README.md")
+    named = f"{re.escape(name.split('/')[0])} is not read.*{cure}"
+    with pytest.raises(BadInput, match=named):
+        find_maps(tmp_path)
+    usable = saved(tmp_path, "?")
+    assert find_maps(tmp_path) == find_maps(tmp_path) == [usable]
+    [warning] = caplog.messages
+    assert re.search(named, warning)
+
+
+def test_another_format_that_is_asked_for_by_name_gets_its_cure(tmp_path):
+    with pytest.raises(BadInput, match=r"a\.osm\.pbf: .*osmium cat"):
+        Driving(saved(tmp_path, b"\0\0\0\r\n\tOSMHeader", "a.osm.pbf"))
 
 
 def test_with_no_maps_the_message_names_the_command(tmp_path, monkeypatch):
@@ -88,6 +123,12 @@ def test_cars_keep_to_their_side_and_a_ready_network_to_its_own(
 ONE_WAY_OUT = """<osm><node id="1" lat="1" lon="3"/><node id="2" lat="1.01" lon="3"/>
 <way id="1"><nd ref="1"/><nd ref="2"/><tag k="highway" v="motorway"/></way></osm>"""
 
+# A thousand pieces, each of which would get every tag.
+SHATTERED = "<way>{}{}<tag k='highway' v='trunk'/></way>".format(
+    "<nd ref='11'/><nd ref='12'/><nd ref='404'/>" * 1000,
+    "".join(f"<tag k='{n}' v=''/>" for n in range(500)),
+)
+
 BAD_MAPS = {
     "is empty": lambda xml: "",
     "XML is cut short": lambda xml: xml[:-200],
@@ -105,6 +146,15 @@ BAD_MAPS = {
         xml,
         "".join(f'<way id="-{n}"><tag k="highway" v="trunk"/></way>' for n in range(osm.MAX_ROADS)),
     ),
+    "limit of 16 levels": lambda xml: with_extra(xml, "<a>" * 16 + "</a>" * 16),
+    "limit of 16 levels of": lambda xml: with_extra(xml, "<!---->" + "<a>" * 10**6),
+    "declares entities": lambda xml: '<!DOCTYPE osm [<!ENTITY a "b">]><osm>&a;</osm>',
+    "limit of 5,000,000 XML tags": lambda xml: with_extra(xml, "<a/>" * 5_000_000),
+    "limit of 100,000 children": lambda xml: with_extra(xml, f"<a>{'<b/>' * 200_000}</a>"),
+    "limit of 5 MB in one": lambda xml: with_extra(xml, f'<a b="{"c" * 6_000_000}"/>'),
+    "limit of 1,000 names": lambda xml: with_extra(xml, "".join(f"<a{n}/>" for n in range(1000))),
+    "limit of 500,000 points and tags": lambda xml: with_extra(xml, SHATTERED),
+    "encoding cannot be read": lambda xml: xml.replace("UTF-8", "Big5"),
     "limit of 100 MB": lambda xml: gzip.compress(bytes(10**6)) * (maps.MAX_MEGABYTES + 1),
 }
 
@@ -113,6 +163,41 @@ BAD_MAPS = {
 def test_a_bad_map_gets_its_name_and_the_cause(cause, town_xml, tmp_path):
     with pytest.raises(BadInput, match=rf"broken\.osm: .*{cause}"):
         Driving(saved(tmp_path, BAD_MAPS[cause](town_xml), "broken.osm"))
+
+
+def test_roads_that_are_deleted_or_commented_out_do_not_count(town_xml):
+    ways = [f'<way id="-{n}"><tag k="highway" v="trunk"/></way>' for n in range(osm.MAX_ROADS)]
+    deleted = "".join(ways).replace("<way", '<way action="delete"')
+    for extra in (deleted, f"<!-- {''.join(ways)} -->"):
+        assert osm.roads_only(with_extra(town_xml, extra).encode()).count(b"<way") == 6
+
+
+@given(st.data())
+def test_a_damaged_export_gives_roads_or_a_refusal(town_xml, data):
+    xml = town_xml.encode()
+    start, length = data.draw(st.integers(0, len(xml))), data.draw(st.integers(0, 60))
+    damaged = xml[:start] + data.draw(st.binary(max_size=4)) + xml[start + length :]
+    with suppress(BadMap):
+        osm.check_map(damaged)
+        assert 1 <= osm.roads_only(damaged).count(b"<way") <= 7
+
+
+DAMAGE = {
+    "emptied": lambda xml: b"",
+    "cut": lambda xml: xml[: len(xml) // 2],
+    "still valid XML": lambda xml: xml.replace(b'length="1', b'length="7'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_network_in_the_cache_is_made_again(damage, town, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDRAC_CACHE", str(tmp_path))
+    whole = load_network(town, "left")
+    damaged = DAMAGE[damage](whole.file.read_bytes())
+    assert damaged != whole.file.read_bytes()
+    whole.file.write_bytes(damaged)
+    assert load_network(town, "left").lengths == whole.lengths
+    assert whole.file.read_bytes() != damaged
 
 
 def test_a_missing_map_is_named(tmp_path):

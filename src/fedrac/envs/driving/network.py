@@ -1,25 +1,19 @@
-"""From a map file to a SUMO network in which a car can drive for ever, cached by content."""
+"""From a map file to a SUMO network in which a car can drive for ever."""
 
 import functools
-import hashlib
-import importlib.metadata
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fedrac.core.errors import BadInput, import_extra
-from fedrac.core.files import cache_folder, write_whole
-from fedrac.envs.driving import osm
-from fedrac.envs.driving.maps import read_map
+from fedrac.core.errors import import_extra
+from fedrac.envs.driving import cache, osm
+from fedrac.envs.driving.elements import BadMap
 from fedrac.envs.driving.simulator import netconvert, sumo_home
-
-FORMAT = 1  # raise it whenever the same map would convert to another network
 
 Line = list[tuple[float, float]]
 
@@ -37,40 +31,14 @@ class RoadNetwork:
 
 def load_network(path: Path, side: str) -> RoadNetwork:
     """The network of a map file, for traffic that keeps to the left or the right."""
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise BadInput(f"{path}: cannot read the map: {error.strerror}.") from error
-    version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-    return _load(path, side, cache_folder("networks").absolute(), version)
+    sumo_home()  # says how to install SUMO, if it is missing
+    file = cache.converted(path, side, _convert)
+    return _remembered_network(file, cache.version(file))
 
 
 @functools.lru_cache(maxsize=256)
-def _load(path: Path, side: str, cache: Path, _version: tuple[int, ...]) -> RoadNetwork:
-    if "," in str(cache):
-        raise BadInput(f"SUMO cannot read from {cache}. Set FEDRAC_CACHE to a path with no comma.")
-    xml = read_map(path)
-    file = cache / f"{_cache_key(xml, side)}.net.xml"
-    try:
-        if not file.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            with FileLock(file.with_suffix(".lock")):
-                if not file.exists():  # else another worker converted it while this one waited
-                    write_whole(file, _convert(xml, side))
-    except osm.BadMap as error:
-        raise BadInput(f"{path}: {error}") from error
-    except OSError as error:
-        raise BadInput(
-            f"Cannot keep the network of {path} in {cache}: {error.strerror}. "
-            "Set FEDRAC_CACHE to a folder that you can write to."
-        ) from error
+def _remembered_network(file: Path, _version: cache.Version) -> RoadNetwork:
     return _read_network(file)
-
-
-def _cache_key(xml: bytes, side: str) -> str:
-    sumo_home()  # says how to install SUMO, if it is missing
-    recipe = f"{FORMAT} {importlib.metadata.version('eclipse-sumo')} {side}\n"
-    return hashlib.sha256(recipe.encode() + xml).hexdigest()[:32]
 
 
 def _convert(xml: bytes, side: str) -> bytes:
@@ -78,7 +46,6 @@ def _convert(xml: bytes, side: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="fedrac-") as scratch:
         folder = Path(scratch)
         if osm.is_sumo_network(xml):
-            _check_ready_network(xml)
             (folder / "map").write_bytes(xml)
             source = ["--sumo-net-file", "map"]
         else:
@@ -88,17 +55,10 @@ def _convert(xml: bytes, side: str) -> bytes:
 
         kept = _read_network(folder / "all.net.xml").turns
         if len(kept) < 2:
-            raise osm.BadMap("its roads form no circuit that a car could keep driving round.")
+            raise BadMap("its roads form no circuit that a car could keep driving round.")
         (folder / "kept").write_text("\n".join(kept), encoding="utf-8")
         netconvert(["-s", "all.net.xml", "--keep-edges.input-file", "kept", "-o", "out"], folder)
         return (folder / "out").read_bytes()
-
-
-def _check_ready_network(xml: bytes) -> None:
-    edges = sum(e.tag == "edge" and "from" in e.attrib for e in osm.top_level_elements(xml))
-    if not edges:
-        raise osm.BadMap("it has no roads that cars may use.")
-    osm.check_road_count(edges)
 
 
 def _osm_options(side: str) -> list[str]:

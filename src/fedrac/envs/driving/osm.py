@@ -1,11 +1,25 @@
 """Reading a map's XML: what kind of file it is, and the roads in an OpenStreetMap export."""
 
-import io
 import itertools
-from collections.abc import Iterator
-from xml.etree.ElementTree import Element, ParseError, SubElement, iterparse, tostring
+import re
+from contextlib import suppress
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from fedrac.envs.driving.elements import (
+    CHUNK,
+    BadMap,
+    DamagedXml,
+    check_brackets,
+    is_plain,
+    root_tag,
+    top_level_elements,
+    within,
+)
 
 MAX_ROADS = 5000  # SUMO loads the whole network at every reset
+MAX_PARTS = 500_000  # the points and tags of all roads
+LONGEST_TAG = 255  # OpenStreetMap's own limit
 
 _LINKED = ("motorway", "trunk", "primary", "secondary", "tertiary")
 ROAD_CLASSES = (
@@ -15,96 +29,129 @@ ROAD_CLASSES = (
     "residential",
     "living_street",
 )
+_ROAD_TAG = re.compile(rf"highway[\"'] v=[\"'](?:{'|'.join(ROAD_CLASSES)})[\"']".encode())
+
+Places = dict[str, tuple[str, str]]  # each node's latitude and longitude
 
 
-class BadMap(ValueError):
-    """Why a map cannot be used. The caller knows its name, and adds it."""
+class Road(NamedTuple):
+    nodes: list[str]
+    tags: dict[str, str]
+
+    @property
+    def parts(self) -> int:
+        return len(self.nodes) + len(self.tags)
 
 
 def is_sumo_network(xml: bytes) -> bool:
     """True for a SUMO network and False for an OpenStreetMap export. Nothing else passes."""
-    if not xml or xml.isspace():
-        raise BadMap("the file is empty.")
-    if any(mark in xml[:1000].lower() for mark in (b"<!doctype html", b"<html")):
-        raise BadMap("this is an HTML page, probably a server's error message, and not a map.")
-    try:
-        _, root = next(iterparse(io.BytesIO(xml), events=["start"]))
-    except (ParseError, LookupError, ValueError) as error:
-        raise BadMap(f"this is not XML ({error}). Export the map as OSM XML.") from error
-    if root.tag not in ("osm", "net"):
-        raise BadMap(f"its XML starts with <{root.tag}>, where a map has <osm> or <net>.")
-    return root.tag == "net"
+    tag = root_tag(xml)
+    if tag not in ("osm", "net"):
+        raise BadMap(f"its XML starts with <{tag[:40]}>, where a map has <osm> or <net>.")
+    return tag == "net"
 
 
-def top_level_elements(xml: bytes) -> Iterator[Element]:
-    """The root's children, one at a time, so that a large export takes little memory."""
-    open_elements: list[Element] = []
-    try:
-        for event, element in iterparse(io.BytesIO(xml), events=["start", "end"]):
-            if event == "start":
-                open_elements.append(element)
-                continue
-            open_elements.pop()
-            if len(open_elements) == 1:
-                yield element
-                open_elements[0].clear()
-    except ParseError as error:
-        raise BadMap(f"the XML is cut short or damaged ({error}).") from error
+def check_map(xml: bytes) -> None:
+    """Refuse a file of either kind that is damaged, past a limit or without roads."""
+    if not is_sumo_network(xml):
+        _roads(xml)
+        return
+    check_brackets(xml)
+    edges = (e for e in top_level_elements(xml) if e.tag == "edge" and "from" in e.attrib)
+    count = sum(1 for _ in itertools.islice(edges, MAX_ROADS + 1))
+    within(MAX_ROADS, count, "roads")
+    if not count:
+        raise BadMap("it has no roads that cars may use.")
 
 
 def roads_only(xml: bytes) -> bytes:
     """An export reduced to the roads that cars use, without traffic lights or relations."""
-    places, roads = _read(xml)
-    pieces = [(road, piece) for road in roads for piece in _pieces(road, places)]
+    roads = _roads(xml)
+    places = _places(xml, {node for road in roads for node in road.nodes})
+    pieces = [piece for road in roads for piece in _pieces(road, places)]
     if not pieces:
-        raise BadMap(
-            "its roads come without their nodes. Export the nodes too."
-            if roads
-            else "it has no roads that cars may use."
-        )
+        raise BadMap("its roads come without their nodes. Export the nodes too.")
+    within(MAX_PARTS, sum(piece.parts for piece in pieces), "points and tags of roads")
     # Ids are given anew: editors save negative ones, and a road's pieces need one each.
-    used = dict.fromkeys(node for _, piece in pieces for node in piece)
+    used = dict.fromkeys(node for piece in pieces for node in piece.nodes)
     new_id = {node: str(number) for number, node in enumerate(used, start=1)}
     root = Element("osm", version="0.6")
     for node in used:
         SubElement(root, "node", id=new_id[node], lat=places[node][0], lon=places[node][1])
-    for number, (road, piece) in enumerate(pieces, start=1):
+    for number, piece in enumerate(pieces, start=1):
         way = SubElement(root, "way", id=str(number))
-        way.extend([Element("nd", ref=new_id[node]) for node in piece])
-        way.extend(road.findall("tag"))
+        way.extend([Element("nd", ref=new_id[node]) for node in piece.nodes])
+        way.extend([Element("tag", k=key, v=value) for key, value in piece.tags.items()])
     return tostring(root, encoding="utf-8")
 
 
-def check_road_count(count: int) -> None:
-    if count > MAX_ROADS:
-        raise BadMap(f"it is past the limit of {MAX_ROADS:,} roads. Use a smaller area.")
+def _roads(xml: bytes) -> list[Road]:
+    check_brackets(xml)
+    if is_plain(xml):
+        _check_likely_roads(xml)
+    if roads := _read_roads(xml):
+        return roads
+    raise BadMap("it has no roads that cars may use.")
 
 
-def _read(xml: bytes) -> tuple[dict[str, tuple[str, str]], list[Element]]:
-    """Each node's latitude and longitude, and the ways that are roads."""
-    places, roads = {}, {}
+def _check_likely_roads(xml: bytes) -> None:
+    """Read first the ways that a search finds, as a city's come after seconds' worth of nodes."""
+    ways, end = bytearray(b"<osm>"), 0
+    for match in itertools.islice(_ROAD_TAG.finditer(xml), 2 * MAX_ROADS):
+        start = xml.rfind(b"<way", end, match.start())
+        end = max(end, match.end())
+        if start >= 0 and (close := xml.find(b"</way>", start, start + CHUNK)) > match.start():
+            end = close + len(b"</way>")
+            ways += xml[start:end]
+        if len(ways) > 40 * MAX_PARTS:  # bytes enough to pass that limit
+            break
+    with suppress(DamagedXml):  # another encoding, say: the whole file's walk will judge
+        _read_roads(bytes(ways + b"</osm>"))
+
+
+def _read_roads(xml: bytes) -> list[Road]:
+    roads, parts = {}, 0
     for element in top_level_elements(xml):
-        about = element.attrib
-        if about.get("action") == "delete" or about.get("visible") == "false":
-            continue
-        if element.tag == "node" and about.keys() >= {"id", "lat", "lon"}:
-            places[about["id"]] = about["lat"], about["lon"]
-        elif element.tag == "way" and _is_road(element):
-            roads[about.get("id")] = element
-            check_road_count(len(roads))
+        if element.tag == "way" and _is_current(element) and (road := _road(element)):
+            roads[element.get("id")] = road
+            parts += road.parts
+            within(MAX_ROADS, len(roads), "roads")
+            within(MAX_PARTS, parts, "points and tags of roads")
         elif element.tag == "remark" and "error" in (element.text or ""):
             # Overpass has sent its 200 by the time a query fails, so it ends the data with this.
-            raise BadMap(f"the server stopped part way: {(element.text or '').strip()[:200]}")
-    return places, list(roads.values())
+            raise BadMap(f"the server stopped part way: {one_line(element.text or '')}")
+    return list(roads.values())
 
 
-def _is_road(way: Element) -> bool:
-    tags = {tag.get("k"): tag.get("v") for tag in way.findall("tag")}
-    return tags.get("highway") in ROAD_CLASSES and tags.get("area") != "yes"
+def _road(way: Element) -> Road | None:
+    tags = {
+        tag.get("k", "")[:LONGEST_TAG]: tag.get("v", "")[:LONGEST_TAG] for tag in way.findall("tag")
+    }
+    if tags.get("highway") not in ROAD_CLASSES or tags.get("area") == "yes":
+        return None
+    return Road([node.get("ref", "") for node in way.findall("nd")], tags)
 
 
-def _pieces(road: Element, places: dict[str, tuple[str, str]]) -> list[list[str]]:
+def _places(xml: bytes, wanted: set[str]) -> Places:
+    """A walk of its own, since most of an export's nodes belong to no road."""
+    return {
+        node.attrib["id"]: (node.attrib["lat"], node.attrib["lon"])
+        for node in top_level_elements(xml)
+        if node.tag == "node" and node.get("id") in wanted
+        if node.attrib.keys() >= {"lat", "lon"} and _is_current(node)
+    }
+
+
+def _is_current(element: Element) -> bool:
+    return element.get("action") != "delete" and element.get("visible") != "false"
+
+
+def _pieces(road: Road, places: Places) -> list[Road]:
     """The stretches of a road whose nodes are known. Bridging a gap would invent a street."""
-    nodes = [node.get("ref", "") for node in road.findall("nd")]
-    runs = [list(run) for known, run in itertools.groupby(nodes, places.__contains__) if known]
-    return [run for run in runs if len(run) > 1]
+    runs = [list(run) for known, run in itertools.groupby(road.nodes, places.__contains__) if known]
+    return [Road(run, road.tags) for run in runs if len(run) > 1]
+
+
+def one_line(text: str) -> str:
+    """A server's words, made safe and short enough for a terminal."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text[:2000]).split())[:300]
