@@ -4,6 +4,9 @@ from helpers import arrays, assert_same_arrays, random_policy, small_on, train_h
 from probes import Counter
 
 import fedrac
+from fedrac.federation.client.environments import Environments
+from fedrac.federation.messages import Task
+from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
 
 
@@ -18,7 +21,7 @@ def test_no_step_joins_two_episodes(reuses_array):
     assert steps.observations.ravel().tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert steps.next_observations.ravel().tolist() == [1, 2, 3, 1, 2, 3, 1]
     assert np.flatnonzero(steps.terminated).tolist() == [2, 5]
-    assert np.flatnonzero(steps.truncated).tolist() == [6]
+    assert not steps.truncated.any()
     assert [episode.total for episode in episodes] == [3, 3]  # not the one that was cut off
 
 
@@ -108,3 +111,13 @@ def test_a_wrong_environment_is_refused_and_leaves_nothing(env, settings, messag
     with pytest.raises(fedrac.BadInput, match=message):
         train_here(small_on(env, settings), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("steps", [10, 12])
+def test_without_bootstrapping_a_time_limit_ends_the_return_on_the_last_step_too(steps):
+    settings = {"ppo.bootstrap_time_limits": False, "ppo.steps": steps, "ppo.batch_size": 2}
+    environments = Environments(small_on("probes:Counter", settings), [{}])
+    policy = random_policy(describe(Counter()))
+    collected = environments.rollout(Task("collect", 1, 0), policy).steps
+    assert np.flatnonzero(collected.terminated).tolist() == [4, 9]
+    assert collected.truncated[-1]

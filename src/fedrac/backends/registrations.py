@@ -12,11 +12,13 @@ Built = TypeVar("Built")
 
 
 def users_specs(configs: Iterable[Config]) -> list[Any]:
-    """Those that the settings name, or all of them for a callable, which may make any."""
+    """Those that the settings name, or all of them for a callable, which may make any.
+
+    Gymnasium's own go too: the program may have registered one again, with other arguments.
+    """
     envs = [config.population.env for config in configs]
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    wanted = (spec for name, spec in registry.items() if name in envs or any(map(callable, envs)))
-    return [spec for spec in wanted if not str(spec.entry_point).startswith("gymnasium.")]
+    return [spec for name, spec in registry.items() if name in envs or any(map(callable, envs))]
 
 
 def with_users_ids(build: Callable[..., Built], configs: Iterable[Config]) -> Callable[..., Built]:

@@ -14,30 +14,65 @@ from typing import Any
 
 import mujoco
 import numpy as np
+from gymnasium.envs.mujoco import mujoco_env
+from gymnasium.envs.mujoco.mujoco_env import MujocoEnv
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fedrac.core.errors import BadInput, nearest
+from fedrac.envs.stock import is_unchanged
 
+STOCK_MODELS = Path(mujoco_env.__file__).parent / "assets"
 STOCK_MODEL_WARNING = "is deprecated"  # about Gymnasium's own files: nothing a user can mend
 EDITS = ("geom.NAME.size", "geom.NAME.friction", "geom.NAME.mass", "body.NAME.mass", "gravity")
 
 
-def edited_robot(spec: EnvSpec, edits: dict[str, Any]) -> EnvSpec:
-    """`spec`, with its model changed by `edits`, whose keys have the forms in EDITS."""
-    mujoco.set_mju_user_warning(_warn_once)
-    profiler_clock().value = None
-    entry = spec.entry_point
-    stock: Any = load_env_creator(entry) if isinstance(entry, str) else entry
+def edited_robot(spec: EnvSpec, edits: dict[str, Any], fast: bool) -> EnvSpec:
+    """`spec`, with its model changed by `edits`, whose keys have the forms in EDITS.
 
-    class Robot(stock):
+    With `fast`, Gymnasium's own robots share their compiled models. Any other robot loads its
+    own each time, and whatever its class then does to the model, it does after the edits.
+    """
+    mujoco.set_mju_user_warning(_warn_once)
+    if fast:
+        profiler_clock().value = None
+    entry = spec.entry_point
+    robot: Any = load_env_creator(entry) if isinstance(entry, str) else entry
+    shares = fast and is_unchanged(robot) and not spec.additional_wrappers
+    if not (edits or shares):
+        return spec
+    if not issubclass(robot, MujocoEnv):
+        raise _cannot_edit(spec, edits)
+
+    class Editing(MujocoEnv):
         def _initialize_simulation(self) -> tuple[Any, Any]:
-            model = copy.copy(compile_model(self.fullpath, json.dumps(edits)))
+            self._is_edited = True
+            if shares and Path(self.fullpath).parent == STOCK_MODELS:
+                source = Path(self.fullpath).read_bytes()
+                model = copy.copy(_stock_model(self.fullpath, source, json.dumps(edits)))
+            elif edits:
+                model = _compiled(mujoco.MjSpec.from_file(self.fullpath), edits)
+            else:
+                return super()._initialize_simulation()
             screen = model.vis.global_
             screen.offwidth = max(screen.offwidth, self.width)
             screen.offheight = max(screen.offheight, self.height)
             return model, mujoco.MjData(model)
 
+    class Robot(robot, Editing):  # in this order, Editing stands just above MujocoEnv
+        def __init__(self, *arguments: Any, **named: Any) -> None:
+            super().__init__(*arguments, **named)
+            if not hasattr(self, "_is_edited"):
+                raise _cannot_edit(spec, edits)
+
     return dataclasses.replace(spec, entry_point=Robot)
+
+
+def _cannot_edit(spec: EnvSpec, edits: dict[str, Any]) -> BadInput:
+    return BadInput(
+        f"{spec.id} builds its MuJoCo model in a way of its own, so '{next(iter(edits))}' cannot "
+        "reach it. Give the environment an argument for that, or have its "
+        "_initialize_simulation start from super()._initialize_simulation()."
+    )
 
 
 def is_edit(key: str) -> bool:
@@ -58,13 +93,18 @@ def profiler_clock() -> ctypes.c_void_p:
 
 
 @functools.lru_cache(maxsize=128)
-def compile_model(path: str, edits_json: str) -> Any:
-    """Edit the source and compile: on a compiled model, a new size leaves the inertia stale."""
+def _stock_model(path: str, content: bytes, edits_json: str) -> Any:
+    """`content` is only for the cache, as some programs rewrite Gymnasium's own files."""
     source = mujoco.MjSpec.from_file(path)
     for texture in source.textures:
         _shrink(texture)
+    return _compiled(source, json.loads(edits_json))
+
+
+def _compiled(source: Any, edits: dict[str, Any]) -> Any:
+    """Edit the source and compile: on a compiled model, a new size leaves the inertia stale."""
     body_masses: dict[str, float] = {}
-    for key, value in json.loads(edits_json).items():
+    for key, value in edits.items():
         numbers = _numbers(key, value)
         match key.split("."):
             case ["gravity"]:
@@ -84,7 +124,7 @@ def compile_model(path: str, edits_json: str) -> Any:
             warnings.filterwarnings("ignore", f".*{STOCK_MODEL_WARNING}")
             return _with_masses(source.compile(), body_masses)
     except ValueError as error:
-        raise BadInput(f"MuJoCo cannot compile the model with {edits_json}: {error}") from error
+        raise BadInput(f"MuJoCo cannot compile the model with {edits}: {error}") from error
 
 
 def _with_masses(model: Any, masses: dict[str, float]) -> Any:

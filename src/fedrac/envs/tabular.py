@@ -25,20 +25,20 @@ class TabularEnv(gym.Env):
         self.mdp = mdp
         self.observation_space = gym.spaces.Discrete(mdp.rewards.shape[0])
         self.action_space = gym.spaces.Discrete(mdp.rewards.shape[1])
-        self._cumulative = mdp.transitions.cumsum(-1)
         self.state = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
-        self.state = self._draw(self.mdp.start.cumsum())
+        self.state = self._draw(self.mdp.start)
         return self.state, {}
 
     def step(self, action: Any) -> Any:
         reward = float(self.mdp.rewards[self.state, action])
-        self.state = self._draw(self._cumulative[self.state, action])
+        self.state = self._draw(self.mdp.transitions[self.state, action])
         return self.state, reward, False, False, {}
 
-    def _draw(self, cumulative: np.ndarray) -> int:
+    def _draw(self, chances: np.ndarray) -> int:
+        cumulative = chances.cumsum()
         return int(cumulative.searchsorted(self.np_random.random() * cumulative[-1], "right"))
 
 

@@ -45,15 +45,17 @@ def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:
 
 def make_env(config: Config, arguments: Params) -> gym.Env:
     creator = find_creator(config)
+    if _is_mujoco(creator):
+        from fedrac.envs.robots import edited_robot, is_edit
+
+        own, _ = _keywords(_entry_point(creator))  # a robot may take `gravity` itself
+        edits = {k: x for k, x in arguments.items() if is_edit(k) and k not in own}
+        creator = edited_robot(creator, edits, config.population.fast_paths)
+        arguments = {k: x for k, x in arguments.items() if k not in edits}
     known, takes_others = argument_names(config)
     if not takes_others and (unknown := sorted(arguments.keys() - known)):
         hint = nearest(unknown[0], known) if known else "It takes none."
         raise BadInput(f"The environment has no argument '{unknown[0]}'. {hint}")
-    if _is_mujoco(creator):
-        from fedrac.envs.robots import edited_robot, is_edit
-
-        creator = edited_robot(creator, {k: x for k, x in arguments.items() if is_edit(k)})
-        arguments = {k: x for k, x in arguments.items() if not is_edit(k)}
     if isinstance(creator, EnvSpec):
         return _make_registered(creator, arguments)
     env = creator(**arguments)
@@ -77,12 +79,17 @@ def argument_names(config: Config) -> tuple[list[str], bool]:
     if isinstance(creator, EnvSpec):
         extra = MAKE_ARGUMENTS + ["gravity"] * _is_mujoco(creator)
         creator = _entry_point(creator)
+    named, takes_others = _keywords(creator)
+    return named + extra, takes_others
+
+
+def _keywords(creator: Callable[..., Any]) -> tuple[list[str], bool]:
     try:
         parameters = inspect.signature(creator).parameters.values()
     except (TypeError, ValueError):
-        return extra, True
+        return [], True
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    return named + extra, any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _entry_point(spec: EnvSpec) -> Any:

@@ -74,7 +74,6 @@ class CompiledCar:
         steps = Steps(*map(np.array, _collect(self._driver(policy), starts, noise)))
         ends = np.flatnonzero(steps.terminated | steps.truncated)
         totals = np.diff(steps.rewards.cumsum(dtype=np.float64)[ends], prepend=0)
-        steps.truncated[-1] = True
         return Rollout(steps, [Episode(total, {}) for total in totals.tolist()])
 
     def play(

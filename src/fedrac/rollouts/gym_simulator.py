@@ -1,7 +1,6 @@
 """Run a policy in any Gymnasium environment."""
 
 import math
-import random
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from fedrac.models.policy import Policy
 from fedrac.rollouts.describe import describe
+from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.stepper import stepper
 from fedrac.rollouts.steps import Episode, Rollout, Steps
 from fedrac.rollouts.watchdog import watch
@@ -23,8 +23,12 @@ class BadStep(Exception):
 
 
 class GymSimulator:
-    def __init__(self, env: gym.Env, timeout: float) -> None:
-        self.env, self.timeout = env, timeout
+    """`reseed` is told the seed of each reset that has one."""
+
+    def __init__(
+        self, env: gym.Env, timeout: float, reseed: Callable[[int], None] | None = None
+    ) -> None:
+        self.env, self.timeout, self._reseed = env, timeout, reseed
         self.spaces = describe(env)
         self._flatten = _flattener(env.observation_space)
         self._ones = np.ones(self.spaces.observation_size, np.float32)
@@ -49,7 +53,6 @@ class GymSimulator:
                     observation = self._reset()
         self._observation = observation
         steps = Steps(*map(np.array, zip(*rows, strict=True)))
-        steps.truncated[-1] = True
         return Rollout(steps._replace(draws=self.spaces.actions.draws(steps.draws)), episodes)
 
     def play(
@@ -75,6 +78,8 @@ class GymSimulator:
             getattr(self.env, "close", lambda: None)()
 
     def _reset(self, seed: int | None = None) -> np.ndarray:
+        if self._reseed and seed is not None:
+            self._reseed(seed)
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise BadStep("reset() should return (observation, info), as in Gymnasium.")
@@ -109,12 +114,6 @@ class GymSimulator:
         if not finite:
             raise BadStep(f"{method}() returned an observation that holds NaN or infinity.")
         return flat
-
-
-def seed_global_generators(seed: int) -> None:
-    """Many environments ignore their own generator. This makes them repeatable too."""
-    random.seed(seed)
-    np.random.seed(seed)
 
 
 def _flattener(space: gym.Space) -> Callable[[Any], np.ndarray]:

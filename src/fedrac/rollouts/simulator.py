@@ -1,25 +1,34 @@
 """What a client needs from its environment, and the fastest way to get it."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
+import gymnasium as gym
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed
 from fedrac.core.spaces import Spaces
 from fedrac.envs.mountain_car import ShiftedMountainCar
-from fedrac.envs.tabular import TabularEnv
+from fedrac.envs.stock import is_stock, is_unchanged
 from fedrac.models.policy import Policy
 from fedrac.population.arguments import environment_arguments
-from fedrac.population.factory import make_env
+from fedrac.population.factory import argument_names, find_creator, make_env
 from fedrac.population.params import Params
-from fedrac.rollouts.gym_simulator import GymSimulator, seed_global_generators
-from fedrac.rollouts.solved import SolvedSimulator
+from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
+from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.steps import Episode, Rollout
 from fedrac.rollouts.watchdog import watch
 
 CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
-WALKERS = ("Hopper-v5", "HalfCheetah-v5")
+STOCK_CAR = "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv"
+WALKERS = {
+    "Hopper-v5": "gymnasium.envs.mujoco.hopper_v5:HopperEnv",
+    "HalfCheetah-v5": "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv",
+}
 LEAST_SECONDS_TO_MAKE = 30  # making the first environment also imports its libraries
 
 
@@ -36,24 +45,39 @@ class Simulator(Protocol):
 
 
 def open_simulator(config: Config, client: int, params: Params) -> Simulator:
+    """The client's environment, on a fast path only if that plays the very same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
-    if _is_plain_car(config, arguments):
+    if population.fast_paths and _is_plain_car(config, arguments):
         from fedrac.rollouts.compiled_car import CompiledCar
 
         return CompiledCar(**arguments)
-    with watch(max(population.timeout, LEAST_SECONDS_TO_MAKE)):
-        seed_global_generators(reset_seed(population.seed, "make", 0, client))
-        env = make_env(config, arguments)
-    if population.env in WALKERS:
-        from fedrac.envs.robots import is_edit
-        from fedrac.rollouts.walkers import RULES, Walker
+    env, reseed = make_for(config, client, arguments)
+    try:
+        if population.fast_paths and _is_plain_walker(config, arguments):
+            from fedrac.rollouts.walkers import RULES, Walker
 
-        if all(map(is_edit, arguments)):  # any other argument changes Gymnasium's rules
             return Walker(env, RULES[str(population.env)])
-    if isinstance(inner := getattr(env, "unwrapped", env), TabularEnv):
-        return SolvedSimulator(env, inner.mdp, config.ppo.gamma, population.timeout)
-    return GymSimulator(env, population.timeout)
+        if mdp := own_mdp(env):
+            kind = SolvedSimulator if population.fast_paths else TabularSimulator
+            return kind(env, mdp, config.ppo.gamma, population.timeout)
+        return GymSimulator(env, population.timeout, reseed)
+    except BadInput:
+        with suppress(Exception), watch(population.timeout):
+            env.close()
+        raise
+
+
+def make_for(
+    config: Config, client: int, arguments: Params
+) -> tuple[gym.Env, Callable[[int], None] | None]:
+    """The environment and, if it drew from a global generator, what seeds those that it made."""
+    with watch(max(config.population.timeout, LEAST_SECONDS_TO_MAKE)):
+        argument_names(config)  # imports first: they may draw, but only once in a process
+        seed_global_generators(reset_seed(config.population.seed, "make", 0, client))
+        before = global_state()
+        env = make_env(config, arguments)
+    return env, None if global_state() == before else reseeder(env)
 
 
 def _is_plain_car(config: Config, arguments: Params) -> bool:
@@ -61,4 +85,16 @@ def _is_plain_car(config: Config, arguments: Params) -> bool:
         config.population.env in (CAR, ShiftedMountainCar)
         and not config.population.keep_alive
         and all(key == "shift" and type(x) in (int, float) for key, x in arguments.items())
+        and is_stock(gym.registry.get("MountainCarContinuous-v0"), STOCK_CAR, 999)
+        and is_unchanged(ShiftedMountainCar)
     )
+
+
+def _is_plain_walker(config: Config, arguments: Params) -> bool:
+    name = config.population.env
+    if not (isinstance(name, str) and name in WALKERS):
+        return False
+    from fedrac.envs.robots import is_edit
+
+    changes_rules = not all(map(is_edit, arguments))
+    return not changes_rules and is_stock(find_creator(config), WALKERS[name], 1000)

@@ -4,14 +4,19 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, RecordEpisodeStatistics
 
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces.actions import softmax
+from fedrac.envs.stock import is_unchanged
+from fedrac.envs.tabular import TabularEnv
 from fedrac.mdp import MDP
 from fedrac.models.networks import forward
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.steps import Episode, Rollout
+
+ONLOOKERS = (OrderEnforcing, PassiveEnvChecker, RecordEpisodeStatistics)
 
 
 class _Restarts(gym.Wrapper):
@@ -26,7 +31,17 @@ class _Restarts(gym.Wrapper):
         return observation, reward, terminated, self.np_random.random() > self.gamma, info
 
 
-class SolvedSimulator(GymSimulator):
+def own_mdp(env: gym.Env) -> MDP | None:
+    """A tabular environment's dynamics, unless a wrapper or a subclass may depart from them."""
+    while type(env) in ONLOOKERS:
+        env = env.env  # type: ignore[attr-defined]
+    is_plain = isinstance(env, TabularEnv) and is_unchanged(env, ("reset", "step", "_draw"))
+    return env.mdp if is_plain else None  # type: ignore[attr-defined]
+
+
+class TabularSimulator(GymSimulator):
+    """Returns are sampled. With the restarts, their mean is the discounted return."""
+
     def __init__(self, env: gym.Env, mdp: MDP, gamma: float, timeout: float) -> None:
         if gamma == 1:
             raise BadInput("A tabular problem never ends, so ppo.gamma should be below 1.")
@@ -34,8 +49,15 @@ class SolvedSimulator(GymSimulator):
         self.mdp, self.gamma = mdp, gamma
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
-        steps = super().collect(policy, noise, seed).steps
-        return Rollout(steps, [self.play(policy, seed, 0, None)], self.mdp)
+        return super().collect(policy, noise, seed)._replace(mdp=self.mdp)
+
+
+class SolvedSimulator(TabularSimulator):
+    """Returns are exact."""
+
+    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
+        rollout = super().collect(policy, noise, seed)
+        return rollout._replace(episodes=[self.play(policy, seed, 0, None)])
 
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None

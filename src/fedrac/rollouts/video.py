@@ -16,10 +16,11 @@ from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.files import replacing
 from fedrac.models.policy import Policy
 from fedrac.population.arguments import environment_arguments
-from fedrac.population.factory import argument_names, make_env
+from fedrac.population.factory import argument_names
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.simulator import make_for
 
 MAX_FRAMES = 3000
 OWN_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
@@ -55,10 +56,11 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
         raise BadInput('--video needs an environment that takes render_mode="rgb_array".')
     arguments = environment_arguments(config, params) | {"render_mode": "rgb_array"}
     seed, rng = next(evaluation_episodes(config, client))
-    with closing(make_env(config, arguments)) as env, replacing(path) as scratch:
+    env, reseed = make_for(config, client, arguments)
+    with closing(env), replacing(path) as scratch:
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
-            simulator = GymSimulator(_Camera(env, encoder.send), config.population.timeout)
+            simulator = GymSimulator(_Camera(env, encoder.send), config.population.timeout, reseed)
             simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
         if not (scratch.exists() and scratch.stat().st_size):
             raise OSError("ffmpeg wrote nothing")

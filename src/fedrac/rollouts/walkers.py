@@ -52,9 +52,7 @@ class Walker:
             if steps.terminated[-1] or steps.truncated[-1]:
                 episodes.append(Episode(self._total, {}))
                 self._reset()
-        steps = Steps.joined(stretches)
-        steps.truncated[-1] = True
-        return Rollout(steps, episodes)
+        return Rollout(Steps.joined(stretches), episodes)
 
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None

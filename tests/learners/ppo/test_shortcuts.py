@@ -37,6 +37,7 @@ def test_judging_each_observation_once_gives_the_plain_targets(terminates):
     simulator = GymSimulator(Counter(length=3, terminates=terminates), timeout=600)
     noise = np.zeros((8, 1), np.float32)
     steps = simulator.collect(random_policy(simulator.spaces), noise, 0).steps
+    steps.truncated[-1] = True
     ppo, rng = PPO(epochs=1), np.random.default_rng(0)
     networks = PPOModel(Config(ppo=ppo), simulator.spaces)
     weights = networks.initial(rng)

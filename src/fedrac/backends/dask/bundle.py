@@ -121,7 +121,7 @@ def _unless_installed(creator: Any) -> Iterator[tuple[str, str]]:
     file = getattr(sys.modules.get(top), "__file__", None)
     if top and top not in sys.modules and (spec := find_spec(top)) and spec.has_location:
         file = spec.origin
-    if file and top != "fedrac" and "-packages" not in file:
+    if file and top not in ("fedrac", "gymnasium") and "-packages" not in file:
         path = Path(file)
         path = path.parent if path.stem == "__init__" else path
         yield str(path.parent), path.stem

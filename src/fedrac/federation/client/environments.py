@@ -61,7 +61,8 @@ class Environments:
         noise = policy.noise(rng, ppo.steps, ppo.noise_correlation)
         rollout = simulator.collect(policy, noise, reset_seed(self.config.seed, "rollout", *whose))
         if not ppo.bootstrap_time_limits:
-            rollout.steps.terminated[:-1] |= rollout.steps.truncated[:-1]
+            rollout.steps.terminated[:] |= rollout.steps.truncated
+        rollout.steps.truncated[-1] = True  # only now, as the rollout's end is no time limit
         return rollout
 
     @contextmanager

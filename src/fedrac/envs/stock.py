@@ -1,0 +1,38 @@
+"""Tell Gymnasium's own environments from those that a user has changed, which get no fast path."""
+
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from fedrac.core.plugins import PACKAGE
+
+HOMES = (f"{Path(gym.__file__).parent}/", f"{PACKAGE}/")
+
+
+def is_stock(spec: object, entry_point: str, episode_steps: int) -> bool:
+    """Whether `spec` makes Gymnasium's `entry_point`, with this time limit and nothing else."""
+    return (
+        isinstance(spec, EnvSpec)
+        and (spec.entry_point, spec.max_episode_steps) == (entry_point, episode_steps)
+        and not (spec.kwargs or spec.additional_wrappers)
+        and is_unchanged(load_env_creator(entry_point))
+    )
+
+
+def is_unchanged(kind: Any, methods: Iterable[str] | None = None) -> bool:
+    """Whether an object's or class's `methods`, or all of them, are Gymnasium's or fedrac's."""
+    members = (inspect.getattr_static(kind, name, None) for name in methods or _own_names(kind))
+    functions = (getattr(member, "fget", member) for member in members)
+    return all(
+        hasattr(function, "__code__") and function.__code__.co_filename.startswith(HOMES)
+        for function in functions
+        if callable(function)
+    )
+
+
+def _own_names(kind: type) -> list[str]:
+    return ["__init__", *(name for name in dir(kind) if not name.startswith("__"))]
