@@ -8,6 +8,8 @@ PAID = """
 import gymnasium
 
 class Paid(gymnasium.Wrapper):
+    metadata = {"render_modes": []}  # Gymnasium 1.0 registers no wrapper without it
+
     def __init__(self, pay):
         super().__init__(gymnasium.make("Pendulum-v1", max_episode_steps=10))
         self.pay = pay
