@@ -3,50 +3,22 @@
 import tomllib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from fedrac.config.base import Section, explained, plain
+from fedrac.config.federation import Federation
 from fedrac.config.layers import overlay
-from fedrac.config.numbers import Amount, Clients, Count, Fraction, Period, Positive, Seed
+from fedrac.config.numbers import Amount, Count, Fraction, Period, Positive, Seed
 from fedrac.config.population import Population
 from fedrac.config.sites import Sites
-from fedrac.config.tags import PathText, Shared, Tag
-from fedrac.core.errors import nearest
+from fedrac.config.tags import Class, PathText, Shared, SharedIfUsed, off_default
 from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
 MAX_SAMPLE_VISITS = 100_000_000
-STRATEGIES = ("fedavg", "fedprox", "scaffold")
+PPO_ONLY = ("ppo.activation", "ppo.loss")
 
 Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=8)]
-
-
-class Federation(Section):
-    order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
-    strategy: Annotated[str, Tag.CODE] = "fedavg"
-    mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
-    statistics: Shared[Literal["shared", "per-client"]] = "shared"
-    rounds: Shared[Count] = 100
-    clients_per_round: Shared[Clients | None] = None
-    quorum: Shared[Fraction] = 0.5
-    mu: Shared[Amount] = 0.01
-
-    @field_validator("strategy")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name not in STRATEGIES and ":" not in name:
-            raise ValueError(f"unknown strategy '{name}'. {nearest(name, STRATEGIES)}")
-        return name
-
-    @model_validator(mode="after")
-    def _references_do_not_federate(self) -> Self:
-        if self.mode != "federated" and (self.strategy != "fedavg" or self.order == "two-stage"):
-            raise ValueError(
-                f"mode '{self.mode}' averages nothing, so it takes no strategy and no second stage."
-            )
-        if self.mode == "pooled" and self.statistics != "shared":
-            raise ValueError("mode 'pooled' has one learner, so its statistics are shared.")
-        return self
 
 
 class PPO(Section):
@@ -55,6 +27,7 @@ class PPO(Section):
     batch_size: Shared[Count] = 128
     optimizer: Shared[Literal["sgd", "adam"]] = "adam"
     objective: Shared[Literal["kl", "clip"]] = "kl"
+    loss: Class = None
     learning_rate: Shared[Amount] = 0.001
     critic_learning_rate: Shared[Amount | None] = None
     learning_rate_decay: Shared[Annotated[float, Field(gt=0, le=1)]] = 0.99
@@ -77,6 +50,7 @@ class PPO(Section):
     noise_correlation: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     actor_hidden: Shared[Hidden] = Field(default=[64, 64])
     critic_hidden: Shared[Hidden] = Field(default=[64, 64])
+    activation: SharedIfUsed[Literal["relu", "tanh"]] = "relu"
     hidden_gain: Shared[Positive] = 2**0.5
     actor_gain: Shared[Amount] = 0.01
     critic_gain: Shared[Amount] = 1.0
@@ -171,6 +145,8 @@ class Config(Section):
             raise ValueError(
                 "The analysed learner's schedule begins at a uniform policy: no start_from."
             )
+        if self.analysis.learner == "analysed" and (used := off_default(self, PPO_ONLY)):
+            raise ValueError(f"{min(used)} is for PPO, and the analysed learner does not take it.")
         exact = (self.analysis.learner, self.analysis.critic) == ("analysed", "exact")
         if exact and self.federation.mode == "pooled":
             raise ValueError(

@@ -15,12 +15,12 @@ from fedrac.config.schema import FORMAT_VERSION, Config
 from fedrac.config.tags import Tag, tagged, tagged_values, with_values
 from fedrac.core.documents import PastLimit, parse_toml, read_toml
 from fedrac.core.errors import BadInput, nearest
+from fedrac.core.plugins import UNNAMED
 from fedrac.presets import preset_names, preset_text
 
 Source = str | os.PathLike[str] | Config
 
 MAX_FILE_BYTES = 10_000_000
-UNNAMED = "<python>"  # stands in a file for code that only a Python program can give
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:

@@ -8,9 +8,10 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from fedrac.config.base import fields_of
+from fedrac.core.plugins import UNNAMED
 
 
 class Tag(Enum):
@@ -20,10 +21,23 @@ class Tag(Enum):
     SHARED_IF_USED = auto()  # sent only when off its default, as an older site does not know it
 
 
+def names_a_class(value: Any) -> bool:
+    return isinstance(value, type) or (
+        isinstance(value, str) and (":" in value or value == UNNAMED)
+    )
+
+
+def _class_or_none(value: Any) -> Any:
+    if value and not names_a_class(value):
+        raise ValueError(f'give "module:Name", or in Python the class itself, not {value!r:.80}.')
+    return value or None  # "" clears it, as TOML has no null
+
+
 Kind = TypeVar("Kind")
 Settings = TypeVar("Settings", bound=BaseModel)
 
 Code = Annotated[Any, Tag.CODE]
+Class = Annotated[Any, Tag.CODE, AfterValidator(_class_or_none)]
 PathText = Annotated[str | None, Tag.PATH]
 Shared = Annotated[Kind, Tag.SHARED]
 SharedIfUsed = Annotated[Kind, Tag.SHARED_IF_USED]
@@ -39,6 +53,12 @@ def values_of(settings: BaseModel, keys: Iterable[str]) -> dict[str, Any]:
     """Those of the dotted `keys` that have a value."""
     values = {key: attrgetter(key)(settings) for key in keys}
     return {key: value for key, value in values.items() if value is not None}
+
+
+def off_default(settings: BaseModel, keys: Iterable[str]) -> dict[str, Any]:
+    """Those of the dotted `keys` that are in use."""
+    fields = fields_of(type(settings))
+    return {key: x for key, x in values_of(settings, keys).items() if x != fields[key].default}
 
 
 def tagged_values(settings: BaseModel, tag: Tag) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from fedrac.core.errors import BadInput, nearest
 
 PACKAGE = str(Path(__file__).parents[1])
+UNNAMED = "<python>"  # stands in a file for code that only a Python program can give
 
 
 def load_module(name: str, import_path: str | None) -> ModuleType:

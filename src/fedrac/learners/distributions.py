@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedrac.core.spaces.actions import option_grid
-from fedrac.learners.passes import batch_outputs
 from fedrac.models.networks import Network
+from fedrac.models.passes import batch_outputs
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
 IMPOSSIBLE = -1e9  # a padding option's score: finite, so that 0 · log 0 is 0
@@ -51,7 +51,7 @@ Distribution = Gaussian | Categorical
 
 def distribution(actor: Network, observations: jax.Array, choices: tuple[int, ...]) -> Distribution:
     """The actor's policy at normalised observations. `choices` is empty for a Box."""
-    outputs = batch_outputs(actor.layers, observations)
+    outputs = batch_outputs(actor, observations)
     if not choices:
         return Gaussian(outputs, jnp.broadcast_to(actor.log_std, outputs.shape))
     places, real = option_grid(choices)

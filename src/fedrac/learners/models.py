@@ -23,8 +23,8 @@ def policy_of(
     config: Config, spaces: Spaces, actor: np.ndarray, statistics: Statistics, rounds_done: int
 ) -> Policy:
     model = model_for(config, spaces)
-    layers, log_std = model.acting_network(actor, rounds_done)
-    return Policy(spaces, _normaliser(config, statistics, model.normalises), layers, log_std)
+    network = model.acting_network(actor, rounds_done)
+    return Policy(spaces, _normaliser(config, statistics, model.normalises), network)
 
 
 def _normaliser(config: Config, statistics: Statistics, active: bool) -> Normaliser:

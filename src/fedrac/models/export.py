@@ -59,7 +59,7 @@ def export_onnx(policy: Policy, path: Path) -> None:
     chain.then("Clip", np.asarray(-limit), limit)
     for index, (weights, biases) in enumerate(policy.layers):
         if index:
-            chain.then("Relu")
+            chain.then(policy.network.activation.capitalize())
         chain.then("Gemm", weights, biases, transB=1)
     actions = policy.spaces.actions
     if isinstance(actions, BoxActions):

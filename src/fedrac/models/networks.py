@@ -1,35 +1,53 @@
 """Multilayer perceptrons. Outside a learner, each is one flat float32 vector."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 Layers = Sequence[tuple[Any, Any]]  # (weights [outputs, inputs], biases), NumPy's or JAX's
+
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "relu": lambda units: units.clip(0),
+    "tanh": lambda units: units.__array_namespace__().tanh(units),
+}
 
 
 def forward(
     layers: Layers,
     inputs: Any,
-    relu: Callable[[Any], Any] = lambda x: x.clip(0),
+    activate: Callable[[Any], Any] = ACTIVATIONS["relu"],
     product: Callable[[Any, Any], Any] = operator.matmul,
 ) -> Any:
-    """A ReLU network on one input or on rows of them, with NumPy's arrays or JAX's.
+    """The outputs for one input or for rows of them, with NumPy's arrays or JAX's.
 
     Inside, a sample is a column. A minibatch then fills the CPU's vectors whatever a layer's
     width, which makes the paper's deeper networks train a third faster.
     """
     units = inputs.T
     for depth, (weights, biases) in enumerate(layers):
-        units = product(weights, relu(units) if depth else units)
+        units = product(weights, activate(units) if depth else units)
         units += biases[:, None] if inputs.ndim == 2 else biases
     return units.T
 
 
-class Network(NamedTuple):
+@dataclass(frozen=True)
+class Network:
     layers: Layers
     log_std: Any  # empty except in a Gaussian actor
+    activation: str = "relu"
+
+    def __call__(self, inputs: Any) -> Any:
+        return forward(self.layers, inputs, ACTIVATIONS[self.activation])
+
+
+class Part(NamedTuple):
+    """Where one array lies in a flat vector: it is `flat[span].reshape(shape)`."""
+
+    span: slice
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -38,14 +56,25 @@ class Layout:
 
     widths: tuple[int, ...]
     stds: int = 0
+    activation: str = "relu"
 
     @property
     def size(self) -> int:
         return sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.widths)) + self.stds
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """By name: "0/weights", "0/biases", "1/weights" and so on, and any "log_std"."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for depth, (inputs, outputs) in enumerate(pairwise(self.widths)):
+            shapes |= {f"{depth}/weights": (outputs, inputs), f"{depth}/biases": (outputs,)}
+        shapes |= {"log_std": (self.stds,)} if self.stds else {}
+        ends = pairwise(accumulate(map(math.prod, shapes.values()), initial=0))
+        return {name: Part(slice(*next(ends)), shape) for name, shape in shapes.items()}
 
     def unpack(self, flat: Any) -> Network:
         layers = []
         for inputs, outputs in pairwise(self.widths):
             block, flat = flat[: (inputs + 1) * outputs], flat[(inputs + 1) * outputs :]
             layers.append((block[:-outputs].reshape(outputs, inputs), block[-outputs:]))
-        return Network(layers, flat)
+        return Network(layers, flat, self.activation)

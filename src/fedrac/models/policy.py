@@ -11,10 +11,10 @@ from fedrac.core.arrays import damaged, load_arrays, save_arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.observations import flatten
-from fedrac.models.networks import Layers, forward
+from fedrac.models.networks import Layers, Network
 
 POLICY_FILE = "policy.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds the activation. A ReLU policy stays at 1, which every release can run
 
 
 class Normaliser(NamedTuple):
@@ -32,8 +32,16 @@ class Policy:
 
     spaces: Spaces
     normalise: Normaliser
-    layers: Layers
-    log_std: np.ndarray  # empty for discrete actions
+    network: Network
+
+    @property
+    def layers(self) -> Layers:
+        return self.network.layers
+
+    @property
+    def log_std(self) -> np.ndarray:
+        """Empty for discrete actions."""
+        return self.network.log_std
 
     def act(self, observation: Any, rng: np.random.Generator | None = None) -> Any:
         """The mean or likeliest action for an observation, or for each of a batch.
@@ -46,7 +54,7 @@ class Policy:
             raise BadInput(f"The observation does not fit the policy: {error!r}") from error
         if not np.isfinite(flat).all():
             raise BadInput("The observation holds NaN or infinity.")
-        scores = forward(self.layers, self.normalise(flat))
+        scores = self.network(self.normalise(flat))
         if rng is not None:
             steps = scores.size // self.spaces.actions.outputs
             scores += self.noise(rng, steps).reshape(scores.shape)
@@ -67,7 +75,8 @@ def save_policy(policy: Policy, path: Path) -> None:
     for index, (weights, biases) in enumerate(policy.layers):
         arrays |= {f"actor/{index}/weights": weights, f"actor/{index}/biases": biases}
     facts = {"spaces": policy.spaces.to_json(), "layers": len(policy.layers)}
-    save_arrays(path, arrays, "policy", FORMAT_VERSION, facts)
+    newer = {} if policy.network.activation == "relu" else {"activation": policy.network.activation}
+    save_arrays(path, arrays, "policy", FORMAT_VERSION if newer else 1, facts | newer)
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
@@ -77,16 +86,16 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
         path /= POLICY_FILE
     arrays, facts = load_arrays(path, "policy", FORMAT_VERSION)
     try:
+        layers = [
+            (arrays[f"actor/{index}/weights"], arrays[f"actor/{index}/biases"])
+            for index in range(facts["layers"])
+        ]
         policy = Policy(
             Spaces(**facts["spaces"]),
             Normaliser(*(arrays[f"observation/{name}"] for name in Normaliser._fields)),
-            [
-                (arrays[f"actor/{index}/weights"], arrays[f"actor/{index}/biases"])
-                for index in range(facts["layers"])
-            ],
-            arrays["actor/log_std"],
+            Network(layers, arrays["actor/log_std"], facts.get("activation", "relu")),
         )
-        sizes = policy.normalise.mean.size, forward(policy.layers, policy.normalise.mean).size
+        sizes = policy.normalise.mean.size, policy.network(policy.normalise.mean).size
         if sizes != (policy.spaces.observation_size, policy.spaces.actions.outputs):
             raise ValueError("its network does not fit its spaces")
     except (IndexError, KeyError, TypeError, ValueError) as error:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedrac.models.passes  # noqa: F401  # lets a Network into compiled code
 from fedrac.core.spaces import Spaces
 from fedrac.envs.mountain_car import ShiftedMountainCar
-from fedrac.models.networks import Layers, forward
+from fedrac.models.networks import Network
 from fedrac.models.policy import Normaliser, Policy
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.steps import Episode, Rollout, Steps
@@ -18,7 +19,7 @@ EPISODE_STEPS = 999
 LEFT_WALL, RIGHT_WALL, GOAL, TOP_SPEED = -1.2, 0.6, 0.45, 0.07
 SHORTEST_EPISODE = 12  # the goal is at least 0.85 away, at 0.07 a step
 
-Driver = tuple[Layers, Normaliser, float]  # the policy, and the client's shift
+Driver = tuple[Network, Normaliser, float]  # the policy, and the client's shift
 
 
 def physics(state: jax.Array, push: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -32,8 +33,8 @@ def physics(state: jax.Array, push: jax.Array) -> tuple[jax.Array, jax.Array, ja
 
 
 def _drive(driver: Driver, state: jax.Array, noise: jax.Array) -> tuple[jax.Array, ...]:
-    layers, normalise, shift = driver
-    draw = forward(layers, normalise(state)) + noise
+    network, normalise, shift = driver
+    draw = network(normalise(state)) + noise
     return draw, *physics(state, draw[0] + shift)
 
 
@@ -88,7 +89,7 @@ class CompiledCar:
         pass
 
     def _driver(self, policy: Policy) -> Driver:
-        return policy.layers, policy.normalise, self.shift
+        return policy.network, policy.normalise, self.shift
 
 
 def _starts(seed: int, episodes: int) -> np.ndarray:

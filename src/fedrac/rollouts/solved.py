@@ -11,7 +11,6 @@ from fedrac.core.spaces.actions import softmax
 from fedrac.envs.stock import is_unchanged
 from fedrac.envs.tabular import TabularEnv
 from fedrac.mdp import MDP
-from fedrac.models.networks import forward
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.steps import Episode, Rollout
@@ -71,4 +70,4 @@ def every_state(policy: Policy) -> np.ndarray:
 
 
 def as_table(policy: Policy) -> np.ndarray:
-    return softmax(forward(policy.layers, every_state(policy)))
+    return softmax(policy.network(every_state(policy)))

@@ -14,7 +14,7 @@ from fedrac.models.policy import Policy
 def stepper(
     policy: Policy, sight: np.ndarray | float = np.inf
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """`forward(policy.layers, policy.normalise(observation.clip(-sight, sight)))`, to rounding."""
+    """`policy.network(policy.normalise(observation.clip(-sight, sight)))`, to rounding."""
     mean, scale, _ = policy.normalise
     floor, ceiling = policy.normalise(-sight), policy.normalise(sight)
     matrices = [np.column_stack(layer) for layer in policy.layers]
@@ -25,12 +25,19 @@ def stepper(
     ]
     first, last, output = inputs[0][:-1], inputs[-1], matrices[-1].dot
     subtract, divide, maximum, minimum = np.subtract, np.divide, np.maximum, np.minimum
+    activate: Callable[..., np.ndarray] = {"relu": maximum, "tanh": _tanh}[
+        policy.network.activation
+    ]
 
     def outputs(observation: np.ndarray) -> np.ndarray:
         divide(subtract(observation, mean, first), scale, first)
         minimum(maximum(first, floor, out=first), ceiling, out=first)
         for times, before, after, zeros in hidden:
-            maximum(times(before, after), zeros, out=after)
+            activate(times(before, after), zeros, out=after)
         return output(last)
 
     return outputs
+
+
+def _tanh(units: np.ndarray, _zeros: np.ndarray, out: np.ndarray) -> np.ndarray:
+    return np.tanh(units, out)

@@ -8,11 +8,11 @@ from probes import Counter
 
 from fedrac.config import PPO, Config
 from fedrac.learners.advantages import explained_variance, generalised_advantages
-from fedrac.learners.passes import FEW_INPUTS, batch_outputs
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.ppo.update import PPOUpdate
 from fedrac.learners.protocol import Steering
-from fedrac.models.networks import Layout, forward
+from fedrac.models.networks import Layout, Network
+from fedrac.models.passes import FEW_INPUTS, batch_outputs
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.steps import Rollout
 
@@ -25,10 +25,12 @@ def test_outer_products_give_the_plain_outputs_and_gradient(inputs):
 
     def squares_and_gradient(network):
         return jax.value_and_grad(
-            lambda weights: (network(layout.unpack(weights).layers, observations) ** 2).sum()
+            lambda weights: (network(layout.unpack(weights), observations) ** 2).sum()
         )(flat)
 
-    for fast, plain in zip(*map(squares_and_gradient, (batch_outputs, forward)), strict=True):
+    for fast, plain in zip(
+        *map(squares_and_gradient, (batch_outputs, Network.__call__)), strict=True
+    ):
         np.testing.assert_allclose(fast, plain, rtol=1e-4, atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from fedrac.config import Config
 from fedrac.config.base import Section, explained
 from fedrac.config.layers import nested
 from fedrac.config.numbers import MAX_CLIENTS
-from fedrac.config.tags import Tag, tagged, values_of
+from fedrac.config.tags import Tag, off_default, tagged, tagged_values, values_of
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.learners.models import model_for
@@ -47,7 +47,10 @@ def shared_keys() -> list[str]:
 
 
 def encode_settings(config: Config, client: int) -> bytes:
-    return json.dumps({"client": client, "settings": values_of(config, shared_keys())}).encode()
+    newer = off_default(config, tagged(Config, Tag.SHARED_IF_USED))
+    return json.dumps(
+        {"client": client, "settings": tagged_values(config, Tag.SHARED) | newer}
+    ).encode()
 
 
 def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:

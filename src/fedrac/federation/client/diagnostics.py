@@ -14,7 +14,6 @@ from fedrac.federation.messages import Report, Task
 from fedrac.learners.analysed.measures import critic_error, federation_target, heterogeneity
 from fedrac.learners.distributions import divergences
 from fedrac.learners.models import model_for
-from fedrac.models.networks import forward
 from fedrac.rollouts.solved import as_table, every_state
 
 
@@ -31,7 +30,7 @@ def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     merged, own = (
         model.acting_network(sent[name], task.round) for name in ("new_actor", "own_actor")
     )
-    outputs = forward(merged.layers, states)
+    outputs = merged(states)
 
     def values(critic: np.ndarray) -> np.ndarray:
         return scale * model.values(critic, states, outputs).astype(np.float64)

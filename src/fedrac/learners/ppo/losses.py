@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fedrac.learners.distributions import distribution
-from fedrac.learners.passes import batch_outputs
 from fedrac.models.networks import Network
+from fedrac.models.passes import batch_outputs
 
 
 class ActorBatch(NamedTuple):
@@ -45,4 +45,4 @@ class ActorLoss:
 
 def critic_loss(critic: Network, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
     observations, targets = batch
-    return jnp.mean((batch_outputs(critic.layers, observations)[:, 0] - targets) ** 2)
+    return jnp.mean((batch_outputs(critic, observations)[:, 0] - targets) ** 2)

@@ -6,7 +6,7 @@ from threadpoolctl import threadpool_limits
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
-from fedrac.models.networks import Layout, Network, forward
+from fedrac.models.networks import Layout, Network
 
 
 class PPOModel:
@@ -18,8 +18,10 @@ class PPOModel:
         inputs, actions = spaces.observation_size, spaces.actions
         self.choices = actions.choices
         stds = 0 if actions.choices else actions.outputs
-        self.actor = Layout((inputs, *settings.actor_hidden, actions.outputs), stds)
-        self.critic = Layout((inputs, *settings.critic_hidden, 1))
+        self.actor = Layout(
+            (inputs, *settings.actor_hidden, actions.outputs), stds, settings.activation
+        )
+        self.critic = Layout((inputs, *settings.critic_hidden, 1), 0, settings.activation)
         self.sizes = {"actor": self.actor.size, "critic": self.critic.size}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
 
@@ -37,19 +39,19 @@ class PPOModel:
         self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
         """One column: this critic judges the state alone."""
-        return forward(self.critic.unpack(critic).layers, observations)
+        return self.critic.unpack(critic)(observations)
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
         return self.settings.gradient_steps(samples), self.settings.rate(network, round_number)
 
     def _initial(self, layout: Layout, last_gain: float, rng: np.random.Generator) -> np.ndarray:
         flat = np.zeros(layout.size, np.float32)
-        layers, log_std = layout.unpack(flat)
-        gains = [self.settings.hidden_gain] * (len(layers) - 1) + [last_gain]
+        network = layout.unpack(flat)
+        gains = [self.settings.hidden_gain] * (len(network.layers) - 1) + [last_gain]
         with threadpool_limits(1):  # threads would let the number of cores change the rounding
-            for (weights, _), gain in zip(layers, gains, strict=True):
+            for (weights, _), gain in zip(network.layers, gains, strict=True):
                 weights[:] = gain * _orthogonal(rng, *weights.shape)
-        log_std[:] = np.log(self.settings.initial_std)
+        network.log_std[:] = np.log(self.settings.initial_std)
         return flat
 
 

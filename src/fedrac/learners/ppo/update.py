@@ -10,11 +10,11 @@ from fedrac.core.arrays import Arrays
 from fedrac.learners.advantages import explained_variance, generalised_advantages, standardised
 from fedrac.learners.descent import Descent, descend, make_optimizer, minibatches
 from fedrac.learners.distributions import distribution
-from fedrac.learners.passes import batch_outputs
 from fedrac.learners.ppo.losses import ActorBatch, ActorLoss, critic_loss
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering
 from fedrac.models.networks import Layout
+from fedrac.models.passes import batch_outputs
 from fedrac.rollouts.steps import Rollout
 
 
@@ -90,7 +90,7 @@ class PPOUpdate:
 
 @partial(jax.jit, static_argnums=0)
 def _state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
-    return batch_outputs(layout.unpack(critic).layers, observations)[:, 0]
+    return batch_outputs(layout.unpack(critic), observations)[:, 0]
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -3,13 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from fedrac.models.networks import Layers, forward
+from fedrac.models.networks import Network, forward
 
 FEW_INPUTS = 3
 
+jax.tree_util.register_dataclass(Network, ["layers", "log_std"], ["activation"])
 
-def batch_outputs(layers: Layers, observations: jax.Array) -> jax.Array:
-    return forward(layers, observations, jax.nn.relu, _product)
+
+def batch_outputs(network: Network, observations: jax.Array) -> jax.Array:
+    return forward(network.layers, observations, getattr(jax.nn, network.activation), _product)
 
 
 def _product(weights: jax.Array, units: jax.Array) -> jax.Array:

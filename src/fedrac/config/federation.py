@@ -1,0 +1,86 @@
+"""The settings of a round: who takes part, and what the coordinator makes of their updates."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedrac.config.base import Section
+from fedrac.config.numbers import Amount, Clients, Count, Fraction, Positive
+from fedrac.config.tags import Class, Code, Shared, names_a_class
+from fedrac.core.errors import nearest
+
+STRATEGIES = ("fedavg", "fedprox", "scaffold")
+
+
+class Federation(Section):
+    order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
+    strategy: Code = "fedavg"
+    mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
+    statistics: Shared[Literal["shared", "per-client"]] = "shared"
+    rounds: Shared[Count] = 100
+    clients_per_round: Shared[Clients | None] = None
+    quorum: Shared[Fraction] = 0.5
+    mu: Shared[Amount] = 0.01
+    selection: Literal["uniform", "lowest-returns"] = "uniform"
+    transform: Class = None
+    aggregator: Literal["mean", "median", "trimmed-mean"] = "mean"
+    trim: Annotated[float, Field(gt=0, lt=0.5)] = 0.2
+    server_optimizer: Literal["sgd", "adam", "yogi"] = "sgd"
+    server_learning_rate: Positive | None = None  # these two follow the optimiser if left out
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("strategy")
+    @classmethod
+    def _is_known(cls, strategy: Any) -> Any:
+        if not (names_a_class(strategy) or (isinstance(strategy, str) and strategy in STRATEGIES)):
+            raise ValueError(
+                f"unknown strategy {strategy!r:.80}. {nearest(strategy, STRATEGIES)} "
+                'Your own is "module:Name", or in Python the class itself.'
+            )
+        return strategy
+
+    @field_validator("options")
+    @classmethod
+    def _can_be_stored(cls, options: dict[str, Any]) -> dict[str, Any]:
+        try:
+            json.dumps(options, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("give finite numbers, text, booleans, lists or tables.") from None
+        return options
+
+    @model_validator(mode="after")
+    def _references_do_not_federate(self) -> Self:
+        if self.mode == "federated":
+            return self
+        if self.strategy != "fedavg" or self.order == "two-stage":
+            raise ValueError(
+                f"mode '{self.mode}' averages nothing, so it takes no strategy and no second stage."
+            )
+        for key, default in FEDERATED_ONLY.items():
+            if getattr(self, key.removeprefix("federation.")) not in (default, _INERT.get(key)):
+                raise ValueError(f"mode '{self.mode}' averages nothing, so it takes no {key}.")
+        if self.mode == "pooled" and self.statistics != "shared":
+            raise ValueError("mode 'pooled' has one learner, so its statistics are shared.")
+        return self
+
+    @model_validator(mode="after")
+    def _scaffold_needs_the_mean(self) -> Self:
+        if self.strategy == "scaffold" and self.aggregator != "mean":
+            raise ValueError(
+                f"strategy 'scaffold' does not work with aggregator '{self.aggregator}': its "
+                "corrections hold the mean of all changes, so an outlier would reach every client."
+            )
+        return self
+
+
+# What `alone` and `pooled` do without, and the values that turn it off.
+FEDERATED_ONLY = {
+    f"federation.{name}": Federation.model_fields[name].default
+    for name in (
+        *("strategy", "transform", "aggregator"),
+        *("server_optimizer", "server_learning_rate", "server_momentum"),
+    )
+}
+_INERT = {"federation.server_learning_rate": 1, "federation.server_momentum": 0}
