@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -73,3 +75,16 @@ def test_awkward_words_are_drawn_as_they_are():
     add_legend(axes, 2 * axes.lines[:1], words)
     assert [text.get_text() for text in axes.get_legend().get_texts()] == words
     assert render(figure).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("scale", [1e5, -1e5, 1e-5])
+def test_long_tick_labels_do_not_overlap(scale):
+    clients = [
+        {"id": n, "return": scale * (3 + n / 7)}
+        | {"params": {"name": f"the depot in the far north {n}", "mass": scale * (n + 20), "k": n}}
+        for n in range(6)
+    ]
+    render(figure := draw_clients(clients))
+    for axes in figure.axes:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert len(boxes) > 1 and all(a.x1 + 3 < b.x0 for a, b in itertools.pairwise(boxes))

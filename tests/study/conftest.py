@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from fedrac.population.draw import draw_clients
+from fedrac.store.folder import RunFolder
 from fedrac.study.plan import plan_study
 from fedrac.study.spec import read_spec
 
@@ -28,15 +30,27 @@ def plan(study_file, tmp_path):
 
 @pytest.fixture
 def pretend():
-    """Leave the metrics of a run that scored `returns`, one a round."""
+    """Leave the metrics of a run that scored `returns`, one a round, and each client's last."""
 
-    def write(job, returns):
+    def write(job, returns, clients=()):
         job.path.mkdir(parents=True, exist_ok=True)
         cost = {"format_version": 1, "bytes_up": 30, "bytes_down": 20}
         records = [
             cost | {"round": n, "env_steps": 100 * n, "eval_return": mean, "eval_worst": mean - 7}
             for n, mean in enumerate(returns, start=1)
         ]
+        if clients:
+            absent = [{"client": n, "cause": "hung"} for n, x in enumerate(clients) if x is None]
+            scored = [
+                {"id": n, "params": params, "return": clients[n]}
+                for n, params in enumerate(draw_clients(job.config))
+                if clients[n] is not None
+            ]
+            records[-1]["eval_left_out"] = absent
+            evaluation = {"mean_return": returns[-1], "worst_return": returns[-1] - 7}
+            RunFolder(job.path).write_evaluation(
+                evaluation | {"round": len(returns), "clients": scored, "left_out": absent}
+            )
         (job.path / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records))
 
     return write

@@ -123,7 +123,7 @@ def test_a_newer_or_damaged_study_is_refused(plan, out, change, message):
 
 @given(st.text('=+-@a1,;" \t\r\n', max_size=8))
 def test_no_label_becomes_a_formula_or_a_second_row(label):
-    [_, [cell, _]] = csv.reader(io.StringIO(to_csv(["arm"], [{"arm": label}]), newline=""))
+    [_, [cell, _]] = csv.reader(io.StringIO(to_csv([{"arm": label}]), newline=""))
     is_number = re.fullmatch(r"[+-]?1+", cell)
     pieces = re.split(r"[;\t\n]", cell)
     assert is_number or not any(piece.strip().startswith(tuple("=+-@")) for piece in pieces)

@@ -90,6 +90,13 @@ def test_references_keep_the_first_arms_budget_and_drop_its_federation(plan):
     assert named_pairs(manifest) == [("alone", "two-stage"), ("pooled", "two-stage")]
 
 
+def test_each_seed_can_have_its_own_clients_which_its_arms_share(plan):
+    settings = {"study.vary_population": True, "study.seeds": [3, 8], "study.references": ["alone"]}
+    manifest, jobs = plan(f"population.seed = 100\n{GRID}", settings)
+    assert [job.config.population.seed for job in jobs] == 5 * [103] + 5 * [108]
+    assert len({arm.population for arm in manifest.arms}) == 1 and len(manifest.pairs) == 3
+
+
 def test_a_runs_preset_is_a_study_of_one_arm(tmp_path):
     manifest, jobs = plan_study(read_spec("mountain-cars"), tmp_path)
     assert (len(manifest.arms), manifest.pairs, len(jobs)) == (1, [], 5)
@@ -127,6 +134,12 @@ def test_a_study_preset_is_found_by_name_or_offered():
         (f'[study]\ncompare = "federation.ordr"{GRID}', "Did you mean 'federation.order'"),
         (f'[study]\nbaseline = "nest"{ARMS}', "Did you mean 'nested'"),
         ('study.compare = "population.seed"\nstudy.grid.population.seed = [0, 1]', "populations"),
+        ('study.primary = "finl"', "Did you mean 'final'"),
+        ("study.margin = 2", "Add primary"),
+        ('study = { primary = "final", margin = 0 }', "study.margin is 0"),
+        ('study.primary = "failing"', "fail_below"),
+        ("study.figure_width = 85", "study.figure_width is 85"),
+        ("study.vary_population = true\npopulation.vary.shift.values = [0.0, 1.0]", "at random"),
         ("evaluation.every = 0", "evaluation.every"),
         ('start_from = "nowhere"', "start_from: cannot read"),
         ('population.env = "no_such_module:make"', "no module"),

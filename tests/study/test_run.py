@@ -51,7 +51,7 @@ class PoolOfThisProcess(nullcontext):
 @pytest.fixture
 def run_study(tmp_path, monkeypatch):
     """Figures and the start of a worker cost more than these runs, so few tests pay for them."""
-    monkeypatch.setattr(outputs, "draw_panel", lambda panel: [])
+    monkeypatch.setattr(outputs, "draw_panel", lambda *_: [])
 
     def run(source, settings=None, pool=PoolOfThisProcess):
         monkeypatch.setattr(runner, "Pool", pool)

@@ -42,8 +42,12 @@ def _verdicts(differences: list[dict[str, Any]]) -> Iterator[str]:
     for row in differences:
         heading = f"{row['population']}: {row['arm']} against {row['baseline']}"
         if heading != last_heading:
-            yield (last_heading := heading)
+            last_heading = heading
+            yield f"{heading} ({row['coverage']})" if row["coverage"] else heading
         mean, low, high = (number(row[name], signed=True) for name in ("difference", "low", "high"))
         interval = "no interval" if row["low"] is None else f"[{low}, {high}]"
-        line = f"  {row['measure']:6}{mean:>10}  {interval:24}{row['verdict']}"
-        yield line.replace("−", "-").replace("–", "-")  # for a terminal that is not in UTF-8
+        needs = f", needs about {row['seeds_needed']:,} seeds" if row["seeds_needed"] else ""
+        line = f"  {row['measure']:7}{mean:>10}  {interval:23} {row['conclusion'] or ''}{needs}"
+        yield line.rstrip().replace("−", "-").replace("–", "-")  # a terminal may not be in UTF-8
+    if family := sum(row["conclusion"] is not None for row in differences):
+        yield f"Intervals with a verdict are corrected over all {family} of them, at 95%."

@@ -78,11 +78,13 @@ def check(source: Source, workers: Workers = None, settings: Settings = None) ->
 
 
 def print_outcome(run: "Run") -> None:
+    from fedrac.report.pages import coverage_of
     from fedrac.store.folder import RunFolder
 
     folder = RunFolder(run.folder)
     if run.mean_return is not None and run.worst_return is not None:
-        print(f"Mean return   {score(run.mean_return)}")
-        print(f"Worst client  {score(run.worst_return)}")
+        coverage = coverage_of(folder.read_evaluation())
+        print(f"Mean return   {score(run.mean_return)}  {coverage}".rstrip())
+        print(f"Worst client  {score(run.worst_return)}  {coverage}".rstrip())
     print(f"Files         {run.folder}")
     print(f"Next          {folder.command('evaluate' if run.mean_return is None else 'report')}")

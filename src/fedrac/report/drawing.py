@@ -1,6 +1,7 @@
-"""One look for every figure, in which a user's words are only ever text."""
+"""One look for every figure, and labels that fit."""
 
 import io
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,14 +14,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedrac.report.formulas import pieces
+
 WIDTH = 10.5  # inches
 DPI = 160
+LETTER_POINTS = 6.5  # the width of a digit in a tick's label
+STEPS = [1, 2, 5, 10]
 INK, MUTED, FAINT = "#1c2430", "#5d6878", "#e4e8ee"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 STYLE = {
-    "text.parse_math": False,
     "font.size": 9.5,
     "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "figure.constrained_layout.use": True,
@@ -41,10 +45,13 @@ STYLE = {
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    """Both draw and render within it, since Matplotlib makes its tick labels late."""
+def house_style(math: bool = False) -> Iterator[None]:
+    """Both draw and render within it, since Matplotlib makes its tick labels late.
+
+    With `math`, a user's words have to go through `typeset`. Without, they are only ever text.
+    """
     wide = sorted({font.name for font in font_manager.fontManager.ttflist if "CJK" in font.name})
-    fonts = {"font.family": ["DejaVu Sans", *wide[:1]]}
+    fonts = {"font.family": ["DejaVu Sans", *wide[:1]], "text.parse_math": math}
     with style.context(["default", STYLE | fonts]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the same words
         yield
@@ -63,6 +70,19 @@ def fitted(text: str, width: int, lines: int = 2) -> str:
     return textwrap.fill(printable, width, max_lines=lines, placeholder="…", break_on_hyphens=False)
 
 
+def typeset(label: str, width: int, lines: int = 2) -> str:
+    """Like `fitted`, with formulas as math. No line breaks inside one."""
+    formulas = [part for part, is_math in pieces(label) if is_math]
+    masked = "".join(_stand_in(part) if is_math else part for part, is_math in pieces(label))
+    wrapped = textwrap.fill(masked, width, max_lines=lines, placeholder="…", break_on_hyphens=False)
+    return re.sub("\0", lambda _: formulas.pop(0), wrapped.replace("$", r"\$").replace("\1", ""))
+
+
+def _stand_in(formula: str) -> str:
+    """One word, about as long as the formula will look, of letters that no label has."""
+    return "\0".ljust(len(re.sub(r"\\[a-zA-Z]+|[${}^_]", "", formula)) + 1, "\1")
+
+
 def add_legend(owner: Any, handles: Sequence[Artist], labels: Sequence[str], **place: Any) -> None:
     """The words go in afterwards, because Matplotlib drops a label that starts with `_`."""
     legend = owner.legend(handles, ["label"] * len(handles), **place)
@@ -72,4 +92,23 @@ def add_legend(owner: Any, handles: Sequence[Artist], labels: Sequence[str], **p
 
 def count_along_x(axes: Axes, what: str) -> None:
     axes.set_xlabel(what)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    space_ticks(axes, integer=True)
+
+
+def space_ticks(axes: Axes, integer: bool = False) -> None:
+    axes.xaxis.set_major_locator(_RoomyLocator(6, integer=integer, steps=STEPS, min_n_ticks=1))
+
+
+class _RoomyLocator(MaxNLocator):
+    """Matplotlib allows each label three ems. This drops ticks until the real labels fit."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        axis: Any = self.axis
+        room = axis.axes.bbox.width / axis.axes.figure.dpi * 72
+        for intervals in range(6, 0, -1):
+            self.set_params(nbins=intervals)
+            ticks = super().tick_values(vmin, vmax)
+            letters = max(map(len, axis.get_major_formatter().format_ticks(ticks)))
+            if (ticks[1] - ticks[0]) * room >= (letters + 1) * LETTER_POINTS * abs(vmax - vmin):
+                break
+        return ticks

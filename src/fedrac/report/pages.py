@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -45,6 +46,18 @@ def size(octets: float) -> str:
             return f"{octets:.3g} {unit}"
         octets /= 1000
     return f"{octets:,.1f} TB"
+
+
+def coverage(scored: Sequence[int], clients: int) -> str:
+    """What qualifies scores over `scored` clients each. It is empty if none is missing."""
+    fewest, most = min(scored, default=clients), max(scored, default=clients)
+    span = f"{fewest:,} to {most:,}" if fewest < most else f"{fewest:,}"
+    return f"of {span} in {clients:,} clients" if fewest < clients else ""
+
+
+def coverage_of(evaluation: dict[str, Any] | None) -> str:
+    scored, absent = (len((evaluation or {}).get(part, ())) for part in ("clients", "left_out"))
+    return coverage([scored], scored + absent)
 
 
 def inlined(png: bytes) -> str:

@@ -11,7 +11,15 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from fedrac.federation.server.records import Record
 from fedrac.population.params import shown
-from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, count_along_x, fitted
+from fedrac.report.drawing import (
+    COLOURS,
+    MUTED,
+    WIDTH,
+    add_legend,
+    count_along_x,
+    fitted,
+    space_ticks,
+)
 
 Chart = tuple[str, Mapping[str, str]]  # a title, and the legend's words for each metric
 
@@ -126,10 +134,11 @@ def _by_number(
     axes.scatter(values, returns, **dots)
     axes.axhline(returns.mean(), color=MUTED, lw=1, ls="--")
     axes.set_ylabel("return")
+    space_ticks(axes)
     # A uniform draw from near zero also spans a wide ratio, but its median is not low.
     if may_log and 0 < min(values) * LOG_RATIO <= max(values) > 5 * np.median(values):
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(numticks=6))
+        axes.xaxis.set_major_locator(LogLocator(numticks=4))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
 
@@ -140,3 +149,4 @@ def _by_category(axes: Axes, values: Sequence[str], returns: np.ndarray, dots: A
     axes.axvline(returns.mean(), color=MUTED, lw=1, ls="--")
     axes.set_yticks(range(len(ranked)), [fitted(value, 24, 1) for value in ranked])
     axes.set(xlabel="return", ylim=(-0.6, len(ranked) - 0.4))
+    space_ticks(axes)

@@ -12,9 +12,10 @@ from fedrac.federation.server.records import Record
 from fedrac.population.params import show_params
 from fedrac.report import run_figures as figures
 from fedrac.report.drawing import house_style, render
-from fedrac.report.pages import fill
+from fedrac.report.pages import coverage_of, fill
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
+from fedrac.store.provenance import read_stages
 
 LISTED_CLIENTS = 200
 
@@ -54,6 +55,8 @@ def write_run_report(path: Path) -> Path:
         traffic=_total(records, "bytes_up", "bytes_down"),
         time=duration(_total(records, "seconds", "eval_seconds")),
         evaluation=evaluation,
+        coverage=coverage_of(evaluation),
+        stages=read_stages(path),
         clients=sorted(clients, key=lambda client: client["return"]),
         absences=absences(records),
         listed=LISTED_CLIENTS,

@@ -10,6 +10,7 @@ from typing import Any
 from fedrac.config import Config
 from fedrac.config.layers import Table, nested
 from fedrac.config.sources import UNNAMED, anchored, build_config, to_table
+from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput
 from fedrac.runs.resolve import resolve
 from fedrac.study.identity import changed_settings, contents_of, digest
@@ -34,6 +35,14 @@ class Variant:
     @property
     def identity(self) -> str:
         return digest([changed_settings(self.config), self.contents])
+
+    def on_seed(self, seed: int, vary_population: bool) -> Config:
+        own = population_seed(self.config.population.seed, seed, vary_population)
+        return with_values(self.config, {"seed": seed, "population.seed": own})
+
+
+def population_seed(first: int, seed: int, varies: bool) -> int:
+    return (first + seed) % 2**63 if varies else first
 
 
 def expand(spec: Spec) -> list[Variant]:

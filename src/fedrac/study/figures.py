@@ -1,5 +1,6 @@
 """A population's figures: learning curves, each seed's scores, and paired differences."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,32 +8,46 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter
 
-from fedrac.report.drawing import COLOURS, INK, MUTED, WIDTH, add_legend, count_along_x, fitted
+from fedrac.report.drawing import (
+    COLOURS,
+    INK,
+    MUTED,
+    WIDTH,
+    add_legend,
+    count_along_x,
+    space_ticks,
+    typeset,
+)
 from fedrac.study.findings import ArmResults, Panel
-from fedrac.study.results import MEASURES, scores
-from fedrac.study.statistics import Interval, mean_interval, verdict
+from fedrac.study.results import scores
+from fedrac.study.spec import MEASURES, Reporting
+from fedrac.study.statistics import Interval, mean_interval
 
 COSTS = {"rounds": "", "environment steps": "", "traffic": "B"}  # a curve's columns, with units
-VERDICT_COLOURS = {"better": "#00805d", "worse": "#c44e00", "not distinguishable": MUTED}
+VERDICT_COLOURS = {"better": "#00805d", "worse": "#c44e00", "equivalent": COLOURS[0]}
 REFERENCE_DASHES = {"alone": ":", "pooled": "--"}
 FEW_ARMS = 4  # more bands than this hide each other
 ROWS_PER_FIGURE = 4
 MAX_MARKED_POINTS = 15
+FOR_ALL_COSTS = 9  # inches. A narrower figure has its curves against rounds only
+LETTERS_AN_INCH = 10
 
 
-def draw_panel(panel: Panel) -> Iterator[tuple[str, Figure]]:
+def draw_panel(panel: Panel, reporting: Reporting) -> Iterator[tuple[str, Figure]]:
     """Each figure with its kind. There is none before a run has finished."""
     ready = [outcome for outcome in panel.outcomes if outcome.done]
     if not ready:
         return
+    width = reporting.figure_width or WIDTH
     if panel.comparisons:
-        yield "differences", _draw_differences(panel)
+        yield "differences", _draw_differences(panel, reporting, width)
     rows, limits = curve_rows(panel), _return_limits(ready)
     for first in range(0, len(rows), ROWS_PER_FIGURE):
-        yield "curves", _draw_curves(panel.title, rows[first : first + ROWS_PER_FIGURE], limits)
-    yield "scores", _draw_scores(panel)
+        some = rows[first : first + ROWS_PER_FIGURE]
+        yield "curves", _draw_curves(panel.title, some, limits, width)
+    yield "scores", _draw_scores(panel, reporting.measures, width)
 
 
 def curve_rows(panel: Panel) -> list[list[ArmResults]]:
@@ -50,17 +65,22 @@ def curve_rows(panel: Panel) -> list[list[ArmResults]]:
 
 
 def _draw_curves(
-    title: str, rows: Sequence[list[ArmResults]], limits: tuple[float, float]
+    title: str, rows: Sequence[list[ArmResults]], limits: tuple[float, float], width: float
 ) -> Figure:
-    figure = _titled(title, 0.3 + 2.6 * len(rows))
-    grid = figure.subplots(
-        len(rows), len(COSTS) + 1, squeeze=False, width_ratios=[1] * len(COSTS) + [0.8]
-    )
+    """The legend stands beside a row's curves or, in a narrow figure, under them."""
+    if width >= FOR_ALL_COSTS:
+        figure, letters = _titled(title, width, 0.3 + 2.6 * len(rows)), 26
+        grid = figure.subplots(len(rows), 4, squeeze=False, width_ratios=[1, 1, 1, 0.8])
+    else:
+        heights = [height for row in rows for height in (0.55 * width, 0.2 * len(row))]
+        figure = _titled(title, width, 0.3 + sum(heights) + 0.5 * len(rows))
+        grid = figure.subplots(len(heights), height_ratios=heights).reshape(-1, 2)
+        letters = int(LETTERS_AN_INCH * width)
     for (*panels, key), row in zip(grid, rows, strict=True):
         looks = {o: _look(o, place) for place, o in enumerate(row) if o.done}
         for outcome, look in looks.items():
             _plot_curve(panels, outcome.curves(), look)
-        for axes, (cost, unit) in zip(panels, COSTS.items(), strict=True):
+        for axes, (cost, unit) in zip(panels, COSTS.items(), strict=False):
             count_along_x(axes, cost)
             axes.xaxis.set_major_formatter(EngFormatter(unit, sep=" " if unit else ""))
             axes.set(xlim=(0, None), ylim=limits)
@@ -68,7 +88,7 @@ def _draw_curves(
         panels[0].set_ylabel("evaluation return")
         key.set_axis_off()
         handles = [Line2D([], [], **look) for look in looks.values()]
-        labels = [fitted(outcome.arm.label, 26, 3 if len(looks) <= 4 else 2) for outcome in looks]
+        labels = [typeset(o.name, letters, 3 if len(looks) <= 4 else 2) for o in looks]
         add_legend(key, handles, labels, loc="upper left", fontsize=8.5, borderaxespad=0)
     return figure
 
@@ -101,9 +121,10 @@ def _return_limits(outcomes: Sequence[ArmResults]) -> tuple[float, float]:
     return returns.min() - margin, returns.max() + margin
 
 
-def _draw_scores(panel: Panel) -> Figure:
-    figure, panels = _ladder(panel.title, [fitted(o.arm.label, 44, 3) for o in panel.outcomes])
-    for axes, measure in zip(panels, MEASURES, strict=True):
+def _draw_scores(panel: Panel, measures: Sequence[str], width: float) -> Figure:
+    labels = [typeset(outcome.name, _label_letters(width), 3) for outcome in panel.outcomes]
+    figure, panels = _ladders(panel.title, labels, measures, width)
+    for measure, axes in panels.items():
         for rung, outcome in enumerate(panel.outcomes):
             colour = MUTED if outcome.arm.reference else COLOURS[0]
             seeds = scores(outcome.results, measure)
@@ -112,35 +133,49 @@ def _draw_scores(panel: Panel) -> Figure:
     return figure
 
 
-def _draw_differences(panel: Panel) -> Figure:
+def _draw_differences(panel: Panel, reporting: Reporting, width: float) -> Figure:
     labels = [
-        f"{fitted(pair.outcome.arm.label, 44)}\n{fitted(f'against {pair.against}', 44)}"
+        "\n".join(
+            typeset(words, _label_letters(width))
+            for words in (pair.outcome.arm.label, f"against {pair.against}")
+        )
         for pair in panel.comparisons
     ]
-    figure, panels = _ladder(panel.title, labels)
-    for axes, measure in zip(panels, MEASURES, strict=True):
+    figure, panels = _ladders(panel.title, labels, reporting.judged, width)
+    for measure, axes in panels.items():
         axes.axvline(0, color=INK, lw=0.9)
         axes.set_xlabel("difference")
+        if margin := reporting.margin:
+            axes.axvspan(-margin, margin, color=COLOURS[0], alpha=0.1, lw=0)
         for rung, pair in enumerate(panel.comparisons):
-            difference = pair.differences[measure]
-            _plot_interval(axes, rung, difference, VERDICT_COLOURS[verdict(difference)])
+            colour = VERDICT_COLOURS.get(pair.judgements[measure].conclusion, MUTED)
+            _plot_interval(axes, rung, pair.differences[measure], colour)
     return figure
 
 
-def _ladder(title: str, labels: Sequence[str]) -> tuple[Figure, list[Axes]]:
-    """A column for each measure, and a rung for each label."""
+def _ladders(
+    title: str, labels: Sequence[str], measures: Sequence[str], width: float
+) -> tuple[Figure, dict[str, Axes]]:
+    """One for each measure, as many abreast as fit, with a rung for each label."""
+    rows = math.ceil(len(measures) / max(1, int(width / 2.6)))
+    columns = math.ceil(len(measures) / rows)
     lines = max(2, *(len(label.splitlines()) for label in labels))
-    figure = _titled(title, 1.25 + (0.1 + 0.15 * lines) * len(labels))
-    panels = list(figure.subplots(1, len(MEASURES)))
-    for axes, measure in zip(panels, MEASURES.values(), strict=True):
-        axes.set(title=measure, ylim=(len(labels) - 0.4, -0.6), yticks=[])
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+    figure = _titled(title, width, 0.35 + rows * (0.9 + (0.1 + 0.15 * lines) * len(labels)))
+    panels = {name: figure.add_subplot(rows, columns, n + 1) for n, name in enumerate(measures)}
+    for measure, axes in panels.items():
+        axes.set(title=MEASURES[measure], ylim=(len(labels) - 0.4, -0.6), yticks=[])
+        space_ticks(axes)
         axes.spines["left"].set_visible(False)
         for rung in range(1, len(labels), 2):
             axes.axhspan(rung - 0.5, rung + 0.5, color="#f4f6f9", lw=0, zorder=0)
-    panels[0].set_yticks(range(len(labels)), labels, color=INK, fontsize=8.5)
-    panels[0].tick_params(axis="y", length=0, grid_alpha=0)
+    for axes in figure.axes[::columns]:
+        axes.set_yticks(range(len(labels)), labels, color=INK, fontsize=8.5)
+        axes.tick_params(axis="y", length=0, grid_alpha=0)
     return figure, panels
+
+
+def _label_letters(width: float) -> int:
+    return min(44, int(0.55 * LETTERS_AN_INCH * width))
 
 
 def _plot_interval(axes: Axes, rung: int, interval: Interval, colour: str) -> None:
@@ -150,7 +185,7 @@ def _plot_interval(axes: Axes, rung: int, interval: Interval, colour: str) -> No
     axes.plot(interval.mean, rung, "o", c=colour, ms=6, mfc=colour if interval.bounded else "white")
 
 
-def _titled(title: str, height: float) -> Figure:
-    figure = Figure((WIDTH, height))
-    figure.suptitle(fitted(title, 100, 1), x=0.005, ha="left", weight="bold", fontsize=11)
+def _titled(title: str, width: float, height: float) -> Figure:
+    figure, words = Figure((width, height)), typeset(title, int(LETTERS_AN_INCH * width))
+    figure.suptitle(words, x=0.005, ha="left", weight="bold", fontsize=11)
     return figure

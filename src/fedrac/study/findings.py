@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrac.report.pages import coverage
 from fedrac.study.arms import label
 from fedrac.study.folder import Arm, Manifest
-from fedrac.study.results import MEASURES, Result, scores
-from fedrac.study.statistics import Interval, mean_interval, paired_difference
+from fedrac.study.results import Result, scores
+from fedrac.study.statistics import Interval, Judgement, judge, mean_interval, paired_difference
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,16 @@ class ArmResults:
     @property
     def done(self) -> list[Result]:
         return [result for result in self.results if result.status == "done"]
+
+    @property
+    def coverage(self) -> str:
+        """Such as "of 3 to 4 in 4 clients". It is empty if every evaluation scored them all."""
+        scored = [point["clients_scored"] for run in self.done for point in run.evaluations]
+        return coverage(scored, self.arm.settings["population.clients"])
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm.label} ({self.coverage})" if self.coverage else self.arm.label
 
     def interval(self, measure: str) -> Interval:
         return mean_interval(scores(self.results, measure))
@@ -43,6 +54,12 @@ class Comparison:
     baseline: ArmResults
     against: str  # the baseline's label, less what the arm's own says already
     differences: dict[str, Interval]  # by measure
+    judgements: dict[str, Judgement]  # for the measures that get a verdict
+
+    @property
+    def coverage(self) -> str:
+        sides = (self.outcome, self.baseline)
+        return "; ".join(f"{side.arm.label}: {side.coverage}" for side in sides if side.coverage)
 
 
 @dataclass(frozen=True)
@@ -55,8 +72,8 @@ class Panel:
 
 
 def count_verdicts(manifest: Manifest) -> int:
-    """Those that were planned, so that the correction does not depend on what has finished."""
-    return len(manifest.pairs) * len(MEASURES)
+    """The size of the family that is corrected over. It does not depend on what has finished."""
+    return len(manifest.pairs) * len(manifest.reporting.judged)
 
 
 def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
@@ -75,12 +92,19 @@ def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
 
 
 def _compare(outcome: ArmResults, baseline: ArmResults, manifest: Manifest) -> Comparison:
-    verdicts, axis = count_verdicts(manifest), None if outcome.arm.reference else manifest.compare
+    reporting, verdicts = manifest.reporting, count_verdicts(manifest)
     differences = {
-        name: paired_difference(
-            scores(outcome.results, name), scores(baseline.results, name), verdicts
+        measure: paired_difference(
+            scores(outcome.results, measure),
+            scores(baseline.results, measure),
+            verdicts if measure in reporting.judged else 1,
         )
-        for name in MEASURES
+        for measure in reporting.compared
     }
+    judgements = {
+        measure: judge(differences[measure], verdicts, reporting.margin, measure == "failing")
+        for measure in reporting.judged
+    }
+    axis = None if outcome.arm.reference else manifest.compare
     against = label(baseline.arm.place, [axis]) if axis else baseline.arm.label
-    return Comparison(outcome, baseline, against, differences)
+    return Comparison(outcome, baseline, against, differences, judgements)

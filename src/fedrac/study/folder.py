@@ -1,15 +1,15 @@
 """The files of a study. study.json says which run folders make up the latest one."""
 
-import json
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
-from fedrac.core.arrays import damaged
-from fedrac.core.files import check_format, write_whole
+from fedrac.store.versioned import read_document, write_document
+from fedrac.study.spec import Reporting
 
-FORMAT_VERSION = 1
+MANIFEST_VERSION = 2
+FAILURE_VERSION = 1
 FAILURE_FILE = "failure.json"
 
 
@@ -24,6 +24,8 @@ class Arm(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The fields that have a default came with version 2."""
+
     name: str
     fedrac: str
     seeds: list[int]
@@ -31,6 +33,9 @@ class Manifest(BaseModel):
     compare: str | None
     arms: list[Arm]
     pairs: list[tuple[int, int]]  # an arm and its baseline, as indices
+    vary_population: bool = False
+    reporting: Reporting = Reporting()
+    versions: dict[str, str] = {}  # a run that was made with others is stale
 
     @model_validator(mode="after")
     def _holds_together(self) -> Self:
@@ -41,6 +46,10 @@ class Manifest(BaseModel):
         return self
 
 
+class _Failure(BaseModel):
+    error: str
+
+
 class StudyFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -48,43 +57,28 @@ class StudyFolder:
         self.runs = path / "runs"
         self.summary = path / "summary.csv"
         self.differences = path / "differences.csv"
+        self.curves = path / "curves.csv"
+        self.clients = path / "clients.csv"
+        self.latex = path / "table.tex"
         self.figures = path / "figures"
         self.report = path / "report.html"
 
     def write_manifest(self, manifest: Manifest) -> None:
-        _write(self.manifest, manifest.model_dump())
+        write_document(self.manifest, manifest, MANIFEST_VERSION)
 
     def read_manifest(self) -> Manifest:
-        stored = _read(self.manifest)
-        try:
-            return Manifest.model_validate(stored)
-        except ValueError as error:
-            raise damaged(self.manifest, "it does not describe a study") from error
+        return read_document(self.manifest, Manifest, MANIFEST_VERSION)
 
 
 def write_failure(run: Path, error: str) -> None:
     run.mkdir(parents=True, exist_ok=True)
-    _write(run / FAILURE_FILE, {"error": error})
+    write_document(run / FAILURE_FILE, _Failure(error=error), FAILURE_VERSION)
 
 
 def read_failure(run: Path) -> str | None:
     path = run / FAILURE_FILE
-    return str(_read(path).get("error")) if path.is_file() else None
+    return read_document(path, _Failure, FAILURE_VERSION).error if path.is_file() else None
 
 
 def clear_failure(run: Path) -> None:
     (run / FAILURE_FILE).unlink(missing_ok=True)
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, json.dumps({"format_version": FORMAT_VERSION} | content, indent=1))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        version = int(content["format_version"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, error) from error
-    check_format(path, version, FORMAT_VERSION)
-    return content

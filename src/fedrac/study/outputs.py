@@ -11,12 +11,14 @@ from typing import Any
 from fedrac.core.files import write_whole
 from fedrac.report.drawing import house_style, render
 from fedrac.report.pages import fill
+from fedrac.study import tables
 from fedrac.study.figures import draw_panel
-from fedrac.study.findings import Panel, count_verdicts, find
+from fedrac.study.findings import Panel, find
 from fedrac.study.folder import Arm, StudyFolder
-from fedrac.study.results import MEASURES, read_results
-from fedrac.study.statistics import verdict
-from fedrac.study.tables import DIFFERENCE_COLUMNS, Row, difference_rows, summary_rows, to_csv
+from fedrac.study.latex import to_latex
+from fedrac.study.results import read_results
+from fedrac.study.spec import MEASURES, Reporting
+from fedrac.study.tables import Row
 
 FIGURE_FILE = re.compile(r"\d+-(differences|curves|scores)(-\d+)?\.(png|pdf)")
 
@@ -35,20 +37,28 @@ def write_outputs(folder: StudyFolder) -> Study:
     manifest = folder.read_manifest()
     results = read_results(folder, manifest)
     panels = find(manifest, results)
-    summary = summary_rows(manifest, results)
-    differences = difference_rows(panels, count_verdicts(manifest))
-    write_whole(folder.summary, to_csv(list(summary[0]), summary))
-    write_whole(folder.differences, to_csv(DIFFERENCE_COLUMNS, differences))
+    summary = tables.summary_rows(manifest, results)
+    differences = tables.difference_rows(manifest, panels)
+    run = tables.run_columns(manifest)
+    for path, rows, columns in (
+        (folder.summary, summary, run),
+        (folder.differences, differences, tables.DIFFERENCE_COLUMNS),
+        (folder.curves, tables.curve_rows(manifest, results), [*run, *tables.CURVE_COLUMNS]),
+        (folder.clients, tables.client_rows(manifest, results), [*run, *tables.CLIENT_COLUMNS]),
+    ):
+        write_whole(path, tables.to_csv(rows, columns))
+    write_whole(folder.latex, to_latex(manifest, panels))
+    pictures = _write_figures(folder.figures, panels, manifest.reporting)
     common, varied = _split_settings(manifest.arms)
     page = fill(
         "study.html",
         title=manifest.name,
         study=manifest,
-        panels=list(zip(panels, _write_figures(folder.figures, panels), strict=True)),
+        panels=list(zip(panels, pictures, strict=True)),
         runs=Counter(row["status"] for row in summary),
-        verdicts=Counter(row["verdict"] for row in differences),
-        verdict=verdict,
-        measures=MEASURES,
+        verdicts=Counter(row["conclusion"] for row in differences if row["conclusion"]),
+        stages=[stage for row in results for result in row for stage in result.stages],
+        titles=MEASURES,
         common=common,
         varied=varied,
     )
@@ -56,14 +66,16 @@ def write_outputs(folder: StudyFolder) -> Study:
     return Study(folder.path, summary, differences)
 
 
-def _write_figures(folder: Path, panels: Sequence[Panel]) -> list[dict[str, list[bytes]]]:
+def _write_figures(
+    folder: Path, panels: Sequence[Panel], reporting: Reporting
+) -> list[dict[str, list[bytes]]]:
     """For each panel, its PNGs by kind. Files are named by number, and never by a user's label."""
     folder.mkdir(exist_ok=True)
     stale = {file for file in folder.iterdir() if FIGURE_FILE.fullmatch(file.name)}
     pictures: list[dict[str, list[bytes]]] = [defaultdict(list) for _ in panels]
-    with house_style():
+    with house_style(math=True):
         for number, (panel, own) in enumerate(zip(panels, pictures, strict=True), start=1):
-            for kind, figure in draw_panel(panel):
+            for kind, figure in draw_panel(panel, reporting):
                 own[kind].append(render(figure))
                 stem = f"{number}-{kind}" + (f"-{len(own[kind])}" if own[kind][1:] else "")
                 for suffix, content in (("png", own[kind][-1]), ("pdf", render(figure, "pdf"))):

@@ -8,10 +8,12 @@ from pathlib import Path
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.version import __version__
+from fedrac.population.draw import draw_clients
+from fedrac.store.provenance import versions
 from fedrac.study.arms import Variant, as_text, expand, label, reference_to
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.identity import folder_name, settings_of
-from fedrac.study.spec import ARMS, Design, Spec
+from fedrac.study.spec import ARMS, Design, Reporting, Spec
 
 MAX_RUNS = 10_000
 ORDER = "federation.order"
@@ -29,6 +31,11 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
     variants = expand(spec)
     seeds = _seeds(spec.design, variants)
     compare = _compared_axis(spec.design, variants)
+    if spec.design.vary_population and not any(map(_is_drawn, variants)):
+        raise BadInput(
+            "study.vary_population: no client is drawn at random, so every seed would have the "
+            "same ones. Give population.vary a uniform or log_uniform range, or leave this out."
+        )
     arms: list[Arm] = []
     configs: list[list[Config]] = []
     pairs: list[tuple[int, int]] = []
@@ -40,7 +47,7 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
         if (first + len(members) + len(references)) * len(seeds) > MAX_RUNS:
             raise BadInput(f"The study has more runs than the limit of {MAX_RUNS:,}.")
         for variant, name in zip(members + references, _labels(members, references), strict=True):
-            configs.append([variant.config.model_copy(update={"seed": seed}) for seed in seeds])
+            configs.append([variant.on_seed(seed, spec.design.vary_population) for seed in seeds])
             arms.append(
                 Arm(
                     label=name,
@@ -65,6 +72,9 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
         compare=compare,
         arms=arms,
         pairs=pairs,
+        vary_population=spec.design.vary_population,
+        reporting=Reporting(**spec.design.model_dump(include=set(Reporting.model_fields))),
+        versions=versions(),
     )
     return manifest, jobs
 
@@ -81,6 +91,10 @@ def _seeds(design: Design, variants: Sequence[Variant]) -> list[int]:
     if first + design.seeds > 2**63:
         raise BadInput(f"seed is too large to count {design.seeds} seeds on from it.")
     return list(range(first, first + design.seeds))
+
+
+def _is_drawn(variant: Variant) -> bool:
+    return draw_clients(variant.config) != draw_clients(variant.on_seed(1, vary_population=True))
 
 
 def _populations(variants: Sequence[Variant]) -> dict[str, list[Variant]]:

@@ -1,58 +1,115 @@
-"""What each run of a study has come to, read from its metrics."""
+"""What each run of a study has come to, read from its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
-from fedrac.study.folder import Manifest, StudyFolder, read_failure
-
-MEASURES = {"final": "Final return", "area": "Area under the curve", "worst": "Worst client"}
+from fedrac.store.provenance import Stage, read_stages
+from fedrac.study.folder import Arm, Manifest, StudyFolder, read_failure
 
 Status = Literal["done", "failed", "unfinished"]
+Entry = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
-    status: Status
-    error: str | None
-    measures: dict[str, float]  # empty unless it is done
-    spent: dict[str, int]  # rounds, steps and bytes so far
-    curve: np.ndarray  # a row for each evaluation: round, steps, bytes and return
-    left_out: int  # how often a client missed a round or an evaluation
+    status: Status = "unfinished"
+    error: str | None = None
+    measures: dict[str, float] = field(default_factory=dict)  # empty unless it is done
+    spent: dict[str, int] = field(default_factory=lambda: {"rounds": 0, "steps": 0, "bytes": 0})
+    evaluations: list[Entry] = field(default_factory=list)
+    clients: list[Entry] = field(default_factory=list)  # as in the last evaluation.json
+    left_out: int = 0  # how often a client missed a round or an evaluation
+    stages: list[Stage] = field(default_factory=list)
+
+    @property
+    def curve(self) -> np.ndarray:
+        """A row for each evaluation: round, steps, bytes and return."""
+        columns = ("round", "steps", "bytes", "return")
+        return np.array([[point[name] for name in columns] for point in self.evaluations], float)
+
+    @property
+    def clients_scored(self) -> int | None:
+        return self.evaluations[-1]["clients_scored"] if self.status == "done" else None
 
 
 def read_results(folder: StudyFolder, manifest: Manifest) -> list[list[Result]]:
     """By arm, and then by seed."""
+    fail_below = manifest.reporting.fail_below
     return [
-        [read_result(folder.runs / run, arm.rounds) for run in arm.runs] for arm in manifest.arms
+        [read_result(folder.runs / run, arm, fail_below) for run in arm.runs]
+        for arm in manifest.arms
     ]
 
 
-def read_result(run: Path, rounds: int) -> Result:
-    spent = {"rounds": 0, "steps": 0, "bytes": 0}
-    curve, worst, left_out = [], None, 0
-    for record in read_metrics(run):
-        if record["round"] > rounds:  # someone has resumed it past the study's end
-            break
-        traffic = spent["bytes"] + sum(record.get(way) or 0 for way in ("bytes_up", "bytes_down"))
-        spent = {"rounds": record["round"], "steps": record["env_steps"], "bytes": traffic}
-        left_out += len(record.get("left_out", ())) + len(record.get("eval_left_out", ()))
-        if record.get("eval_return") is not None:
-            curve.append([*spent.values(), record["eval_return"]])
-            worst = record["eval_worst"]
-    points, error = np.array(curve, float).reshape(-1, 4), read_failure(run)
-    if spent["rounds"] < rounds or error:
-        return Result("failed" if error else "unfinished", error, {}, spent, points, left_out)
-    if worst is None or points[-1, 0] != rounds:
-        error = "No client could be evaluated after the last round."
-        return Result("failed", error, {}, spent, points, left_out)
-    measures = {"final": float(points[-1, 3]), "area": float(points[:, 3].mean()), "worst": worst}
-    return Result("done", None, measures, spent, points, left_out)
+def read_result(run: Path, arm: Arm, fail_below: float | None) -> Result:
+    result = _progress(run, arm)
+    result.stages, result.error = read_stages(run), read_failure(run)
+    if result.spent["rounds"] == arm.rounds and not result.error:
+        if result.evaluations and result.evaluations[-1]["round"] == arm.rounds:
+            result.status, result.clients = "done", _clients(run, arm.rounds)
+            result.measures = _measures(result, fail_below)
+        else:
+            result.error = "No client could be evaluated after the last round."
+    if result.error:
+        result.status = "failed"
+    return result
 
 
 def scores(results: list[Result], measure: str) -> np.ndarray:
     """One for each seed, and NaN where the run is not done."""
     return np.array([result.measures.get(measure, np.nan) for result in results])
+
+
+def _progress(run: Path, arm: Arm) -> Result:
+    """Up to the study's last round, past which someone may have resumed it, or a missing line."""
+    result = Result()
+    for number, record in zip(range(1, arm.rounds + 1), read_metrics(run), strict=False):
+        if record["round"] != number:
+            break
+        sent = result.spent["bytes"] + record.get("bytes_up", 0) + record.get("bytes_down", 0)
+        steps, unscored = record.get("env_steps", 0), len(record.get("eval_left_out", ()))
+        result.spent = {"rounds": number, "steps": steps, "bytes": sent}
+        result.left_out += len(record.get("left_out", ())) + unscored
+        if record.get("eval_return") is not None:
+            result.evaluations.append(
+                {
+                    "round": number,
+                    "steps": steps,
+                    "bytes": sent,
+                    "return": record["eval_return"],
+                    "worst": record.get("eval_worst"),
+                    "clients_scored": arm.settings["population.clients"] - unscored,
+                }
+            )
+    return result
+
+
+def _clients(run: Path, last_round: int) -> list[Entry]:
+    evaluation = RunFolder(run).read_evaluation() or {}
+    if evaluation.get("round") != last_round:
+        return []
+    absent = [
+        {"id": entry["client"], "left_out": entry["cause"]}
+        for entry in evaluation.get("left_out", ())
+    ]
+    return sorted(evaluation["clients"] + absent, key=lambda client: client["id"])
+
+
+def _measures(result: Result, fail_below: float | None) -> dict[str, float]:
+    curve = result.curve[:, -1]
+    returns = np.array([client["return"] for client in result.clients if "return" in client])
+    measures = {
+        "final": float(curve[-1]),
+        "area": float(curve.mean()),
+        "worst": result.evaluations[-1]["worst"],
+    }
+    if returns.size:
+        measures["median"] = float(np.median(returns))
+    if returns.size and fail_below is not None:
+        measures["failing"] = float(np.mean(returns < fail_below))
+    return measures

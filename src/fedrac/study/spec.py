@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import Table, nested
+from fedrac.config.numbers import Positive
 from fedrac.config.sources import read_settings
 from fedrac.core.errors import BadInput, nearest
 from fedrac.presets import STUDIES, preset_names
@@ -17,9 +18,46 @@ from fedrac.presets import STUDIES, preset_names
 MAX_SEEDS = 1000
 MAX_NAME = 80
 ARMS = "arms"  # the axis of the named arms, beside the grid's keys
+MEASURES = {
+    "final": "Final return",
+    "area": "Area under the curve",
+    "worst": "Worst client",
+    "median": "Median client",
+    "failing": "Share that fail",
+}
+JUDGED_BY_DEFAULT = ["final", "area", "worst"]
 
 
-class Design(Section):
+class Reporting(Section):
+    """The part of the [study] table that changes no run, but how the runs are written up."""
+
+    primary: Literal["final", "area", "worst", "median", "failing"] | None = None
+    margin: Positive | None = None
+    fail_below: float | None = None
+    figure_width: Annotated[float, Field(ge=3, le=20)] | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.margin and not self.primary:
+            raise ValueError('a margin is in the units of one measure. Add primary = "final".')
+        if self.primary == "failing" and self.fail_below is None:
+            raise ValueError("primary is 'failing', so set fail_below to the return that passes.")
+        return self
+
+    @property
+    def measures(self) -> list[str]:
+        return [name for name in MEASURES if name != "failing" or self.fail_below is not None]
+
+    @property
+    def judged(self) -> list[str]:
+        return [self.primary] if self.primary else JUDGED_BY_DEFAULT
+
+    @property
+    def compared(self) -> list[str]:
+        return self.measures if self.primary else self.judged
+
+
+class Design(Reporting):
     """The [study] table. The keys of `grid` and of each arm are dotted."""
 
     seeds: Any = 5
@@ -28,6 +66,7 @@ class Design(Section):
     references: list[Literal["alone", "pooled"]] = Field(default_factory=list)
     compare: str | None = None
     baseline: Any = None
+    vary_population: bool = False
 
     @field_validator("seeds")
     @classmethod

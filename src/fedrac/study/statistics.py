@@ -1,16 +1,20 @@
 """Student's t intervals over seeds. NaN marks a seed that has no result."""
 
+import bisect
 import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
+from scipy.special import nctdtr, stdtrit
 
 ALPHA = 0.05
+POWER = 0.8
 ROUNDING = 1e-12
+MOST_SEEDS = 100_000
 
 Verdict = Literal["better", "worse", "not distinguishable"]
+Conclusion = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 class Interval(NamedTuple):
@@ -24,6 +28,12 @@ class Interval(NamedTuple):
     @property
     def bounded(self) -> bool:
         return math.isfinite(self.low)
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    conclusion: Conclusion  # the verdict, with "not distinguishable" told apart
+    seeds_needed: int | None  # in all, if it is inconclusive
 
 
 def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
@@ -44,10 +54,8 @@ def paired_difference(arm: ArrayLike, baseline: ArrayLike, comparisons: int = 1)
     """
     differences, alpha = _present(np.subtract(arm, baseline, dtype=float)), ALPHA / comparisons
     interval = mean_interval(differences, alpha)
-    # Coarse returns can differ by one amount on every seed by luck, and t would then claim
-    # certainty. The sign test says whether that much luck is credible.
     constant = interval.bounded and np.ptp(differences) < ROUNDING * abs(interval.mean)
-    if constant and 2.0 ** (1 - interval.seeds) > alpha:
+    if constant and _may_be_luck(interval.seeds, alpha):
         return interval._replace(low=-math.inf, high=math.inf)
     return interval
 
@@ -56,6 +64,56 @@ def verdict(difference: Interval) -> Verdict:
     if difference.low > 0:
         return "better"
     return "worse" if difference.high < 0 else "not distinguishable"
+
+
+def judge(
+    difference: Interval,
+    comparisons: int = 1,
+    margin: float | None = None,
+    lower_is_better: bool = False,
+) -> Judgement:
+    """Every conclusion is read off the one interval, so all are right whenever it holds."""
+    mean, low, high, seeds = difference
+    found = verdict(Interval(-mean, -high, -low, seeds) if lower_is_better else difference)
+    if found != "not distinguishable":
+        return Judgement(found, found, None)
+    alpha = ALPHA / comparisons
+    if margin and -margin < low <= high < margin and (low < high or not _may_be_luck(seeds, alpha)):
+        return Judgement(found, "equivalent", None)
+    return Judgement(found, "inconclusive", _seeds_needed(difference, alpha, margin))
+
+
+def seeds_for_power(gap: float, deviation: float, alpha: float, margin: float | None) -> int | None:
+    """The fewest pairs that reach one conclusion with the chance POWER, if `gap` is the truth."""
+
+    def suffice(seeds: int) -> bool:
+        def chance_to_span(distance: float) -> float:
+            """That the interval reaches a point at this distance from the truth."""
+            shift, t = distance * math.sqrt(seeds) / deviation, stdtrit(seeds - 1, 1 - alpha / 2)
+            return float(np.nan_to_num(nctdtr(seeds - 1, shift, t), nan=shift < t))  # far in a tail
+
+        misses = [chance_to_span(abs(gap))]
+        if margin and abs(gap) < margin:
+            misses.append(chance_to_span(margin - gap) + chance_to_span(margin + gap))
+        return min(misses) <= 1 - POWER
+
+    seeds = bisect.bisect_left(range(MOST_SEEDS + 1), True, lo=2, key=suffice)
+    return seeds if seeds <= MOST_SEEDS else None
+
+
+def _seeds_needed(difference: Interval, alpha: float, margin: float | None) -> int | None:
+    """Were the mean and the spread that were measured the true ones."""
+    mean, low, high, seeds = difference
+    if not (difference.bounded and low < high):
+        return None
+    deviation = (high - mean) * math.sqrt(seeds) / stdtrit(seeds - 1, 1 - alpha / 2)
+    return seeds_for_power(mean, deviation, alpha, margin)
+
+
+def _may_be_luck(seeds: int, alpha: float) -> bool:
+    """Coarse returns can differ by one amount on every seed by luck, and t would then claim
+    certainty. The sign test says whether that much luck is credible."""
+    return 2.0 ** (1 - seeds) > alpha
 
 
 def _present(values: ArrayLike) -> np.ndarray:

@@ -3,14 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedrac.study.findings import Panel
+from fedrac.study.arms import as_text, population_seed
+from fedrac.study.findings import Comparison, Panel, count_verdicts
 from fedrac.study.folder import Manifest
-from fedrac.study.results import MEASURES, Result
+from fedrac.study.results import Result
 from fedrac.study.spec import ARMS
-from fedrac.study.statistics import verdict
 
 FORMAT_VERSION = 1
 # Also after a semicolon or a line break, where another locale's spreadsheet starts a new cell.
@@ -18,55 +18,101 @@ FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
 NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
 
 DIFFERENCE_COLUMNS = (
-    *("population", "arm", "baseline", "measure", "seeds"),
-    *("difference", "low", "high", "verdict", "comparisons"),
+    *("population", "arm", "baseline", "measure", "seeds", "difference", "low", "high"),
+    *("verdict", "comparisons", "conclusion", "margin", "seeds_needed", "coverage"),
 )
+CURVE_COLUMNS = ("round", "steps", "bytes", "return", "worst", "clients_scored")
+CLIENT_COLUMNS = ("client", "return", "left_out")
 
 Row = dict[str, Any]
+Results = Sequence[Sequence[Result]]
 
 
-def summary_rows(manifest: Manifest, results: Sequence[Sequence[Result]]) -> list[Row]:
+def run_columns(manifest: Manifest) -> list[str]:
+    """Those that say which run a row belongs to."""
+    return ["population", "arm", *("name" if a == ARMS else a for a in manifest.axes), "seed"]
+
+
+def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
     return [
         {
-            "population": arm.population,
-            "arm": arm.label,
-            **{"name" if axis == ARMS else axis: arm.place.get(axis) for axis in manifest.axes},
-            "seed": seed,
+            **run,
             "status": result.status,
-            **{measure: result.measures.get(measure) for measure in MEASURES},
+            **{measure: result.measures.get(measure) for measure in ("final", "area", "worst")},
             **result.spent,
-            "folder": f"runs/{run}",
+            "folder": f"runs/{folder}",
+            **{measure: result.measures.get(measure) for measure in ("median", "failing")},
+            "clients": settings["population.clients"],
+            "clients_scored": result.clients_scored,
+            "population_seed": population_seed(
+                settings["population.seed"], run["seed"], manifest.vary_population
+            ),
         }
-        for arm, row in zip(manifest.arms, results, strict=True)
-        for seed, run, result in zip(manifest.seeds, arm.runs, row, strict=True)
+        for run, settings, folder, result in _runs(manifest, results)
     ]
 
 
-def difference_rows(panels: Sequence[Panel], verdicts: int) -> list[Row]:
+def curve_rows(manifest: Manifest, results: Results) -> list[Row]:
     return [
-        {
-            "population": panel.title,
-            "arm": pair.outcome.arm.label,
-            "baseline": pair.baseline.arm.label,
-            "measure": measure,
-            "seeds": difference.seeds,
-            "difference": difference.mean if difference.seeds else None,
-            "low": difference.low if difference.bounded else None,
-            "high": difference.high if difference.bounded else None,
-            "verdict": verdict(difference),
-            "comparisons": verdicts,
-        }
+        run | point for run, *_, result in _runs(manifest, results) for point in result.evaluations
+    ]
+
+
+def client_rows(manifest: Manifest, results: Results) -> list[Row]:
+    return [
+        run
+        | {"client": client["id"], "return": client.get("return")}
+        | {"left_out": client.get("left_out")}
+        | {f"params.{name}": as_text(value) for name, value in client.get("params", {}).items()}
+        for run, *_, result in _runs(manifest, results)
+        for client in result.clients
+    ]
+
+
+def difference_rows(manifest: Manifest, panels: Sequence[Panel]) -> list[Row]:
+    return [
+        dict.fromkeys(DIFFERENCE_COLUMNS) | _difference_row(manifest, pair, measure)
         for panel in panels
         for pair in panel.comparisons
-        for measure, difference in pair.differences.items()
+        for measure in pair.differences
     ]
 
 
-def to_csv(columns: Sequence[str], rows: Sequence[Row]) -> str:
+def _difference_row(manifest: Manifest, pair: Comparison, measure: str) -> Row:
+    difference = pair.differences[measure]
+    row = {
+        "population": pair.outcome.arm.population,
+        "arm": pair.outcome.arm.label,
+        "baseline": pair.baseline.arm.label,
+        "measure": measure,
+        "seeds": difference.seeds,
+        "difference": difference.mean if difference.seeds else None,
+        "comparisons": 1,
+        "coverage": pair.coverage or None,
+    }
+    if difference.bounded:
+        row |= {"low": difference.low, "high": difference.high}
+    if judgement := pair.judgements.get(measure):
+        row |= {"comparisons": count_verdicts(manifest), "margin": manifest.reporting.margin}
+        row |= judgement._asdict()
+    return row
+
+
+def _runs(manifest: Manifest, results: Results) -> Iterator[tuple[Row, Row, str, Result]]:
+    """Each run's own columns, its arm's settings, its folder and its result."""
+    for arm, row in zip(manifest.arms, results, strict=True):
+        for seed, folder, result in zip(manifest.seeds, arm.runs, row, strict=True):
+            cells = [arm.population, arm.label, *map(arm.place.get, manifest.axes), seed]
+            yield dict(zip(run_columns(manifest), cells, strict=True)), arm.settings, folder, result
+
+
+def to_csv(rows: Sequence[Row], first_columns: Sequence[str] = ()) -> str:
+    """`first_columns` head even a table without rows."""
+    columns = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(as_cell, [*columns, "format_version"]))
-    writer.writerows([*(as_cell(row[name]) for name in columns), FORMAT_VERSION] for row in rows)
+    writer.writerows([*map(as_cell, map(row.get, columns)), FORMAT_VERSION] for row in rows)
     return text.getvalue()
 
 

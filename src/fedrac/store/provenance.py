@@ -1,0 +1,84 @@
+"""What made a run: the CPU and the software, with a new entry whenever a resume changes them."""
+
+import functools
+import hashlib
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fedrac.core.plugins import PACKAGE
+from fedrac.core.version import __version__
+from fedrac.store.versioned import read_document, write_document
+
+FORMAT_VERSION = 1
+PROVENANCE_FILE = "provenance.json"
+LIBRARIES = ("jax", "jaxlib", "optax", "numpy", "scipy", "gymnasium", "mujoco", "libsumo")
+OUTSIDE_A_RUN = ("cli", "study", "report")  # no edit to these can change a run's result
+
+
+class Stage(BaseModel):
+    """The rounds from `first_round` until the next stage's."""
+
+    first_round: int
+    cpu: str
+    system: str
+    python: str
+    versions: dict[str, str]
+
+    def __str__(self) -> str:
+        software = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.cpu} ({self.system}), with Python {self.python}, {software}"
+
+
+class Provenance(BaseModel):
+    stages: list[Stage]
+
+
+def read_stages(folder: Path) -> list[Stage]:
+    """Empty for a run that is older than this file."""
+    path = folder / PROVENANCE_FILE
+    return read_document(path, Provenance, FORMAT_VERSION).stages if path.is_file() else []
+
+
+def record_stage(folder: Path, first_round: int) -> None:
+    """Note that this process runs the rounds from `first_round` on."""
+    stages = [stage for stage in read_stages(folder) if stage.first_round < first_round]
+    here = Stage(
+        first_round=first_round,
+        cpu=_cpu(),
+        system=f"{platform.system()} {platform.machine()}",
+        python=platform.python_version(),
+        versions=versions(),
+    )
+    if not stages or stages[-1].model_copy(update={"first_round": first_round}) != here:
+        stages.append(here)
+    write_document(folder / PROVENANCE_FILE, Provenance(stages=stages), FORMAT_VERSION)
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """Of all that computes a run. fedrac's has a hash of its source, as in 0.1.0+3f2a9c1e."""
+    found = {"fedrac": f"{__version__}+{source_hash(Path(PACKAGE))}"}
+    for library in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[library] = metadata.version(library)
+    return found
+
+
+def source_hash(package: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*package.rglob("[!.]*.py"), *package.rglob("[!.]*.xml")]):
+        if path.relative_to(package).parts[0] not in OUTSIDE_A_RUN:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def _cpu() -> str:
+    with suppress(OSError):  # on Linux, `platform` knows only the architecture
+        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

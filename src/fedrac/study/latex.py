@@ -1,0 +1,71 @@
+"""A study's verdicts as a LaTeX table, for a paper that loads booktabs."""
+
+from collections.abc import Iterator, Sequence
+
+from fedrac.report.formulas import for_latex
+from fedrac.report.pages import MISSING, number
+from fedrac.study.findings import ArmResults, Comparison, Panel, count_verdicts
+from fedrac.study.folder import Manifest
+from fedrac.study.spec import MEASURES
+from fedrac.study.statistics import Interval
+
+FORMAT_VERSION = 1
+HEADS = ("Arm", "Seeds", "Mean", "Against", "Difference", "Verdict")
+
+
+def to_latex(manifest: Manifest, panels: Sequence[Panel]) -> str:
+    """A row for each arm, in a block for each population and each measure that has verdicts."""
+    lines = [
+        rf"% fedrac table, format version {FORMAT_VERSION}. It needs \usepackage{{booktabs}}.",
+        "% Means have plain 95% intervals. Those of the paired differences hold together at 95%,",
+        f"% by Bonferroni's correction over {count_verdicts(manifest)} verdicts.",
+        r"\begin{tabular}{lrrlrl}",
+        r"\toprule",
+        _row(*HEADS),
+        *(
+            line
+            for panel in panels
+            for measure in manifest.reporting.judged
+            for line in _block(panel, measure)
+        ),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _block(panel: Panel, measure: str) -> Iterator[str]:
+    title = f"{for_latex(panel.title)}: {MEASURES[measure].lower()}"
+    yield r"\midrule"
+    yield _row(rf"\multicolumn{{{len(HEADS)}}}{{l}}{{\emph{{{title}}}}}")
+    pairs = {pair.outcome: pair for pair in panel.comparisons}
+    for outcome in panel.outcomes:
+        yield _row(*_own(outcome, measure), *_against(pairs.get(outcome), measure))
+
+
+def _own(outcome: ArmResults, measure: str) -> list[str]:
+    mean = outcome.interval(measure)
+    return [for_latex(outcome.name), str(mean.seeds), _interval(mean)]
+
+
+def _against(pair: Comparison | None, measure: str) -> list[str]:
+    if pair is None:
+        return ["", "", ""]
+    difference = _interval(pair.differences[measure], signed=True)
+    return [for_latex(pair.against), difference, pair.judgements[measure].conclusion]
+
+
+def _interval(interval: Interval, signed: bool = False) -> str:
+    mean, low, high = (_number(value, signed) for value in interval[:3])
+    return f"{mean} [{low}, {high}]" if interval.bounded else mean
+
+
+def _number(value: float, signed: bool) -> str:
+    if (text := number(value, signed)) == MISSING:
+        return "--"
+    digits, _, power = text.replace("−", "-").replace(",", "{,}").partition("e")
+    return rf"${digits} \cdot 10^{{{int(power)}}}$" if power else f"${digits}$"
+
+
+def _row(*cells: str) -> str:
+    return " & ".join(cells) + r" \\"
