@@ -8,6 +8,7 @@ from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import MetricsLog
+from fedrac.store.provenance import record_stage
 
 MOST_SECONDS_UNSAVED = 4.0  # with the round in progress, a kill then costs under ten
 SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
@@ -16,6 +17,8 @@ SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
 class Journal:
     def __init__(self, folder: RunFolder, config: Config, state: State) -> None:
         self.folder, self.config, self.state = folder, config, state
+        if state.round < config.federation.rounds:
+            record_stage(folder.path, state.round + 1)
         self._log = MetricsLog(folder.path, state.round)
         self._save()
 
