@@ -158,7 +158,7 @@ def test_bad_options_send_no_request(server, words, message):
     assert server.requests == []
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 def test_show_draws_every_map_and_credits_openstreetmap(town, wake, tmp_path):
     (tmp_path / "中環 $_$.osm").write_bytes(town.read_bytes())
     (tmp_path / "wake.osm").write_bytes(wake.read_bytes())

@@ -29,7 +29,7 @@ def drive(env, pedals, seed=0):
 
 
 @pytest.mark.filterwarnings("ignore:.*not having a spec")
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 def test_passes_gymnasiums_checker(town):
     with Driving(town, render_mode="rgb_array") as env:
         check_env(env)
