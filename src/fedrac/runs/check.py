@@ -9,6 +9,7 @@ from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.progress import duration
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import evaluation_record
+from fedrac.population.maps import check_maps
 from fedrac.runs.loop import advice_on, first_state
 from fedrac.runs.resolve import resolve
 
@@ -18,6 +19,7 @@ TRIED_CLIENTS = 64
 def check(config: Config, workers: int | None = None) -> Iterator[str]:
     """Yield findings as they come, and raise BadInput if any client that is tried fails."""
     config, clients = resolve(config)
+    check_maps(config, clients)
     rounds, every = config.federation.rounds, config.evaluation.every
     per_round = config.federation.clients_per_round
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"

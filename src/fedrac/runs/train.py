@@ -19,6 +19,7 @@ from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.models.policy import Policy, load_policy
+from fedrac.population.maps import check_maps
 from fedrac.population.params import Params
 from fedrac.runs.loop import Callback, run_rounds
 from fedrac.runs.resolve import resolve
@@ -117,6 +118,7 @@ def start(
     progress: bool = False,
 ) -> Run:
     config, clients = resolve(config)
+    check_maps(config, clients)
     folder, existed = RunFolder(path), path.exists()
     with locked(path):
         if folder.holds_a_run():

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import fedrac
@@ -29,3 +30,11 @@ def test_workers_and_a_resume_leave_the_same_arrays(town, wake, tmp_path):
 
     clients = fedrac.evaluate(tmp_path / "whole", workers=1)["clients"]
     assert [client["params"]["car"] for client in clients] == ["weak", "strong"] * 2
+
+
+def test_a_map_past_a_limit_is_refused_before_any_client_starts(town, tmp_path):
+    (tmp_path / "a.osm").write_bytes(town.read_bytes())
+    (tmp_path / "z.osm").write_text("<osm>" + "<a>" * 100)
+    with pytest.raises(fedrac.BadInput, match=r"^\S*z\.osm: .*16 levels"):
+        fedrac.train("hong-kong", tmp_path / "run", settings={"population.maps": str(tmp_path)})
+    assert not (tmp_path / "run").exists()
