@@ -38,7 +38,9 @@ def root_tag(xml: bytes) -> str:
         raise BadMap("this is an HTML page, probably a server's error message, and not a map.")
     walk = _Walk()
     try:
-        next(filter(None, (walk.root for _ in walk.chunks(xml))))
+        for _ in walk.chunks(xml):
+            if walk.root:
+                break
     except expat.ExpatError as error:
         if not walk.root:
             raise BadMap(f"this is not XML ({error}). Export the map as OSM XML.") from error

@@ -105,6 +105,7 @@ def _check_likely_roads(xml: bytes) -> None:
             ways += xml[start:end]
         if len(ways) > 40 * MAX_PARTS:  # bytes enough to pass that limit
             break
+    within(MAX_PARTS, ways.count(b"<nd") + ways.count(b"<tag"), "points and tags of roads")
     with suppress(DamagedXml):  # another encoding, say: the whole file's walk will judge
         _read_roads(bytes(ways + b"</osm>"))
 
