@@ -74,6 +74,17 @@ class Population(Section):
             )
         return env
 
+    @field_validator("table_encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f'{name!r:.80} is unknown. Give a name such as "cp1251", "shift_jis" or "utf-8".'
+            ) from None
+        return name
+
     @model_validator(mode="after")
     def _arguments_are_clear(self) -> Self:
         if twice := sorted(self.kwargs.keys() & self.vary.keys()):

@@ -17,15 +17,22 @@ from fedrac.population.params import MAP, Params
 from fedrac.population.table import read_table
 
 DEFAULT_CLIENTS = 10
+MAX_DRAWS = 10_000_000
 
 
-def draw_clients(config: Config) -> list[Params]:
-    """The same clients for every training seed. Adding clients keeps the first ones' draws."""
+def draw_clients(config: Config, rows: list[Params] | None = None) -> list[Params]:
+    """The same clients for every training seed. Adding clients keeps the first ones' draws.
+
+    `rows` are the table's, if it has been read already.
+    """
     population = config.population
     lists = {key: draw.values for key, draw in population.vary.items() if draw.values}
     ranges = {key: draw for key, draw in population.vary.items() if not draw.values}
+    if population.table and population.maps:
+        raise BadInput("Give population.table or population.maps. A table can have a map column.")
     if population.table:
-        rows = _counted(_table_rows(config), population, "rows in the table")
+        rows = _counted(rows or table_rows(config), population, "rows in the table")
+        _check_overlaps(rows[0], population)
     elif has_folder_of_maps(population):
         lists = {MAP: listed_maps(population)} | lists
         every: list[Params] = [{}] * _limited(_combinations(lists))
@@ -33,6 +40,8 @@ def draw_clients(config: Config) -> list[Params]:
     else:
         default = _combinations(lists) if lists and not ranges else DEFAULT_CLIENTS
         rows = [{}] * _limited(population.clients or default)
+    if len(rows) * len(population.vary) > MAX_DRAWS:
+        raise BadInput(f"Clients × varied arguments is past the limit of {MAX_DRAWS:,}.")
     columns = {key: _drawn(key, draw, population.seed, len(rows)) for key, draw in ranges.items()}
     return [
         row | dealt | {key: column[client] for key, column in columns.items()}
@@ -62,7 +71,11 @@ def _combinations(lists: dict[str, list[Any]]) -> int:
 
 def _limited(clients: int) -> int:
     if clients > MAX_CLIENTS:
-        raise BadInput(f"The population has {clients:,} clients. The limit is {MAX_CLIENTS:,}.")
+        count = f"{clients:,}" if clients < 1e15 else f"about 1e{math.log10(clients):.0f}"
+        raise BadInput(
+            f"The population has {count} clients. The limit is {MAX_CLIENTS:,}. "
+            "Vary fewer values, or set population.clients."
+        )
     return clients
 
 
@@ -75,16 +88,23 @@ def _counted(rows: list[Params], population: Population, what: str) -> list[Para
     return rows
 
 
-def _table_rows(config: Config) -> list[Params]:
-    from fedrac.population.factory import argument_names  # imports Gymnasium
+def table_rows(config: Config, by_looks: bool = False) -> list[Params]:
+    from fedrac.population.signature import signature_of  # imports Gymnasium
 
-    population = config.population
-    if population.maps:
-        raise BadInput("Give population.table or population.maps. A table can have a map column.")
-    rows = read_table(Path(population.table or ""), *argument_names(config))
-    if twice := sorted(rows[0].keys() & (population.vary.keys() | population.kwargs.keys())):
+    population, signature = config.population, signature_of(config)
+    return read_table(
+        Path(population.table or ""),
+        signature.names,
+        signature.takes_others,
+        signature.annotation_of,
+        population.table_encoding,
+        by_looks,
+    )
+
+
+def _check_overlaps(row: Params, population: Population) -> None:
+    if twice := sorted(row.keys() & (population.vary.keys() | population.kwargs.keys())):
         raise BadInput(
             f"'{twice[0]}' is both a column of {population.table} and in population.vary or "
             'kwargs. Keep one; population.table = "" drops the table.'
         )
-    return rows

@@ -2,11 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CodeType, SimpleNamespace
-from typing import Any, get_type_hints
+from types import CodeType, NoneType, SimpleNamespace, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
@@ -22,6 +22,14 @@ class Signature:
     defaults: dict[str, Any]  # also those of a partial or a Gymnasium id
     words: set[str]  # the text in its code, which shows what it looks up in **kwargs
     is_robot: bool
+
+    def annotation_of(self, name: str) -> Any:
+        """Any, if there is none. A dotted name has that of its part of a nested argument."""
+        argument, *parts = name.split(".")
+        annotation = self.annotations.get(argument, Any)
+        for part in parts:
+            annotation = _annotation_of_part(annotation, part)
+        return annotation
 
 
 def signature_of(config: Config) -> Signature:
@@ -76,6 +84,17 @@ def _evaluated(annotation: Any, owner: Any) -> Any:
     with suppress(Exception):
         if annotation is not inspect.Parameter.empty:
             return get_type_hints(holder, scope, include_extras=True)["argument"]
+    return Any
+
+
+def _annotation_of_part(whole: Any, part: str) -> Any:
+    inner = [kind for kind in get_args(whole) if kind is not NoneType]
+    if get_origin(whole) in (Union, UnionType) and len(inner) == 1:
+        return _annotation_of_part(inner[0], part)
+    if get_origin(whole) in (dict, Mapping, list, Sequence) and inner:
+        return inner[-1]
+    with suppress(Exception):  # a dataclass, a TypedDict or a pydantic model
+        return get_type_hints(whole)[part]
     return Any
 
 

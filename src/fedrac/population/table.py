@@ -3,57 +3,121 @@
 import csv
 import io
 import itertools
+import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from fedrac.config.numbers import MAX_CLIENTS
+from fedrac.core.documents import MAX_DEPTH
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.files import read_text
-from fedrac.population.cells import BadCell, decimal_mark, read_column
+from fedrac.population.cells import decimal_mark
+from fedrac.population.columns import BadCell, Column
+from fedrac.population.totals import check_for_totals
+
+log = logging.getLogger("fedrac")
 
 MAX_BYTES = 20_000_000
+MAX_LINES = 1_100_000  # a whole sheet, as a spreadsheet may save its empty rows too
+MAX_COLUMNS = 16_384
+MAX_LINE_LENGTH = 1_000_000
 HEADER_DEPTH = 30  # how many filled rows may hold the header
 NAME = re.compile(r"[^\W\d][\w .+*-]*")
 MODEL_PART = re.compile(r"(geom|body)\.(.+)\.(\w+)", re.IGNORECASE)
-INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")
 
 Row = tuple[int, list[str]]  # the number that a spreadsheet shows, and the cells
 
 
-def read_table(path: Path, known: Collection[str], takes_others: bool) -> list[dict[str, Any]]:
-    """`known` names the environment's arguments, which find the header and fix its spelling."""
-    text = read_text(path, MAX_BYTES)[0].translate(INVISIBLE)
-    spellings = {_loosely(name): name for name in known} | {name: name for name in known}
-    try:
-        delimiter, header_row, header = _find_header(text, spellings)
-        body = [row for row in _rows(text, delimiter) if row[0] > header_row and row[1] != header]
-        if not 0 < len(body) <= MAX_CLIENTS:
-            raise BadInput(f"{path} has {len(body)} clients. It needs 1 to {MAX_CLIENTS:,}.")
-        names = _column_names(header, header_row, spellings, takes_others)
-        columns = _columns(names, body)
-        mark = decimal_mark(
-            itertools.chain(*columns.values()), delimiter if len(header) > 1 else ""
+def read_table(
+    path: Path,
+    known: Collection[str],
+    takes_others: bool,
+    annotation_of: Callable[[str], Any] = lambda name: Any,
+    encoding: str | None = None,
+    by_looks: bool = False,
+) -> list[dict[str, Any]]:
+    """Each row's arguments.
+
+    `known` names the environment's arguments, which find the header and fix its spelling.
+    `by_looks` takes every row and cell for what it looks like, as runs without clients.json did.
+    """
+    text, used = read_text(path, MAX_BYTES, encoding)
+    if not (encoding or used.startswith("utf") or text.isascii()):
+        log.warning(
+            f"{path} is not UTF-8, so it is read as Windows-1252 ({used}). If its letters come "
+            'out wrong, set population.table_encoding, such as "cp1251", or save it as UTF-8.'
         )
-        values = [read_column(name, cells, mark) for name, cells in columns.items()]
+    try:
+        delimiter, cells = _columns(INVISIBLE.sub("", text), known, takes_others)
+        columns = [
+            Column(name, column, Any if by_looks else annotation_of(name), codes=not by_looks)
+            for name, column in cells.items()
+        ]
+        figures = (text for each in columns if not each.is_text for text in each.cells.values())
+        mark = decimal_mark(figures, delimiter)
+        if not by_looks:
+            check_for_totals(path, columns, mark)
+        values = [column.values(mark) for column in columns]
     except BadCell as error:
         raise BadInput(f"{path}, {error}") from None
     except csv.Error as error:
         raise BadInput(f"{path} is not a table of clients: {error}.") from None
-    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+    return [dict(zip(cells, row, strict=True)) for row in zip(*values, strict=True)]
+
+
+def _columns(
+    text: str, known: Collection[str], takes_others: bool
+) -> tuple[str, dict[str, dict[int, str]]]:
+    """The delimiter, if there is more than one column, and each column's cells by their row."""
+    if text.count("\n") > MAX_LINES:
+        raise csv.Error(f"it has over {MAX_LINES:,} lines. The limit is {MAX_CLIENTS:,} clients")
+    spellings = {_loosely(name): name for name in known} | {name: name for name in known}
+    delimiter, start, header = _find_header(text, spellings)
+    names = _column_names(header, start, spellings, takes_others)
+
+    def body() -> Iterator[Row]:
+        return (row for row in _rows(text, delimiter) if row[0] > start and row[1] != header)
+
+    count = sum(1 for _ in itertools.islice(body(), MAX_CLIENTS + 1))  # before any is kept
+    if not 0 < count <= MAX_CLIENTS:
+        raise csv.Error(f"it has {'too many' if count else 0} clients, not 1 to {MAX_CLIENTS:,}")
+    if count * len(names) > MAX_BYTES:
+        raise csv.Error(f"its rows and columns make more than the limit of {MAX_BYTES:,} cells")
+    rows = dict(body())
+    for row, cells in rows.items():
+        for place, cell in enumerate(cells):
+            if cell and place not in names:
+                problem = f"'{cell:.80}' is under no header. Name the column, or remove the cell."
+                raise BadCell(row, str(place + 1), problem)
+    return delimiter if len(header) > 1 else "", {
+        name: {row: cells[place] if place < len(cells) else "" for row, cells in rows.items()}
+        for place, name in names.items()
+    }
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
+    unclosed = text.count('"') % 2
     for number, raw in enumerate(reader, start=1):
-        cells = [cell.strip() for cell in raw]
+        if len(raw) > MAX_COLUMNS:
+            raise csv.Error(f"row {number} is past the limit of {MAX_COLUMNS:,} columns")
+        cells = list(map(str.strip, raw)) if any(raw) else []
         while cells and not cells[-1]:
             cells.pop()
-        if any("\n" in cell for cell in cells) and text.count('"') % 2:
+        if unclosed and any("\n" in cell for cell in cells):
             raise csv.Error(f"a quotation mark in row {number} is never closed")
-        if cells and not (len(cells) == 1 and re.match(r"# |sep=", cells[0])):
+        if cells and not (len(cells) == 1 and cells[0].startswith(("# ", "sep="))):
             yield number, cells
+
+
+def _lines(text: str) -> Iterator[str]:
+    for line in io.StringIO(text):
+        if len(line) > MAX_LINE_LENGTH:
+            raise csv.Error(f"a line is past the limit of {MAX_LINE_LENGTH:,} characters")
+        yield line
 
 
 def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[str]]:
@@ -63,9 +127,7 @@ def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[s
         for number, cells in itertools.islice(_rows(text, delimiter), HEADER_DEPTH):
             names = [cell for cell in cells if NAME.fullmatch(cell)]
             score = sum(bool(_spelling(name, spellings)) for name in names), len(names)
-            if any(cell[:1].isdigit() for cell in cells) and not score[0]:
-                continue
-            if score > best_score:
+            if score > best_score and (score[0] or not any(c[:1].isdigit() for c in cells)):
                 best, best_score = (delimiter, number, cells), score
     if best is None:
         raise csv.Error("no row names the environment's arguments")
@@ -75,40 +137,25 @@ def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[s
 def _column_names(
     header: list[str], row: int, spellings: dict[str, str], takes_others: bool
 ) -> dict[int, str]:
-    names: dict[int, str] = {}
-    for place, cell in enumerate(header):
-        name = _spelling(cell, spellings)
-        if cell and not name and not takes_others:
-            hint = nearest(cell, spellings.values())
-            raise BadCell(
-                row,
-                cell,
-                f"the environment has no such argument. Remove or rename the column. {hint}",
-            )
-        if (name := name or cell) in names.values():
+    places: dict[str, int] = {}
+    for place, cell in ((place, cell) for place, cell in enumerate(header) if cell):
+        if not ((name := _spelling(cell, spellings)) or takes_others):
+            cure = f"Remove or rename the column. {nearest(cell, spellings.values())}"
+            raise BadCell(row, cell, f"the environment has no such argument. {cure}")
+        if cell.count(".") >= MAX_DEPTH:
+            raise BadCell(row, cell, f"the name is nested past the limit of {MAX_DEPTH} levels.")
+        if places.setdefault(name or cell, place) != place:
             raise BadCell(row, cell, "the header has this column twice. Keep one.")
-        if name:
-            names[place] = name
-    return names
-
-
-def _columns(names: dict[int, str], body: list[Row]) -> dict[str, list[tuple[int, str]]]:
-    for row, cells in body:
-        for place, cell in enumerate(cells):
-            if cell and place not in names:
-                problem = f"'{cell}' is under no header. Name the column, or remove the cell."
-                raise BadCell(row, str(place + 1), problem)
-    return {
-        name: [(row, cells[place] if place < len(cells) else "") for row, cells in body]
-        for place, name in names.items()
-    }
+    return {place: name for name, place in places.items()}
 
 
 def _spelling(cell: str, spellings: dict[str, str]) -> str | None:
-    """The argument that a header cell names. In a part of a robot, the part's own case counts."""
-    if part := MODEL_PART.fullmatch(cell):
-        return f"{part[1].lower()}.{part[2]}.{part[3].lower()}"
-    return spellings.get(cell) or spellings.get(_loosely(cell))
+    """The argument that a header cell names. After a dot, the cell's own spelling counts."""
+    whole, dot, part = cell.partition(".")
+    if (name := spellings.get(whole) or spellings.get(_loosely(whole))) and (part or not dot):
+        return name + dot + part
+    robot = MODEL_PART.fullmatch(cell)
+    return f"{robot[1].lower()}.{robot[2]}.{robot[3].lower()}" if robot else None
 
 
 def _loosely(name: str) -> str:

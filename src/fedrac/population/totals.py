@@ -1,0 +1,62 @@
+"""Tell a spreadsheet's row of totals or averages from a client that happens to have such a name."""
+
+import logging
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fedrac.population.cells import DecimalMark, apparent_value
+from fedrac.population.columns import BadCell, Column
+
+log = logging.getLogger("fedrac")
+
+LABEL = re.compile(
+    r"\b(?:(?:sub)?tota(?:le?s?|al|ux)|sum(?:me|a)?|somme|gesamt\w*|итого|всего|合計|合计"
+    r"|(?P<mean>average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|среднее))\b",
+    re.IGNORECASE,
+)
+TRIED_LABELS = 10
+
+
+def check_for_totals(path: Path, columns: Sequence[Column], mark: DecimalMark) -> None:
+    """Refuse a row whose name and numbers both sum the others up. Warn if only one of them does."""
+    labelled = {
+        text: (row, column, label)
+        for column in columns
+        for row, text in reversed(column.cells.items())
+        if len(text) < 80 and (label := LABEL.search(text))
+    }
+    numbers = [_numbers(column, mark) for column in columns] if labelled else []
+    for text, (row, column, label) in [*labelled.items()][:TRIED_LABELS]:
+        agree = [_sums_up(row, each, bool(label["mean"])) for each in numbers if each.get(row)]
+        is_option = text in ("sum", "mean", "average", "avg")  # as in reduction="mean"
+        problem = f"'{text}' looks like a summary of the other rows"
+        adds_up = any(agree) and 2 * sum(agree) >= len(agree)
+        if adds_up and not is_option:
+            raise BadCell(row, column.name, f"{problem}. Delete the row, or rename the client.")
+        is_bare = text.casefold().removeprefix("grand ").strip(":. ") == label[0].casefold()
+        if row == max(column.cells) and (adds_up or (is_bare and not is_option)):
+            log.warning(f"{path}, row {row}: {problem}. It counts as a client. If not, delete it.")
+
+
+def _numbers(column: Column, mark: DecimalMark) -> dict[int, float]:
+    numbers = {}
+    for row, text in () if column.is_text else column.cells.items():
+        with suppress(ValueError):
+            if type(value := apparent_value(text, mark)) in (int, float):
+                numbers[row] = value
+    return numbers
+
+
+def _sums_up(row: int, numbers: dict[int, float], averages: bool) -> bool:
+    """Whether the row's number is the sum or mean of those above it, or of all others, rounded."""
+    shown = numbers[row]
+    rounding = 0.51 * 10 ** -len(f"{shown:.12g}".partition(".")[2]) + 1e-9 * abs(shown)
+    above = [number for place, number in numbers.items() if place < row]
+    others = [number for place, number in numbers.items() if place != row]
+    return any(
+        abs(sum(map(float, part)) / (len(part) if averages else 1) - shown) <= rounding
+        for part in (above, others)
+        if part
+    )

@@ -1,0 +1,188 @@
+import logging
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial, wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional, TypedDict
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from pydantic import Field
+
+from fedrac import BadInput, Config
+from fedrac.population.draw import draw_clients
+
+if TYPE_CHECKING:
+    from decimal import Context
+
+
+class Fuel(Enum):
+    NONE = "NO"
+    DIESEL = "2"
+
+
+def untyped(**arguments): ...
+
+
+def taking(annotation):
+    def make(x: annotation, power=1.0): ...
+
+    return make
+
+
+@pytest.fixture
+def clients(tmp_path):
+    def read(content, env=untyped, **population):
+        path = tmp_path / "fleet.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return draw_clients(Config(population={"env": env, "table": path} | population))
+
+    return read
+
+
+def column(clients, env, cells):
+    rows = "".join(f"{cell};1,5\n" for cell in cells)
+    return [client["x"] for client in clients(f"x;power\n{rows}", env)]
+
+
+TEXTS = ["0042", "2.10", "NO", "NA", "3 kg", "[1", "1.234", "#FF0000"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cells", "values"),
+    [
+        (str, TEXTS, TEXTS),
+        ("str", TEXTS, TEXTS),
+        (Optional[str], ["7", "", "null"], ["7", None, "null"]),  # noqa: UP045
+        (str | Path, ["2024", "./a"], ["2024", "./a"]),
+        (Literal["NO", "1"], ["NO", "1"], ["NO", "1"]),
+        (Literal[1, 2], ["1", "2"], [1, 2]),
+        (Fuel, ["NO", "2"], ["NO", "2"]),
+        (bool, ["NO", "WAHR", "0", "1"], [False, True, False, True]),
+        (int, ["007", "3,0", "1.000"], [7, 3, 1000]),
+        (float, ["2", "02,5"], [2.0, 2.5]),
+        (float | None, ["2,5", "", "None"], [2.5, None, None]),
+        (float | Literal["auto"], ["2,5", "auto"], [2.5, "auto"]),
+        (int | str, ["12", "012", "a"], [12, "012", "a"]),
+        (tuple[float, float], ["[1, 2.5]"], [[1, 2.5]]),
+        (dict[str, int], ['{"a": 1}'], [{"a": 1}]),
+        (np.ndarray, ["[1, 2]"], [[1, 2]]),
+        ("Context", ["2,5"], [2.5]),
+        (Any, ["0042", "42", "A7"], ["0042", "42", "A7"]),
+        (Any, ["0", "0,5", "10"], [0.0, 0.5, 10.0]),
+    ],
+)
+def test_the_annotation_types_the_cells(clients, annotation, cells, values):
+    assert repr(column(clients, taking(annotation), cells)) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cell", "message"),
+    [
+        (int, "2,5", "integer"),
+        (float, "heavy", "number"),
+        (float, "2.5", "decimal mark"),
+        (float, "+inf", "finite"),
+        (float, "", "no value"),
+        (str, "", "no value"),
+        (str, "#REF!", "no value"),
+        (Literal["weak", "strong"], "Weak", "'weak' or 'strong'"),
+        (Annotated[float, Field(gt=0)], "-1", "greater than 0"),
+        (list[int], "[1e999]", "finite"),
+    ],
+)
+def test_a_cell_that_does_not_fit_is_refused_with_its_place(clients, annotation, cell, message):
+    with pytest.raises(BadInput, match=f"row 2, column 'x'.*{message}"):
+        clients(f"power;x\n1,5;{cell}\n", taking(annotation))
+
+
+class Meter:
+    def __init__(self, x: "str" = "", power: "Context | None" = None): ...
+
+    def __call__(self, x: str, power): ...
+
+
+class SmartMeter(Meter):
+    def __init__(self, power=1.0, **others): ...
+
+
+@dataclass
+class Record:
+    x: "str"
+    power: float
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        *(Meter, SmartMeter, Record, Meter(), "Meter-v0"),
+        *(partial(Meter, power=2), wraps(taking(str))(lambda **given: None)),
+    ],
+)
+def test_annotations_are_found_however_the_environment_is_made(clients, env, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Meter-v0", f"{__name__}:Meter")
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    assert column(clients, env, ["2.10", "NO"]) == ["2.10", "NO"]
+
+
+def test_a_dotted_column_is_typed_by_its_part(clients):
+    class Motor(TypedDict):
+        firmware: str
+        poles: float
+
+    def drive(motor: Motor | None = None): ...
+
+    rows = clients("Motor.firmware,motor.poles\n2.10,4\n", drive)
+    assert repr(rows) == repr([{"motor.firmware": "2.10", "motor.poles": 4.0}])
+
+
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        ("city,power\nLeeds,3.0\nYork,3.5\nTotal,6.5\n", 4),
+        ("city,power\nLeeds,3.0\nYork,3.5\n\nAverage:,3.3\n", 5),
+        ("city;power;age\nLeeds;3,1;4\nYork;3,5;7\nSumme;6,6;\n", 4),
+        ("city,power\nGRAND TOTAL,7\nLeeds,3\nYork,4\n", 2),
+        ("city,power\nLeeds,3\nYork,4\nNorth total,7\nBath,2\nSouth total,2\n", 4),
+        ("power,age\n3,1\n4,2\nSum,3\n", 4),
+    ],
+)
+def test_a_row_of_totals_is_refused_by_its_number(clients, content, row):
+    with pytest.raises(BadInput, match=f"row {row}, .*summary of the other rows"):
+        clients(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "doubted"),
+    [
+        ("brand,pumps\nShell,4\nTotal,6\nEsso,8\n", False),
+        ("reduction,gain\nmax,2\nsum,2\nmean,3\n", False),
+        ("city,power\nLeeds,3\nYork,4\nSumatra,7\n", False),
+        ("brand,pumps\nShell,4\nEsso,8\nTotal,6\n", True),
+        ("reduction,gain\nmin,1\nmax,2\nsum,3\n", True),
+    ],
+)
+def test_a_client_may_have_such_a_name(clients, content, doubted, caplog):
+    assert len(clients(content)) == 3
+    assert ("row 4" in caplog.text) == doubted
+
+
+def test_a_guessed_encoding_is_named_and_a_stated_one_is_used(clients, caplog):
+    table = "city;power\nТверь;3\n".encode("cp1251")
+    assert clients(table, table_encoding="cp1251") == [{"city": "Тверь", "power": 3}]
+    for sure in (b"BMI\n20\n", "ID3\né\n".encode(), "city\né\n".encode("utf-16")):
+        assert len(clients(sure)) == 1
+    assert not caplog.records
+    clients(table)
+    [(_, level, line)] = caplog.record_tuples
+    assert level == logging.WARNING and "Windows-1252" in line and "table_encoding" in line
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("utf-8", "not text in utf-8"), ("cp9", "unknown"), ("hex", "unknown")],
+)
+def test_a_wrong_encoding_is_refused(clients, encoding, message):
+    with pytest.raises(BadInput, match=message):
+        clients("city\nKöln\n".encode("cp1252"), table_encoding=encoding)
