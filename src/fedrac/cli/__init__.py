@@ -1,5 +1,8 @@
 """The command line. Commands import what they need as they run, so that --help is instant."""
 
+import errno
+import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -56,8 +59,23 @@ def run() -> None:
     """Exit with 0 when done, 1 if the run failed, 2 on bad input and 130 if interrupted."""
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a letter of a client's name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("PYTHONIOENCODING", ":backslashreplace")  # and so in the workers
     try:
         app(prog_name="fedrac")
-    except (BadInput, RunFailed, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInput) else 1)
+    except (BadInput, RunFailed, OSError, UnicodeEncodeError) as error:
+        message, code = _ending(error)
+        print(f"Error: {message}", file=sys.stderr)
+        sys.exit(code)
+
+
+def _ending(error: Exception) -> tuple[str, int]:
+    match error:
+        case UnicodeEncodeError():
+            return f"This locale cannot spell {error.object!r:.200}. Set PYTHONUTF8=1.", 2
+        case OSError(errno=errno.EACCES | errno.EPERM | errno.EROFS) if error.filename:
+            return f"{error.filename}: {error.strerror}. Allow it, or use another folder.", 2
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT) if error.filename:
+            return f"{error.filename}: {error.strerror}. Make room, and run this again.", 1
+    return str(error), 2 if isinstance(error, BadInput) else 1
