@@ -27,7 +27,7 @@ def evaluate(
     client: Annotated[int, Option(metavar="N", help="The client that --video shows.")] = 0,
     workers: Workers = None,
 ) -> None:
-    """Score a run's policy. With --set population.seed=1, on clients that it never met."""
+    """Score a run's policy. With --set population.seed=1, on a new draw from its ranges."""
     result = fedrac.evaluate(
         folder,
         episodes=episodes,
@@ -79,12 +79,15 @@ def _as_text(result: dict[str, Any]) -> str:
         if isinstance(value, float) and not name.endswith("_return")
     ]
     worst = sorted(result["clients"], key=lambda client: client["return"])[:SHOWN_CLIENTS]
+    scored, absent = len(result["clients"]), result.get("left_out", [])
+    part = f"  of {scored} in {scored + len(absent)} clients" if absent else ""
     return "\n".join(
         [
-            f"Mean return   {score(result['mean_return'])}  over {len(result['clients'])} clients",
-            f"Worst client  {score(result['worst_return'])}",
+            f"Mean return   {score(result['mean_return'])}{part or f'  over {scored} clients'}",
+            f"Worst client  {score(result['worst_return'])}{part}",
             *(f"{name.capitalize():13} {result[name]:.3g} an episode" for name in tallies),
             "\nclient     return  (lowest first)",
             *(f"{c['id']:6} {score(c['return']):>10}  {show_params(c['params'])}" for c in worst),
+            *(f"{c['client']:6} {'left out':>10}  {c['cause']}" for c in absent[:SHOWN_CLIENTS]),
         ]
     )

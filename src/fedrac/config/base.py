@@ -49,7 +49,7 @@ def fields_of(schema: type[BaseModel]) -> dict[str, FieldInfo]:
         kind = (get_args(field.annotation) or [field.annotation])[0]
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             fields |= {f"{name}.{key}": inner for key, inner in fields_of(kind).items()}
-        else:
+        elif not field.exclude:
             fields[name] = field
     return fields
 

@@ -124,6 +124,7 @@ class Config(Section):
     analysis: Analysis = Analysis()
     diagnostics: Diagnostics = Diagnostics()
     sites: Sites = Sites()
+    derived: dict[str, Any] = Field(default_factory=dict, exclude=True)  # see config/derived.py
 
     def __init__(self, /, **settings: Any) -> None:
         preset = settings.get("preset")

@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from fedrac.config.base import plain
+from fedrac.config.derived import still_derived
 from fedrac.config.layers import Table, nested, overlay
 from fedrac.config.schema import FORMAT_VERSION, Config
 from fedrac.config.tags import Tag, tagged, tagged_values, with_values
@@ -48,6 +49,7 @@ def build_config(
     preset = above.get("preset", table.get("preset"))
     below = {} if preset is None else tomllib.loads(preset_text(preset))
     merged = overlay(overlay(below, table), above)
+    merged["derived"] = still_derived(table, above)
     # The preset is laid in already. A second laying would bring back what was displaced.
     config = Config(**merged | {"preset": None})
     folders = [above.get("import_path"), table.get("import_path"), home, Path()]

@@ -6,10 +6,10 @@ import math
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format, damaged, read_bytes, read_text
+from fedrac.core.files import check_format, damaged, read_bytes, read_text, write_whole
 
 MAX_DEPTH = 32  # of tables and lists in what a user writes
 MAX_STORED_DEPTH = 100
@@ -24,6 +24,8 @@ TOML_TEXT = re.compile(  # strings and comments, closed or not
 LONG_KEY = re.compile(rf"\.(?:[\w \t-]++\.){{{MAX_DEPTH}}}")
 LONG_NUMBER = re.compile(rf"\b\d\w{{{MAX_DIGITS}}}")
 LEVELS = {"[": 1, "{": 1, "]": -1, "}": -1}
+
+Stored = TypeVar("Stored")
 
 
 class PastLimit(BadInput):
@@ -96,6 +98,25 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
         raise damaged(path, "it has no format_version")
     check_format(path, content["format_version"], newest)
     return content
+
+
+def write_json(path: Path, content: dict[str, Any], version: int) -> None:
+    write_whole(path, json.dumps(content | {"format_version": version}, allow_nan=False))
+
+
+def checked(path: Path, content: dict[str, Any], schema: type[Stored]) -> Stored:
+    """What `path` held, as a dataclass or a pydantic model. A message says what is amiss."""
+    from pydantic import (
+        TypeAdapter,
+        ValidationError,
+    )  # here, so that `load_policy` works without it
+
+    try:
+        return TypeAdapter(schema).validate_python(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise damaged(path, f"{key:.80}: {problem['msg'].lower()}".lstrip(": ")) from None
 
 
 def _finite(figure: str) -> float:

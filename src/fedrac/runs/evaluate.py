@@ -1,5 +1,7 @@
 """Score a run's policy, on its own clients or on others."""
 
+import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,17 +13,24 @@ from fedrac.backends.pool import Crash, Pool
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.plugins import users_traceback
+from fedrac.core.plugins import UNNAMED, users_traceback
 from fedrac.federation.messages import Failure, Report
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.state import State
 from fedrac.population.params import Params
-from fedrac.runs.resolve import resolve
+from fedrac.runs.reopen import own_fleet, reopen
 from fedrac.store.folder import RunFolder, policy_in
 
 VIDEO_SUFFIXES = (".mp4", ".gif")
-SAME_CLIENTS = ("population.env", "population.timeout", "population.keep_alive")
+SAME_CLIENTS = (
+    "population.env",
+    "population.timeout",
+    "population.keep_alive",
+    "population.fast_paths",
+)
+
+log = logging.getLogger("fedrac")
 
 
 def evaluate(
@@ -37,7 +46,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """The mean and the worst return, and each client's, as `fedrac evaluate --json` prints them.
 
-    `settings` such as {"population.seed": 1} give clients that the policy never met.
+    `settings` changes the population or the evaluation, by dotted names. {"population.seed": 1}
+    draws new clients from the ranges in `population.vary`. A warning counts those that are not new.
     """
     named = {
         "evaluation.episodes": episodes,
@@ -81,16 +91,35 @@ def _load(folder: RunFolder, overrides: dict[str, Any]) -> tuple[Config, list[Pa
             raise BadInput(f"An evaluation can change population and evaluation, not '{key}'.")
     # Nothing is trained here, so the strategy and the round's size must not stand in the way.
     unused = {"federation.strategy": "fedavg", "federation.clients_per_round": None}
-    config = folder.read_config(overrides | unused)
-    if config.population.maps and "population.clients" not in overrides:
-        config = folder.read_config(overrides | unused | {"population.clients": None})
-    config, clients = resolve(config)
+    config, clients = reopen(folder, overrides | unused)
     state = folder.read_state(config)
     if any(key.startswith("population") and key not in SAME_CLIENTS for key in overrides):
         if state.own_weights:
             raise BadInput("A run in mode 'alone' has no policy for other clients than its own.")
         state = replace(state, own_statistics={})
+        own, fleet = folder.read_config(unused).population, own_fleet(folder, overrides | unused)
+        if fleet and own.env in (config.population.env, UNNAMED):
+            _warn_of_met_clients(config, clients, [own.kwargs | params for params in fleet.clients])
     return config, clients, state
+
+
+def _warn_of_met_clients(config: Config, clients: list[Params], trained: list[Params]) -> None:
+    met = set(map(_identity, trained))
+    count = sum(_identity(config.population.kwargs | params) in met for params in clients)
+    if count == len(clients):
+        log.warning(
+            "These are the same clients that the policy trained on. population.seed draws new ones "
+            "only from a range in population.vary. Or give another table, other maps or values."
+        )
+    elif count:
+        log.warning(
+            f"{count} of these {len(clients)} clients are the same that the policy trained on."
+        )
+
+
+def _identity(arguments: Params) -> str:
+    """The same for 1 and 1.0, and for any order of the names."""
+    return json.dumps(json.loads(json.dumps(arguments), parse_int=float), sort_keys=True)
 
 
 def _record(config: Config, clients: list[Params], state: State, client: int, path: Path) -> None:

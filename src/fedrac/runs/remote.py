@@ -89,7 +89,7 @@ def _run(unpacked: Unpacked, payload: tuple[Config, Files]) -> tuple[Files, str 
             problem = users_traceback(error)
         files = _files_of(folder)
     root = str(unpacked.root)  # without it, a path is the coordinator's own again
-    if (name := folder.evaluation.name) in files:
+    for name in files.keys() & {folder.evaluation.name, folder.clients.name}:
         files[name] = files[name].replace(root.encode(), b"")
     return files, problem and problem.replace(root, "")
 

@@ -1,7 +1,10 @@
 """Fill in the settings that follow from others, and draw the clients."""
 
+from typing import Any
+
 from fedrac.config import Config
-from fedrac.config.tags import with_values
+from fedrac.config.derived import MOST_PER_ROUND, underived
+from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.draw import draw_clients
 from fedrac.population.params import Params
@@ -9,26 +12,35 @@ from fedrac.population.params import Params
 DEFAULT_CLIENTS_PER_ROUND = 6
 
 
-def resolve(config: Config) -> tuple[Config, list[Params]]:
-    clients = draw_clients(config)
-    filled = {
+def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config, list[Params]]:
+    """What was derived before is derived again. `clients` are those of a run that has begun."""
+    config = underived(config)
+    clients = clients or draw_clients(config)
+    rules: dict[str, Any] = {
         "population.clients": len(clients),
-        "federation.clients_per_round": _clients_per_round(config, len(clients)),
         "ppo.critic_learning_rate": config.ppo.rate("critic", 1),
         "ppo.standardise_advantages": config.ppo.standardises,
     }
     if config.analysis.learner == "analysed" and config.analysis.schedule == "paper":
-        filled["analysis.horizon"] = config.analysis.horizon or config.federation.rounds
-    return with_values(config, filled), clients
+        rules["analysis.horizon"] = config.federation.rounds
+    given = values_of(config, rules)
+    derived = {key: value for key, value in rules.items() if key not in given}
+    record = {}
+    if most := _most_per_round(config, len(clients)):
+        derived["federation.clients_per_round"] = min(most, len(clients))
+        record[MOST_PER_ROUND] = most
+    return with_values(config, derived | {"derived": derived | record}), clients
 
 
-def _clients_per_round(config: Config, clients: int) -> int:
+def _most_per_round(config: Config, clients: int) -> int | None:
     """A default, fedrac's or a preset's, shrinks to fit the population. The user's own does not."""
     asked = config.federation.clients_per_round
-    if asked is None or asked == Config(preset=config.preset).federation.clients_per_round:
-        return min(asked or DEFAULT_CLIENTS_PER_ROUND, clients)
+    if asked is None:
+        return config.derived.get(MOST_PER_ROUND, DEFAULT_CLIENTS_PER_ROUND)
+    if asked == Config(preset=config.preset).federation.clients_per_round:
+        return asked
     if asked > clients:
         raise BadInput(
             f"federation.clients_per_round is {asked}, but there are only {clients} clients."
         )
-    return asked
+    return None

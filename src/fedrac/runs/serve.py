@@ -8,6 +8,7 @@ from fedrac.backends.sites.backend import Endpoint, at_sites
 from fedrac.backends.sites.roster import is_served
 from fedrac.config import Config, Population
 from fedrac.config.base import fields_of
+from fedrac.config.derived import underived
 from fedrac.config.tags import values_of
 from fedrac.core.errors import BadInput
 from fedrac.population.draw import draw_clients
@@ -28,7 +29,7 @@ def serve(
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
-    config, _ = resolve(_without_environments(config))
+    config, _ = resolve(_without_environments(underived(config)))
     folder, backend = RunFolder(path), partial(at_sites, folder=path, endpoint=endpoint)
     if folder.checkpoint.exists():
         return carry_on(path, _changes(config, folder), backend, callback, progress)
@@ -46,7 +47,9 @@ def _without_environments(config: Config) -> Config:
             f"federation.mode '{config.federation.mode}' is for simulations. Use fedrac train."
         )
     count = population.clients or len(
-        read_table(Path(population.table), (), True) if population.table else draw_clients(config)
+        read_table(Path(population.table), (), True, encoding=population.table_encoding)
+        if population.table
+        else draw_clients(config)
     )
     if count > MAX_SITES:
         raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")

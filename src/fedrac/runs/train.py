@@ -22,6 +22,7 @@ from fedrac.models.policy import Policy, load_policy
 from fedrac.population.maps import check_maps
 from fedrac.population.params import Params
 from fedrac.runs.loop import Callback, run_rounds
+from fedrac.runs.reopen import reopen
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import RunFolder, locked, unused_folder
 from fedrac.store.metrics import read_metrics
@@ -146,7 +147,7 @@ def carry_on(
     progress: bool = False,
 ) -> Run:
     folder = RunFolder(path)
-    config, clients = resolve(folder.read_config(overrides))
+    config, clients = reopen(folder, overrides)
     with locked(path):
         state = None
         if folder.checkpoint.exists() or folder.policy.exists():
@@ -165,6 +166,7 @@ def _finish(
     progress: bool,
 ) -> Run:
     with _resumable(folder):
+        folder.write_clients(config, clients)
         folder.write_config(config)
         with open_backend(config, clients) as backend:
             run_rounds(Coordinator(config, clients, backend), folder, state, callback, progress)

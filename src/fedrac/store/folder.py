@@ -1,10 +1,10 @@
 """The files of a run, and the lock that lets one process at a time write them."""
 
 import itertools
-import json
+import os
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,20 @@ from filelock import FileLock, Timeout
 
 from fedrac.config import Config, load_config
 from fedrac.config.sources import to_table, to_toml
-from fedrac.core.arrays import damaged
+from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import PARTIAL_SUFFIX, check_format, write_whole
+from fedrac.core.files import PARTIAL_SUFFIX, write_whole
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for, policy_of
 from fedrac.models.policy import POLICY_FILE, Policy, save_policy
+from fedrac.population.params import Params
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
+from fedrac.store.clients import Fleet, origin_of
+from fedrac.store.evaluation import Evaluation
 from fedrac.store.metrics import METRICS_FILE
 
+CLIENTS_FORMAT_VERSION = 1
 EVALUATION_FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
 TABLE_COPY = "clients.table.csv"
@@ -32,6 +36,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.toml"
+        self.clients = path / "clients.json"
         self.checkpoint = path / "checkpoint.safetensors"
         self.policy = path / POLICY_FILE
         self.evaluation = path / "evaluation.json"
@@ -46,14 +51,16 @@ class RunFolder:
     def remove_if_bare(self) -> None:
         """Leave nothing behind of a run that never began."""
         with suppress(OSError):
-            if {file.name for file in self.path.iterdir()} <= {LOCK_FILE, TABLE_COPY}:
+            bare = {LOCK_FILE, TABLE_COPY, self.clients.name}
+            if {file.name for file in self.path.iterdir()} <= bare:
                 shutil.rmtree(self.path)
 
     def write_config(self, config: Config) -> None:
         """A table is copied in, so that later edits to it cannot change the run."""
-        table = to_table(config)
+        table = to_table(config) | {"derived": config.derived}
         if config.population.table:
-            write_whole(self.path / TABLE_COPY, Path(config.population.table).read_bytes())
+            if not self.is_own_table(config):
+                write_whole(self.path / TABLE_COPY, Path(config.population.table).read_bytes())
             table["population"]["table"] = TABLE_COPY
         write_whole(self.config, to_toml(table))
 
@@ -63,6 +70,16 @@ class RunFolder:
                 f"{self.path} holds no run: it has no config.toml. Start one with train."
             )
         return load_config(self.config, overrides)
+
+    def is_own_table(self, config: Config) -> bool:
+        return config.population.table == str((self.path / TABLE_COPY).resolve())
+
+    def write_clients(self, config: Config, clients: Sequence[Params]) -> None:
+        fleet = {"origin": origin_of(config.population).model_dump(), "clients": clients}
+        write_json(self.clients, fleet, CLIENTS_FORMAT_VERSION)
+
+    def read_clients(self) -> Fleet:
+        return checked(self.clients, read_json(self.clients, CLIENTS_FORMAT_VERSION), Fleet)
 
     def write_state(self, config: Config, state: State) -> None:
         save_checkpoint(state, self.checkpoint)
@@ -80,19 +97,14 @@ class RunFolder:
         return state
 
     def write_evaluation(self, evaluation: dict[str, Any]) -> None:
-        versioned = evaluation | {"format_version": EVALUATION_FORMAT_VERSION}
-        write_whole(self.evaluation, json.dumps(versioned, allow_nan=False))
+        write_json(self.evaluation, evaluation, EVALUATION_FORMAT_VERSION)
 
     def read_evaluation(self) -> dict[str, Any] | None:
         """The latest one, with each client's return."""
         if not self.evaluation.is_file():
             return None
-        try:
-            evaluation = json.loads(self.evaluation.read_bytes())
-            version = evaluation["format_version"]
-        except (KeyError, TypeError, ValueError) as error:
-            raise damaged(self.evaluation, error) from error
-        check_format(self.evaluation, version, EVALUATION_FORMAT_VERSION)
+        evaluation = read_json(self.evaluation, EVALUATION_FORMAT_VERSION)
+        checked(self.evaluation, evaluation, Evaluation)
         return evaluation
 
 
@@ -108,13 +120,17 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / LOCK_FILE, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError
         lock.acquire()
     except Timeout:
         raise BadInput(f"Another process is writing {folder}. Wait for it, or stop it.") from None
     except (FileExistsError, NotADirectoryError):
         raise BadInput(f"{folder} cannot be a folder: a file is in the way.") from None
     except PermissionError:
-        raise BadInput(f"There is no permission to write {folder}.") from None
+        raise BadInput(
+            f"There is no permission to write {folder}. Allow it, or use another folder."
+        ) from None
     except OSError as error:
         raise RunFailed(f"Cannot write {folder}: {error.strerror}.") from error
     try:

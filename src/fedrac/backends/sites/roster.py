@@ -9,12 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import TypeAdapter, ValidationError
 
 from fedrac.backends.sites.invitation import Invitation, write_invitation, write_private
-from fedrac.core.documents import read_json
+from fedrac.core.documents import checked, read_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import damaged
 
 FORMAT_VERSION = 1
 PRIVATE_FOLDER = "sites"
@@ -42,11 +40,7 @@ def is_served(folder: Path) -> bool:
 
 def read_roster(folder: Path) -> Roster:
     path = roster_file(folder)
-    fields = read_json(path, FORMAT_VERSION)
-    try:
-        return TypeAdapter(Roster).validate_python(fields)
-    except ValidationError as error:
-        raise damaged(path, "it does not describe a served run") from error
+    return checked(path, read_json(path, FORMAT_VERSION), Roster)
 
 
 def write_roster(folder: Path, roster: Roster) -> None:
