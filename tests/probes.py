@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -149,3 +150,13 @@ class Gauge(gym.Env):
     def read(self):
         self.level = self.np_random.uniform(-1, 1, 2)
         return self.zero + self.unit * self.level
+
+
+class Launcher(Faulty):
+    """Starts a server that detaches itself. `pids` gets a file for each."""
+
+    def __init__(self, pids, fault="none"):
+        super().__init__(fault)
+        script = 'trap "" TERM; ' * (fault == "deaf") + 'sleep 600 & touch "$0/$!"'
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run(["sh", "-c", script, pids], start_new_session=True, **quiet)

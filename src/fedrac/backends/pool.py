@@ -16,6 +16,7 @@ from typing import Any, Self
 import cloudpickle
 import loky
 
+from fedrac.backends.reaper import BY_SIGNAL
 from fedrac.backends.worker import serve
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
@@ -60,6 +61,7 @@ class Pool:
     def __init__(self, size: int, build: Callable[[], Callable[[Any], Any]]) -> None:
         self._build = pickled(build)
         self._workers = [_Worker(self._build) for _ in range(size)]
+        self._abandoned = False
 
     def run(
         self, jobs: Sequence[Any], homes: Mapping[int, int] | None = None
@@ -88,7 +90,7 @@ class Pool:
                     continue
                 del running[place]
                 result = worker.receive()
-                if isinstance(result, Crash):
+                if isinstance(result, Crash) and not self._abandoned:
                     self._workers[place] = _Worker(self._build)
                     deaths[job] += 1
                     if deaths[job] < ATTEMPTS and (paused or not result.hung):
@@ -96,14 +98,23 @@ class Pool:
                         continue
                 yield job, place, result
 
+    def abandon(self) -> None:
+        """From another thread: end the running jobs, each of which then gives a Crash."""
+        self._abandoned = True
+        for worker in self._workers:
+            worker.kill()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         for worker in self._workers:
             worker.send(None) if error_type is None else worker.kill()
-        for worker in self._workers:
-            worker.stop(SECONDS_TO_CLOSE)
+        try:
+            for worker in self._workers:
+                worker.stop(SECONDS_TO_CLOSE)
+        finally:  # Ctrl-C may come while an environment is slow to close
+            self.abandon()
 
 
 class _Worker:
@@ -112,7 +123,10 @@ class _Worker:
         self._last_words, their_last_words = Pipe(duplex=False)
         # loky spawns a fresh interpreter without importing __main__, so scripts need no guard.
         self.process = loky.backend.get_context("loky").Process(
-            target=serve, args=(their_jobs, their_last_words, os.getpid()), env=ONE_THREAD
+            target=serve,
+            args=(their_jobs, their_last_words, os.getpid()),
+            env=ONE_THREAD,
+            daemon=False,
         )
         with _children_ignore_interrupts():
             self.process.start()
@@ -138,12 +152,16 @@ class _Worker:
 
     def kill(self) -> None:
         if self.process.is_alive():
-            os.kill(self.process.pid, signal.SIGKILL)
+            for sign in (signal.SIGTERM, signal.SIGCONT):  # to its reaper, which may be paused
+                with suppress(ProcessLookupError):
+                    os.kill(self.process.pid, sign)
 
     def stop(self, seconds: float) -> None:
         self.process.join(seconds)
         self.kill()
         self.process.join()
+        with suppress(ProcessLookupError, PermissionError):  # in case the reaper itself was killed
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.jobs.close()
         self._last_words.close()
 
@@ -155,7 +173,8 @@ def _crash(last_words: str, exit_code: int) -> Crash:
     traceback = "\n".join(["Traceback (most recent call last):", *users]) if users else ""
     if last_words.startswith(TIMEOUT_BANNER):
         return Crash("it hung for longer than population.timeout", traceback, hung=True)
-    how = signal.strsignal(-exit_code) if exit_code < 0 else f"exit code {exit_code}"
+    sign = -exit_code if exit_code < 0 else exit_code - BY_SIGNAL
+    how = signal.strsignal(sign) if 0 < sign < signal.NSIG else f"exit code {exit_code}"
     return Crash(f"its process died ({how}) on each of {ATTEMPTS} tries", traceback, hung=False)
 
 

@@ -1,24 +1,24 @@
 """The life of a worker process: answer jobs until the parent stops, however it stops."""
 
-import ctypes
 import gc
+import multiprocessing
 import os
 import signal
 import sys
-import threading
-import time
+import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from fedrac.backends.reaper import fork_worker
 from fedrac.rollouts.watchdog import report_to
-
-PR_SET_PDEATHSIG = 1
 
 
 def serve(jobs: Connection, last_words: Connection, parent: int) -> None:
     """The first message builds the function that answers the others. None ends the loop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    _die_with(parent)
+    fork_worker(parent, (jobs, last_words))
+    signal.signal(signal.SIGINT, lambda *_: None)  # so that programs it starts do not ignore it
+    _allow_children()
     with suppress(AttributeError, OSError):
         # A worker that wakes must not push the parent aside before it has fed the others.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -37,13 +37,8 @@ def serve(jobs: Connection, last_words: Connection, parent: int) -> None:
     os._exit(0)  # no waiting for threads that an environment left behind
 
 
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":  # works even while an extension holds the interpreter's lock
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def wait_for_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=wait_for_parent, daemon=True).start()
+def _allow_children() -> None:
+    """Let an environment start processes as it would in a script of its own."""
+    multiprocessing.set_start_method(None, force=True)  # it was loky's
+    # JAX objects to any fork, though an environment's children have no use for JAX.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    FEDRAC,
     SMALL,
+    TESTS,
     assert_same_arrays,
     children_of,
     cli,
@@ -84,6 +86,20 @@ def test_the_command_line_gives_a_local_runs_arrays(cluster, roads, tmp_path):
         )
 
     wait_for(lambda: not list(cluster.folder.glob("*/*/fedrac-*")) and not still_working())
+
+
+def test_an_interrupted_run_leaves_nothing_running_on_the_workers(cluster, tmp_path):
+    (pids := tmp_path / "pids").mkdir()
+    (tmp_path / "run.toml").touch()
+    settings = SMALL | {"population.env": "probes:Launcher", "import_path": TESTS}
+    settings |= {"population.kwargs.pids": pids, "population.kwargs.fault": "hangs"}
+    command = [*FEDRAC, "train", "run.toml", *flags(settings), f"--scheduler={cluster.address}"]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+        try:
+            wait_for(lambda: len(list(pids.iterdir())) > SMALL["population.clients"])
+        finally:
+            process.terminate()
+    assert not any(is_running(path.name) for path in pids.iterdir())
 
 
 def test_a_study_on_a_cluster_writes_a_local_studys_tables(cluster, tmp_path):

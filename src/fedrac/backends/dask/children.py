@@ -4,6 +4,7 @@ Jobs never run in the worker itself. There, threads would share global generator
 earlier user of JAX would have fixed its threads, and a hung environment would end the worker.
 """
 
+import asyncio
 import multiprocessing
 import pickle
 import shutil
@@ -11,13 +12,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrac.backends.dask.bundle import Bundle, Unpacked
-from fedrac.backends.pool import Pool
+from fedrac.backends.pool import POLL_SECONDS, Pool
 from fedrac.core.errors import BadInput
 
 IDLE_SECONDS = 3600  # children whose coordinator was killed end after this
@@ -37,7 +39,8 @@ class Children:
         self._change = threading.Condition()
         self._exits = ExitStack()
         self._released = False
-        threading.Thread(target=self._stay_while_needed, daemon=True).start()
+        self._steward = threading.Thread(target=self._stay_while_needed, daemon=True)
+        self._steward.start()
 
     def run(self, job: bytes, home: int | None) -> tuple[int, Any]:
         with self._child(home) as child:
@@ -45,13 +48,17 @@ class Children:
         return child, result
 
     def release(self) -> None:
+        """Return when the children, and all that they started, have ended."""
         with self._change:
             self._released = True
             self._change.notify_all()
+        self._steward.join()
 
     @contextmanager
     def _child(self, home: int | None) -> Iterator[int]:
         with self._change:
+            if self._released:
+                raise CancelledError
             if home is None or home >= len(self._children):
                 home = min(set(range(len(self._children) + 1)) - self._busy)
             if home == len(self._children):
@@ -70,9 +77,13 @@ class Children:
             while not self._released and (self._change.wait(IDLE_SECONDS) or self._busy):
                 pass
             del _by_run[self._key]
-            shutil.rmtree(self._root, ignore_errors=True)  # a whole run stops at its next save
-            self._change.wait_for(lambda: not self._busy)
+            self._released = True
+            while self._busy:  # nobody waits for these jobs any more
+                for child in self._busy:
+                    self._children[child].abandon()
+                self._change.wait(POLL_SECONDS)
             self._exits.close()
+            shutil.rmtree(self._root, ignore_errors=True)
 
 
 _by_run: dict[tuple[str, str], Children] = {}
@@ -86,9 +97,9 @@ def install(name: str, bundle: Bundle, build: bytes, dask_worker: Any) -> None:
         _by_run[key] = Children(key, bundle.unpack(root), build)
 
 
-def release(name: str, dask_worker: Any) -> None:
+async def release(name: str, dask_worker: Any) -> None:
     if children := _by_run.get((name, dask_worker.address)):
-        children.release()
+        await asyncio.to_thread(children.release)
 
 
 def work(name: str, job: bytes, child: int | None) -> tuple[Home, Any]:
