@@ -10,7 +10,8 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed.model import AnalysedModel
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Model
-from fedrac.models.policy import Normaliser, Policy
+from fedrac.models.normaliser import Normaliser
+from fedrac.models.policy import Policy
 
 MODELS: dict[str, Callable[[Config, Spaces], Model]] = {"ppo": PPOModel, "analysed": AnalysedModel}
 
@@ -32,4 +33,4 @@ def _normaliser(config: Config, statistics: Statistics, active: bool) -> Normali
     parts = seen.mean, seen.scale, config.ppo.observation_clip
     if not active:
         parts = np.zeros_like(seen.mean), np.ones_like(seen.mean), float(np.finfo(np.float32).max)
-    return Normaliser(*(np.asarray(part, np.float32) for part in parts))
+    return Normaliser.of(*parts)

@@ -1,5 +1,6 @@
 """A policy as an ONNX model: raw flattened observations in, valid actions out."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,12 @@ from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
 from fedrac.core.version import __version__
 from fedrac.models.policy import Policy
 
+log = logging.getLogger("fedrac")
+
 OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
 INPUT, OUTPUT = "observations", "actions"
+
+Tensor = tuple[np.dtype, tuple[int, ...]]  # its type and shape, less the batch
 
 
 class _Chain:
@@ -34,10 +39,10 @@ class _Chain:
     def cast(self, dtype: np.dtype) -> None:
         self.then("Cast", to=self.onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
-    def model(self, inputs: int, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
+    def model(self, takes: Tensor, gives: Tensor) -> Any:
         helper = self.onnx.helper
         self.nodes[-1].output[0] = OUTPUT
-        ends = [(INPUT, np.dtype(np.float32), [inputs]), (OUTPUT, dtype, shape)]
+        ends = [(INPUT, *takes), (OUTPUT, *gives)]
         first, last = (
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), ["batch", *s])
             for n, t, s in ends
@@ -55,6 +60,12 @@ def export_onnx(policy: Policy, path: Path) -> None:
     chain = _Chain()
     mean, scale, limit = policy.normalise
     chain.then("Sub", mean)
+    if mean.dtype != scale.dtype:
+        log.warning(
+            "This model takes float64 observations. One of them varies too little for its size, "
+            "and float32 would lose it."
+        )
+        chain.cast(scale.dtype)
     chain.then("Div", scale)
     chain.then("Clip", np.asarray(-limit), limit)
     for index, (weights, biases) in enumerate(policy.layers):
@@ -68,7 +79,7 @@ def export_onnx(policy: Policy, path: Path) -> None:
         _choose(chain, actions)
     chain.cast(actions.dtype)
     chain.then("Reshape", np.array([-1, *actions.shape], np.int64))
-    model = chain.model(policy.spaces.observation_size, actions.dtype, actions.shape)
+    model = chain.model((mean.dtype, mean.shape), (actions.dtype, actions.shape))
     chain.onnx.checker.check_model(model, full_check=True)
     write_whole(path, model.SerializeToString())
 

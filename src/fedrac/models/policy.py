@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,18 +12,10 @@ from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.observations import flatten
 from fedrac.models.networks import Layers, Network
+from fedrac.models.normaliser import Normaliser
 
 POLICY_FILE = "policy.safetensors"
 FORMAT_VERSION = 2  # adds the activation. A ReLU policy stays at 1, which every release can run
-
-
-class Normaliser(NamedTuple):
-    mean: np.ndarray
-    scale: np.ndarray
-    limit: np.ndarray
-
-    def __call__(self, observations: Any) -> Any:
-        return ((observations - self.mean) / self.scale).clip(-self.limit, self.limit)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +41,7 @@ class Policy:
         With `rng`, actions are sampled as they are in training.
         """
         try:
-            flat = flatten(self.spaces.observation, observation)
+            flat = flatten(self.spaces.observation, observation, self.normalise.mean.dtype)
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"The observation does not fit the policy: {error!r}") from error
         if not np.isfinite(flat).all():

@@ -58,10 +58,7 @@ def make_env(config: Config, arguments: Params) -> gym.Env:
         raise BadInput(f"The environment has no argument '{unknown[0]}'. {hint}")
     if isinstance(creator, EnvSpec):
         return _make_registered(creator, arguments)
-    env = creator(**arguments)
-    if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
-        raise BadInput(f"population.env returned {env!r:.80}, not a Gymnasium environment.")
-    return env
+    return creator(**arguments)
 
 
 def _make_registered(spec: EnvSpec, arguments: Params) -> gym.Env:

@@ -11,7 +11,8 @@ import fedrac.models.passes  # noqa: F401  # lets a Network into compiled code
 from fedrac.core.spaces import Spaces
 from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.models.networks import Network
-from fedrac.models.policy import Normaliser, Policy
+from fedrac.models.normaliser import Normaliser
+from fedrac.models.policy import Policy
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.steps import Episode, Rollout, Steps
 
@@ -33,8 +34,8 @@ def physics(state: jax.Array, push: jax.Array) -> tuple[jax.Array, jax.Array, ja
 
 
 def _drive(driver: Driver, state: jax.Array, noise: jax.Array) -> tuple[jax.Array, ...]:
-    network, normalise, shift = driver
-    draw = network(normalise(state)) + noise
+    network, (mean, scale, limit), shift = driver
+    draw = network(((state - mean) / scale).clip(-limit, limit)) + noise
     return draw, *physics(state, draw[0] + shift)
 
 

@@ -7,12 +7,16 @@ from gymnasium import spaces
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.observations import Description
+from fedrac.rollouts.interface import ONE_AGENT
 
 
 def describe(env: gym.Env) -> Spaces:
     for name in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, name, None), gym.Space):
-            raise BadInput(f"The environment's {name} is missing, or is not a Gymnasium space.")
+        if not isinstance(space := getattr(env, name, None), gym.Space):
+            agents = f" If it has one for each agent: {ONE_AGENT}" * isinstance(space, dict | list)
+            raise BadInput(
+                f"The environment's {name} is {space!r:.200}, not a Gymnasium space.{agents}"
+            )
     described = Spaces(_observation(env.observation_space), _action(env.action_space))
     if not (described.observation_size and described.actions.outputs):
         raise BadInput(f"The environment has an empty space: {described}.")
@@ -35,12 +39,18 @@ def _observation(space: gym.Space) -> Description:
             kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
             return {"kind": kind, "parts": list(map(_observation, space.spaces))}
         case spaces.Text():
-            characters = "".join(space.character_list)
+            characters = "".join(space.character_list if _sorts_sets() else space.characters)
             return {"kind": "Text", "length": space.max_length, "characters": characters}
     raise BadInput(
         f"{type(space).__name__} observations do not flatten to a fixed size. "
         "Wrap the environment so that it gives a Box."
     )
+
+
+def _sorts_sets() -> bool:
+    """Older Gymnasiums list a set of characters in another order in each process."""
+    usual = spaces.Text(1)
+    return "".join(usual.character_list) == usual.characters
 
 
 def _action(space: gym.Space) -> Description:
@@ -55,8 +65,9 @@ def _action(space: gym.Space) -> Description:
             described = _choices(space)
         case _:
             raise BadInput(
-                f"{type(space).__name__} actions are not supported. Wrap the environment so that "
-                "it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
+                f"{type(space).__name__} actions are not supported: {space!s:.200}. Wrap the "
+                "environment so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions. "
+                f"If the parts belong to several agents: {ONE_AGENT}"
             )
     return described | {"dtype": np.dtype(space.dtype).name}
 

@@ -10,16 +10,14 @@ import numpy as np
 
 from fedrac.models.policy import Policy
 from fedrac.rollouts.describe import describe
+from fedrac.rollouts.interface import bad_observation, bad_reset, bad_step
 from fedrac.rollouts.randomness import seed_global_generators
+from fedrac.rollouts.readings import flattener, needs_float64
 from fedrac.rollouts.stepper import stepper
-from fedrac.rollouts.steps import Episode, Rollout, Steps
+from fedrac.rollouts.steps import BadStep, Episode, Rollout, Steps
 from fedrac.rollouts.watchdog import watch
 
 RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
-
-
-class BadStep(Exception):
-    """The environment returned something that cannot be learned from."""
 
 
 class GymSimulator:
@@ -30,7 +28,7 @@ class GymSimulator:
     ) -> None:
         self.env, self.timeout, self._reseed = env, timeout, reseed
         self.spaces = describe(env)
-        self._flatten = _flattener(env.observation_space)
+        self._flatten = flattener(env.observation_space, self.spaces.observation)
         self._ones = np.ones(self.spaces.observation_size, np.float32)
         self._observation: np.ndarray | None = None  # None until the first reset
         self._total = 0.0
@@ -38,13 +36,14 @@ class GymSimulator:
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
         """A step for each row of `noise`. A second call carries on where the first stopped."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
+        precision = policy.normalise.mean.dtype
         rows, episodes = [], []
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self._reset(seed) if self._observation is None else self._observation
             for jitter in noise:
                 still_alive()
-                scores = outputs(observation) + jitter
+                scores = outputs(observation.astype(precision, copy=False)) + jitter
                 after, reward, terminated, truncated, info = self._step(decode(scores))
                 rows.append((observation, scores, reward, after, terminated, truncated))
                 observation = after
@@ -52,7 +51,7 @@ class GymSimulator:
                     episodes.append(Episode(self._total, _tally(info)))
                     observation = self._reset()
         self._observation = observation
-        steps = Steps(*map(np.array, zip(*rows, strict=True)))
+        steps = _stacked(rows, precision)
         return Rollout(steps._replace(draws=self.spaces.actions.draws(steps.draws)), episodes)
 
     def play(
@@ -60,12 +59,13 @@ class GymSimulator:
     ) -> Episode:
         """One episode, of sampled actions if there is an `rng`."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
+        precision = policy.normalise.mean.dtype
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self._reset(seed)
             for _ in range(max_steps):
                 still_alive()
-                scores = outputs(observation)
+                scores = outputs(observation.astype(precision, copy=False))
                 if rng:
                     scores += policy.noise(rng, 1)[0]
                 observation, _, terminated, truncated, info = self._step(decode(scores))
@@ -82,7 +82,7 @@ class GymSimulator:
             self._reseed(seed)
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise BadStep("reset() should return (observation, info), as in Gymnasium.")
+            raise bad_reset(result)
         self._total = 0.0
         return self._checked(result[0], "reset")
 
@@ -91,11 +91,10 @@ class GymSimulator:
         try:
             observation, reward, terminated, truncated, info = result
             reward = reward.item() if isinstance(reward, np.ndarray) else float(reward)
+            if (terminated or truncated) and dict in (type(terminated), type(truncated)):
+                raise bad_step(result)
         except (TypeError, ValueError):
-            raise BadStep(
-                "step() should return (observation, reward, terminated, truncated, info), "
-                "as in Gymnasium, with one number for the reward."
-            ) from None
+            raise bad_step(result) from None
         if not math.isfinite(reward):
             raise BadStep(f"step() returned a reward that is not finite: {reward}.")
         self._total += reward
@@ -105,21 +104,20 @@ class GymSimulator:
         """A flat copy. Checked at once, so that no machine is ever sent a NaN action."""
         try:
             flat = self._flatten(observation)
-            finite = math.isfinite(flat.dot(self._ones))
+            finite = math.isfinite(flat.astype(np.float32, copy=False).dot(self._ones))
         except (IndexError, KeyError, TypeError, ValueError) as error:
-            space = self.env.observation_space
-            raise BadStep(
-                f"{method}() returned an observation that does not fit {space}."
-            ) from error
+            raise bad_observation(observation, self.env.observation_space, method) from error
         if not finite:
             raise BadStep(f"{method}() returned an observation that holds NaN or infinity.")
         return flat
 
 
-def _flattener(space: gym.Space) -> Callable[[Any], np.ndarray]:
-    if isinstance(space, gym.spaces.Box):
-        return lambda observation: np.array(observation, np.float32).ravel()
-    return lambda observation: np.array(gym.spaces.flatten(space, observation), np.float32)
+def _stacked(rows: list[tuple[Any, ...]], precision: np.dtype) -> Steps:
+    """Observations take the policy's `precision`, unless these ones show that it is too coarse."""
+    seen, scores, rewards, after, *ends = zip(*rows, strict=True)
+    dtype = np.float64 if needs_float64(seen) else precision
+    before, after = np.array(seen, dtype), np.array(after, dtype)
+    return Steps(before, np.array(scores), np.array(rewards), after, *map(np.array, ends))
 
 
 def _tally(info: Any) -> dict[str, float]:

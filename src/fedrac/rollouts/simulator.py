@@ -18,6 +18,7 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.factory import argument_names, find_creator, make_env
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.interface import check_kind
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.steps import Episode, Rollout
@@ -54,6 +55,7 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
         return CompiledCar(**arguments)
     env, reseed = make_for(config, client, arguments)
     try:
+        check_kind(env)
         if population.fast_paths and _is_plain_walker(config, arguments):
             from fedrac.rollouts.walkers import RULES, Walker
 

@@ -8,6 +8,12 @@ import numpy as np
 
 from fedrac.mdp import MDP
 
+MISFIT = "it does not follow Gymnasium's interface"  # begins a cause that no retry can mend
+
+
+class BadStep(Exception):
+    """The environment returned something that cannot be learned from."""
+
 
 class Steps(NamedTuple):
     """Consecutive steps. They hold no critic's values: the order decides whose."""

@@ -13,9 +13,8 @@ import numpy as np
 
 from fedrac.models.policy import Policy
 from fedrac.rollouts.describe import describe
-from fedrac.rollouts.gym_simulator import BadStep
 from fedrac.rollouts.stepper import stepper
-from fedrac.rollouts.steps import Episode, Rollout, Steps
+from fedrac.rollouts.steps import BadStep, Episode, Rollout, Steps
 
 EPISODE_STEPS = 1000
 

@@ -24,14 +24,15 @@ def flat_size(space: Description) -> int:
     raise ValueError(f"unknown kind of space: {space['kind']}")
 
 
-def flatten(space: Description, observation: Any) -> np.ndarray:
+def flatten(space: Description, observation: Any, dtype: Any = np.float32) -> np.ndarray:
     """One observation as a vector, or a batch of them as a matrix.
 
     A batch is a list of observations, or stacked as Gymnasium's vector environments stack them.
+    An array of another shape will do, if it has as many numbers.
     """
     match space["kind"]:
         case "Box" | "MultiBinary":
-            return _rows(space, observation).astype(np.float32)
+            return _rows(space, observation).astype(dtype)
         case "Discrete" | "MultiDiscrete":
             return _one_hot(space, _rows(space, observation))
         case "Text" if isinstance(observation, str):
@@ -40,36 +41,38 @@ def flatten(space: Description, observation: Any) -> np.ndarray:
             return np.array(codes + padding, np.float32)
         case "OneOf" if np.isscalar(observation[0]):
             index, value = observation
-            flat = flatten(space["parts"][index], value)
+            flat = flatten(space["parts"][index], value, dtype).ravel()
             padding = [flat[0]] * (flat_size(space) - 1 - len(flat))
-            return np.array([index, *flat, *padding], np.float32)
+            return np.array([index, *flat, *padding], dtype)
         case "Dict" if isinstance(observation, Mapping):
             named = {str(key): value for key, value in observation.items()}
-            return _joined(space, [named[str(key)] for key in space["keys"]])
+            return _joined(space, [named[str(key)] for key in space["keys"]], dtype)
         case "Tuple" if not _is_list_of_tuples(observation):
-            return _joined(space, observation)
+            return _joined(space, observation, dtype)
         case "Dict" if not all(isinstance(item, Mapping) for item in observation):
             raise ValueError(f"expected a dict with the keys {space['keys']}")
-    return np.stack([flatten(space, item) for item in observation])
+    return np.stack([flatten(space, item, dtype) for item in observation])
 
 
 def _is_list_of_tuples(observation: Any) -> bool:
     return isinstance(observation, list) and all(isinstance(item, tuple) for item in observation)
 
 
-def _joined(space: Description, values: Any) -> np.ndarray:
+def _joined(space: Description, values: Any, dtype: Any) -> np.ndarray:
     parts = zip(space["parts"], values, strict=True)
-    return np.concatenate(
-        [flatten(part, value) for part, value in parts if flat_size(part)], axis=-1
-    )
+    flats = [flatten(part, value, dtype) for part, value in parts if flat_size(part)]
+    if any(flat.ndim == 1 for flat in flats):  # then a part of shape (1, n) is no batch either
+        flats = [flat.reshape(flat.shape[-1]) for flat in flats]
+    return np.concatenate(flats, axis=-1)
 
 
 def _rows(space: Description, observation: Any) -> np.ndarray:
     array, shape = np.asarray(observation), tuple(space["shape"])
-    if array.shape == shape:
-        return array.reshape(-1)
-    if array.ndim and array.shape[1:] == shape:
-        return array.reshape(len(array), math.prod(shape))
+    size, is_batch = math.prod(shape), array.ndim > 0 and array.shape[1:] == shape
+    if array.size == size and not is_batch:
+        return array.reshape(size)
+    if is_batch or (array.ndim > 1 and math.prod(array.shape[1:]) == size):
+        return array.reshape(len(array), size)
     raise ValueError(f"expected shape {shape} or a batch of it, not {array.shape}")
 
 

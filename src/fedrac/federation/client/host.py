@@ -14,8 +14,7 @@ from fedrac.federation.client.update import local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
-from fedrac.rollouts.gym_simulator import BadStep
-from fedrac.rollouts.steps import episode_metrics
+from fedrac.rollouts.steps import BadStep, episode_metrics
 
 
 class Host:

@@ -15,6 +15,7 @@ from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
+from fedrac.rollouts.steps import MISFIT
 
 MAX_DESCRIBED = 256  # in a larger population, the rest are checked at their first task
 MAX_CALIBRATION_TRIES = 8
@@ -45,7 +46,9 @@ def calibrated(send: Dispatcher, state: State) -> State:
         reports, failures = send(plan_to_act("calibrate", state, [client]))
         if reports and reports[0].statistics:
             return replace(state, statistics=reports[0].statistics, env_steps=reports[0].steps)
-    raise RunFailed(f"No client that was tried could collect a rollout: {failures[-1].cause}")
+    cause = failures[-1].cause
+    error = BadInput if cause.startswith(MISFIT) else RunFailed
+    raise error(f"No client that was tried could collect a rollout: {cause}")
 
 
 def _common_spaces(send: Dispatcher, reports: Sequence[Report]) -> Spaces:
