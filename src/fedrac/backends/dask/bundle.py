@@ -1,6 +1,7 @@
 """The user's files that a worker needs. There, they keep their whole paths, under one folder."""
 
 import ast
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from fedrac.population.maps import map_files, moved_arguments, moved_params
 from fedrac.population.params import Params
 
 MAX_BYTES = 500_000_000
+ENTRY_POINT = re.compile(r"([\w.]+):[A-Za-z_][\w./-]*")
 
 
 @dataclass
@@ -137,11 +139,12 @@ def _with_imports(folder: Path, module: str) -> list[Path]:
         is_package = package.is_dir() and any(package.rglob("*.py"))
         for path in [single] if single.is_file() else visible_files(package) if is_package else []:
             found.append(path)
-            waiting |= _imported_by(path) if path.suffix == ".py" else set()
+            waiting |= imported_by(path) if path.suffix == ".py" else set()
     return found
 
 
-def _imported_by(path: Path) -> set[str]:
+def imported_by(path: Path) -> set[str]:
+    """The top-level modules that a file imports, or names as in entry_point="module:Name"."""
     names = []
     with suppress(OSError, SyntaxError, ValueError):  # the worker's import will name the fault
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -149,4 +152,10 @@ def _imported_by(path: Path) -> set[str]:
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 names.append(node.module)
-    return {name.partition(".")[0] for name in names}
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+                names += [str(name.value) for name in node.args if isinstance(name, ast.Constant)]
+            elif isinstance(node, ast.Constant) and (
+                named := ENTRY_POINT.fullmatch(str(node.value))
+            ):
+                names.append(named[1])
+    return {name.partition(".")[0] for name in names} - {""}
