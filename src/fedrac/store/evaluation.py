@@ -17,7 +17,7 @@ class _Score(_Strict):
     score: float = Field(alias="return")
 
 
-class _Absence(_Strict):
+class Absence(_Strict):
     client: Index
     cause: str
 
@@ -27,7 +27,7 @@ class Evaluation(_Strict):
     mean_return: float | None  # None if every client failed
     worst_return: float | None
     clients: list[_Score]
-    left_out: list[_Absence] = Field(default_factory=list)
+    left_out: list[Absence] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _sums_up_its_clients(self) -> Self:
