@@ -3,8 +3,9 @@ import json
 import re
 
 import pytest
-from helpers import small, train_here
+from helpers import small, small_on, train_here
 
+from fedrac.cli.train import print_outcome
 from fedrac.core.errors import BadInput
 from fedrac.report.pages import number, size
 from fedrac.report.run_page import write_run_report
@@ -39,6 +40,14 @@ def test_an_unfinished_run_without_evaluation_says_what_to_do(tmp_path):
     for words in ("2 of 3 rounds", "evaluation.every=10", "1 client missed", "<td>1, 2</td>"):
         assert words in page
     assert "<img src=x>" in html.unescape(page)
+
+
+def test_a_score_over_part_of_the_fleet_says_so(tmp_path, capsys):
+    faults = {"population.vary.fault.values": ["none", "none", "none", "raises"]}
+    run = train_here(small_on("probes:Faulty", faults | {"federation.rounds": 1}), tmp_path)
+    print_outcome(run)
+    assert capsys.readouterr().out.count("  of 3 in 4 clients\n") == 2
+    assert page_of(tmp_path).count("5.00 <small>of 3 in 4 clients</small>") == 2
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):

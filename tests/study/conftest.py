@@ -1,9 +1,14 @@
 import json
+import pickle
+from contextlib import nullcontext
 
 import pytest
+from helpers import SMALL
 
+import fedrac
 from fedrac.population.draw import draw_clients
 from fedrac.store.folder import RunFolder
+from fedrac.study import outputs, runner
 from fedrac.study.plan import plan_study
 from fedrac.study.spec import read_spec
 
@@ -54,3 +59,24 @@ def pretend():
         (job.path / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records))
 
     return write
+
+
+class PoolOfThisProcess(nullcontext):
+    def __init__(self, size, build):
+        super().__init__(self)
+
+    def run(self, jobs):
+        return ((index, 0, pickle.loads(job)()) for index, job in enumerate(jobs))
+
+
+@pytest.fixture
+def run_study(tmp_path, monkeypatch):
+    """Figures and the start of a worker cost more than these runs, so few tests pay for them."""
+    monkeypatch.setattr(outputs, "draw_panel", lambda *_: [])
+
+    def run(source, settings=None, pool=PoolOfThisProcess):
+        monkeypatch.setattr(runner, "Pool", pool)
+        settings = SMALL | (settings or {})
+        return fedrac.run_study(source, tmp_path / "out", settings=settings, workers=1)
+
+    return run

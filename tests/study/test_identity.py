@@ -1,3 +1,4 @@
+import gymnasium
 import pytest
 
 from fedrac.store.folder import RunFolder
@@ -77,3 +78,33 @@ def test_a_new_setting_keeps_a_run_and_a_changed_default_does_not(plan, stored, 
 
     _, [again] = plan("", ONE_SEED)
     assert again.path.name == (job.path.name if reused else f"{job.path.name}-2")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from middle import RATE",
+        "def make():\n    import constants",
+        "import importlib\nRATE = importlib.import_module('constants').RATE",
+        "import gymnasium\ngymnasium.register('Mine-v0', entry_point='constants:Env')",
+    ],
+)
+def test_what_the_users_module_imports_counts_too(folder_of, tmp_path, text):
+    def after_writing(name, content):
+        (tmp_path / name).write_text(content)
+        return folder_of('population.env = "own:make"')
+
+    (tmp_path / "middle.py").write_text("import own\nfrom constants import RATE")
+    (tmp_path / "constants.py").write_text("RATE = 1")
+    first = after_writing("own.py", text)
+    assert after_writing("unrelated.py", "RATE = 3") == first
+    assert after_writing("constants.py", "RATE = 2") != first
+
+
+def test_an_id_counts_by_what_the_program_registered(folder_of, monkeypatch):
+    def registered(length):
+        spec = gymnasium.envs.registration.EnvSpec("Own-v0", "probes:Counter", kwargs={"n": length})
+        monkeypatch.setitem(gymnasium.registry, "Own-v0", spec)
+        return folder_of('population.env = "Own-v0"')
+
+    assert registered(1) == registered(1) != registered(2)

@@ -154,8 +154,3 @@ def test_bad_input_names_its_cure(plan, text, message):
 def test_an_override_cannot_hide_an_axis(plan):
     with pytest.raises(BadInput, match=r"set study\.grid\.federation\.order"):
         plan(GRID, {"federation.order": "two-stage"})
-
-
-def test_an_environment_without_a_name_is_refused(plan):
-    with pytest.raises(BadInput, match="module:name"):
-        plan("", {"population.env": lambda: None})

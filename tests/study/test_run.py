@@ -1,7 +1,8 @@
 import csv
+import errno
+import os
 import signal
 import subprocess
-from contextlib import nullcontext
 
 import pytest
 from helpers import (
@@ -13,52 +14,16 @@ from helpers import (
     is_running,
     rounds_logged,
     small,
+    small_on,
     train_here,
     wait_for,
 )
+from probes import Faulty
 
-import fedrac
 from fedrac.backends.pool import Pool
 from fedrac.core.errors import BadInput
 from fedrac.store.folder import locked
-from fedrac.study import outputs, runner
 from fedrac.study.folder import StudyFolder
-
-# A module for the study's file to name.
-STICKY = """
-import time, gymnasium
-
-class Sticky(gymnasium.Wrapper):
-    def __init__(self, shift, stuck):
-        super().__init__(gymnasium.make("MountainCarContinuous-v0", max_episode_steps=20))
-        self.stuck = stuck
-
-    def step(self, action):
-        if self.stuck:
-            time.sleep(600)
-        return super().step(action)
-"""
-
-
-class PoolOfThisProcess(nullcontext):
-    def __init__(self, size, build):
-        super().__init__(self)
-
-    def run(self, jobs):
-        return ((index, 0, job()) for index, job in enumerate(jobs))
-
-
-@pytest.fixture
-def run_study(tmp_path, monkeypatch):
-    """Figures and the start of a worker cost more than these runs, so few tests pay for them."""
-    monkeypatch.setattr(outputs, "draw_panel", lambda *_: [])
-
-    def run(source, settings=None, pool=PoolOfThisProcess):
-        monkeypatch.setattr(runner, "Pool", pool)
-        settings = SMALL | (settings or {})
-        return fedrac.run_study(source, tmp_path / "out", settings=settings, workers=1)
-
-    return run
 
 
 def stamps(folder):
@@ -84,16 +49,26 @@ def test_runs_equal_single_runs_and_a_wider_study_reuses_them(run_study, study_f
     assert [row["bytes"] for row in wider.summary if row["arm"] == "alone"] == [0, 0]
 
 
-def test_a_hung_run_stops_no_other(run_study, study_file, tmp_path):
-    (tmp_path / "sticky.py").write_text(STICKY)
-    arms = [
-        {"name": "stuck", "population": {"kwargs.stuck": True, "timeout": 2.0}},
-        {"name": "free", "population": {"kwargs.stuck": False}},
-    ]
-    source = study_file('population.env = "sticky:Sticky"\nstudy.seeds = 1')
-    study = run_study(source, {"study.arms": arms}, Pool)
-    assert [row["status"] for row in study.summary] == ["failed", "done"]
-    assert "it hung" in (study.folder / "report.html").read_text(encoding="utf-8")
+def test_a_client_that_hangs_is_left_out_as_under_train(run_study, tmp_path):
+    def with_fault(fault):
+        brief = {"federation.rounds": 1, "federation.clients_per_round": 4, "population.timeout": 1}
+        return brief | {"population.vary.fault.values": ["none", "none", "none", fault]}
+
+    study = run_study({"population.env": Faulty, "study.seeds": 1}, with_fault("hangs"), Pool)
+    [row] = study.summary
+    assert (row["status"], row["clients_scored"]) == ("done", 3)
+    single = train_here(small_on(Faulty, with_fault("raises")), tmp_path / "single")
+    assert_same_arrays(study.folder / row["folder"], single.folder)
+    assert "of 3 in 4 clients" in (study.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_full_disk_stops_the_study_and_names_the_file(run_study, monkeypatch):
+    def fill_up(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(BadInput, match=r"out/study\.json: No space left.*same command"):
+        run_study("mountain-cars", {"study.seeds": 1})
 
 
 def test_a_failed_run_is_tried_again(run_study, study_file, plan):

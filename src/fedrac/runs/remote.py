@@ -6,30 +6,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedrac.backends import OpenBackend
 from fedrac.backends.dask.bundle import Bundle, Unpacked, visible_files, write_files
 from fedrac.backends.dask.cluster import open_cluster
-from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
-from fedrac.config.tags import with_values
-from fedrac.core.errors import BadInput, RunFailed
+from fedrac.config.tags import Tag, tagged_values, with_values
+from fedrac.core.errors import BadInput
 from fedrac.core.files import write_whole
-from fedrac.core.plugins import users_traceback
 from fedrac.population.maps import has_folder_of_maps, map_files
 from fedrac.population.params import Params
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on
+from fedrac.runs.whole import Ending, attempt, lost_in, with_isolation_if_lost
 from fedrac.store.folder import TABLE_COPY, RunFolder, locked
 from fedrac.store.metrics import CURVES_FOLDER
 
 Files = dict[str, bytes]  # a run's folder, less its settings
+Job = tuple[tuple[Config, Files], bool]  # a run, and whether to isolate its clients
 
 
 def run_remotely(
     scheduler: Any, jobs: Sequence[tuple[Config, Path]]
-) -> Iterator[tuple[int, str | None]]:
-    """Run or resume each job, write its folder, and yield (its index, any error) as it ends.
+) -> Iterator[tuple[int, Ending]]:
+    """Run or resume each job, write its folder, and yield (its index, its ending) as it ends.
 
     `scheduler` is an address or a Dask client. A run whose worker is lost starts again from what
     its local folder holds.
@@ -42,18 +43,18 @@ def run_remotely(
             config, clients = resolve(config)
             payloads.append((_packed(config, clients, bundle), _files_of(RunFolder(path))))
             sent.append((index, config))
-        except BadInput as error:
-            yield index, str(error)
+        except BadInput as refusal:
+            yield index, Ending(str(refusal))
     build = with_users_ids(_runner, (config for _, config in sent))
     with open_cluster(scheduler, bundle, build) as cluster:
-        for job, home, result in cluster.run(payloads):
+        for job, home, result in with_isolation_if_lost(cluster.run, payloads):
             index, config = sent[job]
-            if isinstance(result, Crash):
-                result = {}, f"The run stopped: {result.cause}\n{result.traceback}".rstrip()
-            files, problem = result
+            files, (error, warnings) = (
+                ({}, lost_in(result)) if isinstance(result, Crash) else result
+            )
             if files:
                 _write_back(files, config, RunFolder(jobs[index][1]))
-            yield index, problem and f"On the Dask worker at {home.worker}: {problem}"
+            yield index, Ending(error and f"On the Dask worker at {home.worker}: {error}", warnings)
 
 
 def _packed(config: Config, clients: Sequence[Params], bundle: Bundle) -> Config:
@@ -71,27 +72,27 @@ def _packed(config: Config, clients: Sequence[Params], bundle: Bundle) -> Config
     return config
 
 
-def _runner(unpacked: Unpacked) -> Callable[[tuple[Config, Files]], tuple[Files, str | None]]:
+def _runner(unpacked: Unpacked) -> Callable[[Job], tuple[Files, Ending]]:
     return partial(_run, unpacked)
 
 
-def _run(unpacked: Unpacked, payload: tuple[Config, Files]) -> tuple[Files, str | None]:
-    config, problem = unpacked.config(payload[0]), None
+def _run(unpacked: Unpacked, job: Job) -> tuple[Files, Ending]:
+    (sent, earlier), isolated = job
+    config = unpacked.config(sent)
+
+    def train(backend: OpenBackend) -> None:
+        write_files(folder.path, earlier)
+        folder.write_config(config)
+        carry_on(folder.path, tagged_values(config, Tag.CODE), backend)
+
     with tempfile.TemporaryDirectory(dir=unpacked.root, ignore_cleanup_errors=True) as scratch:
         folder = RunFolder(Path(scratch))
-        try:
-            write_files(folder.path, payload[1])
-            folder.write_config(config)
-            carry_on(folder.path, {"population.env": config.population.env}, inline)
-        except (BadInput, RunFailed) as error:
-            problem = str(error)
-        except Exception as error:
-            problem = users_traceback(error)
+        error, warnings = attempt(train, isolated)
         files = _files_of(folder)
     root = str(unpacked.root)  # without it, a path is the coordinator's own again
     for name in files.keys() & {folder.evaluation.name, folder.clients.name}:
         files[name] = files[name].replace(root.encode(), b"")
-    return files, problem and problem.replace(root, "")
+    return files, Ending(error and error.replace(root, ""), [w.replace(root, "") for w in warnings])
 
 
 def _files_of(folder: RunFolder) -> Files:

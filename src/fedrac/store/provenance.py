@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.plugins import PACKAGE
 from fedrac.core.version import __version__
-from fedrac.store.versioned import read_document, write_document
 
 FORMAT_VERSION = 1
 PROVENANCE_FILE = "provenance.json"
@@ -40,7 +40,9 @@ class Provenance(BaseModel):
 def read_stages(folder: Path) -> list[Stage]:
     """Empty for a run that is older than this file."""
     path = folder / PROVENANCE_FILE
-    return read_document(path, Provenance, FORMAT_VERSION).stages if path.is_file() else []
+    if not path.is_file():
+        return []
+    return checked(path, read_json(path, FORMAT_VERSION), Provenance).stages
 
 
 def record_stage(folder: Path, first_round: int) -> None:
@@ -55,7 +57,7 @@ def record_stage(folder: Path, first_round: int) -> None:
     )
     if not stages or stages[-1].model_copy(update={"first_round": first_round}) != here:
         stages.append(here)
-    write_document(folder / PROVENANCE_FILE, Provenance(stages=stages), FORMAT_VERSION)
+    write_json(folder / PROVENANCE_FILE, Provenance(stages=stages).model_dump(), FORMAT_VERSION)
 
 
 @functools.cache

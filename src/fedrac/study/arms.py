@@ -5,15 +5,17 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fedrac.config import Config
+from fedrac.config.federation import FEDERATED_ONLY
 from fedrac.config.layers import Table, nested
-from fedrac.config.sources import UNNAMED, anchored, build_config, to_table
+from fedrac.config.sources import anchored
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput
 from fedrac.runs.resolve import resolve
-from fedrac.study.identity import changed_settings, contents_of, digest
+from fedrac.study.identity import changed_settings, contents_of, digest, settings_of
 from fedrac.study.spec import ARMS, Spec, dotted
 
 MAX_ARMS = 200
@@ -51,10 +53,11 @@ def expand(spec: Spec) -> list[Variant]:
     if (count := len(named) * math.prod(map(len, grid.values()))) > MAX_ARMS:
         raise BadInput(f"The study has {count:,} arms, and the limit is {MAX_ARMS}.")
     variants: dict[str, Variant] = {}
-    for arm, *values in itertools.product(named, *grid.values()):
-        point = dict(zip(grid, values, strict=True))
-        place = ({ARMS: arm["name"]} if arm else {}) | {k: as_text(v) for k, v in point.items()}
-        own = {key: value for key, value in arm.items() if key != "name"} | point
+    axes = [zip(texts_of(values), values, strict=True) for values in grid.values()]
+    for arm, *point in itertools.product(named, *axes):
+        place, own = {ARMS: arm["name"]} if arm else {}, {k: arm[k] for k in arm if k != "name"}
+        for key, (text, value) in zip(grid, point, strict=True):
+            place[key], own[key] = text, value
         variant = _variant(spec, place, dotted(anchored(nested(own), spec.home)) | spec.overrides)
         if (twin := variants.setdefault(variant.identity, variant)) is not variant:
             raise BadInput(
@@ -66,19 +69,29 @@ def expand(spec: Spec) -> list[Variant]:
 
 def reference_to(spec: Spec, variant: Variant, mode: str) -> Variant:
     """The same settings and seeds, without the federation."""
-    changes = {
-        "federation.mode": mode,
-        "federation.strategy": "fedavg",
-        "federation.statistics": "shared",
-    }
+    changes = FEDERATED_ONLY | {"federation.mode": mode, "federation.statistics": "shared"}
     if variant.config.federation.order == "two-stage":
         changes["federation.order"] = "actor-first"
     return _variant(spec, {ARMS: mode}, variant.changes | changes)
 
 
+def texts_of(values: Sequence[Any]) -> list[str]:
+    """Two lambdas, or two classes from one factory, have one name. The later ones get a number."""
+    texts = list(map(as_text, values))
+    return [
+        f"{text} ({earlier + 1})" if (earlier := texts[:place].count(text)) else text
+        for place, text in enumerate(texts)
+    ]
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, partial):
+        bound = [f"{name}={as_text(item)}" for name, item in value.keywords.items()]
+        return f"{as_text(value.func)}({', '.join([*map(as_text, value.args), *bound])})"
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__).strip("<>")
     whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
     return json.dumps(int(value) if whole else value, default=str, ensure_ascii=False)
 
@@ -96,26 +109,16 @@ def label(place: Place, axes: Sequence[str] | None = None) -> str:
 
 def _variant(spec: Spec, place: Place, changes: Table) -> Variant:
     try:
-        config = build_config(spec.settings, changes)
-        env = to_table(config)["population"].get("env")
-        _check_fit_for_a_study(config, env)
-        config, clients = resolve(build_config(spec.settings, changes | {"population.env": env}))
+        config, clients = resolve(spec.config(changes))
+        if not config.evaluation.every:
+            raise BadInput("A study compares evaluations, so evaluation.every cannot be 0.")
         contents = contents_of(config, clients)
     except BadInput as error:
         raise BadInput(in_arm(label(place), error)) from None
+    env = settings_of(config).get("population.env"), contents.get("env")
     population = digest([env, config.population.kwargs, clients])
     return Variant(place, changes, config, contents, population)
 
 
 def in_arm(name: str, problem: object) -> str:
     return f"In the arm '{name}': {problem}" if name else str(problem)
-
-
-def _check_fit_for_a_study(config: Config, env: str | None) -> None:
-    if not config.evaluation.every:
-        raise BadInput("A study compares evaluations, so evaluation.every cannot be 0.")
-    if env == UNNAMED:
-        raise BadInput(
-            "A study has to know its environment again. Put it in a module, and set "
-            'population.env = "module:name".'
-        )

@@ -5,12 +5,16 @@ from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
-from fedrac.store.versioned import read_document, write_document
+from fedrac.core.documents import checked, read_json, write_json
 from fedrac.study.spec import Reporting
 
 MANIFEST_VERSION = 2
 FAILURE_VERSION = 1
 FAILURE_FILE = "failure.json"
+NEEDED_SETTINGS = {
+    *("population.clients", "population.seed"),
+    *("federation.mode", "federation.clients_per_round", "ppo.steps"),
+}
 
 
 class Arm(BaseModel):
@@ -43,11 +47,9 @@ class Manifest(BaseModel):
         lengths = {len(arm.runs) for arm in self.arms}
         if not (self.seeds and lengths == {len(self.seeds)} and paired <= {*range(len(self.arms))}):
             raise ValueError("its arms, seeds and pairs do not match")
+        if not all(arm.settings.keys() >= NEEDED_SETTINGS for arm in self.arms):
+            raise ValueError("an arm lacks its settings")
         return self
-
-
-class _Failure(BaseModel):
-    error: str
 
 
 class StudyFolder:
@@ -64,20 +66,20 @@ class StudyFolder:
         self.report = path / "report.html"
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_document(self.manifest, manifest, MANIFEST_VERSION)
+        write_json(self.manifest, manifest.model_dump(), MANIFEST_VERSION)
 
     def read_manifest(self) -> Manifest:
-        return read_document(self.manifest, Manifest, MANIFEST_VERSION)
+        return checked(self.manifest, read_json(self.manifest, MANIFEST_VERSION), Manifest)
 
 
 def write_failure(run: Path, error: str) -> None:
     run.mkdir(parents=True, exist_ok=True)
-    write_document(run / FAILURE_FILE, _Failure(error=error), FAILURE_VERSION)
+    write_json(run / FAILURE_FILE, {"error": error}, FAILURE_VERSION)
 
 
 def read_failure(run: Path) -> str | None:
     path = run / FAILURE_FILE
-    return read_document(path, _Failure, FAILURE_VERSION).error if path.is_file() else None
+    return str(read_json(path, FAILURE_VERSION).get("error")) if path.is_file() else None
 
 
 def clear_failure(run: Path) -> None:

@@ -3,9 +3,9 @@
 import hashlib
 import itertools
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from fedrac.config.layers import Table
 from fedrac.config.sources import to_table
 from fedrac.config.tags import Tag, tagged, tagged_values
 from fedrac.core.errors import BadInput
-from fedrac.core.plugins import load_module
+from fedrac.core.plugins import UNNAMED, load_module
 from fedrac.population.maps import map_files
 from fedrac.population.params import Params
 from fedrac.store.folder import RunFolder
+from fedrac.study.fingerprint import fingerprint
+from fedrac.study.sources import sources_of
 from fedrac.study.spec import dotted
 
 PATHS = tagged(Config, Tag.PATH)  # a file counts by what it holds, not by where it lies
@@ -40,16 +42,18 @@ def changed_settings(config: Config) -> Table:
 
 
 def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str]]:
-    """A digest of each file that a run reads."""
+    """A digest of each file that a run reads, and of each piece of the user's code."""
     population = config.population
-    files: dict[str, Iterable[Path]] = {
+    parts: dict[str, Iterable[Path | str]] = {
         "table": [Path(population.table)] if population.table else [],
         "maps": map(Path, map_files(config, clients)),
         "start_from": [RunFolder(Path(config.start_from)).checkpoint] if config.start_from else [],
     }
+    names = settings_of(config)
     for key, code in tagged_values(config, Tag.CODE).items():
-        files[key.rpartition(".")[2]] = _source_files(code, config.import_path)
-    digests = {what: [_file_digest(what, path) for path in paths] for what, paths in files.items()}
+        named = code if names[key] == UNNAMED else names[key]
+        parts[key.rpartition(".")[2]] = _behind(named, config.import_path)
+    digests = {what: [_digest_of(what, part) for part in found] for what, found in parts.items()}
     return {what: found for what, found in digests.items() if found}
 
 
@@ -68,21 +72,31 @@ def _is_free_for(config: Config, folder: RunFolder) -> bool:
     return False
 
 
-def _source_files(reference: str | None, import_path: str | None) -> list[Path]:
-    """The module that "module:name" names, or the whole package if it is beside the settings."""
-    module, colon, _ = (reference or "").partition(":")
-    top = module.partition(".")[0]
-    if not colon or top == "fedrac":
+def _behind(code: Any, import_path: str | None) -> list[Path | str]:
+    """What stands behind "module:name", an id that the program registered, or the object itself."""
+    if not isinstance(code, str):
+        own, modules = fingerprint(code)
+        return [own, *(part for module in modules for part in sources_of(module, import_path))]
+    module, colon, _ = code.partition(":")
+    if colon:
+        return sources_of(module, import_path) or _own_file(module, import_path)
+    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(code)
+    if spec is None or str(spec.entry_point).startswith("gymnasium."):
         return []
-    if import_path and (beside := PathFinder.find_spec(top, [import_path])):
-        folders = beside.submodule_search_locations or []
-        inside = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
-        return inside or [Path(beside.origin or "")]
+    return _behind(spec, import_path) + _behind(spec.entry_point, import_path)
+
+
+def _own_file(module: str, import_path: str | None) -> list[Path | str]:
+    """For a module of a library. Importing it also refuses one that does not exist."""
+    if module.partition(".")[0] == "fedrac":
+        return []
     file = getattr(load_module(module, import_path), "__file__", None)
     return [Path(file)] if file else []
 
 
-def _file_digest(what: str, path: Path) -> str:
+def _digest_of(what: str, path: Path | str) -> str:
+    if isinstance(path, str):
+        return path
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -58,6 +58,7 @@ def write_outputs(folder: StudyFolder) -> Study:
         runs=Counter(row["status"] for row in summary),
         verdicts=Counter(row["conclusion"] for row in differences if row["conclusion"]),
         stages=[stage for row in results for result in row for stage in result.stages],
+        stale=Counter(row["stale"] for row in summary if row["stale"]),
         titles=MEASURES,
         common=common,
         varied=varied,

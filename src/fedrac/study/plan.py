@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedrac.config import Config
+from fedrac.config.layers import Table
+from fedrac.config.tags import Tag, tagged_values
 from fedrac.core.errors import BadInput, nearest
+from fedrac.core.plugins import UNNAMED
 from fedrac.core.version import __version__
 from fedrac.population.draw import draw_clients
 from fedrac.store.provenance import versions
-from fedrac.study.arms import Variant, as_text, expand, label, reference_to
+from fedrac.study.arms import Variant, as_text, expand, label, reference_to, texts_of
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.identity import folder_name, settings_of
 from fedrac.study.spec import ARMS, Design, Reporting, Spec
@@ -31,6 +34,7 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
     variants = expand(spec)
     seeds = _seeds(spec.design, variants)
     compare = _compared_axis(spec.design, variants)
+    baseline = _baseline(spec.design, variants, compare)
     if spec.design.vary_population and not any(map(_is_drawn, variants)):
         raise BadInput(
             "study.vary_population: no client is drawn at random, so every seed would have the "
@@ -42,7 +46,7 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
     for title, members in _populations(variants).items():
         first = len(arms)
         references = _references(spec, members)
-        pairs += [(first + a, first + b) for a, b in _pairs(members, compare, spec.design.baseline)]
+        pairs += [(first + a, first + b) for a, b in _pairs(members, compare, baseline)]
         pairs += [(first + len(members) + n, first) for n in range(len(references))]
         if (first + len(members) + len(references)) * len(seeds) > MAX_RUNS:
             raise BadInput(f"The study has more runs than the limit of {MAX_RUNS:,}.")
@@ -55,7 +59,7 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
                     place=variant.place,
                     reference=variant in references,
                     rounds=variant.config.federation.rounds,
-                    settings={k: v for k, v in settings_of(variant.config).items() if k != "seed"},
+                    settings=_shown_settings(variant.config),
                     runs=[folder_name(runs, config, variant.contents) for config in configs[-1]],
                 )
             )
@@ -93,6 +97,12 @@ def _seeds(design: Design, variants: Sequence[Variant]) -> list[int]:
     return list(range(first, first + design.seeds))
 
 
+def _shown_settings(config: Config) -> Table:
+    settings = {key: value for key, value in settings_of(config).items() if key != "seed"}
+    code = tagged_values(config, Tag.CODE).items()
+    return settings | {key: as_text(item) for key, item in code if settings[key] == UNNAMED}
+
+
 def _is_drawn(variant: Variant) -> bool:
     return draw_clients(variant.config) != draw_clients(variant.on_seed(1, vary_population=True))
 
@@ -106,7 +116,7 @@ def _populations(variants: Sequence[Variant]) -> dict[str, list[Variant]]:
     for members in groups.values():
         config, varying = members[0].config, _varying(members)
         telling = [axis for axis in _varying(variants) if axis not in varying]
-        title = label(members[0].place, telling) or config.preset or str(config.population.env)
+        title = label(members[0].place, telling) or config.preset or as_text(config.population.env)
         titled[f"{title} ({len(titled) + 1})" if title in titled else title] = members
     return titled
 
@@ -141,19 +151,28 @@ def _compared_axis(design: Design, variants: Sequence[Variant]) -> str | None:
             f"study.compare: no two arms differ in {axis} alone and have the same clients. "
             "Returns on different populations cannot be compared."
         )
-    if design.baseline is not None:
-        if axis is None:
-            raise BadInput("study.baseline is given, but the study has no arms to compare.")
-        values = dict.fromkeys(variant.place[axis] for variant in variants)
-        if (baseline := as_text(design.baseline)) not in values:
-            where = "the arms" if axis == ARMS else f"the values of {axis}"
-            raise BadInput(
-                f"study.baseline '{baseline}' is not among {where}. {nearest(baseline, values)}"
-            )
     return axis
 
 
-def _pairs(members: Sequence[Variant], axis: str | None, baseline: object) -> list[tuple[int, int]]:
+def _baseline(design: Design, variants: Sequence[Variant], axis: str | None) -> str | None:
+    if design.baseline is None:
+        return None
+    if axis is None:
+        raise BadInput("study.baseline is given, but the study has no arms to compare.")
+    listed = design.grid.get(axis, [])
+    same = (text for text, x in zip(texts_of(listed), listed, strict=True) if x is design.baseline)
+    baseline = next(same, as_text(design.baseline))
+    if baseline not in (values := dict.fromkeys(variant.place[axis] for variant in variants)):
+        where = "the arms" if axis == ARMS else f"the values of {axis}"
+        raise BadInput(
+            f"study.baseline '{baseline}' is not among {where}. {nearest(baseline, values)}"
+        )
+    return baseline
+
+
+def _pairs(
+    members: Sequence[Variant], axis: str | None, baseline: str | None
+) -> list[tuple[int, int]]:
     """Each arm and its baseline, which is equal to it on every other axis."""
     if axis is None:
         return []
@@ -162,6 +181,6 @@ def _pairs(members: Sequence[Variant], axis: str | None, baseline: object) -> li
         rows[tuple(value for name, value in variant.place.items() if name != axis)].append(index)
     pairs = []
     for row in rows.values():
-        base = next((i for i in row if members[i].place[axis] == as_text(baseline)), row[0])
+        base = next((i for i in row if members[i].place[axis] == baseline), row[0])
         pairs += [(index, base) for index in row if index != base]
     return pairs

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from fedrac.store.folder import RunFolder
-from fedrac.store.metrics import read_metrics
+from fedrac.store.metrics import unbroken_metrics
 from fedrac.store.provenance import Stage, read_stages
 from fedrac.study.folder import Arm, Manifest, StudyFolder, read_failure
+from fedrac.study.reuse import why_stale
 
 Status = Literal["done", "failed", "unfinished"]
 Entry = dict[str, Any]
@@ -25,6 +26,7 @@ class Result:
     clients: list[Entry] = field(default_factory=list)  # as in the last evaluation.json
     left_out: int = 0  # how often a client missed a round or an evaluation
     stages: list[Stage] = field(default_factory=list)
+    stale: str | None = None  # the other software that made it
 
     @property
     def curve(self) -> np.ndarray:
@@ -39,20 +41,20 @@ class Result:
 
 def read_results(folder: StudyFolder, manifest: Manifest) -> list[list[Result]]:
     """By arm, and then by seed."""
-    fail_below = manifest.reporting.fail_below
     return [
-        [read_result(folder.runs / run, arm, fail_below) for run in arm.runs]
-        for arm in manifest.arms
+        [read_result(folder.runs / run, arm, manifest) for run in arm.runs] for arm in manifest.arms
     ]
 
 
-def read_result(run: Path, arm: Arm, fail_below: float | None) -> Result:
+def read_result(run: Path, arm: Arm, manifest: Manifest) -> Result:
     result = _progress(run, arm)
     result.stages, result.error = read_stages(run), read_failure(run)
+    if result.spent["rounds"]:
+        result.stale = why_stale(result.stages, manifest.versions)
     if result.spent["rounds"] == arm.rounds and not result.error:
         if result.evaluations and result.evaluations[-1]["round"] == arm.rounds:
             result.status, result.clients = "done", _clients(run, arm.rounds)
-            result.measures = _measures(result, fail_below)
+            result.measures = _measures(result, manifest.reporting.fail_below)
         else:
             result.error = "No client could be evaluated after the last round."
     if result.error:
@@ -66,11 +68,9 @@ def scores(results: list[Result], measure: str) -> np.ndarray:
 
 
 def _progress(run: Path, arm: Arm) -> Result:
-    """Up to the study's last round, past which someone may have resumed it, or a missing line."""
+    """Up to the study's last round, past which someone may have resumed it."""
     result = Result()
-    for number, record in zip(range(1, arm.rounds + 1), read_metrics(run), strict=False):
-        if record["round"] != number:
-            break
+    for number, record in enumerate(unbroken_metrics(run, arm.rounds), start=1):
         sent = result.spent["bytes"] + record.get("bytes_up", 0) + record.get("bytes_down", 0)
         steps, unscored = record.get("env_steps", 0), len(record.get("eval_left_out", ()))
         result.spent = {"rounds": number, "steps": steps, "bytes": sent}
@@ -112,4 +112,4 @@ def _measures(result: Result, fail_below: float | None) -> dict[str, float]:
         measures["median"] = float(np.median(returns))
     if returns.size and fail_below is not None:
         measures["failing"] = float(np.mean(returns < fail_below))
-    return measures
+    return {name: value for name, value in measures.items() if value is not None}

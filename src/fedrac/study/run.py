@@ -2,23 +2,24 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedrac.core.errors import BadInput
 from fedrac.store.folder import RunFolder, locked
-from fedrac.study.folder import StudyFolder
+from fedrac.study.folder import Manifest, StudyFolder
 from fedrac.study.outputs import Study, write_outputs
-from fedrac.study.plan import plan_study
-from fedrac.study.runner import follow, is_finished, launched
-from fedrac.study.spec import read_spec
+from fedrac.study.plan import Job, plan_study
+from fedrac.study.reuse import set_aside, standing_of
+from fedrac.study.runner import follow, launched
+from fedrac.study.spec import StudySource, read_spec
 
 log = logging.getLogger("fedrac")
 
 
 def run_study(
-    source: str | os.PathLike[str],
+    source: StudySource,
     out: str | os.PathLike[str],
     *,
     settings: Mapping[str, Any] | None = None,
@@ -26,27 +27,62 @@ def run_study(
     scheduler: Any = None,
     progress: bool = True,
 ) -> Study:
-    """Run a study from a preset's name or a file. Runs that `out` holds already are reused.
+    """Run every arm of a study on every seed, and compare the arms.
 
-    `settings` overrides any setting by its dotted name, such as "study.seeds". A run that fails
-    raises nothing: its row in the summary has the status "failed".
+    Args:
+        source: A preset's name, a study's file, a dict shaped like one, or a run's Config.
+        out: The study's folder. Runs that it holds already are reused.
+        settings: Overrides, by dotted name, such as "study.seeds" or "study.grid.ppo.gamma".
+        workers: How many runs at a time. By default, one for each core.
+        scheduler: A Dask client or address, in place of local workers.
+        progress: Whether to show the rounds done.
+
+    A run that fails raises nothing: its row in the summary has the status "failed".
     """
-    folder = StudyFolder(Path(out))
+    folder, spec = StudyFolder(Path(out)), read_spec(source, settings)
     if RunFolder(folder.path).holds_a_run():
         raise BadInput(f"{folder.path} holds a single run. Choose another folder for the study.")
-    manifest, jobs = plan_study(read_spec(source, settings), folder.runs)
+    manifest, jobs = plan_study(spec, folder.runs)
     existed = folder.path.exists()
     with locked(folder.path):
-        pending = [job for job in jobs if not is_finished(job)]
         try:
-            with launched(pending, workers, scheduler) as endings:
-                folder.write_manifest(manifest)
-                follow(pending, endings, len(jobs) - len(pending), progress)
+            _complete(folder, manifest, jobs, spec.design.rerun_stale, workers, scheduler, progress)
+            study = write_outputs(folder)
         except KeyboardInterrupt:
             log.warning("Interrupted. The same command continues the study.")
             raise
+        except OSError as error:
+            raise BadInput(
+                f"The study cannot go on: {error.filename or folder.path}: {error.strerror}. "
+                "What was saved is whole. Once that is mended, the same command continues it."
+            ) from error
         except BadInput:
             if not existed:
                 RunFolder(folder.path).remove_if_bare()
             raise
-        return write_outputs(folder)
+    if stale := [row["stale"] for row in study.summary if row["stale"]]:
+        log.warning(
+            f"{len(stale)} of {len(jobs)} runs are stale: they were made with {stale[0]}. "
+            "To run them again, set study.rerun_stale = true. The old ones are kept."
+        )
+    return study
+
+
+def _complete(
+    folder: StudyFolder,
+    manifest: Manifest,
+    jobs: Sequence[Job],
+    rerun_stale: bool,
+    workers: int | None,
+    scheduler: Any,
+    progress: bool,
+) -> None:
+    standings = [standing_of(job.path, job.config.federation.rounds, rerun_stale) for job in jobs]
+    pending = [job for job, standing in zip(jobs, standings, strict=True) if standing != "finished"]
+    with launched(pending, workers, scheduler) as endings:
+        folder.write_manifest(manifest)
+        for job, standing in zip(jobs, standings, strict=True):
+            if standing in ("cut", "stale"):
+                kept = set_aside(job.path, standing)
+                log.warning(f"A {standing} run is run again. The old one is now {kept}.")
+        follow(pending, endings, len(jobs) - len(pending), progress)

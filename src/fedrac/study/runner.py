@@ -1,20 +1,20 @@
 """Finish a study's runs: each whole on one worker, and none stopping another."""
 
 import logging
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from logging.handlers import BufferingHandler
 from typing import Any
 
 from fedrac.backends.local import inline
-from fedrac.backends.pool import Crash, Pool, count_workers
+from fedrac.backends.pool import Crash, Pool, count_workers, pickled
 from fedrac.backends.registrations import with_users_ids
-from fedrac.config.tags import Tag, tagged_values
-from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.plugins import users_traceback
+from fedrac.config import Config
+from fedrac.config.tags import Tag, tagged, values_of
+from fedrac.core.errors import BadInput
 from fedrac.core.progress import progress_display
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
@@ -22,7 +22,7 @@ from fedrac.runs.loop import first_state
 from fedrac.runs.remote import run_remotely
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on, choose_backend, start
-from fedrac.store.checkpoint import load_checkpoint
+from fedrac.runs.whole import Ending, Results, attempt, lost_in, with_isolation_if_lost
 from fedrac.store.folder import RunFolder
 from fedrac.study.arms import in_arm
 from fedrac.study.folder import clear_failure, write_failure
@@ -30,20 +30,9 @@ from fedrac.study.plan import Job
 
 log = logging.getLogger("fedrac")
 
-WARNINGS_PER_RUN = 3  # the metrics name every client that was left out
 SECONDS_BETWEEN_LOOKS = {True: 1.0, False: 15.0}  # on a terminal, and in a log
 
-Endings = Iterator[tuple[int, str | None]]  # a job's index, and its error if it failed
-
-
-def is_finished(job: Job) -> bool:
-    """A kill can leave the checkpoint behind the metrics."""
-    rounds, checkpoint = job.config.federation.rounds, RunFolder(job.path).checkpoint
-    with suppress(BadInput):  # resuming will say what is wrong with the checkpoint
-        return _rounds_logged(job) >= rounds and (
-            not checkpoint.exists() or load_checkpoint(checkpoint).round >= rounds
-        )
-    return False
+Endings = Iterator[tuple[int, Ending]]  # by the job's index
 
 
 @contextmanager
@@ -58,7 +47,7 @@ def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterat
     else:
         with Pool(size, with_users_ids(_worker, (job.config for job in jobs))) as pool:
             trials = list({job.arm: job for job in jobs}.values())
-            for index, _, problem in pool.run([partial(_try_out, job) for job in trials]):
+            for index, _, problem in _run_each(pool, _try_out, trials):
                 if isinstance(problem, str):
                     raise BadInput(in_arm(trials[index].arm, problem))
             yield _run_locally(pool, jobs)
@@ -67,6 +56,7 @@ def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterat
 def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool) -> None:
     """Wait for `jobs`, and note their failures. `finished` runs of the study need no work."""
     ended: dict[int, str | None] = {}
+    told: set[str] = set()
 
     def standing() -> tuple[int, str]:
         rounds = sum(
@@ -81,8 +71,11 @@ def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool)
         clear_failure(job.path)
     total = sum(job.config.federation.rounds for job in jobs)
     with _watching(standing, total, progress and bool(jobs)):
-        for index, error in endings:
+        for index, (error, warnings) in endings:
             ended[index], job = error, jobs[index]
+            for warning in (warning for warning in warnings if warning not in told):
+                told.add(warning)
+                log.warning(in_arm(job.arm, warning))
             if error is not None:
                 write_failure(job.path, error)
                 log.warning(f"'{job.arm}' failed on seed {job.config.seed}: {error}")
@@ -120,21 +113,18 @@ def _rounds_logged(job: Job) -> int:
 
 
 def _run_locally(pool: Pool, jobs: Sequence[Job]) -> Endings:
-    told: set[str] = set()
-    for index, _, result in pool.run([partial(_finish, job) for job in jobs]):
-        if isinstance(result, Crash):
-            result = f"The run was lost: {result.cause}.\n{result.traceback}".rstrip(), []
-        error, warnings = result
-        for warning in warnings:
-            if warning not in told:
-                told.add(warning)
-                log.warning(in_arm(jobs[index].arm, warning))
-        yield index, error
+    for index, _, result in with_isolation_if_lost(partial(_run_each, pool, _finish), jobs):
+        yield index, lost_in(result) if isinstance(result, Crash) else result
 
 
-def _worker() -> Callable[[Callable[[], Any]], Any]:
+def _run_each(pool: Pool, work: Callable[[Any], Any], jobs: Sequence[Any]) -> Results:
+    """A job's settings may hold a notebook's classes, which the pool's own pickle cannot carry."""
+    return pool.run([pickled(partial(work, job)) for job in jobs])
+
+
+def _worker() -> Callable[[bytes], Any]:
     log.addHandler(logging.NullHandler())  # or its warnings would tear the progress bar
-    return lambda work: work()
+    return lambda work: pickle.loads(work)()
 
 
 def _try_out(job: Job) -> str | None:
@@ -150,21 +140,10 @@ def _try_out(job: Job) -> str | None:
     return None
 
 
-def _finish(job: Job) -> tuple[str | None, list[str]]:
-    """The run's error, if any, and its first warnings."""
-    config, error = job.config, None
-    heard = BufferingHandler(capacity=sys.maxsize)
-    log.addHandler(heard)
-    try:
-        if RunFolder(job.path).holds_a_run():
-            # The files hold what they held, but they may have moved since the run began.
-            carry_on(job.path, tagged_values(config, Tag.PATH), inline)
-        else:
-            start(config, job.path, inline)
-    except (BadInput, RunFailed) as problem:
-        error = str(problem)
-    except Exception as problem:
-        error = users_traceback(problem)
-    finally:
-        log.removeHandler(heard)
-    return error, [record.getMessage() for record in heard.buffer[:WARNINGS_PER_RUN]]
+def _finish(work: tuple[Job, bool]) -> Ending:
+    job, isolated = work
+    if not RunFolder(job.path).holds_a_run():
+        return attempt(partial(start, job.config, job.path), isolated)
+    # Its files may have moved since the run began, and its settings cannot name all code.
+    given = values_of(job.config, tagged(Config, Tag.PATH, Tag.CODE))
+    return attempt(partial(carry_on, job.path, given), isolated)

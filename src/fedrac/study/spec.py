@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from fedrac.config import Config, Source, load_config
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import Table, nested
 from fedrac.config.numbers import Positive
-from fedrac.config.sources import read_settings
+from fedrac.config.sources import anchored, build_config, read_settings
 from fedrac.core.errors import BadInput, nearest
 from fedrac.presets import STUDIES, preset_names
 
@@ -26,6 +27,8 @@ MEASURES = {
     "failing": "Share that fail",
 }
 JUDGED_BY_DEFAULT = ["final", "area", "worst"]
+
+StudySource = Source | Mapping[str, Any]
 
 
 class Reporting(Section):
@@ -67,6 +70,7 @@ class Design(Reporting):
     compare: str | None = None
     baseline: Any = None
     vary_population: bool = False
+    rerun_stale: bool = False
 
     @field_validator("seeds")
     @classmethod
@@ -110,15 +114,26 @@ class _StudyFile(Section):
 class Spec:
     name: str
     home: Path  # the paths in arms and in the grid are relative to it
-    settings: Table  # what the file gives every run
+    settings: Table | Config  # what every run is given
     overrides: Table  # dotted, and above all else
     design: Design
 
+    def config(self, changes: Table) -> Config:
+        """The settings of every run, with an arm's dotted `changes`."""
+        if not isinstance(self.settings, Config):
+            return build_config(self.settings, changes)
+        if "preset" in changes:
+            raise BadInput("A Config has its preset laid in already. To vary that, give a dict.")
+        return load_config(self.settings, changes)
 
-def read_spec(source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Spec:
-    settings, home = _read_source(source)
+
+def read_spec(source: StudySource, overrides: Mapping[str, Any] | None = None) -> Spec:
+    name, home, settings = _read_source(source)
     above = nested(plain(overrides or {}))
-    tables = [layer.pop("study", {}) for layer in (settings, above)]
+    own = {} if isinstance(settings, Config) else settings
+    for key in sorted(own.keys() & Design.model_fields.keys()):
+        raise BadInput(f"Unknown setting '{key}'. Did you mean 'study.{key}'?")
+    tables = [layer.pop("study", {}) for layer in (own, above)]
     if not all(isinstance(t, dict) and isinstance(t.get("grid", {}), dict) for t in tables):
         raise BadInput("study and study.grid should be tables, as in [study] and [study.grid].")
     grid = dotted(tables[0].get("grid", {})) | dotted(tables[1].get("grid", {}))
@@ -126,7 +141,7 @@ def read_spec(source: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         design = _StudyFile(study=tables[0] | tables[1] | {"grid": grid}).study
     except ValidationError as error:
         raise explained(error, _StudyFile) from None
-    spec = Spec(Path(source).stem, home, settings, dotted(above), design)
+    spec = Spec(name, home, settings, dotted(above), design)
     _check_overlaps(spec)
     return spec
 
@@ -142,23 +157,25 @@ def dotted(table: Mapping[str, Any]) -> Table:
     return flat
 
 
-def _read_source(source: str | os.PathLike[str]) -> tuple[Table, Path]:
+def _read_source(source: StudySource) -> tuple[str, Path, Table | Config]:
+    """The study's name, the folder that its paths start from, and its settings."""
+    if isinstance(source, Config):
+        return source.preset or "study", Path(), source
+    if isinstance(source, Mapping):
+        return "study", Path(), anchored(nested(plain(source)), Path())
     if not isinstance(source, str | os.PathLike):
-        raise BadInput(f"A study comes from a preset or a file, not {source!r:.80}.")
+        raise BadInput(f"A study is a preset, a file, a dict or a Config, not {source!r:.80}.")
     if source in preset_names(STUDIES):
-        return read_settings(STUDIES / f"{source}.toml"), Path()
+        return str(source), Path(), read_settings(STUDIES / f"{source}.toml")
     if source in preset_names():
-        return {"preset": source}, Path()
+        return str(source), Path(), {"preset": source}
     path = Path(source)
     if path.is_dir():
         raise BadInput(f"{path} is a folder. Give the study's file, and its folder after --out.")
     if not path.exists():
         hint = "" if path.suffix else f" {nearest(source, preset_names(STUDIES) + preset_names())}"
         raise BadInput(f"There is no preset or file '{source}'.{hint}")
-    settings = read_settings(path)
-    for key in sorted(settings.keys() & Design.model_fields.keys()):
-        raise BadInput(f"Unknown setting '{key}'. Did you mean 'study.{key}'?")
-    return settings, path.parent
+    return path.stem, path.parent, read_settings(path)
 
 
 def _check_overlaps(spec: Spec) -> None:

@@ -47,6 +47,7 @@ def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
             "population_seed": population_seed(
                 settings["population.seed"], run["seed"], manifest.vary_population
             ),
+            "stale": result.stale,
         }
         for run, settings, folder, result in _runs(manifest, results)
     ]

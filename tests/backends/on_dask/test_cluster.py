@@ -19,6 +19,7 @@ from helpers import (
     is_running,
     rounds_logged,
     small,
+    small_on,
     train_here,
     wait_for,
 )
@@ -127,7 +128,8 @@ def test_whole_runs_start_resume_and_fail_on_workers(cluster, roads, tmp_path):
         "tuned": roads(tuned),
         "lost": roads({"population.env": "only_here:Road"}),
     }
-    errors = dict(run_remotely(cluster.client, [(c, tmp_path / n) for n, c in jobs.items()]))
+    endings = run_remotely(cluster.client, [(c, tmp_path / n) for n, c in jobs.items()])
+    errors = {job: ending.error for job, ending in endings}
 
     assert cluster.client.status == "running"
     assert [errors[job] for job in range(3)] == [None] * 3
@@ -140,6 +142,15 @@ def test_whole_runs_start_resume_and_fail_on_workers(cluster, roads, tmp_path):
         for name, parse in [("config.toml", tomllib.loads), ("evaluation.json", json.loads)]:
             one, other = (parse((tmp_path / run / name).read_text()) for run in (remote, local))
             assert one == other
+
+
+def test_a_whole_run_leaves_out_a_client_that_hangs(cluster, tmp_path):
+    faults = {"population.vary.fault.values": ["none", "none", "none", "hangs"]}
+    config = small_on("probes:Faulty", faults | {"population.timeout": 1.0, "federation.rounds": 1})
+    [(_, ending)] = run_remotely(cluster.client, [(config, tmp_path)])
+    assert ending.error is None and "Client 3" in ending.warnings[0]
+    [record] = read_metrics(tmp_path)
+    assert [entry["client"] for entry in record["eval_left_out"]] == [3]
 
 
 def test_workers_die_in_mid_round_join_late_or_have_another_version(empty_cluster, roads, tmp_path):

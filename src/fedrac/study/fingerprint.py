@@ -1,0 +1,107 @@
+"""Know a class or function again that no file names, as from a notebook.
+
+Its pickle will not do: that differs from one process to the next.
+"""
+
+import dis
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from fedrac.backends.pool import pickled
+from fedrac.core.errors import BadInput
+
+ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes, bytearray)
+# Python's own notes on a class: where it was written, and caches that fill as it is used.
+NOTES = {
+    *("__dict__", "__weakref__", "__module__", "__firstlineno__", "_abc_impl"),
+    *("__slotnames__", "__annotations__"),
+}
+
+
+def fingerprint(code: Any) -> tuple[str, list[str]]:
+    """A hash of the code and of the values that it uses, and the modules that it relies on."""
+    pickled(code)  # refuses what no worker could be given
+    walk = _Walk()
+    try:
+        walk.add(code)
+    except RecursionError:
+        raise BadInput(f"{code!r:.80} uses data nested too deeply. Put it in a module.") from None
+    return walk.hash.hexdigest(), sorted(walk.modules)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        self.modules: set[str] = set()
+        self._seen: dict[
+            int, tuple[int, Any]
+        ] = {}  # holds each value, so that its id stays its own
+
+    def add(self, value: Any) -> None:
+        if type(value) in ATOMS:
+            self.hash.update(f"{value!r},".encode())
+            return
+        self.hash.update(f"{type(value).__name__}(".encode())
+        for part in self._parts(value):
+            self.add(part)
+        self.hash.update(b")")
+
+    def _parts(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return value
+        if type(value) in (set, frozenset):
+            return sorted(value, key=repr)
+        if isinstance(value, CodeType):
+            self.modules.update(_operands(value, "IMPORT_NAME"))
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames
+        if name := _imported_name(value):
+            self.modules.add(name[0])
+            return name
+        if id(value) in self._seen:
+            return [self._seen[id(value)][0]]
+        self._seen[id(value)] = len(self._seen), value
+        return _contents(value)
+
+
+def _imported_name(value: Any) -> list[str] | None:
+    """The module, and the name in it, by which a worker finds `value`."""
+    if isinstance(value, ModuleType):
+        return [value.__name__]
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if isinstance(module, str) and isinstance(name, str) and module != "__main__":
+        return [module, name] if getattr(sys.modules.get(module), name, None) is value else None
+    return None
+
+
+def _contents(value: Any) -> Any:
+    if type(value) is dict:
+        return value.items()
+    if isinstance(value, FunctionType):
+        used = _operands(value.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+        known = [(name, value.__globals__[name]) for name in used if name in value.__globals__]
+        bound = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
+        return value.__code__, known, bound
+    if isinstance(value, type):
+        own = [(name, item) for name, item in vars(value).items() if name not in NOTES]
+        return value.__name__, value.__bases__, own
+    if callable(value) and hasattr(value, "__wrapped__"):  # cached, compiled or static
+        return [value.__wrapped__]
+    with suppress(TypeError):  # one of the interpreter's own objects, which its type describes
+        reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
+        recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+        return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    return []
+
+
+def _operands(code: CodeType, *operations: str) -> Iterator[str]:
+    """Also in the functions and classes that are defined inside."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _operands(inner, *operations)

@@ -1,0 +1,54 @@
+"""Whether what a run's folder holds can stand, be carried on, or has to be run again."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from fedrac.core.errors import BadInput
+from fedrac.store.checkpoint import load_checkpoint
+from fedrac.store.folder import RunFolder
+from fedrac.store.metrics import unbroken_metrics
+from fedrac.store.provenance import Stage, read_stages, versions
+
+Standing = Literal["finished", "unfinished", "cut", "stale"]
+
+
+def standing_of(run: Path, rounds: int, rerun_stale: bool) -> Standing:
+    """A kill can leave the checkpoint behind the metrics, but never ahead of them."""
+    folder = RunFolder(run)
+    try:
+        saved = load_checkpoint(folder.checkpoint).round if folder.checkpoint.exists() else None
+    except BadInput:
+        return "unfinished"  # resuming will say what is wrong with the checkpoint
+    due = rounds if saved is None else min(saved, rounds)
+    logged = sum(1 for _ in unbroken_metrics(run, due))
+    if logged < due:
+        return "cut" if saved or folder.policy.exists() else "unfinished"
+    if rerun_stale and logged and why_stale(read_stages(run), versions()):
+        return "stale"
+    if logged < rounds:
+        return "unfinished"
+    return "finished" if folder.evaluation.exists() else "cut"
+
+
+def set_aside(run: Path, why: Standing) -> Path:
+    """Rename it KEY.cut or KEY.stale, so that it can be run again and nothing is lost."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    places = (run.with_name(f"{run.name}.{why}{ending}") for ending in endings)
+    return run.rename(next(place for place in places if not place.exists()))
+
+
+def why_stale(stages: Sequence[Stage], current: Mapping[str, str]) -> str | None:
+    """The other software that made some of the run's rounds."""
+    if not current:
+        return None
+    if not stages or stages[0].first_round > 1:
+        return "an earlier fedrac"
+    others = {
+        f"{name} {version}"
+        for stage in stages
+        for name, version in stage.versions.items()
+        if current.get(name, version) != version
+    }
+    return ", ".join(sorted(others)) or None
