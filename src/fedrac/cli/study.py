@@ -50,4 +50,4 @@ def _verdicts(differences: list[dict[str, Any]]) -> Iterator[str]:
         line = f"  {row['measure']:7}{mean:>10}  {interval:23} {row['conclusion'] or ''}{needs}"
         yield line.rstrip().replace("−", "-").replace("–", "-")  # a terminal may not be in UTF-8
     if family := sum(row["conclusion"] is not None for row in differences):
-        yield f"Intervals with a verdict are corrected over all {family} of them, at 95%."
+        yield f"The verdicts are corrected together, as a family of {family}, at 95%."
