@@ -9,18 +9,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from fedrac.backends.pool import pickled
 from fedrac.core.errors import BadInput
 
-ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes, bytearray)
-# Python's own notes on a class: where it was written, and caches that fill as it is used.
+ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes, bytearray, TypeVar)
+# Notes on a class that differ between processes: where it was written, caches and addresses.
 NOTES = {
     *("__dict__", "__weakref__", "__module__", "__firstlineno__", "_abc_impl"),
-    *("__slotnames__", "__annotations__"),
+    *("__slotnames__", "__annotations__", "__pydantic_parent_namespace__"),
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
 }
 
 
