@@ -10,7 +10,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.protocol import Steering
 from fedrac.rollouts.steps import Rollout
 
-Kind = Literal["describe", "calibrate", "collect", "train", "diagnose", "evaluate"]
+Kind = Literal["describe", "calibrate", "probe", "collect", "train", "diagnose", "evaluate"]
 
 NETWORKS = ("actor", "critic")
 

@@ -73,6 +73,10 @@ class GymSimulator:
                     return Episode(self._total, _tally(info))
         return Episode(self._total, {"cut": 1})
 
+    def start_over(self) -> None:
+        """The next `collect` begins with a reset."""
+        self._observation = None
+
     def close(self) -> None:
         with watch(self.timeout):
             getattr(self.env, "close", lambda: None)()

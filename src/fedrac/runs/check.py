@@ -1,6 +1,8 @@
 """Try a run's settings and environment for a moment, and keep nothing."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 
 from fedrac.backends.local import processes
@@ -8,10 +10,13 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.progress import duration
 from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import evaluation_record
 from fedrac.population.maps import check_maps
 from fedrac.runs.loop import advice_on, first_state
 from fedrac.runs.resolve import resolve
+
+log = logging.getLogger("fedrac")
 
 TRIED_CLIENTS = 64
 
@@ -23,12 +28,14 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     rounds, every = config.federation.rounds, config.evaluation.every
     per_round = config.federation.clients_per_round
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
-    with processes(config, clients, workers) as backend:
+    with processes(config, clients, workers) as backend, ExitStack() as exits:
         coordinator = Coordinator(config, clients, backend)
+        exits.enter_context(_unlogged(coordinator.send.warnings))
         yield f"First        client {coordinator.send.label(0)}"
         try:
             state = first_state(coordinator)
             yield f"Spaces       {state.spaces}"
+            point_out_pitfalls(coordinator.send, state)
             first, _ = coordinator.run_round(state)  # this one compiles
             started = perf_counter()
             _, record = coordinator.run_round(first)
@@ -40,10 +47,32 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         started = perf_counter()
         reports, _ = coordinator.evaluate(first, tried)
         evaluation_seconds = (perf_counter() - started) * len(clients) / len(tried)
-    if failed := coordinator.send.ever_failed:
-        raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
+        if failed := coordinator.send.ever_failed:
+            raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
     yield f"Environment  two rounds ran, and {len(tried)} clients played their episodes"
+    for warning, about in coordinator.send.warnings.items():
+        yield f"Warning      Client{'s' * (len(about) > 1)} {', '.join(map(str, about))}: {warning}"
     for advice in sorted(advice_on(config, record | evaluation_record(reports))):
         yield f"Warning      {advice}"
     seconds = rounds * round_seconds + (-(-rounds // every) * evaluation_seconds if every else 0)
     yield f"Time         about {duration(seconds)} in all, at {round_seconds:.2g} s a round"
+
+
+@contextmanager
+def _unlogged(warnings: Collection[str]) -> Iterator[None]:
+    """They are among the findings, so the log keeps them back unless the check ends early."""
+    kept: list[logging.LogRecord] = []
+
+    def is_other(record: logging.LogRecord) -> bool:
+        if is_warning := any(warning in record.getMessage() for warning in warnings):
+            kept.append(record)
+        return not is_warning
+
+    log.addFilter(is_other)
+    try:
+        yield
+        kept.clear()
+    finally:
+        log.removeFilter(is_other)
+        for record in kept:
+            log.handle(record)

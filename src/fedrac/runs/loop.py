@@ -12,6 +12,7 @@ from fedrac.core.progress import progress_display, score
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import calibrated, initial_state
+from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.runs.evaluate import summarise
@@ -32,7 +33,8 @@ def run_rounds(
 ) -> None:
     """`state` is None for a run that has no checkpoint yet."""
     config, total = coordinator.config, coordinator.config.federation.rounds
-    state = state or first_state(coordinator)
+    if state is None:
+        point_out_pitfalls(coordinator.send, state := first_state(coordinator))
     advised: set[str] = set()
     with (
         Journal(folder, config, state) as journal,

@@ -11,6 +11,7 @@ from fedrac.federation.messages import Task
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
+from fedrac.rollouts.replays import Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.steps import Rollout
 
@@ -23,6 +24,7 @@ class Environments:
         self.config, self.clients = config, clients
         self._alive: dict[int, Simulator] = {}
         self._held: dict[tuple[int, int], Rollout] = {}
+        self.replays = Replays()
         self.mdp = lru_cache(maxsize=64)(self._mdp)
 
     def open(self, task: Task) -> Simulator:
@@ -59,10 +61,13 @@ class Environments:
         ppo, whose = self.config.ppo, (task.round, task.client)
         rng = generator(self.config.seed, "action noise", *whose)
         noise = policy.noise(rng, ppo.steps, ppo.noise_correlation)
-        rollout = simulator.collect(policy, noise, reset_seed(self.config.seed, "rollout", *whose))
+        seed = reset_seed(self.config.seed, "rollout", *whose)
+        rollout = simulator.collect(policy, noise, seed)
         if not ppo.bootstrap_time_limits:
             rollout.steps.terminated[:] |= rollout.steps.truncated
         rollout.steps.truncated[-1] = True  # only now, as the rollout's end is no time limit
+        if not self.config.population.keep_alive:
+            self.replays.add(task.client, seed, rollout.steps)
         return rollout
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
@@ -9,11 +10,13 @@ from fedrac.core.plugins import users_traceback
 from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scaling import moments_of, policy_in
 from fedrac.federation.client.update import local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
+from fedrac.rollouts.layers import normaliser_warnings
 from fedrac.rollouts.steps import BadStep, episode_metrics
 
 
@@ -26,7 +29,7 @@ class Host:
 
     def __call__(self, task: Task) -> Outcome:
         try:
-            return HANDLERS[task.kind](self.config, self.environments, task)
+            report = HANDLERS[task.kind](self.config, self.environments, task)
         except BadInput as error:
             return Failure(task.client, str(error), bad_input=True)
         except BadStep as error:
@@ -34,6 +37,8 @@ class Host:
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             return Failure(task.client, cause, users_traceback(error))
+        noticed = self.environments.replays.warnings(task.client)
+        return replace(report, warnings=report.warnings + noticed)
 
     def close(self) -> None:
         self.environments.close()
@@ -41,7 +46,8 @@ class Host:
 
 def _describe(config: Config, environments: Environments, task: Task) -> Report:
     with closing(environments.open(task)) as simulator:
-        return task.answer(spaces=simulator.spaces)
+        warnings = normaliser_warnings(getattr(simulator, "env", None))
+        return task.answer(spaces=simulator.spaces, warnings=warnings)
 
 
 def _calibrate(config: Config, environments: Environments, task: Task) -> Report:
@@ -66,6 +72,7 @@ def _evaluate(config: Config, environments: Environments, task: Task) -> Report:
 HANDLERS = {
     "describe": _describe,
     "calibrate": _calibrate,
+    "probe": probe,
     "collect": _collect,
     "train": local_update,
     "diagnose": diagnose,

@@ -1,0 +1,106 @@
+"""Look inside an environment and its wrappers, without running them."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+# What Gymnasium, Stable-Baselines3, Tianshou and others call a normaliser's running moments.
+OBSERVATION_MOMENTS = {"obs_rms", "ob_rms"}
+REWARD_MOMENTS = {"return_rms", "ret_rms"}
+MOST_LAYERS = 100
+
+
+def layers(env: Any) -> list[Any]:
+    """`env`, and every environment that it wraps or holds, outermost first."""
+    found = [env]
+    for layer in found:
+        for held in _attributes(layer).values():
+            is_env = isinstance(held, gym.Env | gym.vector.VectorEnv) or _is_vec_env(held)
+            if is_env and len(found) < MOST_LAYERS and not any(held is each for each in found):
+                found.append(held)
+    return found
+
+
+def normaliser_warnings(env: Any) -> tuple[str, ...]:
+    """One for each wrapper that scales by moments of its own, which no other client shares."""
+    warnings = []
+    for layer in layers(env):
+        name, held = type(layer).__name__, _attributes(layer)
+        kinds = " ".join(type(value).__name__ for value in held.values())
+        is_other = "RunningMeanStd" in kinds or _is_running_normaliser(name, held)
+        scales_rewards = bool(REWARD_MOMENTS & held.keys()) or (is_other and "Reward" in name)
+        if OBSERVATION_MOMENTS & held.keys() or (is_other and not scales_rewards):
+            warnings.append(
+                f"The wrapper {name} normalises observations by statistics that start afresh in "
+                "every rollout and are not saved, so the saved policy is wrong on raw ones. "
+                "Remove it: ppo.normalise_observations does this, and is saved with the policy."
+            )
+        if scales_rewards:
+            warnings.append(
+                f"The wrapper {name} normalises rewards by statistics that start afresh in every "
+                "rollout, so the returns that are reported are not raw. "
+                "Remove it: ppo.normalise_rewards does this, and reports raw returns."
+            )
+    return tuple(dict.fromkeys(warnings))
+
+
+def remembers_by_design(env: Any) -> bool:
+    """A normaliser does, and a Box2D world orders its contacts by those of earlier episodes."""
+    held = (value for layer in layers(env) for value in _attributes(layer).values())
+    return bool(normaliser_warnings(env)) or any(type(x).__name__ == "b2World" for x in held)
+
+
+def used_state(env: Any) -> dict[tuple[int, str], bytes]:
+    """A digest of each attribute that a layer's methods mention, by (depth, name)."""
+    digests = {}
+    for depth, layer in enumerate(stack := layers(env)):
+        mentioned = set(_mentioned(type(layer))) - {"spec"}  # which records every argument
+        for name, value in _attributes(layer).items():
+            if name in mentioned and not any(value is each for each in stack):
+                with suppress(Exception):  # such as a socket, of which nothing can be told
+                    digests[depth, name] = _digest(value)
+    return digests
+
+
+def _attributes(layer: Any) -> dict[str, Any]:
+    return getattr(layer, "__dict__", {})
+
+
+def _is_vec_env(value: Any) -> bool:
+    return hasattr(type(value), "step_wait")  # as Stable-Baselines3's have
+
+
+def _is_running_normaliser(name: str, held: dict[str, Any]) -> bool:
+    """One with fixed means and scales is part of the task, and counts no samples."""
+    counts = any("count" in attribute or "running" in attribute for attribute in held)
+    return counts and any(word in name.lower() for word in ("normali", "standardi"))
+
+
+def _mentioned(kind: type) -> Iterator[str]:
+    """Not in __init__ and its like: an argument that is only stored changes nothing."""
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            function = getattr(member, "fget", getattr(member, "func", member))
+            if inspect.isfunction(function) and not name.startswith("__"):
+                yield from _names(inspect.unwrap(function).__code__)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _digest(value: Any) -> bytes:
+    digest = hashlib.sha256()
+    cloudpickle.dump(value, SimpleNamespace(write=digest.update))
+    return digest.digest()
