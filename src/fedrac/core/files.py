@@ -61,7 +61,12 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     return raw
 
 
-def read_text(path: Path, max_bytes: int, encoding: str | None = None) -> tuple[str, str]:
+def read_text(
+    path: Path,
+    max_bytes: int,
+    encoding: str | None = None,
+    cure: str = "Save it as plain text, in UTF-8.",
+) -> tuple[str, str]:
     """A user's text file, and its encoding: the one given, or else one of ENCODINGS."""
     import chardet  # here, so that `load_policy` works without it
 
@@ -71,11 +76,11 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = None) -> tuple[
         sample, max_bytes=max_bytes, include_encodings=ENCODINGS, compat_names=False
     ).get("encoding")
     if encoding is None:
-        raise BadInput(f"{path} is not a text file. Save it as plain text or CSV, in UTF-8.")
+        raise BadInput(f"{path} is not a text file. {cure}")
     try:
         return io.TextIOWrapper(io.BytesIO(raw), encoding).read(), encoding
     except UnicodeError:
-        raise BadInput(f"{path} is not text in {encoding}. Save it in UTF-8.") from None
+        raise BadInput(f"{path} is not text in {encoding}. {cure}") from None
 
 
 def damaged(path: Path, cause: object) -> BadInput:

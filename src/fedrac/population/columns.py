@@ -21,18 +21,19 @@ class BadCell(Exception):
 
 
 class Column:
-    """`cells` has the text of each row. With `codes`, a leading zero marks a column of text."""
+    """With `codes`, a leading zero marks a column that has no annotation as text."""
 
-    def __init__(self, name: str, cells: dict[int, str], annotation: Any, codes: bool) -> None:
-        self.name, self.cells, self.type = name, cells, _adapter(annotation)
-        if not self.type and codes and any(map(LEADING_ZERO.fullmatch, cells.values())):
+    def __init__(self, name: str, rows: list[int], cells: list[str], annotation: Any, codes: bool):
+        self.name, self.rows, self.cells, self.type = name, rows, cells, _adapter(annotation)
+        self.distinct = list(dict.fromkeys(cells))
+        if not self.type and codes and any(map(LEADING_ZERO.fullmatch, self.distinct)):
             self.type = TypeAdapter(str)
-        first = max(cells.values(), key=bool)
+        first = max(self.distinct, key=bool)
         self.is_text = bool(self.type and _fits(self.type, first) and not _fits(self.type, 0.5))
 
     def values(self, mark: DecimalMark) -> list[Any]:
         values = []
-        for row, text in self.cells.items():
+        for row, text in zip(self.rows, self.cells, strict=True):
             try:
                 values.append(
                     _typed(text, mark, self.type) if self.type else apparent_value(text, mark)
@@ -45,9 +46,9 @@ class Column:
         kinds = [float if type(value) is int else type(value) for value in values]
         counts = Counter(kinds)
         usual = max(counts, key=lambda kind: (counts[kind], kind is not str))
-        for (row, text), kind in zip(self.cells.items(), kinds, strict=True):
+        for row, text, kind in zip(self.rows, self.cells, kinds, strict=True):
             if kind is not usual:
-                other = [*self.cells.values()][kinds.index(usual)]
+                other = self.cells[kinds.index(usual)]
                 problem = f"'{text:.80}' is not the same kind of value as '{other:.80}'."
                 raise BadCell(row, self.name, f"{problem} For text, annotate the argument as str.")
         return list(map(float, values)) if float in map(type, values) else values
@@ -55,6 +56,8 @@ class Column:
 
 def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
     """None for an annotation that admits anything, or that pydantic does not know."""
+    if annotation is Any:
+        return None
     with suppress(PydanticUserError, TypeError):
         adapter = TypeAdapter(annotation)
         try:

@@ -18,7 +18,7 @@ from fedrac.population.factory import argument_names, find_creator
 class Signature:
     names: list[str]
     takes_others: bool  # through **kwargs
-    annotations: dict[str, Any]
+    annotations: dict[str, tuple[Any, Any]]  # each as written, and the code that wrote it
     defaults: dict[str, Any]  # also those of a partial or a Gymnasium id
     words: set[str]  # the text in its code, which shows what it looks up in **kwargs
     is_robot: bool
@@ -26,7 +26,9 @@ class Signature:
     def annotation_of(self, name: str) -> Any:
         """Any, if there is none. A dotted name has that of its part of a nested argument."""
         argument, *parts = name.split(".")
-        annotation = self.annotations.get(argument, Any)
+        annotation = (
+            _evaluated(*self.annotations[argument]) if argument in self.annotations else Any
+        )
         for part in parts:
             annotation = _annotation_of_part(annotation, part)
         return annotation
@@ -45,12 +47,12 @@ def signature_of(config: Config) -> Signature:
     for function in reversed(list(_functions(creator))):
         words |= set(_texts(getattr(function, "__code__", None)))
         for parameter in _parameters(function):
-            annotations[parameter.name] = _evaluated(parameter.annotation, function)
+            annotations[parameter.name] = parameter.annotation, function
             if parameter.default is not parameter.empty:
                 defaults[parameter.name] = parameter.default
     for field in dataclasses.fields(creator) if dataclasses.is_dataclass(creator) else ():
         if field.name in annotations:
-            annotations[field.name] = _evaluated(field.type, creator)
+            annotations[field.name] = field.type, creator
         if callable(field.default_factory):
             defaults[field.name] = field.default_factory()
     bases = [base.__name__ for base in getattr(creator, "__mro__", ())]

@@ -1,7 +1,6 @@
 """A CSV file of clients, as spreadsheets save it: one client a row, one argument a column."""
 
 import csv
-import io
 import itertools
 import logging
 import re
@@ -21,7 +20,8 @@ log = logging.getLogger("fedrac")
 
 MAX_BYTES = 20_000_000
 MAX_LINES = 1_100_000  # a whole sheet, as a spreadsheet may save its empty rows too
-MAX_COLUMNS = 16_384
+MAX_COLUMNS = 100_000
+MAX_CELLS = 10_000_000
 MAX_LINE_LENGTH = 1_000_000
 HEADER_DEPTH = 30  # how many filled rows may hold the header
 NAME = re.compile(r"[^\W\d][\w .+*-]*")
@@ -44,19 +44,20 @@ def read_table(
     `known` names the environment's arguments, which find the header and fix its spelling.
     `by_looks` takes every row and cell for what it looks like, as runs without clients.json did.
     """
-    text, used = read_text(path, MAX_BYTES, encoding)
+    cure = "Save it as CSV in UTF-8, or name its encoding in population.table_encoding."
+    text, used = read_text(path, MAX_BYTES, encoding, cure)
     if not (encoding or used.startswith("utf") or text.isascii()):
         log.warning(
             f"{path} is not UTF-8, so it is read as Windows-1252 ({used}). If its letters come "
             'out wrong, set population.table_encoding, such as "cp1251", or save it as UTF-8.'
         )
     try:
-        delimiter, cells = _columns(INVISIBLE.sub("", text), known, takes_others)
+        delimiter, rows, cells = _cells(INVISIBLE.sub("", text), known, takes_others)
         columns = [
-            Column(name, column, Any if by_looks else annotation_of(name), codes=not by_looks)
+            Column(name, rows, column, Any if by_looks else annotation_of(name), codes=not by_looks)
             for name, column in cells.items()
         ]
-        figures = (text for each in columns if not each.is_text for text in each.cells.values())
+        figures = (text for each in columns if not each.is_text for text in each.distinct)
         mark = decimal_mark(figures, delimiter)
         if not by_looks:
             check_for_totals(path, columns, mark)
@@ -68,10 +69,10 @@ def read_table(
     return [dict(zip(cells, row, strict=True)) for row in zip(*values, strict=True)]
 
 
-def _columns(
+def _cells(
     text: str, known: Collection[str], takes_others: bool
-) -> tuple[str, dict[str, dict[int, str]]]:
-    """The delimiter, if there is more than one column, and each column's cells by their row."""
+) -> tuple[str, list[int], dict[str, list[str]]]:
+    """The delimiter (none for one column), the clients' row numbers, and each column's cells."""
     if text.count("\n") > MAX_LINES:
         raise csv.Error(f"it has over {MAX_LINES:,} lines. The limit is {MAX_CLIENTS:,} clients")
     spellings = {_loosely(name): name for name in known} | {name: name for name in known}
@@ -84,18 +85,19 @@ def _columns(
     count = sum(1 for _ in itertools.islice(body(), MAX_CLIENTS + 1))  # before any is kept
     if not 0 < count <= MAX_CLIENTS:
         raise csv.Error(f"it has {'too many' if count else 0} clients, not 1 to {MAX_CLIENTS:,}")
-    if count * len(names) > MAX_BYTES:
-        raise csv.Error(f"its rows and columns make more than the limit of {MAX_BYTES:,} cells")
+    if count * len(names) > MAX_CELLS:
+        raise csv.Error(f"its rows and columns make more than the limit of {MAX_CELLS:,} cells")
     rows = dict(body())
     for row, cells in rows.items():
         for place, cell in enumerate(cells):
             if cell and place not in names:
                 problem = f"'{cell:.80}' is under no header. Name the column, or remove the cell."
                 raise BadCell(row, str(place + 1), problem)
-    return delimiter if len(header) > 1 else "", {
-        name: {row: cells[place] if place < len(cells) else "" for row, cells in rows.items()}
+    columns = {
+        name: [cells[place] if place < len(cells) else "" for cells in rows.values()]
         for place, name in names.items()
     }
+    return delimiter if len(header) > 1 else "", list(rows), columns
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
@@ -114,10 +116,10 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 
 def _lines(text: str) -> Iterator[str]:
-    for line in io.StringIO(text):
-        if len(line) > MAX_LINE_LENGTH:
+    for line in re.finditer(r".*\n|.+", text):
+        if line.end() - line.start() > MAX_LINE_LENGTH:
             raise csv.Error(f"a line is past the limit of {MAX_LINE_LENGTH:,} characters")
-        yield line
+        yield line[0]
 
 
 def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[str]]:

@@ -1,5 +1,6 @@
 """Tell a spreadsheet's row of totals or averages from a client that happens to have such a name."""
 
+import itertools
 import logging
 import re
 from collections.abc import Sequence
@@ -21,14 +22,16 @@ TRIED_LABELS = 10
 
 def check_for_totals(path: Path, columns: Sequence[Column], mark: DecimalMark) -> None:
     """Refuse a row whose name and numbers both sum the others up. Warn if only one of them does."""
-    labelled = {
-        text: (row, column, label)
+    labels = (
+        (column, text, label)
         for column in columns
-        for row, text in reversed(column.cells.items())
+        for text in column.distinct
         if len(text) < 80 and (label := LABEL.search(text))
-    }
+    )
+    labelled = list(itertools.islice(labels, TRIED_LABELS))
     numbers = [_numbers(column, mark) for column in columns] if labelled else []
-    for text, (row, column, label) in [*labelled.items()][:TRIED_LABELS]:
+    for column, text, label in labelled:
+        row = column.rows[column.cells.index(text)]
         agree = [_sums_up(row, each, bool(label["mean"])) for each in numbers if each.get(row)]
         is_option = text in ("sum", "mean", "average", "avg")  # as in reduction="mean"
         problem = f"'{text}' looks like a summary of the other rows"
@@ -36,13 +39,13 @@ def check_for_totals(path: Path, columns: Sequence[Column], mark: DecimalMark) -
         if adds_up and not is_option:
             raise BadCell(row, column.name, f"{problem}. Delete the row, or rename the client.")
         is_bare = text.casefold().removeprefix("grand ").strip(":. ") == label[0].casefold()
-        if row == max(column.cells) and (adds_up or (is_bare and not is_option)):
+        if row == column.rows[-1] and (adds_up or (is_bare and not is_option)):
             log.warning(f"{path}, row {row}: {problem}. It counts as a client. If not, delete it.")
 
 
 def _numbers(column: Column, mark: DecimalMark) -> dict[int, float]:
     numbers = {}
-    for row, text in () if column.is_text else column.cells.items():
+    for row, text in () if column.is_text else zip(column.rows, column.cells, strict=True):
         with suppress(ValueError):
             if type(value := apparent_value(text, mark)) in (int, float):
                 numbers[row] = value
