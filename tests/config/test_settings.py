@@ -35,6 +35,8 @@ from fedrac.runs.resolve import resolve
         ("ppo.actor_hidden=[1000000]", "ppo.actor_hidden"),
         ("population.clients=0", "population.clients"),
         ("federation.clients_per_round=61", "only 60 clients"),
+        ("population.table=~no one/fleet.csv", "cannot be opened"),
+        ('population.maps="\\u0000"', "cannot be opened"),
         ("ppo=3", "table"),
         ("population.vary=3", "table"),
         ("seed", "KEY=VALUE"),

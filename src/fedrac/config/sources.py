@@ -4,6 +4,7 @@ import os
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +92,21 @@ def anchored(table: Table, folder: Path) -> Table:
         if ":" in section[key] and _holds_module(folder, section[key]):
             table.setdefault("import_path", ".")
     for section, key in _places(table, Tag.PATH):
-        section[key] = str((folder / Path(section[key]).expanduser()).resolve())
+        section[key] = _absolute(folder, key, section[key])
     return table
+
+
+def _absolute(folder: Path, key: str, text: str) -> str:
+    try:
+        path = (folder / Path(text).expanduser()).resolve()
+        with suppress(
+            FileNotFoundError, NotADirectoryError, PermissionError
+        ):  # whoever reads it will say so
+            path.stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = str(getattr(error, "strerror", error)).rstrip(".")
+        raise BadInput(f"{key} is {text!r:.200}, which cannot be opened: {cause}.") from None
+    return str(path)
 
 
 def _places(table: Table, tag: Tag) -> Iterator[tuple[Table, str]]:
@@ -105,7 +119,7 @@ def _places(table: Table, tag: Tag) -> Iterator[tuple[Table, str]]:
 
 def _holds_module(folder: Path, name: str) -> bool:
     top = name.partition(":")[0].partition(".")[0]
-    return top != "fedrac" and ((folder / f"{top}.py").is_file() or (folder / top).is_dir())
+    return top != "fedrac" and (os.path.isfile(folder / f"{top}.py") or os.path.isdir(folder / top))
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
