@@ -119,7 +119,9 @@ def _places(table: Table, tag: Tag) -> Iterator[tuple[Table, str]]:
 
 def _holds_module(folder: Path, name: str) -> bool:
     top = name.partition(":")[0].partition(".")[0]
-    return top != "fedrac" and (os.path.isfile(folder / f"{top}.py") or os.path.isdir(folder / top))
+    with suppress(OSError):  # such as a name too long for a file
+        return top != "fedrac" and ((folder / f"{top}.py").is_file() or (folder / top).is_dir())
+    return False
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
