@@ -13,15 +13,16 @@ from tables import HERE, read_rows
 
 from fedrac.store.metrics import read_metrics
 
-DROPPED = ("population", "arm", "status", "rounds", "folder", "format_version")
+MEASURES = ("final", "area", "worst")
 
 
 def condensed(row, study, commit):
     metrics = list(read_metrics(study / row["folder"]))
     evaluated = [record for record in metrics if "eval_return" in record]
-    kept = {name: value for name, value in row.items() if name not in DROPPED}
-    for name in ("final", "area", "worst"):
-        kept[name] = f"{float(kept[name]):.6g}"
+    settings = list(row)[list(row).index("arm") + 1 : list(row).index("seed")]
+    kept = {name: row[name] for name in (*settings, "seed")}
+    kept |= {name: f"{float(row[name]):.6g}" for name in MEASURES}
+    kept |= {name: row[name] for name in ("steps", "bytes")}
     for name in ("kappa", "omega"):
         values = [record[name] for record in metrics if record.get(name) is not None]
         kept[name] = f"{fmean(values):.4g}" if values else ""
