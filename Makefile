@@ -1,8 +1,12 @@
 # Needs only Python 3.11 or later and make. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
-TESTS ?= tests/test_whole_job.py
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# What `make lowest` runs: the whole job, the readers, and a little of each extra.
+TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models \
+	tests/envs/test_robots.py tests/envs/driving/test_env.py \
+	tests/backends/on_dask/test_registrations.py tests/backends/sites/test_released_run.py
 
 .PHONY: run test lint lowest bench pins
 
@@ -10,7 +14,7 @@ run: .venv/.core  ## Train the paper's 60 Mountain Cars
 	$(BIN)/fedrac train mountain-cars
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,8 +22,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-lowest: .venv-lowest/.ready  ## Train, resume and export with the oldest versions that pyproject.toml allows
-	.venv-lowest/bin/pytest $(TESTS)
+lowest: .venv-lowest/.ready  ## Test with the oldest versions that pyproject.toml allows
+	.venv-lowest/bin/$(PYTEST) $(TESTS)
 
 bench: .venv/.dev .venv-peers/.ready  ## MAPS=folder adds Hong Kong
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(if $(MAPS),--maps "$(MAPS)")
