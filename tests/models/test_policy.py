@@ -32,7 +32,7 @@ OBSERVATIONS = [
     spaces.Discrete(4, start=-2),
     spaces.Tuple((BINARY, BINARY)),
     spaces.Box(-1, 1, ()),
-    spaces.Text(4),
+    spaces.Text(4, charset="0123abcd"),  # older Gymnasiums order a set differently in each process
     spaces.OneOf((VECTOR, BINARY)),
 ]
 ACTIONS = [
