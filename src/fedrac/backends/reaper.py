@@ -67,7 +67,7 @@ def _ended() -> Iterator[tuple[int, int]]:
 
 def _end_orphans() -> None:
     """As each ends, its own children are adopted in turn."""
-    deadline, asked = time.monotonic() + SECONDS_OF_GRACE, set()
+    deadline, asked = time.monotonic() + SECONDS_OF_GRACE, set[int]()
     while orphans := set(_children()):
         late = time.monotonic() > deadline
         for orphan in orphans if late else orphans - asked:

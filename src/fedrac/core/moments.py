@@ -7,6 +7,7 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays, prefixed, under
 
+NUMBERS_AT_ONCE = 2**22  # each takes 16 bytes while its moments are worked out
 TINY_VARIANCE = 1e-12
 
 
@@ -19,6 +20,10 @@ class Moments:
     @classmethod
     def of(cls, samples: np.ndarray) -> Self:
         """The moments of `samples`, one sample a row."""
+        if samples.size > NUMBERS_AT_ONCE and samples[0].size > 1:  # as with images
+            halves = [cls.of(half) for half in np.array_split(samples, 2, axis=1)]
+            means, variances = zip(*((half.mean, half.variance) for half in halves), strict=True)
+            return cls(len(samples), np.concatenate(means), np.concatenate(variances))
         columns = np.array(samples.T, np.float64, order="C")  # NumPy sums along rows far faster
         return cls(len(samples), np.asarray(columns.mean(-1)), np.asarray(columns.var(-1)))
 

@@ -2,14 +2,18 @@
 
 import functools
 import os
+import signal
+import sys
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from fedrac.core.files import cache_folder
 
 CACHE_BYTES = 500_000_000
+SECONDS_TO_TRY_FLAGS = 10
 
 # Libraries read these as they load. PJRT_NPROC sizes XLA's pools, which its flags fail to do.
 ONE_THREAD = dict.fromkeys(
@@ -28,7 +32,6 @@ XLA_FLAGS = [
 def prepare_process() -> None:
     """Call before the first JAX computation. Threads would change rounding, and cost time."""
     os.environ.update(ONE_THREAD)
-    os.environ["XLA_FLAGS"] = " ".join([*XLA_FLAGS, os.environ.get("XLA_FLAGS", "")]).strip()
     threadpool_limits(1)
 
     import jax
@@ -36,11 +39,56 @@ def prepare_process() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", False)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    users_flags = [
+        flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag not in XLA_FLAGS
+    ]
+    known = known_flags([*XLA_FLAGS, *users_flags])
+    os.environ["XLA_FLAGS"] = " ".join(known)
+    if unknown := " ".join(flag for flag in users_flags if flag not in known):
+        print(
+            f"JAX {jax.__version__} refuses {unknown} in XLA_FLAGS. It is left out.",
+            file=sys.stderr,
+        )
     # The cache only saves time, so a read-only home, a full disk or a torn entry is no error.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     with suppress(OSError):
         folder = cache_folder("compiled")
         folder.mkdir(parents=True, exist_ok=True)
+        drop_torn_entries(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def known_flags(flags: list[str]) -> list[str]:
+    """XLA ends the process over a flag that it does not know, and later versions drop flags."""
+    if sys.platform != "linux" or _starts_with(flags) or not _starts_with([]):
+        return flags
+    return [flag for flag in flags if _starts_with([flag])]
+
+
+def _starts_with(flags: list[str]) -> bool:
+    """Whether XLA does, in a fork of this process, which has imported JAX already."""
+    with warnings.catch_warnings(action="ignore"):  # about threads: the alarm ends a stuck child
+        child = os.fork()
+    if child:
+        return os.waitpid(child, 0)[1] == 0
+    try:
+        import jax
+
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(SECONDS_TO_TRY_FLAGS)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.environ["XLA_FLAGS"] = " ".join(flags)
+        jax.devices()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def drop_torn_entries(cache: Path) -> None:
+    """A kill can leave an entry without its time of use, and JAX then stores no other."""
+    names = {path.name for path in cache.iterdir()}
+    for name in names:
+        if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
+            (cache / name).unlink(missing_ok=True)

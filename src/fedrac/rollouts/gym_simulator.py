@@ -120,8 +120,8 @@ def _stacked(rows: list[tuple[Any, ...]], precision: np.dtype) -> Steps:
     """Observations take the policy's `precision`, unless these ones show that it is too coarse."""
     seen, scores, rewards, after, *ends = zip(*rows, strict=True)
     dtype = np.float64 if needs_float64(seen) else precision
-    before, after = np.array(seen, dtype), np.array(after, dtype)
-    return Steps(before, np.array(scores), np.array(rewards), after, *map(np.array, ends))
+    acted = np.array(seen, dtype), np.array(scores), np.array(rewards)
+    return Steps(*acted, np.array(after, dtype), *map(np.array, ends))
 
 
 def _tally(info: Any) -> dict[str, float]:

@@ -25,9 +25,8 @@ def stepper(
     ]
     first, last, output = inputs[0][:-1], inputs[-1], matrices[-1].dot
     subtract, divide, maximum, minimum = np.subtract, np.divide, np.maximum, np.minimum
-    activate: Callable[..., np.ndarray] = {"relu": maximum, "tanh": _tanh}[
-        policy.network.activation
-    ]
+    activations: dict[str, Callable[..., np.ndarray]] = {"relu": maximum, "tanh": _tanh}
+    activate = activations[policy.network.activation]
 
     def outputs(observation: np.ndarray) -> np.ndarray:
         divide(subtract(observation, mean, first), scale, first)

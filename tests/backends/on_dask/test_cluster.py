@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -26,7 +27,9 @@ from helpers import (
 
 import fedrac
 from fedrac.backends.dask.bundle import Bundle
+from fedrac.backends.dask.clients import on_cluster
 from fedrac.config.sources import build_config
+from fedrac.federation.messages import Task
 from fedrac.runs.remote import run_remotely
 from fedrac.runs.resolve import resolve
 from fedrac.store.metrics import read_metrics
@@ -185,6 +188,19 @@ def test_workers_die_in_mid_round_join_late_or_have_another_version(empty_cluste
     cluster.add_worker(PYTHONPATH=str(older.parent))
     with pytest.raises(fedrac.BadInput, match=r"worker at tcp://127.* has fedrac 0\.0\.1, and"):
         fedrac.train(small(), tmp_path / "older-run", scheduler=cluster.address)
+
+
+def test_another_mujoco_is_refused_only_by_a_run_that_uses_it(empty_cluster, tmp_path):
+    (older := tmp_path / "older/mujoco-0.0.1.dist-info").mkdir(parents=True)
+    (older / "METADATA").write_text("Metadata-Version: 2.1\nName: mujoco\nVersion: 0.0.1\n")
+    empty_cluster.add_worker(PYTHONPATH=os.pathsep.join([str(older.parent), *sys.path]))
+    config = build_config({}, SMALL | {"population.env": "gymnasium:make"})
+    with on_cluster(
+        config, [{"id": "CartPole-v1"}, {"id": "Hopper-v5"}], empty_cluster.address
+    ) as run:
+        [cart], [hopper] = (run([Task("describe", 0, client)]) for client in (0, 1))
+    assert cart.spaces and hopper.bad_input
+    assert "has mujoco 0.0.1, and this machine has mujoco" in hopper.cause
 
 
 def test_a_lost_scheduler_fails_the_run(empty_cluster, tmp_path, caplog):

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrac.backends.dask.bundle import Bundle, Unpacked
+from fedrac.backends.dask.simulators import Versions, refuse_other_versions
 from fedrac.backends.pool import POLL_SECONDS, Pool
 from fedrac.core.errors import BadInput
 
@@ -31,9 +32,11 @@ class Home(NamedTuple):
 
 
 class Children:
-    def __init__(self, key: tuple[str, str], unpacked: Unpacked, build: bytes) -> None:
+    def __init__(
+        self, key: tuple[str, str], unpacked: Unpacked, build: bytes, simulators: Versions
+    ) -> None:
         self._key, self._root = key, unpacked.root
-        self._build = partial(_Handler, unpacked, build)
+        self._build = partial(_Handler, unpacked, build, simulators, key[1])
         self._children: list[Pool] = []
         self._busy: set[int] = set()
         self._change = threading.Condition()
@@ -89,12 +92,14 @@ class Children:
 _by_run: dict[tuple[str, str], Children] = {}
 
 
-def install(name: str, bundle: Bundle, build: bytes, dask_worker: Any) -> None:
+def install(
+    name: str, bundle: Bundle, build: bytes, simulators: Versions, dask_worker: Any
+) -> None:
     if (key := (name, dask_worker.address)) not in _by_run:
         # Python denies children to a nanny's worker, lest they be orphaned. Ours die with it.
         multiprocessing.current_process().daemon = False
         root = Path(tempfile.mkdtemp(prefix="fedrac-", dir=dask_worker.local_directory)).resolve()
-        _by_run[key] = Children(key, bundle.unpack(root), build)
+        _by_run[key] = Children(key, bundle.unpack(root), build, simulators)
 
 
 async def release(name: str, dask_worker: Any) -> None:
@@ -115,7 +120,8 @@ def work(name: str, job: bytes, child: int | None) -> tuple[Home, Any]:
 class _Handler:
     """In the child. Only here can the user's modules be imported, so only here is all unpickled."""
 
-    def __init__(self, unpacked: Unpacked, build: bytes) -> None:
+    def __init__(self, unpacked: Unpacked, build: bytes, simulators: Versions, worker: str) -> None:
+        refuse_other_versions(simulators, worker)
         sys.path[:0] = unpacked.import_paths
         self._unpacked, self._build = unpacked, build
         self._answer: Callable[[Any], Any] | None = None
@@ -126,6 +132,8 @@ class _Handler:
             unpacked = pickle.loads(job)
         except ImportError as error:
             return BadInput(f"{error}. Install it there.")
+        except BadInput as error:
+            return error
         return self._answer(unpacked)
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from fedrac.backends.dask import children
 from fedrac.backends.dask.bundle import Bundle, Unpacked
 from fedrac.backends.dask.children import Home
 from fedrac.backends.dask.connection import check_scheduler, check_workers, connected
+from fedrac.backends.dask.simulators import Versions, agreed_versions
 from fedrac.backends.pool import pickled
 from fedrac.core.errors import BadInput, RunFailed
 
@@ -42,7 +43,8 @@ def open_cluster(scheduler: Any, bundle: Bundle, build: Build) -> Iterator["Clus
 class Cluster:
     def __init__(self, client: Any, bundle: Bundle, build: bytes) -> None:
         self.name = f"fedrac-{secrets.token_hex(8)}"
-        self._client, self._luggage, self._build = client, bundle, build
+        self._client, self._bundle, self._build = client, bundle, build
+        self._simulators: Versions = {}
         self._had_no_workers = False
 
     def run(
@@ -67,7 +69,8 @@ class Cluster:
         if not workers:
             return
         check_workers(self._client, workers)
-        arguments = self.name, self._luggage, self._build
+        self._simulators = agreed_versions(self._client, workers, self._simulators)
+        arguments = self.name, self._bundle, self._build, self._simulators
         replies = self._client.run(children.install, *arguments, workers=workers, on_error="return")
         for worker, error in replies.items():
             if error and worker in self.live_workers():

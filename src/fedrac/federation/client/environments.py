@@ -7,6 +7,7 @@ from functools import lru_cache
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
+from fedrac.federation.client.room import check_room
 from fedrac.federation.messages import Task
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
@@ -24,6 +25,7 @@ class Environments:
         self.config, self.clients = config, clients
         self._alive: dict[int, Simulator] = {}
         self._held: dict[tuple[int, int], Rollout] = {}
+        self._has_room = False
         self.replays = Replays()
         self.mdp = lru_cache(maxsize=64)(self._mdp)
 
@@ -41,6 +43,9 @@ class Environments:
         key = task.round, task.client
         if key in self._held:
             return self._held[key]
+        if not self._has_room:  # only once: later, the memory that was counted on is in use
+            check_room(self.config, policy.spaces)
+            self._has_room = True
         with self._living(task) if task.kind == "train" else closing(self.open(task)) as simulator:
             rollout = self._collect(simulator, policy, task)
         if task.kind == "train" and (not task.last or self.config.diagnostics.due(task.round)):
