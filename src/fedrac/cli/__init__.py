@@ -1,5 +1,6 @@
 """The command line. Commands import what they need as they run, so that --help is instant."""
 
+import codecs
 import errno
 import io
 import os
@@ -60,7 +61,8 @@ def run() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a letter of a client's name
-        sys.stdout.reconfigure(errors="backslashreplace")
+        codecs.register_error("fedrac", _spelled_out)
+        sys.stdout.reconfigure(errors="fedrac")
     os.environ.setdefault("PYTHONIOENCODING", ":backslashreplace")  # and so in the workers
     try:
         app(prog_name="fedrac")
@@ -68,6 +70,14 @@ def run() -> None:
         message, code = _ending(error)
         print(f"Error: {message}", file=sys.stderr)
         sys.exit(code)
+
+
+def _spelled_out(error: UnicodeError) -> tuple[str | bytes, int]:
+    """A path's own bytes, or else an escape such as \\xe9."""
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.backslashreplace_errors(error)
 
 
 def _ending(error: Exception) -> tuple[str, int]:

@@ -26,7 +26,7 @@ MAX_LINE_LENGTH = 1_000_000
 HEADER_DEPTH = 30  # how many filled rows may hold the header
 NAME = re.compile(r"[^\W\d][\w .+*-]*")
 MODEL_PART = re.compile(r"(geom|body)\.(.+)\.(\w+)", re.IGNORECASE)
-INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")
+INVISIBLE = re.compile("[\0\ufeff\u200b\u200e\u200f]")
 
 Row = tuple[int, list[str]]  # the number that a spreadsheet shows, and the cells
 
