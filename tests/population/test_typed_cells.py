@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional, TypedDict
 import gymnasium as gym
 import numpy as np
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from fedrac import BadInput, Config
 from fedrac.population.draw import draw_clients
@@ -107,6 +107,11 @@ class SmartMeter(Meter):
     def __init__(self, power=1.0, **others): ...
 
 
+class Model(BaseModel):
+    x: str
+    power: float
+
+
 @dataclass
 class Record:
     x: "str"
@@ -116,7 +121,7 @@ class Record:
 @pytest.mark.parametrize(
     "env",
     [
-        *(Meter, SmartMeter, Record, Meter(), "Meter-v0"),
+        *(Meter, SmartMeter, Record, Model, Meter(), "Meter-v0"),
         *(partial(Meter, power=2), wraps(taking(str))(lambda **given: None)),
     ],
 )
@@ -156,7 +161,9 @@ def test_a_row_of_totals_is_refused_by_its_number(clients, content, row):
 @pytest.mark.parametrize(
     ("content", "doubted"),
     [
-        ("brand,pumps\nShell,4\nTotal,6\nEsso,8\n", False),
+        ("brand,pumps\nShell,4\nTotal,4\nEsso,8\n", False),
+        ("driver,speed\nCautious,1\nAverage,2\nBold,3\n", False),
+        ("driver,speed,mass\nCautious,1,9\nBold,5,9\nAverage,2,9\n", True),
         ("reduction,gain\nmax,2\nsum,2\nmean,3\n", False),
         ("city,power\nLeeds,3\nYork,4\nSumatra,7\n", False),
         ("brand,pumps\nShell,4\nEsso,8\nTotal,6\n", True),

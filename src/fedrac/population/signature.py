@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from types import CodeType, NoneType, SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
@@ -22,6 +23,12 @@ class Signature:
     defaults: dict[str, Any]  # also those of a partial or a Gymnasium id
     words: set[str]  # the text in its code, which shows what it looks up in **kwargs
     is_robot: bool
+
+    def default_of(self, argument: str) -> Any:
+        """A value of its own, or None."""
+        default: Any = self.defaults.get(argument)
+        is_made = isinstance(default, dataclasses.Field) and callable(default.default_factory)
+        return default.default_factory() if is_made else deepcopy(default)
 
     def annotation_of(self, name: str) -> Any:
         """Any, if there is none. A dotted name has that of its part of a nested argument."""
@@ -54,7 +61,7 @@ def signature_of(config: Config) -> Signature:
         if field.name in annotations:
             annotations[field.name] = field.type, creator
         if callable(field.default_factory):
-            defaults[field.name] = field.default_factory()
+            defaults[field.name] = field
     bases = [base.__name__ for base in getattr(creator, "__mro__", ())]
     is_robot = registered and "MujocoEnv" in bases
     return Signature(names, takes_others, annotations, defaults | bound, words, is_robot)
@@ -65,12 +72,11 @@ def _functions(creator: Any) -> Iterator[Any]:
     if not inspect.isclass(creator):
         yield inspect.unwrap(creator if inspect.isroutine(creator) else creator.__call__)
         return
-    for function in (
-        vars(base)["__init__"] for base in creator.__mro__ if "__init__" in vars(base)
-    ):
-        yield inspect.unwrap(function)
+    for base in (base for base in creator.__mro__ if "__init__" in vars(base)):
+        yield (function := inspect.unwrap(vars(base)["__init__"]))
         if not any(p.kind is p.VAR_KEYWORD for p in _parameters(function)):
-            return
+            break
+    yield creator  # which may declare a signature of its own, as a pydantic model does
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:

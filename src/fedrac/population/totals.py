@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ TRIED_LABELS = 10
 
 
 def check_for_totals(path: Path, columns: Sequence[Column], mark: DecimalMark) -> None:
-    """Refuse a row whose name and numbers both sum the others up. Warn if only one of them does."""
+    """Refuse a row whose name and numbers both sum the others up. Warn of a doubtful last row."""
     labels = (
         (column, text, label)
         for column in columns
@@ -32,7 +33,11 @@ def check_for_totals(path: Path, columns: Sequence[Column], mark: DecimalMark) -
     numbers = [_numbers(column, mark) for column in columns] if labelled else []
     for column, text, label in labelled:
         row = column.rows[column.cells.index(text)]
-        agree = [_sums_up(row, each, bool(label["mean"])) for each in numbers if each.get(row)]
+        at_an_end = row in (column.rows[0], column.rows[-1])
+        averages = bool(label["mean"])
+        # A zero is the sum of zeros, and any constant its own mean, so neither tells anything.
+        telling = [each for each in numbers if each.get(row) and not (averages and _is_flat(each))]
+        agree = [_sums_up(row, each, averages, at_an_end) for each in telling]
         is_option = text in ("sum", "mean", "average", "avg")  # as in reduction="mean"
         problem = f"'{text}' looks like a summary of the other rows"
         adds_up = any(agree) and 2 * sum(agree) >= len(agree)
@@ -52,14 +57,15 @@ def _numbers(column: Column, mark: DecimalMark) -> dict[int, float]:
     return numbers
 
 
-def _sums_up(row: int, numbers: dict[int, float], averages: bool) -> bool:
-    """Whether the row's number is the sum or mean of those above it, or of all others, rounded."""
+def _is_flat(numbers: dict[int, float]) -> bool:
+    return len(set(numbers.values())) == 1
+
+
+def _sums_up(row: int, numbers: dict[int, float], averages: bool, at_an_end: bool) -> bool:
+    """A row at an end may round the sum or mean of all others. A subtotal has to be exact."""
     shown = numbers[row]
-    rounding = 0.51 * 10 ** -len(f"{shown:.12g}".partition(".")[2]) + 1e-9 * abs(shown)
-    above = [number for place, number in numbers.items() if place < row]
-    others = [number for place, number in numbers.items() if place != row]
-    return any(
-        abs(sum(map(float, part)) / (len(part) if averages else 1) - shown) <= rounding
-        for part in (above, others)
-        if part
-    )
+    parts = [float(x) for place, x in numbers.items() if place < row or (at_an_end and place > row)]
+    if len(parts) < (1 if at_an_end else 2):
+        return False
+    rounding = 0.51 * 10 ** -len(f"{shown:.12g}".partition(".")[2]) if at_an_end else 0
+    return math.isclose(sum(parts) / (len(parts) if averages else 1), shown, abs_tol=rounding)

@@ -1,5 +1,6 @@
 """The files of a run, and the lock that lets one process at a time write them."""
 
+import errno
 import itertools
 import os
 import shlex
@@ -127,11 +128,10 @@ def locked(folder: Path) -> Iterator[None]:
         raise BadInput(f"Another process is writing {folder}. Wait for it, or stop it.") from None
     except (FileExistsError, NotADirectoryError):
         raise BadInput(f"{folder} cannot be a folder: a file is in the way.") from None
-    except PermissionError:
-        raise BadInput(
-            f"There is no permission to write {folder}. Allow it, or use another folder."
-        ) from None
     except OSError as error:
+        if isinstance(error, PermissionError) or error.errno == errno.EROFS:
+            cure = "Allow it, or use another folder."
+            raise BadInput(f"There is no permission to write {folder}. {cure}") from None
         raise RunFailed(f"Cannot write {folder}: {error.strerror}.") from error
     try:
         for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
