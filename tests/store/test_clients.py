@@ -112,3 +112,14 @@ def test_a_damaged_file_is_named(run, name, damage, message):
     path.write_text(damage(json.loads(path.read_text())))
     with pytest.raises(BadInput, match=f"{name}.json.*{message}"):
         getattr(run, f"read_{name}")()
+
+
+def test_a_new_map_in_the_folder_is_no_client_until_it_is_asked_for(tmp_path):
+    (maps := tmp_path / "maps").mkdir()
+    (maps / "b.osm").write_text("<osm/>")
+    config, clients = resolve(build_config({"population": {"maps": str(maps)}}))
+    (folder := RunFolder(tmp_path)).write_clients(config, clients)
+    folder.write_config(config)
+    (maps / "a.osm").write_text("<osm/>")
+    assert reopen(folder, {})[1] == [{"map": str(maps / "b.osm")}]
+    assert len(reopen(folder, {"population.maps": str(maps.rename(tmp_path / "moved"))})[1]) == 2
