@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, and plain lines anywhere else."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,20 @@ from time import monotonic
 SECONDS_BETWEEN_LINES = 2.0
 
 Show = Callable[[int, str], None]  # how many are done, and a few words on the latest
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    log, said = logging.getLogger("fedrac"), dict[str, logging.LogRecord]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return said.setdefault(record.getMessage(), record) is record
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.core.errors import BadInput
+from fedrac.core.progress import each_warning_once
 from fedrac.store.folder import RunFolder, locked
 from fedrac.study.folder import Manifest, StudyFolder
 from fedrac.study.outputs import Study, write_outputs
@@ -42,7 +43,8 @@ def run_study(
     folder, spec = StudyFolder(Path(out)), read_spec(source, settings)
     if RunFolder(folder.path).holds_a_run():
         raise BadInput(f"{folder.path} holds a single run. Choose another folder for the study.")
-    manifest, jobs = plan_study(spec, folder.runs)
+    with each_warning_once():  # every arm reads the same table
+        manifest, jobs = plan_study(spec, folder.runs)
     existed = folder.path.exists()
     with locked(folder.path):
         try:
