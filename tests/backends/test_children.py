@@ -22,15 +22,20 @@ def survivors(pids):
 
 
 def test_a_worker_may_use_multiprocessing():
+    def negated(number):
+        return -number
+
+    negated.__module__ = "__main__"  # as if the user's script defined it
+
     def use_multiprocessing(_):
         shared = multiprocessing.Array("d", 1)
         child = multiprocessing.Process(target=shared.__setitem__, args=(0, 2.5))
         child.start()
         child.join()
         with multiprocessing.Pool(1) as pool:
-            mapped = pool.map(abs, [-3])
+            mapped = pool.map(negated, [-3])
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            mapped += pool.map(abs, [-4])
+            mapped += pool.map(negated, [-4])
         carts = gym.make_vec("CartPole-v1", num_envs=2, vectorization_mode="async")
         shape = carts.reset(seed=0)[0].shape
         carts.close()

@@ -3,11 +3,17 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
 
 from fedrac.backends.reaper import fork_worker
 from fedrac.rollouts.watchdog import report_to
@@ -42,3 +48,11 @@ def _allow_children() -> None:
     multiprocessing.set_start_method(None, force=True)  # it was loky's
     # JAX objects to any fork, though an environment's children have no use for JAX.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
+    ForkingPickler.reducer_override = _scripts_code_by_value  # type: ignore[method-assign]
+
+
+def _scripts_code_by_value(_pickler: object, value: Any, /) -> Any:
+    """What the user's script defines came here by value, so no child can find it by name."""
+    if isinstance(value, FunctionType | type) and value.__module__ == "__main__":
+        return pickle.loads, (cloudpickle.dumps(value),)
+    return NotImplemented
