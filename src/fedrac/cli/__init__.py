@@ -6,7 +6,7 @@ import io
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -72,12 +72,12 @@ def run() -> None:
         sys.exit(code)
 
 
-def _spelled_out(error: UnicodeError) -> tuple[str | bytes, int]:
+def _spelled_out(error: Any) -> tuple[str | bytes, int]:
     """A path's own bytes, or else an escape such as \\xe9."""
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.lookup_error("backslashreplace")(error)
+        return codecs.backslashreplace_errors(error)
 
 
 def _ending(error: Exception) -> tuple[str, int]:
