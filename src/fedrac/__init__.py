@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from fedrac.config import Config as Config
     from fedrac.core.errors import BadInput as BadInput
     from fedrac.core.errors import RunFailed as RunFailed
+    from fedrac.federation.client.transform import Transform as Transform
     from fedrac.federation.server.strategies import FedAvg as FedAvg
+    from fedrac.learners.ppo.losses import Loss as Loss
     from fedrac.learners.protocol import Steering as Steering
     from fedrac.models.policy import Policy as Policy
     from fedrac.models.policy import load_policy as load_policy
@@ -24,10 +26,12 @@ _HOMES = {
     "BadInput": "core.errors",
     "Config": "config",
     "FedAvg": "federation.server.strategies",
+    "Loss": "learners.ppo.losses",
     "Policy": "models.policy",
     "Run": "runs.train",
     "RunFailed": "core.errors",
     "Steering": "learners.protocol",
+    "Transform": "federation.client.transform",
     "evaluate": "runs.evaluate",
     "load_policy": "models.policy",
     "resume": "runs.train",

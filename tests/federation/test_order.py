@@ -41,7 +41,7 @@ def test_two_stage_with_one_client_is_critic_first():
 
 def test_two_stage_counts_both_exchanges_and_its_steps_once():
     (_, one), (_, two) = one_round("actor-first"), one_round("two-stage")
-    assert two["env_steps"] == one["env_steps"] == 128 * (1 + 3)
+    assert two["env_steps"] == one["env_steps"] == 128 * (3 + 3)  # with the calibration's
     assert (two["bytes_up"], two["bytes_down"]) == (one["bytes_up"], 2 * one["bytes_down"])
 
 

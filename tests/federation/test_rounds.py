@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import small
+from helpers import arrays, small, small_on, train_here
 
-from fedrac import RunFailed
+from fedrac import FedAvg, RunFailed, load_policy
 from fedrac.backends.local import make_host
 from fedrac.config import PPO
 from fedrac.core.moments import Moments
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.transitions import adapted_beta, participants
+from fedrac.federation.server.transitions import Round, adapted_beta
 from fedrac.runs.loop import first_state
 from fedrac.runs.resolve import resolve
 
@@ -93,19 +93,42 @@ def test_only_those_who_took_part_change_their_beta():
 
 def test_clients_are_drawn_evenly_and_without_replacement():
     state, config = run_round()[0], resolve(small())[0]
-    draws = np.array([participants(config, replace(state, round=n)) for n in range(400)])
+    states = [replace(state, round=n) for n in range(400)]
+    draws = np.array([Round(config, FedAvg(config), state).select(state) for state in states])
     assert (np.diff(draws) > 0).all()
     assert np.bincount(draws.ravel()) == pytest.approx(300, abs=30)
 
 
-def test_clients_alone_keep_what_they_would_have_sent():
-    sent = {}
-    run_round(lambda reports: [sent.setdefault(report.client, report) for report in reports])
-    state, record = run_round(settings={"federation.mode": "alone"})
-    assert record["bytes_up"] == record["bytes_down"] == 0
-    assert state.own_weights.keys() == sent.keys()
-    for client, report in sent.items():
-        assert np.array_equal(state.weights_of(client)["actor"], report.weights["actor"])
+def test_nothing_passes_between_clients_that_train_alone(tmp_path):
+    def train(others):
+        settings = {"federation.mode": "alone", "federation.clients_per_round": 2}
+        settings |= {"population.vary.unit": {"values": [1, others, others, others]}}
+        run = train_here(
+            small_on("probes:Gauge", settings | {"federation.rounds": 4}), tmp_path / str(others)
+        )
+        assert [line["bytes_up"] + line["bytes_down"] for line in run.metrics] == [0] * 4
+        return arrays(run.folder)
+
+    one, other = train(2), train(5)
+    differ = {name for name in one if not np.array_equal(one[name], other[name])}
+    assert "own_weights/0/actor" in one and "own_weights/1/actor" in differ
+    assert [name for name in differ if "/0/" in name or name.startswith("statistics")] == []
+
+
+def test_pooled_leaves_out_the_client_that_fails(tmp_path):
+    settings = {"federation.mode": "pooled", "federation.clients_per_round": 4}
+    settings |= {"population.vary.fault": {"values": ["none", "none", "none", "raises"]}}
+    for line in train_here(small_on("probes:Faulty", settings), tmp_path).metrics:
+        assert line["clients"] == [0, 1, 2]
+        assert [entry["client"] for entry in line["left_out"]] == [3]
+
+
+def test_a_callback_reads_its_own_rounds_policy(tmp_path):
+    seen = []
+    train_here(small(), tmp_path / "long", lambda _: seen.append(load_policy(tmp_path / "long")))
+    for rounds in 1, 2:
+        short = train_here(small({"federation.rounds": rounds}), tmp_path / str(rounds)).policy
+        np.testing.assert_array_equal(seen[rounds - 1].layers[0][0], short.layers[0][0])
 
 
 def test_the_pooled_learner_gets_the_same_steps():

@@ -1,6 +1,7 @@
 """Short runs end at the weights that release a3244e7 reached, up to another CPU's rounding.
 
 weights.json holds, for each case, a few random projections of how far each network moved.
+Mode `alone` is not among them: that release let statistics pass between its clients.
 """
 
 import json
@@ -17,7 +18,9 @@ FLEETS = {
     "hoppers": lambda settings: small(settings, "hoppers"),
     "tabular": lambda settings: load_config("tabular", {"federation.rounds": 3} | settings),
     "pendulums": lambda settings: small_on(
-        "Pendulum-v1", {"population.vary.g": {"uniform": [6.0, 14.0]}} | settings
+        "Pendulum-v1",
+        {"population.vary.g": {"uniform": [6.0, 14.0]}, "population.kwargs.max_episode_steps": 32}
+        | settings,
     ),
     "poles": lambda settings: load_config("analysed-poles", SMALL | settings),
 }
@@ -28,9 +31,8 @@ METHODS = {
         for strategy in ("fedavg", "fedprox", "scaffold")
     },
     **{
-        f"{order} {mode}": {"federation.order": order, "federation.mode": mode}
+        f"{order} pooled": {"federation.order": order, "federation.mode": "pooled"}
         for order in ("actor-first", "critic-first")
-        for mode in ("alone", "pooled")
     },
     "per-client": {"federation.statistics": "per-client"},
 }
@@ -43,25 +45,11 @@ def movement(case, folder):
     settings = METHODS[method] | {"federation.rounds": 1, "evaluation.every": 0}
     if case.startswith("tabular") and "pooled" in case:
         settings["analysis.critic"] = "table"
-    first = networks_in(train_here(FLEETS[fleet](settings), folder).folder)
-    last = networks_in(resume_here(folder, rounds=3).folder)
+    first = arrays(train_here(FLEETS[fleet](settings), folder).folder)
+    last = arrays(resume_here(folder, rounds=3).folder)
     return {
         name: np.random.default_rng(0).normal(size=(4, last[name].size))
         @ (last[name] - first[name])
-        for name in last
-    }
-
-
-def networks_in(folder):
-    """Under `alone`, summed over the clients' own, less the first weights."""
-    stored = arrays(folder)
-    return {
-        name: stored[name]
-        + sum(
-            own - stored[name]
-            for key, own in stored.items()
-            if key.startswith("own_weights") and key.endswith(name)
-        )
         for name in ("actor", "critic")
     }
 

@@ -59,6 +59,12 @@ def join(
     patience: Annotated[
         float, Option(metavar="SECONDS", help="How long to try a coordinator that is silent.")
     ] = 86_400,
+    loss: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="This site's copy of the run's own loss.")
+    ] = None,
+    transform: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="What changes this site's reports.")
+    ] = None,
     limits: Annotated[
         list[str] | None,
         Option(
@@ -80,6 +86,7 @@ def join(
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
     own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
+    own |= {"ppo.loss": loss, "federation.transform": transform}
     config, allowed = build_config({}, own), limits_from(overrides(limits))
     with Link(read_invitation(invitation), patience) as link:
         take_part(link, config, out, allowed)

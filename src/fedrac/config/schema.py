@@ -16,21 +16,29 @@ from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
 MAX_SAMPLE_VISITS = 100_000_000
-PPO_ONLY = ("ppo.activation", "ppo.loss")
+PPO_ONLY = ("ppo.activation", "ppo.loss", "ppo.critic_l2")
 
+Epochs = Annotated[int, Field(ge=1, le=1000)]
+Decay = Annotated[float, Field(gt=0, le=1)]
+Optimizer = Literal["sgd", "adam"]
 Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=8)]
 
 
 class PPO(Section):
     steps: Shared[Count] = 2048
-    epochs: Shared[Annotated[int, Field(ge=1, le=1000)]] = 10
+    epochs: Shared[Epochs] = 10
     batch_size: Shared[Count] = 128
-    optimizer: Shared[Literal["sgd", "adam"]] = "adam"
+    optimizer: Shared[Optimizer] = "adam"
     objective: Shared[Literal["kl", "clip"]] = "kl"
     loss: Class = None
     learning_rate: Shared[Amount] = 0.001
     critic_learning_rate: Shared[Amount | None] = None
-    learning_rate_decay: Shared[Annotated[float, Field(gt=0, le=1)]] = 0.99
+    learning_rate_decay: Shared[Decay] = 0.99
+    critic_learning_rate_decay: SharedIfUsed[Decay | None] = None
+    critic_optimizer: SharedIfUsed[Optimizer | None] = None
+    critic_epochs: SharedIfUsed[Epochs | None] = None
+    critic_target: SharedIfUsed[Literal["lambda", "monte-carlo"]] = "lambda"
+    critic_l2: SharedIfUsed[Amount] = 0.0
     max_gradient_norm: Shared[Positive] = 10.0
     clip_range: Shared[Annotated[float, Field(gt=0, lt=1)]] = 0.2
     kl_target: Shared[Positive] = 0.03
@@ -45,6 +53,8 @@ class PPO(Section):
     normalise_observations: Shared[bool] = True
     observation_clip: Shared[Positive] = 5.0
     normalise_rewards: Shared[bool] = True
+    reward_scale: SharedIfUsed[Literal["returns", "per-step"]] = "returns"
+    reward_clip: SharedIfUsed[Positive | None] = None
     entropy_bonus: Shared[Amount] = 0.0
     initial_std: Shared[Annotated[float, Field(ge=1e-6, le=1e6)]] = 1.0
     noise_correlation: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.0
@@ -57,7 +67,7 @@ class PPO(Section):
 
     @model_validator(mode="after")
     def _is_feasible(self) -> Self:
-        if self.steps * self.epochs > MAX_SAMPLE_VISITS:
+        if self.steps * max(self.epochs, self.critic_epochs or 0) > MAX_SAMPLE_VISITS:
             raise ValueError(f"steps × epochs is past the limit of {MAX_SAMPLE_VISITS:,}.")
         if self.min_beta > self.max_beta:
             raise ValueError("min_beta is above max_beta.")
@@ -71,14 +81,23 @@ class PPO(Section):
             return (self.optimizer, self.objective) != ("adam", "kl")
         return self.standardise_advantages
 
-    def rate(self, network: str, round_number: int) -> float:
-        """The learning rate of "actor" or "critic" in a round, counted from 1."""
-        own = self.critic_learning_rate if network == "critic" else None
-        first = self.learning_rate if own is None else own
-        return first * self.learning_rate_decay ** (round_number - 1)
+    @property
+    def critic_lambda(self) -> float:
+        """With λ = 1, a λ-return is the Monte-Carlo return."""
+        return 1.0 if self.critic_target == "monte-carlo" else self.gae_lambda
 
-    def gradient_steps(self, samples: int) -> int:
-        return self.epochs * max(1, samples // self.batch_size)
+    def of(self, network: str, setting: str) -> Any:
+        """A setting as it is for "actor" or "critic". The critic's own follows the actor's."""
+        own = getattr(self, f"critic_{setting}") if network == "critic" else None
+        return getattr(self, setting) if own is None else own
+
+    def rate(self, network: str, round_number: int) -> float:
+        """The learning rate in a round, counted from 1."""
+        decay = self.of(network, "learning_rate_decay")
+        return self.of(network, "learning_rate") * decay ** (round_number - 1)
+
+    def gradient_steps(self, samples: int, network: str = "actor") -> int:
+        return self.of(network, "epochs") * max(1, samples // self.batch_size)
 
 
 class Evaluation(Section):

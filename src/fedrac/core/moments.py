@@ -9,6 +9,7 @@ from fedrac.core.arrays import Arrays, prefixed, under
 
 NUMBERS_AT_ONCE = 2**22  # each takes 16 bytes while its moments are worked out
 TINY_VARIANCE = 1e-12
+WIDEST = 10  # a spread this many times another is in other units, or broken
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Moments:
         gap = other.mean - self.mean
         within = (1 - share) * self.variance + share * other.variance
         return Moments(count, self.mean + share * gap, within + share * (1 - share) * gap**2)
+
+    @property
+    def has_scale(self) -> np.ndarray:
+        return (self.variance > TINY_VARIANCE) & (self.count > 0)
 
     @property
     def scale(self) -> np.ndarray:

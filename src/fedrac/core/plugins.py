@@ -3,13 +3,16 @@
 import importlib
 import sys
 import traceback
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from fedrac.core.errors import BadInput, nearest
+
+Base = TypeVar("Base")
 
 PACKAGE = str(Path(__file__).parents[1])
 UNNAMED = "<python>"  # stands in a file for code that only a Python program can give
@@ -64,3 +67,31 @@ def users_traceback(error: BaseException) -> str:
         frame for frame in report.stack if not frame.filename.startswith((PACKAGE, "<frozen"))
     ]
     return "".join(report.format()).rstrip()
+
+
+def load_subclass(key: str, given: Any, base: type[Base], import_path: str | None) -> type[Base]:
+    """The class that the setting `key` gives, by its name or as itself."""
+    if given == UNNAMED:
+        raise BadInput(
+            f"This run's {key} was a Python object, which no file holds. In Python, pass it "
+            f"again: fedrac.resume(folder, {key.rpartition('.')[2]}=…)."
+        )
+    kind = load_callable(given, import_path) if isinstance(given, str) else given
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise BadInput(f"{key}: '{name_of(given)}' should be a subclass of fedrac.{base.__name__}.")
+    return kind
+
+
+def name_of(code: Any) -> str:
+    return str(getattr(code, "__name__", code))
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Around a call of the user's code: its error is bad input, shown with its own traceback."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise BadInput(f"{culprit} failed.\n{users_traceback(error)}") from error

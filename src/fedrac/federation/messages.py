@@ -1,10 +1,12 @@
 """All that passes between the coordinator and a client. A backend turns tasks into outcomes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.learners.protocol import Steering
@@ -13,6 +15,11 @@ from fedrac.rollouts.steps import Rollout
 Kind = Literal["describe", "calibrate", "probe", "collect", "train", "diagnose", "evaluate"]
 
 NETWORKS = ("actor", "critic")
+MOST_ODDITIES = 100
+LOCAL_SETTINGS = (
+    *("steps", "epochs", "critic_epochs", "batch_size"),
+    *("learning_rate", "critic_learning_rate"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,17 @@ class Task:
     peers: tuple[int, ...] = ()  # the round's other clients, to diagnose against
     pinned: bool = False  # run it where this client last trained, if that worker lives
     last: bool = True  # of its round's exchanges: the report then brings the rollout's moments
+    settings: dict[str, float] = field(default_factory=dict)  # this client's own, of LOCAL_SETTINGS
+    quorum: int = 0  # how many sound reports its exchange needs
     rollout: Rollout | None = None  # others' steps, for the pooled learner
 
     def answer(self, **contents: Any) -> "Report":
         return Report(self.kind, self.round, self.client, **contents)
+
+
+class Oddity(NamedTuple):
+    kind: Literal["glitch", "far", "tiny", "rewards"]
+    reading: int = 0  # its place in the flat observation
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,7 @@ class Report:
     spaces: Spaces | None = None  # only to describe
     rollout: Rollout | None = None  # only to collect, which no real site does
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
+    oddities: tuple[Oddity, ...] = ()  # what the client found strange in its own samples
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,7 @@ class Failure:
     cause: str
     detail: str = ""  # the user's own traceback
     bad_input: bool = False  # no retry and no other round can mend it
+    excused: bool = False  # it did report, so it counts towards the quorum
 
 
 Outcome = Report | Failure
@@ -67,3 +83,14 @@ def payload_bytes(message: Task | Report) -> int:
         arrays += [s.correction for s in message.steering.values() if s.correction is not None]
     moments = message.statistics.nbytes if message.statistics else 0
     return moments + sum(array.nbytes for array in arrays)
+
+
+def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config:
+    """The run's settings, as they are for a client whose task gives it its own."""
+    if not settings:
+        return config
+    if unknown := [name for name in settings if name not in LOCAL_SETTINGS]:
+        hint = nearest(unknown[0], LOCAL_SETTINGS)
+        raise BadInput(f"'{unknown[0]}' cannot differ between clients. {hint}")
+    ppo = dict(config.ppo) | {"critic_learning_rate": config.ppo.rate("critic", 1)} | dict(settings)
+    return config.model_copy(update={"ppo": Config(ppo=ppo).ppo})

@@ -18,11 +18,24 @@ class State:
     round: int = 0  # how many are done
     env_steps: int = 0
     memory: dict[str, Arrays] = field(default_factory=dict)  # the strategy's, for each network
-    own_weights: dict[int, Arrays] = field(default_factory=dict)  # in mode "alone"
+    own_weights: dict[int, Arrays] = field(default_factory=dict)  # alone, or with personal parts
     own_statistics: dict[int, Statistics] = field(default_factory=dict)  # if kept per client
+    personal: Arrays = field(default_factory=dict)  # masks of what counts in `own_weights`
+    optimizer: dict[str, Arrays] = field(default_factory=dict)  # the server's, for each network
+    history: Arrays = field(default_factory=dict)  # if the selection looks at it
+    witnesses: dict[int, Statistics] = field(default_factory=dict)  # latest rollouts', oldest first
+    activation: str = "relu"
+
+    @property
+    def has_one_policy(self) -> bool:
+        """False where clients have trained alone."""
+        return bool(self.personal or not self.own_weights)
 
     def weights_of(self, client: int) -> Arrays:
-        return self.own_weights.get(client, self.weights)
+        return self.weights | {
+            network: np.where(self.personal.get(network, True), own, self.weights[network])
+            for network, own in self.own_weights.get(client, {}).items()
+        }
 
     def statistics_of(self, client: int) -> Statistics:
         return self.own_statistics.get(client, self.statistics)

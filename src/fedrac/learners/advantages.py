@@ -30,3 +30,11 @@ def standardised(advantages: np.ndarray) -> np.ndarray:
 def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
     """1 for a perfect critic, 0 for one no better than a constant."""
     return float(1 - np.var(targets - values) / (np.var(targets) + 1e-8))
+
+
+def correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """Pearson's. Two that do not vary count as alike, and one that does not as unrelated."""
+    spreads = one.std(), other.std()
+    if not all(spreads):
+        return float(not any(spreads))
+    return float(np.mean((one - one.mean()) / spreads[0] * (other - other.mean()) / spreads[1]))

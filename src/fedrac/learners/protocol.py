@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.models.networks import Network
+from fedrac.models.networks import Network, Part
 
 Fit = tuple[np.ndarray, dict[str, float]]  # a network's new weights, and metrics
 
@@ -26,6 +26,7 @@ class Model(Protocol):
     """An actor and a critic, each a flat vector. They share no weights."""
 
     sizes: dict[str, int]
+    layouts: dict[str, dict[str, Part]]
     hidden_units: int  # in both together
     normalises: bool  # whether they see standardised observations
 

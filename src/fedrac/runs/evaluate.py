@@ -94,9 +94,9 @@ def _load(folder: RunFolder, overrides: dict[str, Any]) -> tuple[Config, list[Pa
     config, clients = reopen(folder, overrides | unused)
     state = folder.read_state(config)
     if any(key.startswith("population") and key not in SAME_CLIENTS for key in overrides):
-        if state.own_weights:
+        if not state.has_one_policy:
             raise BadInput("A run in mode 'alone' has no policy for other clients than its own.")
-        state = replace(state, own_statistics={})
+        state = replace(state, own_statistics={}, own_weights={})
         own, fleet = folder.read_config(unused).population, own_fleet(folder, overrides | unused)
         if fleet and own.env in (config.population.env, UNNAMED):
             _warn_of_met_clients(config, clients, [own.kwargs | params for params in fleet.clients])

@@ -11,7 +11,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.progress import progress_display, score
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.initial import calibrated, initial_state
+from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
@@ -53,17 +53,18 @@ def run_rounds(
                 log.warning(advice)
             show(state.round, _headline(record))
             if callback:
+                journal.save()  # so that what it reads from the folder is this round's
                 callback(record)
 
 
 def first_state(coordinator: Coordinator) -> State:
     config = coordinator.config
     if not config.start_from:
-        return calibrated(coordinator.send, initial_state(coordinator.send))
+        return coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
     if not Path(config.start_from).is_dir():
         raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
     trained = RunFolder(Path(config.start_from)).read_state(config)
-    if trained.own_weights:
+    if not trained.has_one_policy:
         raise BadInput(
             f"start_from: {config.start_from} ran in mode 'alone', so it has no one policy."
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedrac.backends.sites.backend import Endpoint, at_sites
 from fedrac.backends.sites.roster import is_served
+from fedrac.backends.sites.settings import check_options
 from fedrac.config import Config, Population
 from fedrac.config.base import fields_of
 from fedrac.config.derived import underived
@@ -30,6 +31,7 @@ def serve(
     progress: bool = True,
 ) -> Run:
     config, _ = resolve(_without_environments(underived(config)))
+    check_options(config)
     folder, backend = RunFolder(path), partial(at_sites, folder=path, endpoint=endpoint)
     if folder.checkpoint.exists():
         return carry_on(path, _changes(config, folder), backend, callback, progress)

@@ -53,7 +53,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     *,
     order: str | None = None,
-    strategy: str | None = None,
+    strategy: str | type | None = None,
     rounds: int | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -62,10 +62,21 @@ def train(
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
-    """Train from a preset's name, a settings file or a Config, into the folder `out`.
+    """Train one policy.
 
-    `settings` overrides any setting by its dotted name. `scheduler` is a Dask client or address.
-    `callback` gets each round's metrics; if it raises, the run is saved and can be resumed.
+    Args:
+        source: A preset's name, the path of a settings file, or a Config.
+        out: The run's folder. By default it is a new one under runs/.
+        order: Overrides federation.order.
+        strategy: Overrides federation.strategy, with a name or a subclass of FedAvg.
+        rounds: Overrides federation.rounds.
+        seed: Overrides the run's seed.
+        settings: Overrides any setting by its dotted name, as in {"ppo.steps": 1024}.
+        workers: How many processes run the clients. It never changes the result.
+        scheduler: A Dask client or address, in place of `workers`.
+        callback: Gets each round's metrics, once that round is saved in the folder. If it raises,
+            the run stops and can be resumed.
+        progress: Whether to show progress on standard error.
     """
     named = {
         "federation.order": order,
@@ -84,16 +95,28 @@ def resume(
     *,
     rounds: int | None = None,
     env: Any = None,
+    strategy: type | None = None,
+    loss: type | None = None,
+    transform: type | None = None,
     workers: int | None = None,
     scheduler: Any = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
-    """Carry a run on, to a new total of `rounds` if given.
+    """Carry a run on, to the same bits as if it had never stopped.
 
-    Pass `env` again if it was a lambda or a notebook's class, which no file can name.
+    Args:
+        folder: The run's.
+        rounds: The new total, if it is to change.
+        env: The run's own again, if it was a lambda or a notebook's class, which no file can name.
+        strategy: Likewise.
+        loss: Likewise.
+        transform: Likewise.
+        workers: As for `train`, and so are `scheduler`, `callback` and `progress`.
     """
-    overrides = _given({"federation.rounds": rounds, "population.env": env})
+    code = {"population.env": env, "federation.strategy": strategy}
+    code |= {"ppo.loss": loss, "federation.transform": transform}
+    overrides = _given({"federation.rounds": rounds} | code)
     backend = choose_backend(workers, scheduler)
     if is_served(path := Path(folder)):
         if workers or scheduler or env:

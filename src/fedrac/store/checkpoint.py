@@ -11,26 +11,36 @@ from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import NETWORKS
 from fedrac.federation.state import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a run that uses nothing which it added is still written as version 1
 
 
 def save_checkpoint(state: State, path: Path) -> None:
-    own_statistics = {client: own.to_arrays() for client, own in state.own_statistics.items()}
     arrays = (
         state.weights
         | {"beta": state.betas}
         | prefixed("statistics", state.statistics.to_arrays())
         | _flattened("strategy", state.memory)
         | _flattened("own_weights", state.own_weights)
-        | _flattened("own_statistics", own_statistics)
+        | _flattened("own_statistics", {c: s.to_arrays() for c, s in state.own_statistics.items()})
+    )
+    added = (
+        prefixed("personal", state.personal)
+        | prefixed("history", state.history)
+        | _flattened("optimizer", state.optimizer)
+        | _flattened("witnesses", {c: s.to_arrays() for c, s in state.witnesses.items()})
     )
     facts = {"round": state.round, "env_steps": state.env_steps, "spaces": state.spaces.to_json()}
-    save_arrays(path, arrays, "checkpoint", FORMAT_VERSION, facts)
+    version = 1
+    if added or state.activation != "relu":
+        version = FORMAT_VERSION
+        facts |= {"activation": state.activation, "witnesses": list(state.witnesses)}
+    save_arrays(path, arrays | added, "checkpoint", version, facts)
 
 
 def load_checkpoint(path: Path) -> State:
     arrays, facts = load_arrays(path, "checkpoint", FORMAT_VERSION)
     try:
+        witnesses = _statistics("witnesses", arrays)
         return State(
             Spaces(**facts["spaces"]),
             {network: arrays[network] for network in NETWORKS},
@@ -38,15 +48,21 @@ def load_checkpoint(path: Path) -> State:
             arrays["beta"],
             facts["round"],
             facts["env_steps"],
-            _grouped("strategy", arrays),
-            {int(client): own for client, own in _grouped("own_weights", arrays).items()},
-            {
-                int(client): Statistics.from_arrays(own)
-                for client, own in _grouped("own_statistics", arrays).items()
-            },
+            memory=_grouped("strategy", arrays),
+            own_weights={int(c): own for c, own in _grouped("own_weights", arrays).items()},
+            own_statistics=_statistics("own_statistics", arrays),
+            personal=under("personal", arrays),
+            optimizer=_grouped("optimizer", arrays),
+            history=under("history", arrays),
+            witnesses={client: witnesses[client] for client in facts.get("witnesses", [])},
+            activation=facts.get("activation", "relu"),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"{error!r}") from error
+
+
+def _statistics(prefix: str, arrays: Arrays) -> dict[int, Statistics]:
+    return {int(c): Statistics.from_arrays(own) for c, own in _grouped(prefix, arrays).items()}
 
 
 def _flattened(prefix: str, groups: Mapping[Any, Arrays]) -> Arrays:

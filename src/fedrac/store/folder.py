@@ -90,10 +90,13 @@ class RunFolder:
     def read_state(self, config: Config) -> State:
         state = load_checkpoint(self.checkpoint)
         sizes = {name: weights.size for name, weights in state.weights.items()}
-        if sizes != model_for(config, state.spaces).sizes:
+        if (sizes, state.activation) != (
+            model_for(config, state.spaces).sizes,
+            config.ppo.activation,
+        ):
             raise BadInput(
                 f"The networks in {self.checkpoint} do not fit the settings. "
-                "Use the hidden layers that it was trained with."
+                "Use the hidden layers and the activation that it was trained with."
             )
         return state
 

@@ -20,28 +20,30 @@ class Journal:
         if state.round < config.federation.rounds:
             record_stage(folder.path, state.round + 1)
         self._log = MetricsLog(folder.path, state.round)
-        self._save()
+        self._saved_round = -1
+        self.save()
 
     def add(self, state: State, record: Record) -> None:
         self._log.append(record)
         self.state = state  # only now: a checkpoint is never ahead of the metrics
         if monotonic() >= self._due:
-            self._save()
+            self.save()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         try:
-            if self._saved_round != self.state.round:
-                self._save()
+            self.save()
         except OSError:
             if error_type is None:  # else it would hide the error that stopped the run
                 raise
         finally:
             self._log.close()
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        if self._saved_round == self.state.round:
+            return
         started = monotonic()
         self._log.sync()
         self.folder.write_state(self.config, self.state)

@@ -56,7 +56,7 @@ def answer(config, task):
             weights["actor"] = np.zeros(2_000_000, np.float32)
         case "forged":
             metrics["round"] = 99.0
-            wire.METRICS += ("round",)
+            wire.FULLER_METRICS += ("round",)
     return replace(report, spaces=SPACES)
 
 

@@ -104,7 +104,8 @@ def test_nothing_private_crosses_the_wire(world, relay):
     assert facts.count({"failed": True, "steps": 0, "metrics": {}}) == 2
     assert {key for each in facts for key in each} == {"failed", "steps", "metrics"}
     assert {name for each in facts for name in each["metrics"]} == {
-        *("return", "episodes", "kl", "entropy", "critic_loss", "explained_variance")
+        *("return", "episodes", "kl", "entropy", "critic_loss", "explained_variance"),
+        "advantage_correlation",
     }
     assert {(name, array.size) for report in reports for name, array in report.items()} == {
         ("weights/actor", 34),
@@ -120,7 +121,7 @@ def test_nothing_private_crosses_the_wire(world, relay):
 
 HEADERS = {
     *("host", "accept", "accept-encoding", "connection", "content-length", "user-agent"),
-    *("authorization", "fedrac-protocol", "fedrac-session"),
+    *("authorization", "fedrac-protocol", "fedrac-session", "fedrac-knows"),
 }
 
 

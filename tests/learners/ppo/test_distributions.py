@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special, stats
 
 from fedrac.learners.distributions import Gaussian, distribution
-from fedrac.learners.ppo.losses import ActorBatch, ActorLoss
+from fedrac.learners.ppo.losses import Loss
 from fedrac.models.networks import Network
 
 ONE = jnp.ones((1, 1))
@@ -46,6 +48,10 @@ def test_choices_of_different_sizes_are_independent_softmaxes():
 )
 def test_actor_loss_when_the_mean_moves_from_0_to_1(objective, draw, advantage, bonus, expected):
     old = Gaussian(0 * ONE, 0 * ONE)
-    batch = ActorBatch(ONE, draw * ONE, jnp.array([advantage]), old, old.log_prob(draw * ONE))
-    loss = ActorLoss((), objective, clip_range=0.2, max_ratio=10, entropy_bonus=bonus)
-    assert loss(constant_actor([1.0], [0.0]), batch, beta=3) == pytest.approx(expected, 1e-5)
+    new, draws = Gaussian(ONE, 0 * ONE), draw * ONE
+    log_ratio = new.log_prob(draws) - old.log_prob(draws)
+    batch = SimpleNamespace(old=old, new=new, log_ratio=log_ratio, advantages=advantage, beta=3)
+    loss = Loss(
+        objective, clip_range=0.2, max_ratio=10, entropy_bonus=bonus, critic_l2=0, options={}
+    )
+    assert loss.actor(batch) == pytest.approx(expected, 1e-5)

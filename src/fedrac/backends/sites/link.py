@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import httpx
 
 from fedrac.backends.sites import protocol
+from fedrac.backends.sites.features import known_header
 from fedrac.backends.sites.invitation import Invitation, trusting
 from fedrac.backends.sites.protocol import Refusal, printable
 from fedrac.core.errors import BadInput, RunFailed
@@ -35,6 +36,7 @@ class Link:
             "accept-encoding": "identity",
             "user-agent": "fedrac",
             protocol.VERSION_HEADER: protocol.VERSION,
+            **known_header(),
         }
         self._http = httpx.Client(
             base_url=invitation.url,

@@ -5,6 +5,7 @@ from http import HTTPStatus
 VERSION = "1"
 
 VERSION_HEADER = "fedrac-protocol"
+KNOWS_HEADER = "fedrac-knows"  # what its sender understands beyond version 1, with commas between
 SESSION_HEADER = "fedrac-session"
 TICKET_HEADER = "fedrac-ticket"
 FINAL_TICKET = "final"  # comes with the policy, in place of a task

@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import decode_spaces
+from fedrac.backends.sites.features import known_header, known_to
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.sessions import Session, Sessions
 from fedrac.backends.sites.settings import encode_settings
@@ -43,7 +44,7 @@ class _Handlers:
 
     async def settings(self, request: Request) -> Response:
         body = encode_settings(self.sessions.config, self._client(request))
-        return Response(body, media_type="application/json")
+        return Response(body, headers=known_header(), media_type="application/json")
 
     async def join(self, request: Request) -> Response:
         client = self._client(request)
@@ -115,6 +116,12 @@ class _Handlers:
                 protocol.OTHER_VERSION,
                 f"it speaks protocol {theirs[:10]}, and the coordinator {protocol.VERSION}. "
                 "Install the same fedrac on both.",
+            )
+        if lacking := self.sessions.features - known_to(request.headers):
+            raise Refusal(
+                protocol.OTHER_VERSION,
+                f"its fedrac is too old for this run, which uses {', '.join(sorted(lacking))}. "
+                "Upgrade fedrac at the site.",
             )
         if self.sessions.closed:
             raise Refusal(protocol.CLOSING, "the coordinator is stopping.")

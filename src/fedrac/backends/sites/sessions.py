@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from fedrac.backends.sites import protocol
+from fedrac.backends.sites.features import LOCAL_SETTINGS, settings_in_use
 from fedrac.backends.sites.protocol import Refusal
 from fedrac.backends.sites.roster import Tokens
 from fedrac.config import Config
@@ -16,6 +17,7 @@ from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.federation.server.transitions import quorum
+from fedrac.federation.server.user_strategy import overrides
 
 log = logging.getLogger("fedrac")
 
@@ -47,6 +49,8 @@ class Sessions:
         """With no `spaces` from a checkpoint, those of the first site to join set the rule."""
         self.config, self.tokens, self.spaces = config, tokens, spaces
         self.sites = [Session() for _ in range(config.population.clients or 0)]
+        self.features = settings_in_use(config)
+        self.features |= {LOCAL_SETTINGS} if overrides(config, LOCAL_SETTINGS) else set()
         self.policy: bytes | None = None
         self.closed = False
         self._news = asyncio.Event()
@@ -127,8 +131,7 @@ class Sessions:
         for task, site in zip(tasks, sites.values(), strict=True):
             site.task, site.outcome, site.ticket = task, None, secrets.token_hex(8)
             site.wake()
-        trains = any(task.kind == "train" for task in tasks)
-        needed = quorum(self.config, self.config.federation.clients_per_round or 0) if trains else 0
+        needed = max((task.quorum for task in tasks), default=0)
 
         def settled() -> bool:
             invited = self.tokens.invited()

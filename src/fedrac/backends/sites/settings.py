@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
+from fedrac.backends.sites.features import CLIENT_CODE
 from fedrac.backends.sites.protocol import printable
 from fedrac.config import Config
 from fedrac.config.base import Section, explained
@@ -32,6 +33,10 @@ class Limits(Section):
 class _Message(Section):
     client: Annotated[int, Field(ge=0, lt=MAX_CLIENTS)]
     settings: dict[str, Any]
+    code: list[Literal["ppo.loss", "federation.transform"]] = Field(
+        default_factory=list
+    )  # never its name
+    options: dict[str, bool | int | float] = Field(default_factory=dict)
 
 
 def limits_from(given: Mapping[str, Any]) -> Limits:
@@ -48,9 +53,20 @@ def shared_keys() -> list[str]:
 
 def encode_settings(config: Config, client: int) -> bytes:
     newer = off_default(config, tagged(Config, Tag.SHARED_IF_USED))
-    return json.dumps(
-        {"client": client, "settings": tagged_values(config, Tag.SHARED) | newer}
-    ).encode()
+    message = {"client": client, "settings": tagged_values(config, Tag.SHARED) | newer}
+    if code := list(values_of(config, CLIENT_CODE)):
+        message |= {"code": code, "options": config.federation.options}
+    return json.dumps(message).encode()
+
+
+def check_options(config: Config) -> None:
+    """Text could name a file or a module to the site's own code, so it does not travel."""
+    for name, value in config.federation.options.items() if values_of(config, CLIENT_CODE) else ():
+        if not isinstance(value, int | float):
+            raise BadInput(
+                f"federation.options.{name} would go to the sites, for their loss or transform. "
+                "Only numbers and booleans can."
+            )
 
 
 def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
@@ -59,7 +75,8 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         message = _Message.model_validate_json(body)
         if foreign := sorted(message.settings.keys() - set(shared_keys())):
             raise BadInput(f"'{foreign[0]}' is not a coordinator's to set.")
-        table = nested(message.settings)
+        own_code = values_of(own, CLIENT_CODE)
+        table = nested(message.settings | own_code | {"federation.options": message.options})
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
         config = Config(**table | {"population": population, "import_path": own.import_path})
         if config.federation.mode != "federated":
@@ -67,6 +84,12 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
     except ValueError as error:
         cause = printable(str(error)) if isinstance(error, BadInput) else "They are malformed."
         raise BadInput(f"The coordinator's settings are refused: {cause}") from None
+    for key in message.code:
+        if key not in own_code:
+            raise BadInput(
+                f"This run has its own {key}, and code never travels to a site. "
+                f"Ask for its file, read it, and add: {CLIENT_CODE[key]} module:Name"
+            )
     return message.client, config
 
 

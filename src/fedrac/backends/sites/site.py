@@ -12,6 +12,7 @@ from fedrac.backends import OpenBackend
 from fedrac.backends.local import processes
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import encode_spaces
+from fedrac.backends.sites.features import FULLER_REPORTS, known_to
 from fedrac.backends.sites.link import Link, Reply
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.settings import Limits, check_limits, decode_settings
@@ -19,7 +20,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import replacing
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Backend, Failure, Outcome, Task
+from fedrac.federation.messages import Backend, Failure, Outcome, Task, with_local_settings
 from fedrac.learners.models import model_for
 from fedrac.models.policy import load_policy
 
@@ -41,8 +42,7 @@ def take_part(
         while settings is not None:
             client, config = decode_settings(settings, own)
             with open_backend(config, [{}] * (client + 1)) as backend:
-                site = _Site(link, config, client, backend, out)
-                check_limits(config, site.spaces, limits or Limits())
+                site = _Site(link, config, client, backend, out, limits or Limits())
                 settings = site.work_on(settings)
     except Refusal as refusal:
         kind = RunFailed if refusal.status == protocol.REPLACED else BadInput
@@ -50,16 +50,21 @@ def take_part(
 
 
 class _Site:
-    def __init__(self, link: Link, config: Config, client: int, backend: Backend, out: Path):
+    def __init__(
+        self, link: Link, config: Config, client: int, backend: Backend, out: Path, limits: Limits
+    ):
         self.link, self.config, self.client = link, config, client
-        self.backend, self.out = backend, out
+        self.backend, self.out, self.limits = backend, out, limits
+        self._fuller_reports = False
         self._warn_once = lru_cache(1024)(log.warning)
         self.spaces = self._describe()
+        check_limits(config, self.spaces, limits)
         self._sizes = model_for(config, self.spaces).sizes
 
     def work_on(self, settings: bytes) -> bytes | None:
         """Return None when the run is over, or the new settings of a restarted coordinator."""
-        while (current := self.link.ask("/terms").body) == settings:
+        while (current := self.link.ask("/terms")).body == settings:
+            self._fuller_reports = FULLER_REPORTS in known_to(current.headers)
             try:
                 self._join()
                 self._work()
@@ -67,7 +72,7 @@ class _Site:
             except Refusal as refusal:
                 if refusal.status != protocol.JOIN_AGAIN:
                     raise
-        return current
+        return current.body
 
     def _describe(self) -> Spaces:
         outcome = self._run(Task("describe", 0, self.client))
@@ -95,6 +100,7 @@ class _Site:
                 task = wire.decode_task(reply.body, self.client, self.spaces, self._sizes)
             except Malformed as error:
                 raise RunFailed(f"The coordinator's task is refused: {error}.") from None
+            check_limits(with_local_settings(self.config, task.settings), self.spaces, self.limits)
             self._report(ticket, task, self._run(task))
 
     def _run(self, task: Task) -> Outcome:
@@ -109,7 +115,7 @@ class _Site:
             cause = outcome.cause.replace("population.timeout", "--timeout")
             log.warning(f"{when} failed: {cause}\n{outcome.detail}".rstrip())
         try:
-            self.link.ask(f"/report/{ticket}", wire.encode_outcome(outcome))
+            self.link.ask(f"/report/{ticket}", wire.encode_outcome(outcome, self._fuller_reports))
         except Refusal as refusal:
             if refusal.status != protocol.LEFT_OUT:
                 raise

@@ -13,7 +13,15 @@ from fedrac.config.base import Section
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import NETWORKS, Failure, Outcome, Report, Task
+from fedrac.federation.messages import (
+    MOST_ODDITIES,
+    NETWORKS,
+    Failure,
+    Oddity,
+    Outcome,
+    Report,
+    Task,
+)
 from fedrac.learners.protocol import Steering
 
 # Nothing else leaves a site, as even the name of an environment's own count could hold its data.
@@ -22,6 +30,7 @@ METRICS = (
     *("kl", "entropy", "critic_loss", "explained_variance"),
     *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
 )
+FULLER_METRICS = (*METRICS, "advantage_correlation")
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
@@ -33,6 +42,7 @@ class _TaskFacts(Section):
     round: Annotated[int, Field(ge=0, le=1_000_000)]
     beta: Annotated[float, Field(gt=0)]
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
+    settings: dict[str, int | float] = Field(default_factory=dict)
 
 
 class _ReportFacts(Section):
@@ -41,6 +51,7 @@ class _ReportFacts(Section):
     failed: bool = False  # all that is said of an error
     steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     metrics: dict[str, float] = Field(default_factory=dict)
+    oddities: Annotated[tuple[Oddity, ...], Field(max_length=MOST_ODDITIES)] = ()
 
 
 Facts = TypeVar("Facts", bound=Section)
@@ -51,7 +62,8 @@ def encode_task(task: Task) -> bytes:
     proximal = {n: None if s.proximal is None else float(s.proximal) for n, s in steering}
     corrections = {n: s.correction for n, s in steering if s.correction is not None}
     facts = {"kind": task.kind, "round": task.round, "beta": task.beta, "proximal": proximal}
-    return _encode(_TaskFacts.model_validate(facts), task, prefixed("corrections", corrections))
+    checked = _TaskFacts.model_validate(facts | {"settings": task.settings})
+    return _encode(checked, task, prefixed("corrections", corrections))
 
 
 def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
@@ -74,14 +86,20 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
         name: Steering(proximal, corrections.get(name)) for name, proximal in facts.proximal.items()
     }
     task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
-    return replace(task, last=list(steering) != ["critic"])  # the first of two stages
+    last = list(steering) != ["critic"]  # else it is the first of two stages
+    return replace(task, last=last, settings=facts.settings)
 
 
-def encode_outcome(outcome: Outcome) -> bytes:
+def encode_outcome(outcome: Outcome, fuller: bool = True) -> bytes:
+    """Without `fuller`, it holds only what a coordinator of version 1 knows."""
     if isinstance(outcome, Failure):
         return _encode(_ReportFacts(failed=True), None, {})
-    metrics = {name: float(outcome.metrics[name]) for name in METRICS if name in outcome.metrics}
-    return _encode(_ReportFacts(steps=outcome.steps, metrics=metrics), outcome, {})
+    names = FULLER_METRICS if fuller else METRICS
+    metrics = {name: float(outcome.metrics[name]) for name in names if name in outcome.metrics}
+    oddities = outcome.oddities if fuller else ()
+    return _encode(
+        _ReportFacts(steps=outcome.steps, metrics=metrics, oddities=oddities), outcome, {}
+    )
 
 
 def decode_outcome(body: bytes, task: Task) -> Outcome:
@@ -89,11 +107,12 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     facts, arrays = _decode(body, _ReportFacts)
     if facts.failed:
         return Failure(task.client, SITE_FAILED)
-    if not facts.metrics.keys() <= set(METRICS):
+    if not facts.metrics.keys() <= set(FULLER_METRICS):
         raise Malformed("it holds an unknown metric")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
     weights, statistics = under("weights", arrays), _statistics(arrays)
-    return Report(task.kind, task.round, task.client, facts.steps, weights, statistics, metrics)
+    report = task.answer(steps=facts.steps, weights=weights, statistics=statistics, metrics=metrics)
+    return replace(report, oddities=facts.oddities)
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
@@ -111,7 +130,9 @@ def _moment_bytes(spaces: Spaces) -> int:
 
 
 def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
-    arrays = arrays | {"facts": np.frombuffer(json.dumps(facts.model_dump()).encode(), np.uint8)}
+    unused = {name for name in ("settings", "oddities") if not getattr(facts, name, None)}
+    text = json.dumps(facts.model_dump(exclude=unused))  # version 1 refuses their very names
+    arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
     if message:
         arrays |= prefixed("weights", message.weights)
     if message and message.statistics:

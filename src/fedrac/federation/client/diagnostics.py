@@ -19,8 +19,9 @@ from fedrac.rollouts.solved import as_table, every_state
 
 def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     """Values come out in the environment's own units of reward."""
-    policy, scale = policy_in(config, task, task.round - 1), reward_scale(config, task)
+    policy = policy_in(config, task, task.round - 1)
     rollout = environments.rollout(task, policy)
+    scale = reward_scale(config, task, rollout.steps)
     model, sent, gamma = model_for(config, policy.spaces), task.weights, config.ppo.gamma
     if mdp := rollout.mdp:
         states, visits = every_state(policy), mdp.visitation(as_table(policy), gamma).clip(0)

@@ -8,7 +8,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.federation.client.room import check_room
-from fedrac.federation.messages import Task
+from fedrac.federation.messages import Task, with_local_settings
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
@@ -63,7 +63,7 @@ class Environments:
             return getattr(simulator, "mdp", None)
 
     def _collect(self, simulator: Simulator, policy: Policy, task: Task) -> Rollout:
-        ppo, whose = self.config.ppo, (task.round, task.client)
+        ppo, whose = with_local_settings(self.config, task.settings).ppo, (task.round, task.client)
         rng = generator(self.config.seed, "action noise", *whose)
         noise = policy.noise(rng, ppo.steps, ppo.noise_correlation)
         seed = reset_seed(self.config.seed, "rollout", *whose)

@@ -11,9 +11,9 @@ from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.probes import probe
-from fedrac.federation.client.scaling import moments_of, policy_in
-from fedrac.federation.client.update import local_update
-from fedrac.federation.messages import Failure, Outcome, Report, Task
+from fedrac.federation.client.scaling import policy_in
+from fedrac.federation.client.update import calibrate, collect, local_update
+from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.layers import normaliser_warnings
@@ -29,7 +29,8 @@ class Host:
 
     def __call__(self, task: Task) -> Outcome:
         try:
-            report = HANDLERS[task.kind](self.config, self.environments, task)
+            config = with_local_settings(self.config, task.settings)
+            report = HANDLERS[task.kind](config, self.environments, task)
         except BadInput as error:
             return Failure(task.client, str(error), bad_input=True)
         except BadStep as error:
@@ -50,15 +51,6 @@ def _describe(config: Config, environments: Environments, task: Task) -> Report:
         return task.answer(spaces=simulator.spaces, warnings=warnings)
 
 
-def _calibrate(config: Config, environments: Environments, task: Task) -> Report:
-    steps = environments.rollout(task, policy_in(config, task, 0)).steps
-    return task.answer(steps=len(steps.rewards), statistics=moments_of(config, steps))
-
-
-def _collect(config: Config, environments: Environments, task: Task) -> Report:
-    return task.answer(rollout=environments.rollout(task, policy_in(config, task, task.round - 1)))
-
-
 def _evaluate(config: Config, environments: Environments, task: Task) -> Report:
     policy = policy_in(config, task, task.round)
     with closing(environments.open(task)) as simulator:
@@ -71,9 +63,9 @@ def _evaluate(config: Config, environments: Environments, task: Task) -> Report:
 
 HANDLERS = {
     "describe": _describe,
-    "calibrate": _calibrate,
     "probe": probe,
-    "collect": _collect,
+    "calibrate": calibrate,
+    "collect": collect,
     "train": local_update,
     "diagnose": diagnose,
     "evaluate": _evaluate,

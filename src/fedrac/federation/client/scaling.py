@@ -1,8 +1,13 @@
 """Scale a client's raw steps by the statistics that it was sent, and measure new ones."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from fedrac.config import Config
-from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Task
+from fedrac.core.moments import WIDEST, Moments, Statistics
+from fedrac.federation.client.outliers import observation_moments, reward_oddities
+from fedrac.federation.messages import MOST_ODDITIES, Report, Task
 from fedrac.learners.advantages import discounted_returns
 from fedrac.learners.models import policy_of
 from fedrac.models.policy import Policy
@@ -16,20 +21,38 @@ def policy_in(config: Config, task: Task, rounds_done: int) -> Policy:
 
 def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Rollout:
     """The rollout as the networks see it."""
-    (steps, episodes, mdp), scale = rollout, reward_scale(config, task)
+    (steps, episodes, mdp), scale = rollout, reward_scale(config, task, rollout.steps)
+    limit = config.ppo.reward_clip or np.inf
     seen = steps._replace(
         observations=policy.normalise(steps.observations),
         next_observations=policy.normalise(steps.next_observations),
-        rewards=steps.rewards / scale,
+        rewards=(steps.rewards / scale).clip(-limit, limit),
     )
     return Rollout(seen, episodes, mdp and mdp._replace(rewards=mdp.rewards / scale))
 
 
-def reward_scale(config: Config, task: Task) -> float:
+def reward_scale(config: Config, task: Task, steps: Steps) -> float:
+    """The one that was sent, unless these rewards are so much larger that they would drown the
+    other clients' updates."""
     assert task.statistics
-    return float(task.statistics.returns.scale) if config.ppo.normalise_rewards else 1.0
+    if not config.ppo.normalise_rewards:
+        return 1.0
+    sent, own = float(task.statistics.returns.scale), float(_earnings(config, steps).std())
+    return own if own > WIDEST * sent else sent
 
 
-def moments_of(config: Config, steps: Steps) -> Statistics:
-    returns = discounted_returns(steps, config.ppo.gamma)
-    return Statistics(Moments.of(steps.observations), Moments.of(returns))
+def with_moments(config: Config, task: Task, steps: Steps, report: Report) -> Report:
+    """`report` with the moments of `steps`, and what is odd about those that are used to scale."""
+    assert task.statistics
+    observations, odd = observation_moments(steps.observations, task.statistics.observations)
+    earnings, ppo = _earnings(config, steps), config.ppo
+    oddities = odd if ppo.normalise_observations else []
+    oddities += reward_oddities(earnings, task.statistics.returns) if ppo.normalise_rewards else []
+    statistics = Statistics(observations, Moments.of(earnings))
+    return replace(report, statistics=statistics, oddities=tuple(oddities[:MOST_ODDITIES]))
+
+
+def _earnings(config: Config, steps: Steps) -> np.ndarray:
+    """What the rewards' scale is the deviation of."""
+    per_step = config.ppo.reward_scale == "per-step"
+    return steps.rewards if per_step else discounted_returns(steps, config.ppo.gamma)

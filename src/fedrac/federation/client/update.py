@@ -7,7 +7,8 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.client.scaling import moments_of, policy_in, scaled
+from fedrac.federation.client.scaling import policy_in, scaled, with_moments
+from fedrac.federation.client.transform import transformed
 from fedrac.federation.messages import Report, Task
 from fedrac.learners.analysed.update import AnalysedUpdate
 from fedrac.learners.models import model_for
@@ -44,7 +45,22 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
         )
         metrics |= measured
 
-    moments = moments_of(config, rollout.steps) if task.last else None
-    return task.answer(
-        steps=len(rollout.steps.rewards), weights=fitted, statistics=moments, metrics=metrics
-    )
+    report = task.answer(steps=len(rollout.steps.rewards), weights=fitted, metrics=metrics)
+    if task.last:
+        report = with_moments(config, task, rollout.steps, report)
+    return transformed(config, task, report)
+
+
+def calibrate(config: Config, environments: Environments, task: Task) -> Report:
+    """Run the first policy, only to measure the moments."""
+    steps = environments.rollout(task, policy_in(config, task, 0)).steps
+    report = with_moments(config, task, steps, task.answer(steps=len(steps.rewards)))
+    return transformed(config, task, report)
+
+
+def collect(config: Config, environments: Environments, task: Task) -> Report:
+    """Give the steps themselves away, to the pooled learner."""
+    rollout = environments.rollout(task, policy_in(config, task, task.round - 1))
+    metrics, steps = episode_metrics(rollout.episodes), rollout.steps
+    report = task.answer(steps=len(steps.rewards), metrics=metrics, rollout=rollout)
+    return with_moments(config, task, steps, report)

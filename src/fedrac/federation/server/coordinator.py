@@ -1,6 +1,7 @@
 """A round: the same for every backend, strategy, order, learner and environment."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from fedrac.config import Config
@@ -9,18 +10,12 @@ from fedrac.federation.messages import Backend, Failure, Report
 from fedrac.federation.server import diagnostics
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, mode_of
+from fedrac.federation.server.oddities import Inspector
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.screening import DIVERGED
-from fedrac.federation.server.transitions import (
-    commit,
-    end_round,
-    participants,
-    plan,
-    plan_to_act,
-    quorum,
-    stages,
-)
-from fedrac.federation.server.user_strategy import load_strategy
+from fedrac.federation.server.selection import blank_history, extended
+from fedrac.federation.server.transitions import Round, adapted_beta, plan_to_act, quorum, stages
+from fedrac.federation.server.user_strategy import load_strategy, overrides
 from fedrac.federation.state import State
 from fedrac.population.params import Params
 
@@ -30,23 +25,31 @@ class Coordinator:
         self.config, self.clients, self.mode = config, clients, mode_of(config)
         self.strategy = load_strategy(config)
         self.send = Dispatcher(config, clients, backend)
+        self._inspector = Inspector(self.send)
+        selects = overrides(config, "select_participants")
+        self._keeps_history = selects or config.federation.selection != "uniform"
 
     def run_round(self, before: State) -> tuple[State, Record]:
         """The coordinator's half of Algorithm 1: the state after one more round, and its metrics.
 
         The clients' half is `federation.client.update.local_update`.
         """
-        config, strategy, state, exchanges = self.config, self.strategy, before, []
-        clients = participants(config, state)
-        needed = quorum(config, len(clients))
-        for stage in stages(config):
-            exchange = self.mode.exchange(self.send, plan(config, strategy, state, clients, stage))
+        this_round, exchanges = Round(self.config, self.strategy, before), []
+        clients = this_round.select(before)
+        needed = quorum(self.config, len(clients))
+        state = self.mode.prepared(self.send, before, clients)
+        for stage in stages(self.config):
+            tasks = [
+                replace(task, quorum=needed) for task in this_round.plan(state, clients, stage)
+            ]
+            exchange = self.mode.exchange(partial(self._inspector.exchange, state), tasks)
             _require_quorum(exchange, needed)
-            state = self.mode.commit(partial(commit, config, strategy), state, exchange.reports)
+            state = self.mode.commit(this_round, state, exchange)
             clients = exchange.clients
             exchanges.append(exchange)
-        state = end_round(config, self.mode, state, exchange.reports)
-        return state, round_record(state, exchanges) | self._diagnose(before, state, exchanges)
+        state = self._end_round(state, exchanges)
+        record = round_record(state, exchanges) | this_round.scope.logged_under("strategy")
+        return state, record | self._diagnose(state, exchanges)
 
     def evaluate(
         self, state: State, clients: Sequence[int] | None = None
@@ -54,16 +57,35 @@ class Coordinator:
         """Play the evaluation's episodes on `clients`, or on all."""
         return self.send(plan_to_act("evaluate", state, clients or range(len(self.clients))))
 
-    def _diagnose(self, before: State, after: State, exchanges: Sequence[Exchange]) -> Record:
-        if not (self.mode.federates and self.config.diagnostics.due(after.round)):
+    def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
+        """Count the round, and take in its KL, its moments and its metrics."""
+        ppo, last, betas = self.config.ppo, exchanges[-1], state.betas.copy()
+        for r in last.reports if ppo.objective == "kl" else ():
+            beta = adapted_beta(ppo, betas[r.client], r.metrics["kl"])
+            betas[self.mode.sharing_beta(r.client)] = beta
+        if self._keeps_history:
+            reports = [report for exchange in exchanges for report in exchange.samples]
+            history = state.history or blank_history(len(betas))
+            state = replace(state, history=extended(history, state.round + 1, reports))
+        return replace(
+            self.mode.with_moments(self.config, state, last.samples),
+            round=state.round + 1,
+            env_steps=state.env_steps + sum(report.steps for report in last.samples),
+            betas=betas,
+        )
+
+    def _diagnose(self, state: State, exchanges: Sequence[Exchange]) -> Record:
+        if not (self.mode.federates and self.config.diagnostics.due(state.round)):
             return {}
         local = diagnostics.local_networks([r for each in exchanges for r in each.reports])
-        reports, _ = self.send(diagnostics.plan_diagnosis(before, after, local))
-        return diagnostics.diagnosis_record(before, local, reports)
+        sent = {task.client: task for task in exchanges[0].tasks}
+        reports, _ = self.send(diagnostics.plan_diagnosis(sent, state, local))
+        return diagnostics.diagnosis_record(sent, local, reports)
 
 
 def _require_quorum(exchange: Exchange, needed: int) -> None:
-    if len(exchange.clients) >= needed:
+    excused = sum(failure.excused for failure in exchange.failures)
+    if exchange.clients and len(exchange.clients) + excused >= needed:
         return
     number = exchange.tasks[0].round
     for failure in exchange.failures:

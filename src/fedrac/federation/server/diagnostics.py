@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -21,28 +22,29 @@ def local_networks(reports: Sequence[Report]) -> dict[int, Arrays]:
     return {client: own for client, own in networks.items() if len(own) == len(NETWORKS)}
 
 
-def plan_diagnosis(before: State, after: State, local: dict[int, Arrays]) -> list[Task]:
-    shared = before.weights | {
-        "new_actor": after.weights["actor"],
-        "critics": np.stack([own["critic"] for own in local.values()]),
-    }
+def plan_diagnosis(sent: dict[int, Task], after: State, local: dict[int, Arrays]) -> list[Task]:
+    """`sent` has the round's first tasks, from which a client can collect its rollout again."""
+    critics = np.stack([own["critic"] for own in local.values()])
     return [
-        Task(
-            "diagnose",
-            after.round,
-            client,
-            before.spaces,
-            shared | {f"own_{name}": weights for name, weights in own.items()},
-            before.statistics_of(client),
+        replace(
+            sent[client],
+            kind="diagnose",
+            weights=sent[client].weights
+            | {"new_actor": after.weights_of(client)["actor"], "critics": critics}
+            | {f"own_{name}": weights for name, weights in own.items()},
+            steering={},
             peers=tuple(other for other in local if other != client),
             pinned=True,
+            quorum=0,
         )
         for client, own in local.items()
     ]
 
 
-def diagnosis_record(before: State, local: dict[int, Arrays], reports: Sequence[Report]) -> Record:
+def diagnosis_record(
+    sent: dict[int, Task], local: dict[int, Arrays], reports: Sequence[Report]
+) -> Record:
     names = sorted({name for report in reports for name in report.metrics})
     means = {name: fmean(r.metrics[name] for r in reports if name in r.metrics) for name in names}
-    updates = np.stack([own["actor"] for own in local.values()]) - before.weights["actor"]
+    updates = np.stack([own["actor"] - sent[c].weights["actor"] for c, own in local.items()])
     return {"kappa": None, "omega": None} | means | {"agreement": agreement(updates)}

@@ -1,24 +1,20 @@
 """The state before round 1."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
-from fedrac.rollouts.steps import MISFIT
 
 MAX_DESCRIBED = 256  # in a larger population, the rest are checked at their first task
-MAX_CALIBRATION_TRIES = 8
 MAX_WEIGHTS = 50_000_000
 MAX_ROLLOUT_NUMBERS = 200_000_000
 
@@ -36,19 +32,8 @@ def initial_state(send: Dispatcher) -> State:
         model.initial(generator(config.seed, "weights")),
         Statistics.empty(spaces.observation_size),
         np.full(count, config.ppo.initial_beta),
+        activation=config.ppo.activation,
     )
-
-
-def calibrated(send: Dispatcher, state: State) -> State:
-    """One rollout sets the statistics, so that round 1 learns on scaled data."""
-    candidates = generator(send.config.seed, "calibration").permutation(len(send.clients))
-    for client in candidates[:MAX_CALIBRATION_TRIES].tolist():
-        reports, failures = send(plan_to_act("calibrate", state, [client]))
-        if reports and reports[0].statistics:
-            return replace(state, statistics=reports[0].statistics, env_steps=reports[0].steps)
-    cause = failures[-1].cause
-    error = BadInput if cause.startswith(MISFIT) else RunFailed
-    raise error(f"No client that was tried could collect a rollout: {cause}")
 
 
 def _common_spaces(send: Dispatcher, reports: Sequence[Report]) -> Spaces:

@@ -6,22 +6,28 @@ from typing import NamedTuple
 
 from fedrac.config import Config
 from fedrac.federation.messages import Failure, Report, Task, payload_bytes
+from fedrac.federation.server import scales
 from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.transitions import Round
 from fedrac.federation.state import State
 from fedrac.rollouts.steps import Rollout
 
-Aggregate = Callable[[State, Sequence[Report]], State]
+Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
 
 
 class Exchange(NamedTuple):
     """Training tasks, and what came of them."""
 
     tasks: list[Task]
-    reports: list[Report]
+    reports: list[Report]  # from the learners
     failures: list[Failure]
-    clients: list[int]  # those whose steps were learned from
+    samples: list[Report]  # from the clients whose steps were learned from, about those steps
     bytes_up: int = 0
     bytes_down: int = 0
+
+    @property
+    def clients(self) -> list[int]:
+        return [report.client for report in self.samples]
 
 
 class Mode:
@@ -29,36 +35,51 @@ class Mode:
 
     federates = has_policy = True
 
-    def exchange(self, send: Dispatcher, tasks: list[Task]) -> Exchange:
+    def calibrated(self, send: Dispatcher, state: State) -> State:
+        return scales.calibrated(send, state)
+
+    def prepared(self, send: Dispatcher, state: State, clients: Sequence[int]) -> State:
+        return state
+
+    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
         reports, failures = send(tasks)
         traffic = sum(map(payload_bytes, reports)), sum(map(payload_bytes, tasks))
-        return Exchange(tasks, reports, failures, [r.client for r in reports], *traffic)
+        return Exchange(tasks, reports, failures, reports, *traffic)
 
-    def commit(self, aggregate: Aggregate, state: State, reports: Sequence[Report]) -> State:
-        return aggregate(state, reports)
+    def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
+        return this_round.commit(state, exchange.tasks, exchange.reports)
+
+    def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+        state = scales.with_shared(config.federation, state, samples)
+        if apart := config.federation.statistics == "per-client":
+            state = scales.with_own(state, samples)
+        return scales.with_witnesses(state, samples, keep_all=apart)
 
     def sharing_beta(self, client: int) -> int | slice:
         """Whose β follows the KL that `client` reports."""
         return client
 
-    def keeps_own_statistics(self, config: Config) -> bool:
-        return config.federation.statistics == "per-client"
-
 
 class Alone(Mode):
-    """Each client keeps what it learns, so nothing is sent."""
+    """Each client keeps what it learns and what it sees. They share only the first weights."""
 
     federates = has_policy = False
 
-    def exchange(self, send: Dispatcher, tasks: list[Task]) -> Exchange:
+    def calibrated(self, send: Dispatcher, state: State) -> State:
+        return state
+
+    def prepared(self, send: Dispatcher, state: State, clients: Sequence[int]) -> State:
+        return scales.calibrated_apart(send, state, clients)
+
+    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
         return super().exchange(send, tasks)._replace(bytes_up=0, bytes_down=0)
 
-    def commit(self, aggregate: Aggregate, state: State, reports: Sequence[Report]) -> State:
-        own = {report.client: report.weights for report in reports}
+    def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
+        own = {report.client: report.weights for report in exchange.reports}
         return replace(state, own_weights=state.own_weights | own)
 
-    def keeps_own_statistics(self, config: Config) -> bool:
-        return True
+    def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+        return scales.with_witnesses(scales.with_own(state, samples), samples, keep_all=True)
 
 
 class Pooled(Mode):
@@ -66,16 +87,17 @@ class Pooled(Mode):
 
     federates = False
 
-    def exchange(self, send: Dispatcher, tasks: list[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
         collected, failures = send([replace(task, kind="collect", steering={}) for task in tasks])
         if not collected:
             return Exchange(tasks, [], failures, [])
         rollout = Rollout.joined([report.rollout for report in collected if report.rollout])
-        reports, diverged = send([replace(tasks[0], client=collected[0].client, rollout=rollout)])
-        steps, clients = rollout.steps, [report.client for report in collected if reports]
+        learner = next(task for task in tasks if task.client == collected[0].client)
+        reports, diverged = send([replace(learner, rollout=rollout, last=False)])
+        steps = rollout.steps
         up = 4 * (steps.observations.size + steps.draws.size + steps.rewards.size)
-        down = len(tasks) * tasks[0].weights["actor"].nbytes
-        return Exchange(tasks, reports, failures + diverged, clients, up, down)
+        down = len(tasks) * learner.weights["actor"].nbytes
+        return Exchange(tasks, reports, failures + diverged, collected if reports else [], up, down)
 
     def sharing_beta(self, client: int) -> slice:
         return slice(None)

@@ -49,9 +49,13 @@ def _fault(task: Task | None, report: Report, steps: int) -> str | None:
             return f"{DIVERGED}: its {name} is not finite"
     if missing := _required_metrics(task) - report.metrics.keys():
         return f"its report has no {min(missing)}"
-    if task.kind not in ("calibrate", "train"):
+    if task.kind not in ("calibrate", "collect", "train"):
         return None
-    if not 0 < report.steps <= (len(task.rollout.steps.rewards) if task.rollout else steps):
+    if (
+        not 0
+        < report.steps
+        <= (len(task.rollout.steps.rewards) if task.rollout else task.settings.get("steps", steps))
+    ):
         return f"its report counts {report.steps} steps"
     return (
         _statistics_fault(task.statistics, report.statistics, report.steps) if task.last else None

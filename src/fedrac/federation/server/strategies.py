@@ -1,16 +1,20 @@
 """FedAvg, FedProx and SCAFFOLD. A strategy sees one network at a time, as a flat vector."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.federation.scope import Scope
+from fedrac.federation.server.selection import SELECTIONS
 from fedrac.learners.protocol import Steering
 
 
 class Update(NamedTuple):
+    """What one client made of one network."""
+
     client: int
     weights: np.ndarray
     steps: int  # environment steps
@@ -19,25 +23,71 @@ class Update(NamedTuple):
 
 
 class FedAvg:
-    """Subclass this for a strategy of your own.
+    """Subclass this for a strategy of your own, and override any of its methods.
 
-    Keep lasting state in `memory`, never on `self`: it starts empty, each network has its own,
-    and the checkpoint stores it.
+    A method that takes `weights` is called for the actor and for the critic, with that network as
+    a flat float32 vector and that network's `memory`. The others get both memories, by name.
+
+    Keep lasting state in `memory`, never on `self`: it starts empty, `aggregate` returns the next
+    one, and the checkpoint stores it.
+
+    Attributes:
+        config: The run's settings.
+        scope: The round, the network and its layout, the options, a generator, and `log`.
     """
+
+    scope = Scope()
 
     def __init__(self, config: Config) -> None:
         self.config = config
 
+    def select_participants(self, history: Arrays, memory: Mapping[str, Arrays]) -> Iterable[int]:
+        """The numbers of this round's clients.
+
+        Args:
+            history: An array over all clients for "rounds", "last_round", "return" and each
+                other metric. A metric is the client's latest, or NaN.
+            memory: Each network's.
+        """
+        federation = self.scope.config.federation
+        count = federation.clients_per_round or 1
+        return SELECTIONS[federation.selection](history, count, self.scope.rng)
+
+    def local_settings(self, client: int, memory: Mapping[str, Arrays]) -> Mapping[str, float]:
+        """What `client` uses this round in place of the run's own, such as {"steps": 512}.
+
+        The names are those under [ppo]: "steps", "epochs", "critic_epochs", "batch_size",
+        "learning_rate", which here is the actor's alone, and "critic_learning_rate".
+        """
+        return {}
+
+    def starting_weights(self, weights: np.ndarray, client: int, memory: Arrays) -> np.ndarray:
+        """What `client` acts with and learns from. `weights` are global but for personal parts."""
+        return weights
+
     def steer(self, weights: np.ndarray, client: int, memory: Arrays) -> Steering:
-        """How `client` should bend its steps from the global `weights`."""
+        """How `client` should bend its steps, given the global `weights`."""
         return Steering()
+
+    def personal_parts(self) -> Iterable[str]:
+        """The names, from `self.scope.layout`, of the parts that each client keeps as it left them.
+
+        A client that has yet to take part starts from the global weights.
+        """
+        return ()
 
     def aggregate(
         self, weights: np.ndarray, updates: Sequence[Update], memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        """The new global weights and the new memory. `updates` are sorted by client."""
-        total = sum(update.steps * update.weights.astype(np.float64) for update in updates)
-        return np.asarray(total) / sum(update.steps for update in updates), memory
+        """The weights that the server optimiser moves towards, and the new memory.
+
+        Args:
+            weights: The global ones, before this round.
+            updates: Sorted by client.
+            memory: As the last round left it.
+        """
+        vectors, sizes = [u.weights for u in updates], [u.steps for u in updates]
+        return self.scope.combine(vectors, sizes), memory
 
 
 class FedProx(FedAvg):

@@ -1,20 +1,20 @@
 """From a state to tasks, and from reports to the next state. All of it is pure."""
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedrac.config import PPO, Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
-from fedrac.core.seeds import generator
-from fedrac.federation.messages import NETWORKS, Kind, Report, Task
-from fedrac.federation.server.modes import Mode
+from fedrac.federation.messages import NETWORKS, Kind, Report, Task, with_local_settings
+from fedrac.federation.scope import Scope
+from fedrac.federation.server.aggregators import aggregator_of
+from fedrac.federation.server.optimizers import optimizer_of
+from fedrac.federation.server.selection import blank_history
 from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
@@ -36,40 +36,105 @@ def stages(config: Config) -> list[Stage]:
     return [Stage(NETWORKS)]
 
 
-def participants(config: Config, state: State) -> list[int]:
-    """K of the N clients, uniformly and without replacement."""
-    rng = generator(config.seed, "clients", state.round + 1)
-    drawn = rng.choice(len(state.betas), config.federation.clients_per_round, replace=False)
-    return sorted(np.atleast_1d(drawn).tolist())
-
-
 def quorum(config: Config, clients: int) -> int:
     """How many of `clients` must report. The margin keeps 0.7 × 10 from rounding up to 8."""
     return max(1, math.ceil(config.federation.quorum * clients - 1e-9))
 
 
-def plan(
-    config: Config, strategy: FedAvg, state: State, clients: list[int], stage: Stage
-) -> list[Task]:
-    """Ask each of `clients` to fit the stage's networks to its own steps."""
-    return [
-        Task(
+class Round:
+    """The strategy's decisions in the round that follows `state`."""
+
+    def __init__(self, config: Config, strategy: FedAvg, state: State) -> None:
+        self.config, self._strategy = config, strategy
+        layouts = model_for(config, state.spaces).layouts
+        self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
+
+    def select(self, state: State) -> list[int]:
+        history = state.history or blank_history(len(state.betas))
+        chosen = self._ask("clients").select_participants(history, _memories(state))
+        return sorted(map(int, chosen))
+
+    def plan(self, state: State, clients: Sequence[int], stage: Stage) -> list[Task]:
+        """Ask each of `clients` to fit the stage's networks to its own steps."""
+        return [self._task(state, client, stage) for client in clients]
+
+    def commit(self, state: State, tasks: Sequence[Task], reports: Sequence[Report]) -> State:
+        """Aggregate each network of the screened `reports`, which are sorted by client."""
+        settings = {task.client: task.settings for task in tasks}
+        metrics = {report.client: dict(report.metrics) for report in reports}
+        for network in reports[0].weights:
+            updates = [self._update(state, r, network, settings[r.client]) for r in reports]
+            state = self._stepped(state, network, updates, metrics)
+            state = self._with_personal_parts(state, network, updates)
+        return state
+
+    def _task(self, state: State, client: int, stage: Stage) -> Task:
+        memory, starts, steering = _memories(state), {}, {}
+        for network, weights in state.weights_of(client).items():
+            strategy = self._ask("start", client=client, network=network)
+            starts[network] = strategy.starting_weights(weights, client, memory[network])
+        for network in stage.networks:
+            strategy = self._ask("steer", client=client, network=network)
+            steering[network] = strategy.steer(state.weights[network], client, memory[network])
+        return Task(
             "train",
-            state.round + 1,
+            self.scope.round,
             client,
             state.spaces,
-            state.weights_of(client),
+            starts,
             state.statistics_of(client),
-            {
-                n: strategy.steer(state.weights[n], client, state.memory.get(n, {}))
-                for n in stage.networks
-            },
+            steering,
             beta=float(state.betas[client]),
-            pinned=config.population.keep_alive or not stage.first,
+            pinned=self.config.population.keep_alive or not stage.first,
             last=stage.last,
+            settings=dict(self._ask("settings", client=client).local_settings(client, memory)),
         )
-        for client in clients
-    ]
+
+    def _update(
+        self, state: State, report: Report, network: str, settings: dict[str, float]
+    ) -> Update:
+        model = model_for(with_local_settings(self.config, settings), state.spaces)
+        pace = model.steps_and_rate(network, report.round, report.steps)
+        return Update(report.client, report.weights[network], report.steps, *pace)
+
+    def _stepped(self, state: State, network: str, updates: list[Update], metrics: Any) -> State:
+        old, strategy = (
+            state.weights[network],
+            self._ask("aggregate", network=network, metrics=metrics),
+        )
+        aggregate, memory = strategy.aggregate(old, updates, _memories(state)[network])
+        aggregate = np.asarray(aggregate, np.float64)
+        if aggregate.shape != old.shape or not np.isfinite(aggregate.astype(np.float32)).all():
+            raise RunFailed(
+                f"In round {self.scope.round}, the strategy gave a misshapen "
+                f"or non-finite {network}."
+            )
+        optimizer = optimizer_of(self.config.federation)
+        weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
+        return replace(
+            state,
+            weights=state.weights | {network: weights.astype(np.float32)},
+            memory=state.memory | {network: memory},
+            optimizer=state.optimizer | {network: moments},
+        )
+
+    def _with_personal_parts(self, state: State, network: str, updates: list[Update]) -> State:
+        mask = np.zeros(state.weights[network].size, bool)
+        for name in self._ask("personal", network=network).personal_parts():
+            mask[self.scope.layouts[network][name].span] = True
+        if not (mask.any() or network in state.personal):
+            return state
+        own = state.own_weights
+        own = own | {u.client: own.get(u.client, {}) | {network: u.weights} for u in updates}
+        return replace(state, own_weights=own, personal=state.personal | {network: mask})
+
+    def _ask(self, purpose: str, **about: Any) -> FedAvg:
+        self._strategy.scope = replace(self.scope, purpose=purpose, **about)
+        return self._strategy
+
+
+def _memories(state: State) -> dict[str, Arrays]:
+    return {network: state.memory.get(network, {}) for network in NETWORKS}
 
 
 def plan_to_act(kind: Kind, state: State, clients: Sequence[int]) -> list[Task]:
@@ -81,55 +146,9 @@ def plan_to_act(kind: Kind, state: State, clients: Sequence[int]) -> list[Task]:
     ]
 
 
-def commit(config: Config, strategy: FedAvg, state: State, reports: Sequence[Report]) -> State:
-    """Aggregate each network of the screened `reports`, which are sorted by client."""
-    for network in reports[0].weights:
-        state = _aggregated(config, strategy, state, reports, network)
-    return state
-
-
-def end_round(config: Config, mode: Mode, state: State, reports: Sequence[Report]) -> State:
-    """Count the round whose last exchange gave `reports`, and take in their KL and moments."""
-    betas = state.betas.copy()
-    for r in reports if config.ppo.objective == "kl" else ():
-        betas[mode.sharing_beta(r.client)] = adapted_beta(
-            config.ppo, betas[r.client], r.metrics["kl"]
-        )
-    moments = {report.client: report.statistics for report in reports if report.statistics}
-    own = state.own_statistics
-    if mode.keeps_own_statistics(config):
-        own = own | {c: own[c] + new if c in own else new for c, new in moments.items()}
-    return replace(
-        state,
-        round=state.round + 1,
-        env_steps=state.env_steps + sum(report.steps for report in reports),
-        betas=betas,
-        statistics=functools.reduce(operator.add, moments.values(), state.statistics),
-        own_statistics=own,
-    )
-
-
 def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
     if kl > ppo.kl_target * KL_TOLERANCE:
         beta *= 2
     elif kl < ppo.kl_target / KL_TOLERANCE:
         beta /= 2
     return min(max(beta, ppo.min_beta), ppo.max_beta)
-
-
-def _aggregated(
-    config: Config, strategy: FedAvg, state: State, reports: Sequence[Report], network: str
-) -> State:
-    old, pace = state.weights[network], model_for(config, state.spaces).steps_and_rate
-    updates = [
-        Update(r.client, r.weights[network], r.steps, *pace(network, r.round, r.steps))
-        for r in reports
-    ]
-    weights, memory = strategy.aggregate(old, updates, state.memory.get(network, {}))
-    weights = np.asarray(weights, np.float32)
-    if weights.shape != old.shape or not np.isfinite(weights).all():
-        raise RunFailed(
-            f"In round {state.round + 1}, the strategy gave a misshapen or non-finite {network}."
-        )
-    memories: dict[str, Arrays] = state.memory | {network: memory}
-    return replace(state, weights=state.weights | {network: weights}, memory=memories)

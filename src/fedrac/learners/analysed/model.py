@@ -9,7 +9,7 @@ from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import Function, Linear, Tabular, TwoLayer
-from fedrac.models.networks import Network, forward
+from fedrac.models.networks import Network, Part, forward
 
 ACTION_LIMIT = 2.0  # a Gaussian's draws are clipped here for the critic, to bound its input
 MAX_LAYER_WEIGHTS = 20_000_000
@@ -30,6 +30,7 @@ class AnalysedModel:
             state_and_action = np.append(state, _shrink(outputs, ACTION_LIMIT)) / 2**0.5
             self.critic = self._function("critic", state_and_action, 1)
         self.sizes = {"actor": self.actor.initial.size, "critic": self.critic.initial.size}
+        self.layouts = {n: {"weights": Part(slice(0, s), (s,))} for n, s in self.sizes.items()}
         self.hidden_units = 2 * config.analysis.width * outputs
 
     def initial(self, rng: np.random.Generator) -> Arrays:
@@ -61,7 +62,8 @@ class AnalysedModel:
         """A table's exact update is one gradient step, at rate 1, on half its squared error."""
         if isinstance(getattr(self, network), Tabular):
             return 1, 1.0
-        return self.config.ppo.gradient_steps(samples), self.config.ppo.rate(network, round_number)
+        ppo = self.config.ppo
+        return ppo.gradient_steps(samples, network), ppo.rate(network, round_number)
 
     def _function(self, network: str, shrink: np.ndarray, outputs: int) -> Function:
         match getattr(self.config.analysis, network):

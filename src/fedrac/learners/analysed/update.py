@@ -81,7 +81,7 @@ class AnalysedUpdate:
         steps, ppo = self.steps, self.config.ppo
         values, next_values = map(self._state_values, (steps.observations, steps.next_observations))
         targets = values + generalised_advantages(
-            steps, values, next_values, ppo.gamma, ppo.gae_lambda
+            steps, values, next_values, ppo.gamma, ppo.critic_lambda
         )
         inputs = self.model.critic_inputs(steps.observations, steps.draws)
         probes = self._taken() if self.model.softmax else np.ones((len(inputs), 1), np.float32)
@@ -123,9 +123,9 @@ class AnalysedUpdate:
         self, network: str, problem: Problem, steering: Steering, rng: np.random.Generator
     ) -> tuple[np.ndarray, float]:
         ppo = self.config.ppo
-        batches = minibatches(rng, len(problem.targets), ppo.batch_size, ppo.epochs)
+        batches = minibatches(rng, len(problem.targets), ppo.batch_size, ppo.of(network, "epochs"))
         weights, error = projected_descent(
-            (ppo.optimizer, ppo.max_gradient_norm),
+            (ppo.of(network, "optimizer"), ppo.max_gradient_norm),
             getattr(self.model, network),
             self.received[network],
             problem,

@@ -1,48 +1,96 @@
 """What the actor and the critic minimise on a minibatch."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fedrac.learners.distributions import distribution
+from fedrac.config import Config
+from fedrac.core.plugins import load_subclass
 from fedrac.models.networks import Network
-from fedrac.models.passes import batch_outputs
-
-
-class ActorBatch(NamedTuple):
-    observations: jax.Array
-    draws: jax.Array
-    advantages: jax.Array
-    old: Any  # the Distribution that drew the samples
-    old_log_probs: jax.Array
 
 
 @dataclass(frozen=True)
-class ActorLoss:
-    choices: tuple[int, ...]
+class Batch:
+    """A minibatch. Each array has a sample a row."""
+
+    observations: jax.Array  # normalised
+    network: Network  # as it is now: `layers` of (weights, biases), and `log_std`
+    received: Network  # as the client received it
+    round: jax.Array
+    key: jax.Array  # for jax.random: seeded, and another for each minibatch
+
+
+@dataclass(frozen=True)
+class ActorBatch(Batch):
+    actions: jax.Array  # as drawn, before any clipping
+    advantages: jax.Array
+    old: Any  # the distribution that drew the actions, with log_prob(actions), kl(other), entropy()
+    new: Any  # the one that is being fitted
+    log_ratio: jax.Array  # of their probabilities, new over old
+    beta: jax.Array
+
+
+@dataclass(frozen=True)
+class CriticBatch(Batch):
+    values: jax.Array
+    targets: jax.Array
+
+
+@dataclass(frozen=True)
+class Loss:
+    """PPO's losses. Subclass this for your own, and override any of its methods.
+
+    They are compiled and differentiated, so write them with `jax.numpy`, and keep no state.
+
+    Attributes:
+        options: The settings under [federation.options].
+    """
+
     objective: str
     clip_range: float
     max_ratio: float
     entropy_bonus: float
+    critic_l2: float
+    options: Mapping[str, Any] = field(hash=False)
 
-    def __call__(self, actor: Network, batch: ActorBatch, beta: jax.Array) -> jax.Array:
-        new = distribution(actor, batch.observations, self.choices)
-        log_ratio = new.log_prob(batch.draws) - batch.old_log_probs
-        ratio = jnp.exp(jnp.minimum(log_ratio, math.log(self.max_ratio)))
+    def actor(self, batch: ActorBatch) -> jax.Array:
+        """The number that the actor minimises."""
+        ratio = jnp.exp(jnp.minimum(batch.log_ratio, math.log(self.max_ratio)))
         gain = ratio * batch.advantages
         if self.objective == "kl":
-            gain -= beta * batch.old.kl(new)
+            gain -= batch.beta * batch.old.kl(batch.new)
         else:
             clipped = ratio.clip(1 - self.clip_range, 1 + self.clip_range)
             gain = jnp.minimum(gain, clipped * batch.advantages)
         if self.entropy_bonus:
-            gain += self.entropy_bonus * new.entropy()
+            gain += self.entropy_bonus * batch.new.entropy()
         return -gain.mean()
 
+    def critic(self, batch: CriticBatch) -> jax.Array:
+        """The number that the critic minimises."""
+        loss = squared_error(batch)
+        if self.critic_l2:
+            loss += self.critic_l2 * sum((weights**2).sum() for weights, _ in batch.network.layers)
+        return loss
 
-def critic_loss(critic: Network, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
-    observations, targets = batch
-    return jnp.mean((batch_outputs(critic, observations)[:, 0] - targets) ** 2)
+    def metrics(self, batch: ActorBatch) -> dict[str, jax.Array]:
+        """Numbers to log, from the whole rollout under the fitted actor."""
+        return {}
+
+
+def squared_error(batch: CriticBatch) -> jax.Array:
+    return jnp.mean((batch.values - batch.targets) ** 2)
+
+
+def loss_of(config: Config) -> Loss:
+    """Equal for equal settings, so that runs share their compiled code."""
+    ppo = config.ppo
+    kind = load_subclass("ppo.loss", ppo.loss or Loss, Loss, config.import_path)
+    options = config.federation.options if ppo.loss else {}
+    return kind(
+        ppo.objective, ppo.clip_range, ppo.max_ratio, ppo.entropy_bonus, ppo.critic_l2, options
+    )

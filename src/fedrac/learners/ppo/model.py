@@ -13,6 +13,7 @@ class PPOModel:
     """The two networks of the paper's experiments. They share no weights."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
+        self.config = config
         self.settings = settings = config.ppo
         self.normalises = settings.normalise_observations
         inputs, actions = spaces.observation_size, spaces.actions
@@ -23,6 +24,7 @@ class PPOModel:
         )
         self.critic = Layout((inputs, *settings.critic_hidden, 1), 0, settings.activation)
         self.sizes = {"actor": self.actor.size, "critic": self.critic.size}
+        self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
 
     def initial(self, rng: np.random.Generator) -> Arrays:
@@ -42,7 +44,9 @@ class PPOModel:
         return self.critic.unpack(critic)(observations)
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
-        return self.settings.gradient_steps(samples), self.settings.rate(network, round_number)
+        return self.settings.gradient_steps(samples, network), self.settings.rate(
+            network, round_number
+        )
 
     def _initial(self, layout: Layout, last_gain: float, rng: np.random.Generator) -> np.ndarray:
         flat = np.zeros(layout.size, np.float32)

@@ -1,20 +1,19 @@
 """Fit the critic and the actor to one rollout. The caller chooses the order."""
 
-from functools import partial
-from typing import Any
-
-import jax
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.learners.advantages import explained_variance, generalised_advantages, standardised
-from fedrac.learners.descent import Descent, descend, make_optimizer, minibatches
-from fedrac.learners.distributions import distribution
-from fedrac.learners.ppo.losses import ActorBatch, ActorLoss, critic_loss
+from fedrac.learners.advantages import (
+    correlation,
+    explained_variance,
+    generalised_advantages,
+    standardised,
+)
+from fedrac.learners.descent import Descent, minibatches
+from fedrac.learners.ppo.fits import Fitted, Learner, Occasion, fit_actor, fit_critic, state_values
+from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering
-from fedrac.models.networks import Layout
-from fedrac.models.passes import batch_outputs
 from fedrac.rollouts.steps import Rollout
 
 
@@ -24,99 +23,64 @@ class PPOUpdate:
     def __init__(self, model: PPOModel, received: Arrays, rollout: Rollout, number: int) -> None:
         self.model, self.settings = model, model.settings
         self.received, self.steps, self.round = received, rollout.steps, number
-        self._optimizer = self.settings.optimizer, self.settings.max_gradient_norm
-        self._as_received = self._advantages(received["critic"])
+        self._loss = loss_of(model.config)
+        self._judged: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit:
-        """Regress on λ-returns from the received critic, which are the same in every order."""
-        values, advantages = self._as_received
-        targets = (values + advantages).astype(np.float32)
-        critic, loss = _fit_critic(
-            self.model.critic,
-            self._optimizer,
-            self.received["critic"],
-            (self.steps.observations, targets),
-            self._descent("critic", steering, rng),
-        )
-        quality = explained_variance(values, targets)
-        return np.asarray(critic), {"critic_loss": float(loss), "explained_variance": quality}
+        """Regress on returns that the received critic completes, the same in every order."""
+        ppo, received = self.settings, self.received["critic"]
+        values, _ = self._values(received)
+        targets = (values + self._advantages(received, ppo.critic_lambda)).astype(np.float32)
+        learner, descent, occasion = self._plan("critic", steering, rng)
+        data = self.steps.observations, targets
+        critic, metrics = _on_host(fit_critic(learner, received, data, descent, occasion))
+        before, after = (self._advantages(each, ppo.gae_lambda) for each in (received, critic))
+        return critic, metrics | {
+            "explained_variance": explained_variance(values, targets),
+            "advantage_correlation": correlation(before, after),
+        }
 
     def fit_actor(
         self, critic: np.ndarray, beta: float, steering: Steering, rng: np.random.Generator
     ) -> Fit:
         """Improve the received actor on the advantages that `critic` gives."""
-        ppo = self.settings
-        _, advantages = (
-            self._as_received if critic is self.received["critic"] else self._advantages(critic)
-        )
-        if ppo.standardises:
+        advantages = self._advantages(critic, self.settings.gae_lambda)
+        if self.settings.standardises:
             advantages = standardised(advantages)
-        actor, kl, entropy = _fit_actor(
-            self.model.actor,
-            self._optimizer,
-            ActorLoss(
-                self.model.choices,
-                ppo.objective,
-                ppo.clip_range,
-                ppo.max_ratio,
-                ppo.entropy_bonus,
-            ),
-            self.received["actor"],
-            (self.steps.observations, self.steps.draws, advantages.astype(np.float32)),
-            self._descent("actor", steering, rng),
-            beta,
-        )
-        return np.asarray(actor), {"kl": float(kl), "entropy": float(entropy)}
+        learner, descent, occasion = self._plan("actor", steering, rng)
+        data = self.steps.observations, self.steps.draws, advantages.astype(np.float32)
+        return _on_host(fit_actor(learner, self.received["actor"], data, descent, occasion, beta))
 
-    def _advantages(self, critic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values and advantages of the steps, according to `critic`."""
-        steps, ppo = self.steps, self.settings
-        values = np.asarray(_state_values(self.model.critic, critic, steps.observations))
+    def _advantages(self, critic: np.ndarray, trace: float) -> np.ndarray:
+        return generalised_advantages(self.steps, *self._values(critic), self.settings.gamma, trace)
+
+    def _values(self, critic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of each step's observation and of its next one. A critic judges them only once."""
+        for judge, values, next_values in self._judged:
+            if judge is critic:
+                return values, next_values
+        steps = self.steps
+        values = np.asarray(state_values(self.model.critic, critic, steps.observations))
         # Within an episode, a step's next observation is the next step's own.
         next_values, ends = np.roll(values, -1), steps.terminated | steps.truncated
         last_seen = steps.next_observations[ends]
         next_values[ends] = self.model.values(critic, last_seen, steps.draws[ends])[:, 0]
-        return values, generalised_advantages(steps, values, next_values, ppo.gamma, ppo.gae_lambda)
+        self._judged.append((critic, values, next_values))
+        return values, next_values
 
-    def _descent(self, network: str, steering: Steering, rng: np.random.Generator) -> Descent:
-        ppo = self.settings
-        batches = minibatches(rng, len(self.steps.rewards), ppo.batch_size, ppo.epochs)
-        return Descent(batches, ppo.rate(network, self.round), steering)
-
-
-# Only shapes and the kind of update are static. Rates, β and μ are arguments, so each of these
-# compiles once for a run, and runs that differ only in seed or order share the result.
-
-
-@partial(jax.jit, static_argnums=0)
-def _state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
-    return batch_outputs(layout.unpack(critic), observations)[:, 0]
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _fit_critic(
-    layout: Layout, optimizer: tuple[str, float], received: jax.Array, data: Any, descent: Descent
-) -> tuple[jax.Array, jax.Array]:
-    optimizer = make_optimizer(*optimizer)
-    fitted = descend(critic_loss, received, data, descent, optimizer, layout.unpack)
-    return fitted, critic_loss(layout.unpack(fitted), data)
+    def _plan(
+        self, network: str, steering: Steering, rng: np.random.Generator
+    ) -> tuple[Learner, Descent, Occasion]:
+        ppo, layout = self.settings, getattr(self.model, network)
+        optimizer, epochs = ppo.of(network, "optimizer"), ppo.of(network, "epochs")
+        batches = minibatches(rng, len(self.steps.rewards), ppo.batch_size, epochs)
+        return (
+            Learner(layout, self._loss, optimizer, ppo.max_gradient_norm, self.model.choices),
+            Descent(batches, ppo.rate(network, self.round), steering),
+            Occasion(self.round, rng.integers(2**32, dtype=np.uint32)),
+        )
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _fit_actor(
-    layout: Layout,
-    optimizer: tuple[str, float],
-    loss: ActorLoss,
-    received: jax.Array,
-    samples: tuple[jax.Array, jax.Array, jax.Array],
-    descent: Descent,
-    beta: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    observations, draws, advantages = samples
-    old: Any = distribution(layout.unpack(received), observations, loss.choices)
-    data = ActorBatch(observations, draws, advantages, old, old.log_prob(draws))
-    optimizer = make_optimizer(*optimizer)
-    penalised = partial(loss, beta=beta)
-    fitted = descend(penalised, received, data, descent, optimizer, layout.unpack)
-    new = distribution(layout.unpack(fitted), observations, loss.choices)
-    return fitted, old.kl(new).mean(), new.entropy().mean()
+def _on_host(fitted: Fitted) -> Fit:
+    weights, metrics = fitted
+    return np.asarray(weights), {name: float(value) for name, value in metrics.items()}

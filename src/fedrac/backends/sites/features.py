@@ -1,0 +1,29 @@
+"""What came after version 1 of the protocol. A site that lacks what a run uses must upgrade."""
+
+from collections.abc import Mapping
+
+from fedrac.backends.sites.protocol import KNOWS_HEADER
+from fedrac.config import Config
+from fedrac.config.tags import Tag, off_default, tagged
+
+LOCAL_SETTINGS = "local_settings"
+FULLER_REPORTS = "fuller_reports"  # no run needs it: a site sends them if its coordinator knows it
+
+# A client's code, and the flag with which a site names its own copy. Code is never sent.
+CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
+
+
+def known_header() -> dict[str, str]:
+    return {KNOWS_HEADER: ",".join([*_settings(), LOCAL_SETTINGS, FULLER_REPORTS])}
+
+
+def known_to(headers: Mapping[str, str]) -> set[str]:
+    return set(headers.get(KNOWS_HEADER, "").split(","))
+
+
+def settings_in_use(config: Config) -> set[str]:
+    return set(off_default(config, _settings()))
+
+
+def _settings() -> list[str]:
+    return [*tagged(Config, Tag.SHARED_IF_USED), *CLIENT_CODE]

@@ -1,0 +1,78 @@
+"""Keep a client's wild readings out of its moments, and notice samples that are in other units.
+
+Only the client can: the coordinator sees moments, in which one wild reading looks like many.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedrac.core.moments import TINY_VARIANCE, WIDEST, Moments
+from fedrac.federation.messages import Oddity
+
+FEWEST_SAMPLES = 8
+TAIL = 0.01  # the share at either end that is not in the bulk
+PLAINLY = 30  # a factor that no mere difference between clients gives
+GLITCH_QUARTILE_RANGES = 100
+GLITCH_IN_A_CONSTANT = 10_000  # high, since a force may well leap from 0 to thousands
+
+
+def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Oddity]]:
+    """The moments of `seen`, in which a wild reading counts as the edge of the bulk.
+
+    A reading is wild if it lies WIDEST times the bulk's width, and as many of the shared
+    deviations, outside the bulk.
+    """
+    moments, low, high = Moments.of(seen), seen.min(0), seen.max(0)
+    deviations = np.where(shared.has_scale, shared.scale, 0)
+    farthest = np.maximum(high - shared.mean, shared.mean - low)
+    suspect = (farthest > WIDEST * deviations) & (shared.has_scale | (high > low))
+    oddities = list(_tiny(seen, np.maximum(high, -low), shared))
+    for reading in suspect.nonzero()[0].tolist() if len(seen) >= FEWEST_SAMPLES else ():
+        values, deviation = np.sort(seen[:, reading]).astype(np.float64), deviations[reading]
+        if (tamed := _tamed(values, deviation)) is not values:
+            moments.mean[reading], moments.variance[reading] = tamed.mean(), tamed.var()
+        if _has_a_glitch(values, deviation):
+            oddities.append(Oddity("glitch", reading))
+        if deviation and _is_far(values, shared.mean[reading], deviation):
+            oddities.append(Oddity("far", reading))
+    return moments, oddities
+
+
+def reward_oddities(returns: np.ndarray, shared: Moments) -> list[Oddity]:
+    far = shared.has_scale and np.median(abs(returns - shared.mean)) > PLAINLY * shared.scale
+    return [Oddity("rewards")] if far else []
+
+
+def _tamed(values: np.ndarray, deviation: float) -> np.ndarray:
+    """`values` are sorted. A flag that is seldom raised has no bulk, so its width counts as 1."""
+    tail = max(1, int(TAIL * len(values)))
+    low, high = values[tail], values[-1 - tail]
+    margin = WIDEST * max(deviation, high - low if (high - low) ** 2 > TINY_VARIANCE else 1)
+    wild = (values < low - margin) | (values > high + margin)
+    return np.where(wild, values.clip(low, high), values) if wild.any() else values
+
+
+def _has_a_glitch(values: np.ndarray, deviation: float) -> bool:
+    low, high = _quartiles(values)
+    usual = GLITCH_QUARTILE_RANGES * (high - low) if high > low else GLITCH_IN_A_CONSTANT
+    return max(low - values[0], values[-1] - high) > max(usual, PLAINLY * deviation)
+
+
+def _is_far(values: np.ndarray, mean: float, deviation: float) -> bool:
+    return max(abs(quartile - mean) for quartile in _quartiles(values)) > WIDEST * deviation
+
+
+def _tiny(seen: np.ndarray, largest: np.ndarray, shared: Moments) -> Iterator[Oddity]:
+    """Readings that vary all the time, yet never come near the size of the others' readings."""
+    small = (
+        shared.has_scale & (largest > 0) & (PLAINLY * largest < np.hypot(shared.mean, shared.scale))
+    )
+    for reading in small.nonzero()[0].tolist():
+        low, high = _quartiles(np.sort(seen[:, reading]))
+        if high > low:
+            yield Oddity("tiny", reading)
+
+
+def _quartiles(values: np.ndarray) -> tuple[float, float]:
+    return values[len(values) // 4], values[-1 - len(values) // 4]

@@ -1,0 +1,86 @@
+"""The last word on what leaves a client."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.moments import Moments, Statistics
+from fedrac.core.plugins import blaming, load_subclass, name_of
+from fedrac.core.seeds import borrowed_global_generators
+from fedrac.federation.messages import Report, Task
+from fedrac.federation.scope import Scope
+from fedrac.learners.models import model_for
+
+
+class Transform:
+    """Subclass this to change what a client sends, and override any of its methods.
+
+    It runs on the client, and is made anew for each report, so it can keep no lasting state.
+
+    Attributes:
+        config: The run's settings.
+        scope: The round, the client, the network and its layout, the options, a generator,
+            and `log`.
+    """
+
+    scope = Scope()
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def change(self, change: np.ndarray) -> np.ndarray:
+        """What to send for `change`: a network's fitted weights, less its starting ones."""
+        return change
+
+    def moments(self, of: str, mean: np.ndarray, variance: np.ndarray) -> tuple[Any, Any]:
+        """What to send as the mean and variance `of` a rollout's "observations" or "returns"."""
+        return mean, variance
+
+    def metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        """What to send for the metrics of training. The coordinator needs "kl" to adapt β."""
+        return metrics
+
+
+def transform_class(config: Config) -> type[Transform]:
+    given = config.federation.transform or Transform
+    return load_subclass("federation.transform", given, Transform, config.import_path)
+
+
+def transformed(config: Config, task: Task, report: Report) -> Report:
+    """`report` as it leaves the client. The coordinator screens it like any other."""
+    if (kind := transform_class(config)) is Transform:
+        return report
+    assert task.spaces
+    layouts = model_for(config, task.spaces).layouts
+    scope = Scope(config, task.round, layouts, purpose="transform", client=task.client)
+    with (
+        blaming(f"The transform {name_of(config.federation.transform)}"),
+        borrowed_global_generators(*scope.occasion),
+    ):
+        transform, weights = kind(config), {}
+        for network, fitted in report.weights.items():
+            transform.scope = replace(scope, network=network)
+            start = task.weights[network].astype(np.float64)
+            weights[network] = (start + _like(start, transform.change(fitted - start))).astype(
+                np.float32
+            )
+        transform.scope = scope
+        statistics = report.statistics and Statistics(
+            *(_moments(transform, of, moments) for of, moments in vars(report.statistics).items())
+        )
+        metrics = {str(n): float(x) for n, x in transform.metrics(dict(report.metrics)).items()}
+    metrics |= scope.logged_under("transform")
+    return replace(report, weights=weights, statistics=statistics, metrics=metrics)
+
+
+def _moments(transform: Transform, of: str, moments: Moments) -> Moments:
+    mean, variance = transform.moments(of, moments.mean.copy(), moments.variance.copy())
+    return Moments(moments.count, _like(moments.mean, mean), _like(moments.mean, variance))
+
+
+def _like(array: np.ndarray, given: Any) -> np.ndarray:
+    if given is None or np.shape(given) != array.shape:
+        raise ValueError(f"It should return an array of shape {array.shape}, not {given!r:.60}.")
+    return np.asarray(given, np.float64)

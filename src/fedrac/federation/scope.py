@@ -1,0 +1,73 @@
+"""What a strategy or a client transform is told, beside its methods' arguments."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.seeds import generator
+from fedrac.models.networks import Part
+
+Combine = Callable[[Sequence[np.ndarray], Sequence[float]], np.ndarray]
+
+
+def weighted_mean(vectors: Sequence[np.ndarray], sizes: Sequence[float]) -> np.ndarray:
+    pairs = zip(sizes, vectors, strict=True)
+    return np.asarray(sum(size * vector.astype(np.float64) for size, vector in pairs)) / sum(sizes)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """It is `self.scope` during each call.
+
+    Attributes:
+        round: The round in progress, from 1.
+        network: "actor" or "critic", in a call about one network.
+        client: The client's number, in a call about one client.
+        metrics: While aggregating, each reporting client's own, as in `metrics[3]["kl"]`.
+        combine: The run's aggregator, from vectors and their sizes to one vector.
+    """
+
+    config: Config = field(default_factory=Config)
+    round: int = 0
+    layouts: Mapping[str, Mapping[str, Part]] = field(default_factory=dict)
+    combine: Combine = weighted_mean
+    purpose: str = ""
+    network: str | None = None
+    client: int | None = None
+    metrics: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    logged: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The settings under [federation.options]."""
+        return self.config.federation.options
+
+    @property
+    def layout(self) -> Mapping[str, Part]:
+        """The named parts of this call's network."""
+        return self.layouts[self.network or "actor"]
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """Seeded by the run's seed, the round, the method, the network and the client."""
+        return generator(*self.occasion)
+
+    @property
+    def occasion(self) -> tuple[int, str, int, int]:
+        purpose = f"{self.purpose} {self.network}" if self.network else self.purpose
+        return self.config.seed, purpose, self.round, self.client or 0
+
+    def log(self, name: str, value: float) -> None:
+        """Add a number to the round's metrics. Those logged under one name are averaged."""
+        if not math.isfinite(value):
+            raise ValueError(f"'{name}' is {value}, and only a finite number can be logged.")
+        self.logged.setdefault(str(name), []).append(float(value))
+
+    def logged_under(self, heading: str) -> dict[str, float]:
+        return {f"{heading}/{name}": fmean(values) for name, values in self.logged.items()}

@@ -1,0 +1,98 @@
+"""Name the clients whose samples are odd, and say what to do."""
+
+from collections.abc import Iterable, Sequence
+
+from fedrac.federation.messages import MOST_ODDITIES, Failure, Oddity, Report, Task
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.statistics import Bounded, judged
+from fedrac.federation.state import State
+
+PER_CLIENT = 'or set federation.statistics = "per-client"'
+CURE = (
+    "Where that holds for half of its readings, its updates are left out too. "
+    f"Convert it in the environment, {PER_CLIENT}."
+)
+ADVICE = {
+    "glitch": "reading {} of its observations took a value far from all its others. Such values "
+    "are kept out of the scale, and the policy sees them clipped. Check that sensor.",
+    "far": "reading {} of its observations lies far from the other clients', as if in other units. "
+    f"It is kept out of the shared scale, and the policy sees it clipped. {CURE}",
+    "tiny": "reading {} of its observations is far smaller than the other clients', as if in other "
+    f"units, so the policy can hardly see it. {CURE}",
+    "rewards": "its rewards are far larger than the other clients', as if in other units. They are "
+    "kept out of the shared scale, and its updates are left out. "
+    f"Convert them in the environment, {PER_CLIENT}.",
+}
+
+
+LEFT_OUT = "its rewards, or half of its readings, are in other units"
+
+
+class Inspector:
+    """A client knows if most of its samples are odd, but not whether the others' are too.
+
+    So an oddity counts only once another client, in that round or the next, reports without it.
+    A reading that starts to vary everywhere then accuses nobody.
+    """
+
+    def __init__(self, send: Dispatcher) -> None:
+        self.send = send
+        self._suspects: dict[int, list[Oddity]] = {}  # of the last round; only ever named
+
+    def exchange(self, state: State, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
+        """Send `tasks`, and leave out the clients that the policy can make no sense of."""
+        reports, failures = self.send(tasks)
+        name_glitches(self.send, reports)
+        if not (tasks[0].last and self._shares_scales(state)):
+            return reports, failures
+        earlier, self._suspects = self._suspects, _suspects(state, reports)
+        for client, oddities in [*earlier.items(), *self._suspects.items()]:
+            _name(self.send, client, _confirmed(client, oddities, reports))
+        blind = [
+            c for c, odd in self._suspects.items() if _blinds(state, _confirmed(c, odd, reports))
+        ]
+        if len(blind) == len(reports):  # each is odd in a way of its own
+            return reports, failures
+        failures += [Failure(client, LEFT_OUT, excused=True) for client in blind]
+        return [report for report in reports if report.client not in blind], failures
+
+    def _shares_scales(self, state: State) -> bool:
+        return self.send.config.federation.statistics == "shared" and not state.own_statistics
+
+
+def _suspects(state: State, reports: Sequence[Report]) -> dict[int, list[Oddity]]:
+    if not any(report.oddities for report in reports):
+        return {}
+    verdicts = judged(state, {r.client: r.statistics for r in reports if r.statistics})
+    return {
+        report.client: [odd for odd in report.oddities if _holds(odd, verdict)]
+        for report, verdict in zip(reports, verdicts, strict=True)
+    }
+
+
+def _confirmed(client: int, oddities: Sequence[Oddity], reports: Sequence[Report]) -> list[Oddity]:
+    others = [report.oddities for report in reports if report.client != client]
+    return [odd for odd in oddities if any(odd not in each for each in others)]
+
+
+def _blinds(state: State, oddities: Sequence[Oddity]) -> bool:
+    """With fewer odd readings a client can still learn, and it is better served by taking part."""
+    varying = min(int(state.statistics.observations.has_scale.sum()), MOST_ODDITIES)
+    return Oddity("rewards") in oddities or 2 * len(oddities) >= max(varying, 1)
+
+
+def name_glitches(send: Dispatcher, reports: Sequence[Report]) -> None:
+    for report in reports:
+        _name(send, report.client, (odd for odd in report.oddities if odd.kind == "glitch"))
+
+
+def _holds(oddity: Oddity, verdict: Bounded) -> bool:
+    if oddity.kind == "far":
+        return oddity.reading in verdict.readings.nonzero()[0]
+    return verdict.returns if oddity.kind == "rewards" else oddity.kind == "tiny"
+
+
+def _name(send: Dispatcher, client: int, oddities: Iterable[Oddity]) -> None:
+    """The first reading of each kind is enough."""
+    for kind, reading in dict(reversed(list(oddities))).items():
+        send.warn(client, ADVICE[kind].format(reading))

@@ -1,0 +1,78 @@
+"""The server's step: from the weights and the aggregate, to the next weights.
+
+Adam and Yogi are those of Reddi et al., Adaptive Federated Optimization, with Adam's correction
+for starting from zero.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fedrac.config.federation import Federation
+from fedrac.core.arrays import Arrays
+
+SQUARES_DECAY = 0.99  # β₂
+EPSILON = 1e-4
+
+
+class ServerOptimizer(Protocol):
+    def step(
+        self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
+    ) -> tuple[np.ndarray, Arrays]:
+        """The next weights and memory. The change is Δ = `aggregate` − `weights`, in float64."""
+
+
+@dataclass(frozen=True)
+class SGD:
+    """v ← momentum · v + Δ, and the weights move by rate · v."""
+
+    rate: float = 1.0
+    momentum: float = 0.0
+
+    def step(
+        self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
+    ) -> tuple[np.ndarray, Arrays]:
+        change = aggregate - weights
+        velocity = self.momentum * memory.get("velocity", 0) + change
+        overshoot = self.rate * velocity - change  # exactly 0 by default, which keeps FedAvg's bits
+        return aggregate + overshoot, {"velocity": velocity} if self.momentum else {}
+
+
+@dataclass(frozen=True)
+class Adam:
+    """The weights move by rate · m / (√v + ε), for running means m of Δ and v of Δ²."""
+
+    rate: float = 0.01
+    momentum: float = 0.9  # β₁
+
+    def step(
+        self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
+    ) -> tuple[np.ndarray, Arrays]:
+        change, count = aggregate - weights, memory.get("count", 0) + 1
+        mean = self.momentum * memory.get("mean", 0) + (1 - self.momentum) * change
+        squares = memory.get("squares", np.zeros_like(change))
+        squares = squares + (1 - SQUARES_DECAY) * self.pull(squares, change**2)
+        size = np.sqrt(squares / (1 - SQUARES_DECAY**count)) + EPSILON
+        moved = weights + self.rate * mean / (1 - self.momentum**count) / size
+        return moved, {"count": np.asarray(count), "mean": mean, "squares": squares}
+
+    def pull(self, squares: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return new - squares
+
+
+class Yogi(Adam):
+    """v moves by a share of Δ² itself, so that it cannot fall fast when the changes get small."""
+
+    def pull(self, squares: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return np.sign(new - squares) * new
+
+
+OPTIMIZERS: dict[str, Callable[..., ServerOptimizer]] = {"sgd": SGD, "adam": Adam, "yogi": Yogi}
+
+
+def optimizer_of(federation: Federation) -> ServerOptimizer:
+    given = {"rate": federation.server_learning_rate, "momentum": federation.server_momentum}
+    kind = OPTIMIZERS[federation.server_optimizer]
+    return kind(**{name: value for name, value in given.items() if value is not None})

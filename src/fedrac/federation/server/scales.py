@@ -1,0 +1,87 @@
+"""The statistics in a run's state: set before the first round, and updated after each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedrac.config.federation import Federation
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.moments import Statistics
+from fedrac.core.seeds import generator
+from fedrac.federation.messages import Report
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.oddities import name_glitches
+from fedrac.federation.server.statistics import WITNESSES, bounded, judged, merged
+from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.state import State
+from fedrac.rollouts.steps import MISFIT
+
+MOST_CALIBRATED = 15
+
+
+def calibrated(send: Dispatcher, state: State) -> State:
+    """One rollout sets the statistics, so that round 1 learns on scaled data.
+
+    Two more bear it out. If they do not, up to MOST_CALIBRATED are pooled, less the outliers.
+    """
+    order = generator(send.config.seed, "calibration").permutation(len(send.clients)).tolist()
+    reports, failures = send(plan_to_act("calibrate", state, order[:WITNESSES]))
+    reports.sort(key=lambda report: order.index(report.client))
+    seen = list(_moments_in(reports).values())
+    if seen and not failures and _agree(state.statistics, seen):
+        statistics = seen[0]
+    else:
+        if others := order[WITNESSES:MOST_CALIBRATED]:
+            reports += send(plan_to_act("calibrate", state, others))[0]
+        if not reports:
+            error = BadInput if failures[0].cause.startswith(MISFIT) else RunFailed
+            raise error(f"No client that was tried could collect a rollout: {failures[0].cause}")
+        sound = bounded(state.statistics, list(_moments_in(reports).values()))
+        statistics = merged(send.config.federation, state.statistics, [s.statistics for s in sound])
+    name_glitches(send, reports)
+    return replace(state, statistics=statistics, env_steps=sum(r.steps for r in reports))
+
+
+def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> State:
+    """Each of `clients` that has no statistics yet sets its own, with a rollout of its own."""
+    new = [c for c in clients if not state.statistics_of(c).observations.count]
+    reports, _ = send(plan_to_act("calibrate", state, new)) if new else ([], [])
+    name_glitches(send, reports)
+    return replace(
+        state,
+        own_statistics=state.own_statistics | _moments_in(reports),
+        env_steps=state.env_steps + sum(report.steps for report in reports),
+    )
+
+
+def with_shared(federation: Federation, state: State, reports: Sequence[Report]) -> State:
+    """Take a round's moments into the shared statistics."""
+    sound = [verdict.statistics for verdict in judged(state, _moments_in(reports))]
+    return replace(state, statistics=merged(federation, state.statistics, sound))
+
+
+def with_own(state: State, reports: Sequence[Report]) -> State:
+    """Take each client's moments into its own statistics. Its last rollout is its witness."""
+    own = dict(state.own_statistics)
+    for client, new in _moments_in(reports).items():
+        if client in own:
+            witnesses = [new, state.witnesses[client]] if client in state.witnesses else []
+            new = own[client] + bounded(own[client], [new], witnesses)[0].statistics
+        own[client] = new
+    return replace(state, own_statistics=own)
+
+
+def with_witnesses(state: State, reports: Sequence[Report], keep_all: bool) -> State:
+    """Remember the latest rollouts' moments, where a round has too few to judge each other."""
+    new = _moments_in(reports)
+    latest = [(c, old) for c, old in state.witnesses.items() if c not in new] + list(new.items())
+    if not keep_all:
+        latest = latest[-WITNESSES:] if len(new) < WITNESSES else []
+    return replace(state, witnesses=dict(latest))
+
+
+def _agree(nothing: Statistics, seen: Sequence[Statistics]) -> bool:
+    return not any(each.set_aside for rule in (nothing, seen[0]) for each in bounded(rule, seen))
+
+
+def _moments_in(reports: Sequence[Report]) -> dict[int, Statistics]:
+    return {report.client: report.statistics for report in reports if report.statistics}

@@ -1,0 +1,109 @@
+"""Pool the clients' moments so that no client can ruin a scale that the others depend on.
+
+Each reading, and the return, is judged by itself. A rollout's reach is its root mean square
+distance from the pooled mean. Its moments are set aside where it reaches WIDEST times as far as
+both the pooled deviation and the narrowest witness, a recent rollout in which that reading varied.
+So a scale can leap, but only if every client that sees the reading vary agrees.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fedrac.config.federation import Federation
+from fedrac.core.moments import TINY_VARIANCE, WIDEST, Moments, Statistics
+from fedrac.federation.server.aggregators import aggregator_of
+from fedrac.federation.state import State
+
+WITNESSES = 3  # different clients that it takes to widen a scale
+
+
+class Bounded(NamedTuple):
+    """A rollout's moments, fit to be pooled, and where its own were set aside."""
+
+    statistics: Statistics
+    readings: np.ndarray  # a mask
+    returns: bool
+
+    @property
+    def set_aside(self) -> bool:
+        return self.returns or bool(self.readings.any())
+
+
+def bounded(
+    pooled: Statistics, new: Sequence[Statistics], witnesses: Sequence[Statistics] = ()
+) -> list[Bounded]:
+    """Each of `new`, judged by `pooled`. Where that has no scale yet, the median of `new` is it."""
+    observations, returns = (
+        _bounded(part(pooled), list(map(part, new)), list(map(part, witnesses)))
+        for part in map(operator.attrgetter, ("observations", "returns"))
+    )
+    return [
+        Bounded(Statistics(seen, earned), readings, bool(too_wide))
+        for (seen, readings), (earned, too_wide) in zip(observations, returns, strict=True)
+    ]
+
+
+def judged(state: State, new: Mapping[int, Statistics]) -> list[Bounded]:
+    """A round's moments, by client. They are the witnesses, with earlier ones if they are few."""
+    needed, heard = min(WITNESSES, len(state.betas)), list(new.items())
+    if len(new) < max(needed, 2):
+        heard += list(state.witnesses.items())[-WITNESSES:]
+    enough = len(heard) >= 2 and len(dict(heard)) >= needed
+    return bounded(state.statistics, list(new.values()), [each for _, each in heard if enough])
+
+
+def merged(federation: Federation, pooled: Statistics, new: Sequence[Statistics]) -> Statistics:
+    """`pooled` with `new`, which go through the run's aggregator as the weights do."""
+    if federation.aggregator == "mean":
+        return functools.reduce(operator.add, new, pooled)
+    observations = _aggregated(federation, [each.observations for each in new])
+    return pooled + Statistics(
+        observations, _aggregated(federation, [each.returns for each in new])
+    )
+
+
+def _aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
+    combine, counts = aggregator_of(federation), [moments.count for moments in new]
+    mean = np.asarray(combine([moments.mean for moments in new], counts))
+    squares = [moments.variance + (moments.mean - mean) ** 2 for moments in new]
+    return Moments(sum(counts), mean, np.asarray(combine(squares, counts)))
+
+
+def _bounded(
+    pooled: Moments, new: Sequence[Moments], witnesses: Sequence[Moments]
+) -> list[tuple[Moments, np.ndarray]]:
+    """It works with squares of reaches, which compare with variances."""
+    centre = pooled.mean if pooled.count else _lower_median(np.array([m.mean for m in new]))
+    squares = _varying(new, centre)
+    rule = np.maximum(
+        pooled.variance,
+        np.nan_to_num(np.fmin.reduce(_varying(witnesses, centre))) if witnesses else 0,
+    )
+    if not pooled.has_scale.all():
+        rule = np.where(pooled.has_scale, rule, _lower_median(squares))
+    return [
+        (
+            replace(
+                m, mean=np.where(far, centre, m.mean), variance=np.where(far, rule, m.variance)
+            ),
+            far,
+        )
+        for m, far in zip(new, squares > WIDEST**2 * rule, strict=True)
+    ]
+
+
+def _varying(moments: Sequence[Moments], centre: np.ndarray) -> np.ndarray:
+    """Each one's squared reach, or NaN where it has none, and so no say."""
+    squares = np.array([m.variance + (m.mean - centre) ** 2 for m in moments])
+    return np.where(squares > TINY_VARIANCE, squares, np.nan)
+
+
+def _lower_median(rows: np.ndarray) -> np.ndarray:
+    """Of each column, without its NaNs. Of two, it takes the lower, and never their mean."""
+    middle = np.maximum(np.isfinite(rows).sum(0, keepdims=True) - 1, 0) // 2
+    return np.take_along_axis(np.sort(rows, axis=0), middle, axis=0)[0]

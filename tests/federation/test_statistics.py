@@ -1,0 +1,186 @@
+"""No one reading or client ruins the shared scales, and the odd one is named."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import arrays, small, small_on, train_here
+from hypothesis import given
+from hypothesis import strategies as st
+from probes import Gauge
+
+from fedrac.core.moments import Moments, Statistics
+from fedrac.federation.client.outliers import observation_moments
+from fedrac.federation.server.statistics import bounded
+from fedrac.store.folder import RunFolder
+
+LEARNS = {
+    "federation.rounds": 25,
+    "ppo.learning_rate": 0.01,
+    "ppo.epochs": 5,
+    "evaluation.episodes": 3,
+}
+GOOD = -1.3  # ignoring the reading scores about −5
+DEVIATION = 3**-0.5  # of a sound Gauge's readings
+
+
+class Glitching(Gauge):
+    """In the rollout numbered `when` among all of this client's, `count` steps go wrong."""
+
+    rollouts = 0
+
+    def __init__(self, when=-1, count=1, part="reading"):
+        super().__init__()
+        self.when, self.left, self.part, self.counted = when, count, part, False
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        if self.when >= 0 and not self.counted:
+            self.counted, Glitching.rollouts = True, Glitching.rollouts + 1
+        if Glitching.rollouts == self.when + 1 and self.counted and self.left:
+            self.left -= 1
+            seen[0], reward = (65535, reward) if self.part == "reading" else (seen[0], 65535)
+        return seen, reward, *rest
+
+
+class Waking(Gauge):
+    """Its readings have next to no spread until `awake` is set."""
+
+    awake = False
+
+    def __init__(self, hum):
+        super().__init__(unit=1 if self.awake else hum)
+
+
+def train(folder, env, settings, callback=None):
+    run = train_here(small_on(env, LEARNS | settings), folder, callback)
+    return run, [client["return"] for client in RunFolder(folder).read_evaluation()["clients"]]
+
+
+def reward_scale(run):
+    return arrays(run.folder)["statistics/returns/variance"] ** 0.5
+
+
+@pytest.mark.parametrize(("when", "count"), [(0, 1), (3, 1), (0, 20), (3, 20), (3, 128)])
+def test_wild_readings_leave_the_scale_alone(when, count, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(Glitching, "rollouts", 0)
+    faults = {
+        "population.vary.when": {"values": [-1, -1, when, -1]},
+        "population.kwargs.count": count,
+    }
+    run, returns = train(tmp_path, Glitching, faults)
+    assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.05)
+    assert min(returns) > GOOD
+    assert caplog.messages and all(
+        m.startswith("Client 2 ") and "reading 0" in m for m in caplog.messages
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"federation.statistics": "per-client"}, {"federation.clients_per_round": 1}],
+)
+def test_a_wild_reward_leaves_the_scale_alone(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(Glitching, "rollouts", 0)
+    faults = {
+        "population.vary.when": {"values": [2, -1, -1, -1]},
+        "population.kwargs.part": "reward",
+    }
+    run, returns = train(tmp_path, Glitching, faults | settings)
+    assert Glitching.rollouts > 3 and min(returns) > GOOD
+    assert (
+        max(x for name, x in arrays(run.folder).items() if name.endswith("returns/variance")) < 100
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "sound", "odd", "words", "settings"),
+    [
+        ("unit", 1, 1000, "far from the other", {}),
+        ("unit", 1, 1000, "far from the other", {"federation.aggregator": "median"}),
+        ("unit", 1, 1000, "far from the other", {"federation.mode": "pooled"}),
+        ("zero", 0, 273, "far from the other", {}),
+        ("unit", 1, 0.001, "far smaller", {}),
+        ("pay", 1, 1000, "rewards are far larger", {}),
+    ],
+)
+def test_other_units_are_named_and_harm_no_other(
+    argument, sound, odd, words, settings, tmp_path, caplog
+):
+    fleet = {f"population.vary.{argument}": {"values": [sound, sound, sound, odd]}}
+    run, returns = train(tmp_path, Gauge, fleet | settings)
+    assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.2)
+    assert reward_scale(run) < 10 and min(returns[:3]) > GOOD
+    [message] = caplog.messages
+    assert message.startswith("Client 3 ") and words in message and "per-client" in message
+
+
+@pytest.mark.parametrize("odd", range(4))
+def test_the_first_scale_is_sound_whoever_calibrates(odd, tmp_path):
+    units = {"population.vary.unit": {"values": [1000 if c == odd else 1 for c in range(4)]}}
+    run, _ = train(tmp_path, Gauge, units | {"federation.rounds": 1})
+    assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.1)
+
+
+def test_the_cure_that_is_offered_works(tmp_path, caplog):
+    settings = {"population.vary.unit": {"values": [1, 1, 1, 1000]}}
+    _, returns = train(tmp_path, Gauge, settings | {"federation.statistics": "per-client"})
+    assert min(returns) > GOOD and not caplog.messages
+
+
+@pytest.mark.parametrize(("hum", "per_round"), [(0, 3), (1e-4, 3), (1e-4, 1)])
+def test_a_reading_that_starts_to_vary_gets_its_scale(
+    hum, per_round, tmp_path, caplog, monkeypatch
+):
+    def wake(record):
+        monkeypatch.setattr(Waking, "awake", record["round"] >= 3)
+
+    settings = {"population.kwargs.hum": hum, "federation.clients_per_round": per_round}
+    run, returns = train(tmp_path, Waking, settings | {"federation.rounds": 30}, wake)
+    assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.25)
+    assert min(returns) > GOOD and not caplog.messages
+
+
+@pytest.mark.parametrize("env", ["hoppers", "Ant-v5", "FrozenLake-v1"])
+def test_healthy_fleets_are_not_named(env, tmp_path, caplog):
+    train_here(small(preset=env) if env not in gym.registry else small_on(env), tmp_path)
+    assert not [message for message in caplog.messages if message.startswith("Client")]
+
+
+@given(st.integers(0, 999), st.floats(-1e30, 1e30), st.booleans())
+def test_one_sample_has_a_bounded_pull(seed, wild, first):
+    seen = np.random.default_rng(seed).normal(size=(1000, 1))
+    shared = Moments.empty(1) if first else Moments.of(seen)
+    seen[seed] = wild
+    moments, _ = observation_moments(seen, shared)
+    assert abs(moments.mean) < 0.2 and moments.scale < 2.5
+
+
+@given(st.floats(-1e15, 1e15), st.floats(0, 1e30))
+def test_one_client_has_a_bounded_pull(mean, variance):
+    def statistics(mean, variance):
+        return Statistics(
+            Moments(100, np.array([mean]), np.array([variance])),
+            Moments(100, np.array(mean), np.array(variance)),
+        )
+
+    sound, wild = statistics(0.0, 1.0), statistics(mean, variance)
+    judged = bounded(sound, [sound, sound, wild], [sound, sound, wild])
+    assert not judged[0].set_aside
+    for moments in vars(judged[2].statistics).values():
+        assert np.hypot(moments.mean, moments.variance**0.5) <= 10 + 1e-9
+
+
+def test_a_blind_client_is_left_out_and_costs_no_quorum(tmp_path):
+    fleet = {"population.vary.unit": {"values": [1, 1, 1, 1000]}, "federation.quorum": 1}
+    run, _ = train(
+        tmp_path, Gauge, fleet | {"federation.clients_per_round": 4, "federation.rounds": 2}
+    )
+    for line in run.metrics:
+        assert line["clients"] == [0, 1, 2] and "other units" in line["left_out"][0]["cause"]
+
+
+def test_one_client_a_round_is_judged_by_the_rounds_before(tmp_path, caplog):
+    fleet = {"population.vary.unit": {"values": [1, 1, 1, 1000]}, "federation.clients_per_round": 1}
+    run, _ = train(tmp_path, Gauge, fleet)
+    assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.1)
+    assert [message[:9] for message in caplog.messages] == ["Client 3 "]
