@@ -6,10 +6,11 @@ import sys
 from functools import partial
 
 import pytest
-from helpers import TESTS, small
+from helpers import TESTS, assert_same_arrays, small, small_on, train_here
 from probes import Counter
 
 import fedrac
+from fedrac.backends.pool import Pool
 from fedrac.core.errors import BadInput
 from fedrac.study.fingerprint import fingerprint
 from fedrac.study.plan import plan_study
@@ -137,3 +138,21 @@ def test_options_are_swept_and_references_drop_all_that_federates(tmp_path):
 def test_a_config_cannot_change_its_preset(tmp_path):
     with pytest.raises(BadInput, match="give a dict"):
         planned(small(), tmp_path, {"study.grid.preset": ["hoppers", "mountain-cars"]})
+
+
+def test_classes_run_on_workers_and_are_known_again(run_study, tmp_path):
+    def source(rate):
+        arms = [{"name": "plain"}, {"name": "slow", "federation.strategy": slowed(rate)}]
+        return {"population.env": lambda: Counter(), "study": {"seeds": 1, "arms": arms}}
+
+    first = run_study(source(0.5), pool=Pool)
+    assert [row["status"] for row in first.summary] == ["done", "done"]
+    slow = first.folder / first.summary[1]["folder"]
+    single = train_here(small_on(Counter, {"federation.strategy": slowed(0.5)}), tmp_path / "one")
+    assert_same_arrays(slow, single.folder)
+
+    for file in slow.glob("*.safetensors"):  # as if it had been killed before its first save
+        file.unlink()
+    (slow / "metrics.jsonl").unlink()
+    assert run_study(source(0.5)).summary == first.summary
+    assert run_study(source(0.25)).summary[1]["folder"] != first.summary[1]["folder"]
