@@ -23,6 +23,7 @@ from probes import Faulty
 from fedrac.backends.pool import Pool
 from fedrac.core.errors import BadInput
 from fedrac.store.folder import locked
+from fedrac.store.metrics import read_metrics
 from fedrac.study.folder import StudyFolder
 
 
@@ -45,8 +46,9 @@ def test_runs_equal_single_runs_and_a_wider_study_reuses_them(run_study, study_f
     assert [row["status"] for row in wider.summary] == 6 * ["done"]
     assert len(stamps(wider.folder)) == 6
     assert before.items() < stamps(wider.folder).items()
-    calibrating = {row["arm"]: row["steps"] / 128 - 3 * 3 for row in wider.summary}
-    assert calibrating == {"two-stage": 3, "alone": 4, "pooled": 3}  # the rest are equal budgets
+    for row in wider.summary:  # equal budgets, after the rollouts that calibrate
+        drawn = {c for line in read_metrics(wider.folder / row["folder"]) for c in line["clients"]}
+        assert row["steps"] == 128 * (3 * 3 + (len(drawn) if row["arm"] == "alone" else 3))
     assert [row["bytes"] for row in wider.summary if row["arm"] == "alone"] == [0, 0]
 
 
