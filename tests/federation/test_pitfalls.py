@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from helpers import assert_same_arrays, small_on, train_here
 from probes import Counter, Gauge, Sloppy
@@ -50,6 +51,21 @@ class Stuck(Gauge):
         return super().reset(seed=42)
 
 
+class StuckGlobally(Sloppy):
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(0)
+        return super().reset(seed=seed)
+
+
+class StuckApart(Counter):
+    def reset(self, *, seed=None, options=None):
+        self.rng = np.random.default_rng(1)
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return self.rng.random(1)
+
+
 class RunningMeanStd:
     pass
 
@@ -78,7 +94,8 @@ def warnings_on(env, vary=None, kwargs=None):
 
 @pytest.mark.parametrize(
     ("env", "warning"),
-    [(Diary, REPLAYS), (Tariffs, REPLAYS), (Unseeded, UNREPEATABLE), (Stuck, OWN_SEED)],
+    [(Diary, REPLAYS), (Tariffs, REPLAYS), (Unseeded, UNREPEATABLE)]
+    + [(env, OWN_SEED) for env in (Stuck, StuckGlobally, StuckApart)],
 )
 def test_episodes_that_ignore_the_seed_are_pointed_out(env, warning):
     assert warnings_on(env) == [warning]
@@ -142,6 +159,8 @@ class Outsourced(Counter):
         ("Pendulum-v1", {"g": [9, 10]}),
         ("Hopper-v5", {"geom.torso_geom.friction": [2, 3], "reset_noise_scale": [0, 0.1]}),
         (Sloppy, {}),
+        (Counter, {}),
+        (lambda: gym.make("FrozenLake-v1", is_slippery=False), {}),
         (Outsourced, {"pay": [1, 2]}),
         (lambda: NormaliseByHand(Gauge()), {}),
     ],

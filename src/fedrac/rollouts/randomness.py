@@ -34,12 +34,7 @@ def reseeder(env: object) -> Callable[[int], None]:
     An environment is always made from its client's seed, so that what it draws as it is made
     stays that client's. A generator that it drew then would replay the same episodes.
     """
-    shared = np.random.random.__self__, random.random.__self__, np.random.get_bit_generator()  # type: ignore[attr-defined]
-    own = [
-        (found, _draw(found))
-        for found in islice(held_by(env), MOST_SEARCHED)
-        if issubclass(type(found), AnyGenerator) and found not in shared
-    ]
+    own = [(generator, _draw(generator)) for generator in _own_generators(env)]
 
     def reseed(seed: int) -> None:
         for generator, name in own:
@@ -48,7 +43,21 @@ def reseeder(env: object) -> Callable[[int], None]:
     return reseed
 
 
-def held_by(root: object) -> Iterator[Any]:
+def next_draws(env: object) -> set[int]:
+    """What each generator that `env` can draw from would give next. None is moved on."""
+    return set(map(_draw, [*_own_generators(env), *_global_generators()]))
+
+
+def _global_generators() -> list[Any]:
+    return [np.random.random.__self__, random.random.__self__, np.random.get_bit_generator()]  # type: ignore[attr-defined]
+
+
+def _own_generators(env: object) -> list[AnyGenerator]:
+    held, shared = islice(_held_by(env), MOST_SEARCHED), _global_generators()
+    return [each for each in held if issubclass(type(each), AnyGenerator) and each not in shared]
+
+
+def _held_by(root: object) -> Iterator[Any]:
     """What `root` refers to, nearest first, but for modules, classes and what only they hold."""
     seen, waiting = {id(root)}, deque([root])
     while waiting:

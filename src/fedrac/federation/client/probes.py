@@ -17,6 +17,7 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.layers import remembers_by_design, used_state
+from fedrac.rollouts.randomness import next_draws
 from fedrac.rollouts.replays import REPLAYS, SEED_CURE
 from fedrac.rollouts.simulator import make_for
 
@@ -51,19 +52,23 @@ class _Trials:
             self._states.append(used_state(simulator.env))
             excused = remembers_by_design(simulator.env)
             first, *again = (self._trace(simulator, SEED, FEW_STEPS) for _ in range(3))
-            own_seed = _seed_in_use(simulator)
-            other = self._trace(simulator, OTHER_SEED, FEW_STEPS)
         with self._opened(self.params) as simulator:
             self._states.append(used_state(simulator.env))
-            anew = self._trace(simulator, SEED, FEW_STEPS)
-            self._trace(simulator, OTHER_SEED, 1)
-            keeps_own_seed = own_seed not in (None, -1) and own_seed == _seed_in_use(simulator)
-        if anew != first:
-            yield UNREPEATABLE
-        elif any(trace != first for trace in again) and not excused:
-            yield REPLAYS
-        elif keeps_own_seed and other == first:
-            yield OWN_SEED
+            unused = next_draws(simulator.env)
+            if self._trace(simulator, SEED, FEW_STEPS) != first:
+                yield UNREPEATABLE
+            elif any(trace != first for trace in again) and not excused:
+                yield REPLAYS
+            elif self._has_own_seed(simulator, next_draws(simulator.env) - unused):
+                yield OWN_SEED
+
+    def _has_own_seed(self, simulator: GymSimulator, draws: set[int]) -> bool:
+        """Unlike one fixed start, this leaves a generator in the same state under any seed."""
+        self._trace(simulator, OTHER_SEED, FEW_STEPS)
+        if draws.isdisjoint(next_draws(simulator.env)):
+            return False
+        one, other = (self._trace(simulator, seed, MANY_STEPS) for seed in (SEED, OTHER_SEED))
+        return one == other
 
     def idle(self, clients: Sequence[Params]) -> Iterator[str]:
         """A warning for each argument whose other values change nothing that can be seen."""
@@ -100,11 +105,6 @@ class _Trials:
         simulator.start_over()
         noise = self.policy.noise(generator(0, "probe"), steps)
         return [part.tobytes() for part in simulator.collect(self.policy, noise, seed).steps]
-
-
-def _seed_in_use(simulator: GymSimulator) -> int | None:
-    """That of Gymnasium's generator. Its public name would make one, if there were none."""
-    return getattr(getattr(simulator.env, "unwrapped", None), "_np_random_seed", None)
 
 
 def _variants(own: Params, clients: Sequence[Params]) -> dict[str, list[Params]]:
