@@ -114,3 +114,9 @@ def test_any_numbers_survive_a_spreadsheet(read, masses, style):
     rows = [[repr(mass).replace(".", style[1]), 1] for mass in masses]
     csv.writer(text, delimiter=style[0]).writerows([["mass", "cells"], *rows])
     assert [client["mass"] for client in read(text.getvalue())] == masses
+
+
+@pytest.mark.parametrize(("clients", "expected"), [(5, [-1, 0, 1, 2, 3]), (1, [1])])
+def test_evenly_spaced_clients_span_their_range(clients, expected):
+    population = {"clients": clients, "vary": {"shift": {"evenly_spaced": [-1, 3]}}}
+    assert [client["shift"] for client in draw_clients(Config(population=population))] == expected

@@ -15,6 +15,12 @@ ARMS = {
     "figure-2": 8,
     "figure-3": 24,
     "theory": 50,
+    "trial-cars": 8,
+    "trial-depth": 4,
+    "trial-driving": 2,
+    "trial-learner": 6,
+    "trial-robots": 4,
+    "trial-strategies": 8,
 }
 
 

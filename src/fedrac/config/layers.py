@@ -8,7 +8,7 @@ from fedrac.core.errors import BadInput
 
 Table = dict[str, Any]
 
-DRAWS = ("uniform", "log_uniform", "values")
+DRAWS = ("uniform", "log_uniform", "evenly_spaced", "values")
 KWARGS = "population.kwargs."
 
 

@@ -27,6 +27,7 @@ class Draw(Section):
 
     uniform: Range | None = None
     log_uniform: Range | None = None
+    evenly_spaced: Range | None = None
     values: Annotated[list[Any], Field(min_length=1)] | None = None
 
     @model_validator(mode="before")
@@ -34,8 +35,9 @@ class Draw(Section):
     def _is_one_kind(cls, given: Any) -> Any:
         if not isinstance(given, dict) or len(given) != 1 or None in given.values():
             raise ValueError(
-                "give one of { uniform = [low, high] }, { log_uniform = [low, high] } "
-                "and { values = [a, b] }. A fixed value belongs in population.kwargs."
+                "give one of { uniform = [low, high] }, { log_uniform = [low, high] }, "
+                "{ evenly_spaced = [low, high] } and { values = [a, b] }. "
+                "A fixed value belongs in population.kwargs."
             )
         if (kind := next(iter(given))) not in DRAWS:
             raise ValueError(f"unknown draw '{kind}'. {nearest(kind, DRAWS)}")
@@ -43,7 +45,7 @@ class Draw(Section):
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
-        low, high = self.uniform or self.log_uniform or (0, 0)
+        low, high = self.uniform or self.log_uniform or self.evenly_spaced or (0, 0)
         if not 0 <= high - low < 1e300:
             raise ValueError(f"[{low}, {high}] is not a range from low to high.")
         if self.log_uniform and low <= 0:

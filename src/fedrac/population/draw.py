@@ -50,6 +50,9 @@ def draw_clients(config: Config, rows: list[Params] | None = None) -> list[Param
 
 
 def _drawn(key: str, draw: Draw, seed: int, clients: int) -> list[float]:
+    if draw.evenly_spaced:
+        low, high = draw.evenly_spaced
+        return np.linspace(low, high, clients).tolist() if clients > 1 else [(low + high) / 2]
     rng = generator(seed, f"vary {key}")
     low, high = draw.uniform or draw.log_uniform or (0, 0)
     if draw.log_uniform:
