@@ -184,3 +184,18 @@ def test_one_client_a_round_is_judged_by_the_rounds_before(tmp_path, caplog):
     run, _ = train(tmp_path, Gauge, fleet)
     assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.1)
     assert [message[:9] for message in caplog.messages] == ["Client 3 "]
+
+
+def test_a_reading_that_wakes_on_some_clients_only_gets_its_scale():
+    def statistics(share):
+        seen = (np.arange(1000) < 1000 * share).astype(float)
+        return Statistics(Moments.of(seen[:, None]), Moments.of(seen))
+
+    quiet, awake = statistics(0), statistics(0.5)
+    assert not bounded(statistics(0.001), [awake], [quiet, quiet, awake])[0].set_aside
+
+
+@pytest.mark.parametrize(("tail", "named"), [([-999], True), (2.0 ** np.arange(5, 14), False)])
+def test_a_long_tail_is_no_glitch(tail, named):
+    seen = np.append(np.random.default_rng(0).uniform(15, 25, 500), tail)[:, None]
+    assert bool(observation_moments(seen, Moments.empty(1))[1]) == named

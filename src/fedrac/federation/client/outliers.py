@@ -13,7 +13,6 @@ from fedrac.federation.messages import Oddity
 FEWEST_SAMPLES = 8
 TAIL = 0.01  # the share at either end that is not in the bulk
 PLAINLY = 30  # a factor that no mere difference between clients gives
-GLITCH_QUARTILE_RANGES = 100
 GLITCH_IN_A_CONSTANT = 10_000  # high, since a force may well leap from 0 to thousands
 
 
@@ -32,7 +31,7 @@ def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, lis
         values, deviation = np.sort(seen[:, reading]).astype(np.float64), deviations[reading]
         if (tamed := _tamed(values, deviation)) is not values:
             moments.mean[reading], moments.variance[reading] = tamed.mean(), tamed.var()
-        if _has_a_glitch(values, deviation):
+        if _has_a_glitch(values, deviation) or _has_a_glitch(-values[::-1], deviation):
             oddities.append(Oddity("glitch", reading))
         if deviation and _is_far(values, shared.mean[reading], deviation):
             oddities.append(Oddity("far", reading))
@@ -54,9 +53,13 @@ def _tamed(values: np.ndarray, deviation: float) -> np.ndarray:
 
 
 def _has_a_glitch(values: np.ndarray, deviation: float) -> bool:
+    """Whether the highest of the sorted `values` stand apart. A long tail has no such gap."""
     low, high = _quartiles(values)
-    usual = GLITCH_QUARTILE_RANGES * (high - low) if high > low else GLITCH_IN_A_CONSTANT
-    return max(low - values[0], values[-1] - high) > max(usual, PLAINLY * deviation)
+    tail = values[-1 - len(values) // 4 :]
+    usual = np.maximum(tail[:-1] - low, deviation)
+    return bool(
+        (np.diff(tail) > np.maximum(PLAINLY * usual, GLITCH_IN_A_CONSTANT * (high == low))).any()
+    )
 
 
 def _is_far(values: np.ndarray, mean: float, deviation: float) -> bool:

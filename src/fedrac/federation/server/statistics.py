@@ -9,7 +9,6 @@ So a scale can leap, but only if every client that sees the reading vary agrees.
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,22 +78,27 @@ def _bounded(
 ) -> list[tuple[Moments, np.ndarray]]:
     """It works with squares of reaches, which compare with variances."""
     centre = pooled.mean if pooled.count else _lower_median(np.array([m.mean for m in new]))
-    squares = _varying(new, centre)
-    rule = np.maximum(
-        pooled.variance,
-        np.nan_to_num(np.fmin.reduce(_varying(witnesses, centre))) if witnesses else 0,
-    )
-    if not pooled.has_scale.all():
-        rule = np.where(pooled.has_scale, rule, _lower_median(squares))
-    return [
-        (
-            replace(
-                m, mean=np.where(far, centre, m.mean), variance=np.where(far, rule, m.variance)
-            ),
-            far,
+    squares, verdicts = _varying(new, centre), []
+    typical = _lower_median(squares)
+    for moments, square in zip(new, squares, strict=True):
+        allowed = np.fmax(pooled.variance, _narrowest(pooled, witnesses, moments))
+        allowed = np.where(pooled.has_scale, allowed, typical)
+        far = square > WIDEST**2 * allowed
+        mean, variance = (
+            np.where(far, centre, moments.mean),
+            np.where(far, allowed, moments.variance),
         )
-        for m, far in zip(new, squares > WIDEST**2 * rule, strict=True)
-    ]
+        verdicts.append((Moments(moments.count, mean, variance), far))
+    return verdicts
+
+
+def _narrowest(pooled: Moments, witnesses: Sequence[Moments], judged: Moments) -> np.ndarray:
+    """One that rests at a reading's usual value has no say in how far it goes when it does move."""
+    if not witnesses:
+        return pooled.variance
+    squares = _varying(witnesses, pooled.mean)
+    at_rest = ~np.array([m.has_scale for m in witnesses]) & (4 * squares < pooled.variance)
+    return np.fmin.reduce(np.where(at_rest & judged.has_scale, np.nan, squares))
 
 
 def _varying(moments: Sequence[Moments], centre: np.ndarray) -> np.ndarray:
