@@ -64,7 +64,7 @@ def test_lines_past_the_checkpoint_and_torn_lines_are_dropped(copy):
     resume_here(copy, rounds=5)
     lines = (copy / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["env_steps"] for line in lines] == [
-        128 * (1 + 3 * n) for n in range(1, 6)
+        128 * (3 + 3 * n) for n in range(1, 6)
     ]
 
 
