@@ -48,6 +48,7 @@ def test_compiled_rollouts_and_episodes_are_the_plain_ones(swings):
     for ours, theirs in zip(steps, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-3)
     assert [e.total for e in episodes] == pytest.approx([e.total for e in expected_episodes], 1e-3)
+    assert [e[1:] for e in episodes] == [e[1:] for e in expected_episodes]
     for limit in (20, 5000):
         ours, theirs = (s.play(policy, 3, limit, None) for s in (fast, plain))
-        assert (ours.total, ours.tally) == (pytest.approx(theirs.total, 1e-3), theirs.tally)
+        assert ours == (pytest.approx(theirs.total, 1e-3), *theirs[1:])

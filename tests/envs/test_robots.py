@@ -48,6 +48,7 @@ def test_the_fast_path_is_gymnasiums_robot(name, stock):
         ):
             np.testing.assert_array_equal(mine, stocks, strict=True)
         assert [e.total for e in ours.episodes] == pytest.approx([e.total for e in theirs.episodes])
+        assert [e[1:] for e in ours.episodes] == [e[1:] for e in theirs.episodes]
         ends, fastest = ends + len(ours.episodes), max(fastest, abs(ours.steps.observations).max())
     assert ends
     assert fastest >= 10  # where the Hopper's view is clipped
@@ -56,7 +57,7 @@ def test_the_fast_path_is_gymnasiums_robot(name, stock):
             side.play(policy, 2, max_steps, np.random.default_rng(3) if sampled else None)
             for side in (fast, plain)
         )
-        assert ours == (pytest.approx(theirs.total), theirs.tally)
+        assert ours == (pytest.approx(theirs.total), *theirs[1:])
 
 
 def test_an_argument_that_changes_gymnasiums_rules_leaves_the_fast_path():

@@ -25,6 +25,13 @@ def test_no_step_joins_two_episodes(reuses_array):
     assert [episode.total for episode in episodes] == [3, 3]  # not the one that was cut off
 
 
+@pytest.mark.parametrize("terminates", [False, True])
+def test_the_metrics_say_how_long_episodes_are_and_how_they_end(terminates, tmp_path):
+    settings = {"population.kwargs": {"length": 7, "terminates": terminates}}
+    last = train_here(small_on("probes:Counter", settings), tmp_path).metrics[-1]
+    assert (last["episode_length"], last["early_terminations"]) == (7, terminates)
+
+
 def test_a_ragged_last_minibatch_is_harmless(tmp_path):
     run = train_here(small_on("probes:Counter", {"ppo.steps": 65}), tmp_path)
     assert not any(record["left_out"] for record in run.metrics)

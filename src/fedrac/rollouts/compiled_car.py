@@ -54,7 +54,7 @@ def _collect(driver: Driver, starts: jax.Array, noises: jax.Array) -> Steps:
 
 
 @jax.jit
-def _play(driver: Driver, start: jax.Array, noises: jax.Array) -> tuple[Any, Any]:
+def _play(driver: Driver, start: jax.Array, noises: jax.Array) -> tuple[Any, ...]:
     def step(carry: Any) -> Any:
         state, age, total, _ = carry
         _, after, reward, arrived = _drive(driver, state, noises[age])
@@ -63,7 +63,7 @@ def _play(driver: Driver, start: jax.Array, noises: jax.Array) -> tuple[Any, Any
     def goes_on(carry: Any) -> jax.Array:
         return ~carry[3] & (carry[1] < len(noises))
 
-    return jax.lax.while_loop(goes_on, step, (start, 0, 0.0, False))[2:]
+    return jax.lax.while_loop(goes_on, step, (start, 0, 0.0, False))[1:]
 
 
 class CompiledCar:
@@ -76,15 +76,18 @@ class CompiledCar:
         steps = Steps(*map(np.array, _collect(self._driver(policy), starts, noise)))
         ends = np.flatnonzero(steps.terminated | steps.truncated)
         totals = np.diff(steps.rewards.cumsum(dtype=np.float64)[ends], prepend=0)
-        return Rollout(steps, [Episode(total, {}) for total in totals.tolist()])
+        lengths, arrivals = np.diff(ends, prepend=-1).tolist(), steps.terminated[ends].tolist()
+        episodes = zip(totals.tolist(), lengths, arrivals, strict=True)
+        return Rollout(steps, [Episode(total, {}, *ending) for total, *ending in episodes])
 
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
     ) -> Episode:
         length = min(max_steps, EPISODE_STEPS)
         noise = policy.noise(rng, length) if rng else np.zeros((length, 1), np.float32)
-        total, arrived = _play(self._driver(policy), _starts(seed, 1)[0], noise)
-        return Episode(float(total), {"cut": 1} if length < EPISODE_STEPS and not arrived else {})
+        age, total, arrived = _play(self._driver(policy), _starts(seed, 1)[0], noise)
+        cut = length < EPISODE_STEPS and not arrived
+        return Episode(float(total), {"cut": 1} if cut else {}, int(age), bool(arrived))
 
     def close(self) -> None:
         pass

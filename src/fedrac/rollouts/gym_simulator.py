@@ -31,7 +31,7 @@ class GymSimulator:
         self._flatten = flattener(env.observation_space, self.spaces.observation)
         self._ones = np.ones(self.spaces.observation_size, np.float32)
         self._observation: np.ndarray | None = None  # None until the first reset
-        self._total = 0.0
+        self._total, self._age = 0.0, 0
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
         """A step for each row of `noise`. A second call carries on where the first stopped."""
@@ -48,7 +48,7 @@ class GymSimulator:
                 rows.append((observation, scores, reward, after, terminated, truncated))
                 observation = after
                 if terminated or truncated:
-                    episodes.append(Episode(self._total, _tally(info)))
+                    episodes.append(Episode(self._total, _tally(info), self._age, terminated))
                     observation = self._reset()
         self._observation = observation
         steps = _stacked(rows, precision)
@@ -70,8 +70,8 @@ class GymSimulator:
                     scores += policy.noise(rng, 1)[0]
                 observation, _, terminated, truncated, info = self._step(decode(scores))
                 if terminated or truncated:
-                    return Episode(self._total, _tally(info))
-        return Episode(self._total, {"cut": 1})
+                    return Episode(self._total, _tally(info), self._age, terminated)
+        return Episode(self._total, {"cut": 1}, self._age)
 
     def start_over(self) -> None:
         """The next `collect` begins with a reset."""
@@ -87,7 +87,7 @@ class GymSimulator:
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise bad_reset(result)
-        self._total = 0.0
+        self._total, self._age = 0.0, 0
         return self._checked(result[0], "reset")
 
     def _step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
@@ -102,6 +102,7 @@ class GymSimulator:
         if not math.isfinite(reward):
             raise BadStep(f"step() returned a reward that is not finite: {reward}.")
         self._total += reward
+        self._age += 1
         return self._checked(observation, "step"), reward, bool(terminated), bool(truncated), info
 
     def _checked(self, observation: Any, method: str) -> np.ndarray:

@@ -33,6 +33,8 @@ class Steps(NamedTuple):
 class Episode(NamedTuple):
     total: float  # the raw, undiscounted return
     tally: dict[str, float]  # the environment's own counts, from its last info["tally"]
+    length: int | None = None  # None where the return is worked out, and not played
+    terminated: bool = False  # it ended by its own rules, before any time limit
 
 
 class Rollout(NamedTuple):
@@ -47,10 +49,13 @@ class Rollout(NamedTuple):
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Their number, and the means of their returns and tallies."""
+    """Their number, and the means of their returns, lengths and tallies."""
     metrics = {"episodes": float(len(episodes))}
     if episodes:
         metrics["return"] = fmean(episode.total for episode in episodes)
+    if lengths := [episode.length for episode in episodes if episode.length]:
+        metrics["episode_length"] = fmean(lengths)
+        metrics["early_terminations"] = fmean(episode.terminated for episode in episodes)
     for name in sorted({name for episode in episodes for name in episode.tally}):
         metrics[f"tally/{name}"] = fmean(episode.tally.get(name, 0) for episode in episodes)
     return metrics

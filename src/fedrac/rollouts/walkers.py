@@ -49,7 +49,7 @@ class Walker:
             stretches.append(steps := self._walk(outputs, noise))
             noise = noise[len(steps.rewards) :]
             if steps.terminated[-1] or steps.truncated[-1]:
-                episodes.append(Episode(self._total, {}))
+                episodes.append(Episode(self._total, {}, self._age, bool(steps.terminated[-1])))
                 self._reset()
         return Rollout(Steps.joined(stretches), episodes)
 
@@ -60,8 +60,9 @@ class Walker:
         noise = policy.noise(rng, shape[0]) if rng else np.zeros(shape, np.float32)
         self._reset(seed)
         steps = self._walk(stepper(policy, self._sight), noise)
-        ended = steps.terminated[-1] or steps.truncated[-1]
-        return Episode(self._total, {} if ended else {"cut": 1})
+        fell = bool(steps.terminated[-1])
+        ended = fell or steps.truncated[-1]
+        return Episode(self._total, {} if ended else {"cut": 1}, self._age, fell)
 
     def close(self) -> None:
         self.env.close()

@@ -30,7 +30,7 @@ METRICS = (
     *("kl", "entropy", "critic_loss", "explained_variance"),
     *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
 )
-FULLER_METRICS = (*METRICS, "advantage_correlation")
+FULLER_METRICS = (*METRICS, "episode_length", "early_terminations", "advantage_correlation")
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
