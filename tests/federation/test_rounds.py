@@ -9,7 +9,8 @@ from fedrac.backends.local import make_host
 from fedrac.config import PPO
 from fedrac.core.moments import Moments
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.transitions import Round, adapted_beta
+from fedrac.federation.server.pacing import adapted_beta
+from fedrac.federation.server.transitions import Round
 from fedrac.runs.loop import first_state
 from fedrac.runs.resolve import resolve
 

@@ -7,10 +7,12 @@ from pydantic import Field, field_validator, model_validator
 
 from fedrac.config.base import Section
 from fedrac.config.numbers import Amount, Clients, Count, Fraction, Positive
-from fedrac.config.tags import Class, Code, Shared, names_a_class
+from fedrac.config.tags import Class, Code, Shared, SharedIfUsed, names_a_class
 from fedrac.core.errors import nearest
 
 STRATEGIES = ("fedavg", "fedprox", "scaffold")
+
+Exchanges = Annotated[int, Field(ge=1, le=10_000)]
 
 
 class Federation(Section):
@@ -22,6 +24,8 @@ class Federation(Section):
     clients_per_round: Shared[Clients | None] = None
     quorum: Shared[Fraction] = 0.5
     mu: Shared[Amount] = 0.01
+    exchanges: SharedIfUsed[Exchanges] = 1
+    coordinated: SharedIfUsed[bool | None] = None
     selection: Literal["uniform", "lowest-returns"] = "uniform"
     transform: Class = None
     aggregator: Literal["mean", "median", "trimmed-mean"] = "mean"
@@ -29,7 +33,13 @@ class Federation(Section):
     server_optimizer: Literal["sgd", "adam", "yogi"] = "sgd"
     server_learning_rate: Positive | None = None  # these two follow the optimiser if left out
     server_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    server_learning_rate_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     options: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def coordinates(self) -> bool:
+        """Many exchanges make one learner of the fleet, which then needs one pace."""
+        return self.exchanges > 1 if self.coordinated is None else self.coordinated
 
     @field_validator("strategy")
     @classmethod
@@ -79,8 +89,13 @@ class Federation(Section):
 FEDERATED_ONLY = {
     f"federation.{name}": Federation.model_fields[name].default
     for name in (
-        *("strategy", "transform", "aggregator"),
+        *("strategy", "transform", "aggregator", "exchanges", "coordinated"),
         *("server_optimizer", "server_learning_rate", "server_momentum"),
+        "server_learning_rate_decay",
     )
 }
-_INERT = {"federation.server_learning_rate": 1, "federation.server_momentum": 0}
+_INERT = {
+    "federation.server_learning_rate": 1,
+    "federation.server_momentum": 0,
+    "federation.coordinated": False,
+}

@@ -16,7 +16,13 @@ from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
 MAX_SAMPLE_VISITS = 100_000_000
-PPO_ONLY = ("ppo.activation", "ppo.loss", "ppo.critic_l2")
+PPO_ONLY = (
+    "ppo.activation",
+    "ppo.loss",
+    "ppo.critic_l2",
+    "federation.exchanges",
+    "federation.coordinated",
+)
 
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Decay = Annotated[float, Field(gt=0, le=1)]
@@ -157,6 +163,16 @@ class Config(Section):
     def _pooling_has_no_home(self) -> Self:
         if self.federation.mode == "pooled" and self.population.keep_alive:
             raise ValueError("federation.mode 'pooled' does not work with population.keep_alive.")
+        return self
+
+    @model_validator(mode="after")
+    def _each_exchange_has_a_step(self) -> Self:
+        fewest = min(self.ppo.gradient_steps(self.ppo.steps, name) for name in ("actor", "critic"))
+        if self.federation.exchanges > fewest:
+            raise ValueError(
+                f"federation.exchanges is {self.federation.exchanges}, but a round has only "
+                f"{fewest} gradient steps to share among them: epochs × steps / batch_size."
+            )
         return self
 
     @model_validator(mode="after")

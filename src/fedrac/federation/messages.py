@@ -1,7 +1,7 @@
 """All that passes between the coordinator and a client. A backend turns tasks into outcomes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from fedrac.config import Config
@@ -9,7 +9,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.learners.protocol import Steering
+from fedrac.learners.protocol import Steering, Turn
 from fedrac.rollouts.steps import Rollout
 
 Kind = Literal["describe", "calibrate", "probe", "collect", "train", "diagnose", "evaluate"]
@@ -34,10 +34,22 @@ class Task:
     beta: float = 1.0
     peers: tuple[int, ...] = ()  # the round's other clients, to diagnose against
     pinned: bool = False  # run it where this client last trained, if that worker lives
-    last: bool = True  # of its round's exchanges: the report then brings the rollout's moments
+    last: bool = True  # of its round's exchanges
+    turn: Turn = Turn()  # noqa: RUF009  # among the exchanges that fit these networks
+    anchor: Arrays = field(
+        default_factory=dict
+    )  # the first turn's weights, if the client lost them
     settings: dict[str, float] = field(default_factory=dict)  # this client's own, of LOCAL_SETTINGS
     quorum: int = 0  # how many sound reports its exchange needs
     rollout: Rollout | None = None  # others' steps, for the pooled learner
+
+    @property
+    def wants_moments(self) -> bool:
+        """Among many turns the first brings them too, so that an odd client is left out early."""
+        return self.last or (self.turn.number == 0 and not self.turn.last)
+
+    def without_anchor(self) -> "Task":
+        return replace(self, anchor={}) if self.anchor else self
 
     def answer(self, **contents: Any) -> "Report":
         return Report(self.kind, self.round, self.client, **contents)
@@ -61,6 +73,7 @@ class Report:
     rollout: Rollout | None = None  # only to collect, which no real site does
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
     oddities: tuple[Oddity, ...] = ()  # what the client found strange in its own samples
+    reminded: bool = False  # its task had to be sent again, with the anchor
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,8 @@ class Failure:
     excused: bool = False  # it did report, so it counts towards the quorum
 
 
+FORGOT = "it no longer holds the round's rollout"  # the cause of a Failure that asks for the anchor
+
 Outcome = Report | Failure
 Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order
 
@@ -80,6 +95,7 @@ def payload_bytes(message: Task | Report) -> int:
     """The size of the arrays in a message."""
     arrays = list(message.weights.values())
     if isinstance(message, Task):
+        arrays += message.anchor.values()
         arrays += [s.correction for s in message.steering.values() if s.correction is not None]
     moments = message.statistics.nbytes if message.statistics else 0
     return moments + sum(array.nbytes for array in arrays)

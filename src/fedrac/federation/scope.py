@@ -27,6 +27,7 @@ class Scope:
 
     Attributes:
         round: The round in progress, from 1.
+        exchange: Which of the round's exchanges for this network it is, from 0.
         network: "actor" or "critic", in a call about one network.
         client: The client's number, in a call about one client.
         metrics: While aggregating, each reporting client's own, as in `metrics[3]["kl"]`.
@@ -38,6 +39,7 @@ class Scope:
     layouts: Mapping[str, Mapping[str, Part]] = field(default_factory=dict)
     combine: Combine = weighted_mean
     purpose: str = ""
+    exchange: int = 0
     network: str | None = None
     client: int | None = None
     metrics: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
@@ -60,7 +62,9 @@ class Scope:
 
     @property
     def occasion(self) -> tuple[int, str, int, int]:
-        purpose = f"{self.purpose} {self.network}" if self.network else self.purpose
+        purpose = " ".join(
+            str(part) for part in (self.purpose, self.network, self.exchange) if part
+        )
         return self.config.seed, purpose, self.round, self.client or 0
 
     def log(self, name: str, value: float) -> None:

@@ -1,12 +1,20 @@
 """Everything that lasts from round to round. It is the checkpoint."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
+
+
+class Pace(NamedTuple):
+    """What a coordinated fleet has in common, beside its β."""
+
+    rate_share: float = 1.0  # of the server's rate, for the actor
+    advantage_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class State:
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # the server's, for each network
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
     witnesses: dict[int, Statistics] = field(default_factory=dict)  # latest rollouts', oldest first
+    pace: Pace = field(default_factory=Pace)
     activation: str = "relu"
 
     @property

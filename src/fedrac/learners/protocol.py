@@ -22,6 +22,21 @@ class Steering(NamedTuple):
     correction: np.ndarray | None = None
 
 
+class Turn(NamedTuple):
+    """One of the `total` exchanges among which a fit's minibatches are shared."""
+
+    number: int = 0  # from 0
+    total: int = 1
+    advantage_scale: float | None = None  # the fleet's, if it has one yet
+
+    @property
+    def last(self) -> bool:
+        return self.number == self.total - 1
+
+    def share_of(self, steps: int) -> slice:
+        return slice(steps * self.number // self.total, steps * (self.number + 1) // self.total)
+
+
 class Model(Protocol):
     """An actor and a critic, each a flat vector. They share no weights."""
 
@@ -43,11 +58,15 @@ class Model(Protocol):
 
 
 class LocalUpdate(Protocol):
-    """Made from a model, the received weights, a scaled rollout and the round's number."""
+    """Made from a model, the weights that collected, a scaled rollout, the round's number, and
+    each network's generator. A fit takes one turn's steps from `start`, and its metrics may wait
+    for the last turn."""
 
-    def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit: ...
+    received: Arrays
+
+    def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit: ...
 
     def fit_actor(
-        self, critic: np.ndarray, beta: float, steering: Steering, rng: np.random.Generator
+        self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
-        """Improve the received actor on the advantages that `critic` gives."""
+        """Improve the actor on the advantages that `critic` gives."""

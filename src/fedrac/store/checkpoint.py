@@ -9,7 +9,7 @@ from fedrac.core.arrays import Arrays, damaged, load_arrays, prefixed, save_arra
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import NETWORKS
-from fedrac.federation.state import State
+from fedrac.federation.state import Pace, State
 
 FORMAT_VERSION = 2  # a run that uses nothing which it added is still written as version 1
 
@@ -31,9 +31,10 @@ def save_checkpoint(state: State, path: Path) -> None:
     )
     facts = {"round": state.round, "env_steps": state.env_steps, "spaces": state.spaces.to_json()}
     version = 1
-    if added or state.activation != "relu":
+    if added or state.activation != "relu" or state.pace != Pace():
         version = FORMAT_VERSION
         facts |= {"activation": state.activation, "witnesses": list(state.witnesses)}
+        facts |= {"pace": state.pace._asdict()}
     save_arrays(path, arrays | added, "checkpoint", version, facts)
 
 
@@ -55,6 +56,7 @@ def load_checkpoint(path: Path) -> State:
             optimizer=_grouped("optimizer", arrays),
             history=under("history", arrays),
             witnesses={client: witnesses[client] for client in facts.get("witnesses", [])},
+            pace=Pace(**facts.get("pace", {})),
             activation=facts.get("activation", "relu"),
         )
     except (KeyError, TypeError, ValueError) as error:

@@ -42,7 +42,7 @@ class Ward(gym.Env):
 def test_sites_give_the_arrays_of_the_same_population_simulated(world):
     settings = {"population.clients": 3, "federation.clients_per_round": 2, "population.seed": 5}
     settings |= {"federation.strategy": "scaffold", "federation.order": "two-stage"}
-    settings |= {"diagnostics.every": 2}
+    settings |= {"diagnostics.every": 2, "federation.exchanges": 2}
     for name in ("jax", "gymnasium"):
         (world.folder / "bare" / name).mkdir(parents=True)
         (world.folder / "bare" / name / "__init__.py").write_text("raise SystemExit(__name__)")

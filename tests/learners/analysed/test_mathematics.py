@@ -12,7 +12,7 @@ from fedrac.learners.analysed.functions import TwoLayer, project
 from fedrac.learners.analysed.measures import agreement, federation_target
 from fedrac.learners.analysed.model import AnalysedModel
 from fedrac.learners.analysed.update import AnalysedUpdate, improved_logits
-from fedrac.learners.protocol import Steering
+from fedrac.learners.protocol import Steering, Turn
 from fedrac.mdp import MDP
 from fedrac.models.networks import forward
 from fedrac.rollouts.describe import describe
@@ -47,8 +47,8 @@ def test_the_gaussian_update_moves_the_mean_by_the_slope_of_q():
     networks.values = lambda critic, observations, actions: 3 * actions
     rng, states = np.random.default_rng(0), np.zeros((256, 1), np.float32)
     steps = Steps(states, rng.standard_normal((256, 1), np.float32), *[None] * 4)
-    lesson = AnalysedUpdate(networks, networks.initial(rng), Rollout(steps, []), 1)
-    actor, _ = lesson.fit_actor(None, 1, Steering(), rng)
+    update = AnalysedUpdate(networks, networks.initial(rng), Rollout(steps, []), 1, {"actor": rng})
+    actor, _ = update.fit_actor(update.received["actor"], None, 1, Steering(), Turn())
     assert forward(networks.actor.layers(actor), states[0]) == pytest.approx(0.5 * 3 / 2, 1e-3)
 
 

@@ -10,7 +10,7 @@ from fedrac.config import PPO, Config
 from fedrac.learners.advantages import explained_variance, generalised_advantages
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.ppo.update import PPOUpdate
-from fedrac.learners.protocol import Steering
+from fedrac.learners.protocol import Steering, Turn
 from fedrac.models.networks import Layout, Network
 from fedrac.models.passes import FEW_INPUTS, batch_outputs
 from fedrac.rollouts.gym_simulator import GymSimulator
@@ -48,5 +48,6 @@ def test_judging_each_observation_once_gives_the_plain_targets(terminates):
         for seen in (steps.observations, steps.next_observations)
     )
     targets = values + generalised_advantages(steps, values, next_values, ppo.gamma, ppo.gae_lambda)
-    _, metrics = PPOUpdate(networks, weights, Rollout(steps, []), 1).fit_critic(Steering(), rng)
+    update = PPOUpdate(networks, weights, Rollout(steps, []), 1, {"critic": rng})
+    _, metrics = update.fit_critic(weights["critic"], Steering(), Turn())
     assert metrics["explained_variance"] == pytest.approx(explained_variance(values, targets), 1e-4)

@@ -18,7 +18,7 @@ from fedrac.backends.sites.features import known_header, known_to
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.sessions import Session, Sessions
 from fedrac.backends.sites.settings import encode_settings
-from fedrac.federation.messages import Failure, Outcome, Task
+from fedrac.federation.messages import FORGOT, Failure, Outcome, Task
 from fedrac.federation.server.screening import screen
 
 log = logging.getLogger("fedrac")
@@ -76,7 +76,7 @@ class _Handlers:
         site = self._session(request)
         self.sessions.task_for(site, ticket)  # the round may have ended during the upload
         self.sessions.answer(site, outcome)
-        if isinstance(outcome, Failure) and outcome.cause != wire.SITE_FAILED:
+        if isinstance(outcome, Failure) and outcome.cause not in (wire.SITE_FAILED, FORGOT):
             return PlainTextResponse(f"{outcome.cause}.", protocol.LEFT_OUT)
         return Response()
 

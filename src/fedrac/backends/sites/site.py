@@ -20,7 +20,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import replacing
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Backend, Failure, Outcome, Task, with_local_settings
+from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
 from fedrac.learners.models import model_for
 from fedrac.models.policy import load_policy
 
@@ -111,7 +111,7 @@ class _Site:
 
     def _report(self, ticket: str, task: Task, outcome: Outcome) -> None:
         when = f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Failure) and outcome.cause != FORGOT:
             cause = outcome.cause.replace("population.timeout", "--timeout")
             log.warning(f"{when} failed: {cause}\n{outcome.detail}".rstrip())
         try:
@@ -123,7 +123,7 @@ class _Site:
         if isinstance(outcome, Failure):
             if outcome.bad_input:
                 raise BadInput("This site stops, as no later round can mend that.")
-        elif (score := outcome.metrics.get("return")) is not None:
+        elif task.last and (score := outcome.metrics.get("return")) is not None:
             print(f"{when}: return {score:.1f}", file=sys.stderr, flush=True)
 
     def _keep(self, policy: bytes) -> None:

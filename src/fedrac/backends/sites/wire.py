@@ -10,10 +10,12 @@ from pydantic import ConfigDict, Field
 
 from fedrac.backends.sites.protocol import Malformed
 from fedrac.config.base import Section
+from fedrac.config.federation import Exchanges
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import (
+    FORGOT,
     MOST_ODDITIES,
     NETWORKS,
     Failure,
@@ -22,7 +24,7 @@ from fedrac.federation.messages import (
     Report,
     Task,
 )
-from fedrac.learners.protocol import Steering
+from fedrac.learners.protocol import Steering, Turn
 
 # Nothing else leaves a site, as even the name of an environment's own count could hold its data.
 METRICS = (
@@ -30,11 +32,20 @@ METRICS = (
     *("kl", "entropy", "critic_loss", "explained_variance"),
     *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
 )
-FULLER_METRICS = (*METRICS, "episode_length", "early_terminations", "advantage_correlation")
+FULLER_METRICS = (
+    *METRICS,
+    *("episode_length", "early_terminations", "advantage_correlation", "advantage_rms"),
+)
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 SITE_FAILED = "it failed at the site, whose own log says why"
+
+
+class _Turn(Section):
+    number: Annotated[int, Field(ge=0)]
+    total: Exchanges
+    advantage_scale: Annotated[float, Field(gt=0)] | None
 
 
 class _TaskFacts(Section):
@@ -43,12 +54,14 @@ class _TaskFacts(Section):
     beta: Annotated[float, Field(gt=0)]
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
     settings: dict[str, int | float] = Field(default_factory=dict)
+    turn: _Turn | None = None
 
 
 class _ReportFacts(Section):
     model_config = ConfigDict(allow_inf_nan=True)  # screening names a divergence
 
     failed: bool = False  # all that is said of an error
+    forgot: bool = False
     steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     metrics: dict[str, float] = Field(default_factory=dict)
     oddities: Annotated[tuple[Oddity, ...], Field(max_length=MOST_ODDITIES)] = ()
@@ -62,19 +75,28 @@ def encode_task(task: Task) -> bytes:
     proximal = {n: None if s.proximal is None else float(s.proximal) for n, s in steering}
     corrections = {n: s.correction for n, s in steering if s.correction is not None}
     facts = {"kind": task.kind, "round": task.round, "beta": task.beta, "proximal": proximal}
-    checked = _TaskFacts.model_validate(facts | {"settings": task.settings})
-    return _encode(checked, task, prefixed("corrections", corrections))
+    turn = None if task.turn == Turn() else task.turn._asdict()
+    checked = _TaskFacts.model_validate(facts | {"settings": task.settings, "turn": turn})
+    return _encode(
+        checked, task, prefixed("corrections", corrections) | prefixed("anchor", task.anchor)
+    )
 
 
 def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
     """The site's number, its spaces and its networks' sizes are its own, never the sender's."""
     facts, arrays = _decode(body, _TaskFacts)
     weights, corrections = under("weights", arrays), under("corrections", arrays)
-    needed = NETWORKS if facts.kind == "train" else ["actor"]
-    networks = [(n, a) for n, a in [*weights.items(), *corrections.items()] if n in sizes]
+    anchor, turn = under("anchor", arrays), Turn(**dict(facts.turn or {}))
+    needed = ["actor"] if facts.kind != "train" else facts.proximal if turn.number else NETWORKS
+    networks = [
+        (n, a) for part in (weights, corrections, anchor) for n, a in part.items() if n in sizes
+    ]
     statistics = _statistics(arrays)
     if (
         not weights.keys() >= set(needed)
+        or anchor.keys() not in (set(), set(NETWORKS))
+        or turn.number >= turn.total
+        or (turn.number and facts.kind != "train")
         or any(array.shape != (sizes[name],) for name, array in networks)
         or statistics is None
         or _shapes(statistics) != _shapes(Statistics.empty(spaces.observation_size))
@@ -86,14 +108,14 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
         name: Steering(proximal, corrections.get(name)) for name, proximal in facts.proximal.items()
     }
     task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
-    last = list(steering) != ["critic"]  # else it is the first of two stages
-    return replace(task, last=last, settings=facts.settings)
+    last = turn.last and list(steering) != ["critic"]  # which is the first of two stages
+    return replace(task, last=last, settings=facts.settings, turn=turn, anchor=anchor)
 
 
 def encode_outcome(outcome: Outcome, fuller: bool = True) -> bytes:
     """Without `fuller`, it holds only what a coordinator of version 1 knows."""
     if isinstance(outcome, Failure):
-        return _encode(_ReportFacts(failed=True), None, {})
+        return _encode(_ReportFacts(failed=True, forgot=outcome.cause == FORGOT), None, {})
     names = FULLER_METRICS if fuller else METRICS
     metrics = {name: float(outcome.metrics[name]) for name in names if name in outcome.metrics}
     oddities = outcome.oddities if fuller else ()
@@ -106,7 +128,7 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     """Whose report it is, and for which round, comes from the task. Screening checks the rest."""
     facts, arrays = _decode(body, _ReportFacts)
     if facts.failed:
-        return Failure(task.client, SITE_FAILED)
+        return Failure(task.client, FORGOT if facts.forgot else SITE_FAILED)
     if not facts.metrics.keys() <= set(FULLER_METRICS):
         raise Malformed("it holds an unknown metric")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
@@ -130,7 +152,11 @@ def _moment_bytes(spaces: Spaces) -> int:
 
 
 def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
-    unused = {name for name in ("settings", "oddities") if not getattr(facts, name, None)}
+    unused = {
+        name
+        for name in ("settings", "turn", "oddities", "forgot")
+        if not getattr(facts, name, None)
+    }
     text = json.dumps(facts.model_dump(exclude=unused))  # version 1 refuses their very names
     arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
     if message:

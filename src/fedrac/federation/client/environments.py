@@ -3,18 +3,22 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
+from typing import Any
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.federation.client.room import check_room
 from fedrac.federation.messages import Task, with_local_settings
+from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
 from fedrac.rollouts.replays import Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.steps import Rollout
+
+Work = tuple[Rollout, LocalUpdate]
 
 
 class Environments:
@@ -25,6 +29,7 @@ class Environments:
         self.config, self.clients = config, clients
         self._alive: dict[int, Simulator] = {}
         self._held: dict[tuple[int, int], Rollout] = {}
+        self.work: dict[tuple[Any, ...], Work] = {}  # between a round's turns
         self._has_room = False
         self.replays = Replays()
         self.mdp = lru_cache(maxsize=64)(self._mdp)

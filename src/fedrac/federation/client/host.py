@@ -12,7 +12,7 @@ from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scaling import policy_in
-from fedrac.federation.client.update import calibrate, collect, local_update
+from fedrac.federation.client.update import Forgotten, calibrate, collect, local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
@@ -21,7 +21,7 @@ from fedrac.rollouts.steps import BadStep, episode_metrics
 
 
 class Host:
-    """An outcome depends on its task alone, so any host can run any task, and run it again."""
+    """Any host can run any task, and run it again, to the same outcome."""
 
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
         prepare_process()
@@ -33,7 +33,7 @@ class Host:
             report = HANDLERS[task.kind](config, self.environments, task)
         except BadInput as error:
             return Failure(task.client, str(error), bad_input=True)
-        except BadStep as error:
+        except (BadStep, Forgotten) as error:
             return Failure(task.client, str(error))
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]

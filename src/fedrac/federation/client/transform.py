@@ -54,7 +54,14 @@ def transformed(config: Config, task: Task, report: Report) -> Report:
         return report
     assert task.spaces
     layouts = model_for(config, task.spaces).layouts
-    scope = Scope(config, task.round, layouts, purpose="transform", client=task.client)
+    scope = Scope(
+        config,
+        task.round,
+        layouts,
+        purpose="transform",
+        exchange=task.turn.number,
+        client=task.client,
+    )
     with (
         blaming(f"The transform {name_of(config.federation.transform)}"),
         borrowed_global_generators(*scope.occasion),

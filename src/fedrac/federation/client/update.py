@@ -1,15 +1,16 @@
 """The client's half of Algorithm 1: collect steps, and learn from them in the given order."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.seeds import generator
-from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_in, scaled, with_moments
 from fedrac.federation.client.transform import transformed
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.messages import FORGOT, Report, Task
 from fedrac.learners.analysed.update import AnalysedUpdate
 from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
@@ -19,36 +20,62 @@ from fedrac.rollouts.steps import episode_metrics
 LEARNERS: dict[str, Callable[..., LocalUpdate]] = {"ppo": PPOUpdate, "analysed": AnalysedUpdate}
 
 
+class Forgotten(Exception):
+    """A later turn has come to a process that did not see the first."""
+
+
 @np.errstate(all="ignore")  # the coordinator names a divergence
 def local_update(config: Config, environments: Environments, task: Task) -> Report:
-    """Run the received actor, and fit the networks that `task` steers.
+    """Run the received actor, and take this turn's steps on the networks that `task` steers.
 
     The networks share no weights, so the sequence of the two fits changes nothing. The update
     order is only this: which critic gives the actor its advantages.
     """
-    policy = policy_in(config, task, task.round - 1)
-    rollout = task.rollout or environments.rollout(task, policy)
-    model, data = model_for(config, policy.spaces), scaled(config, task, policy, rollout)
-    update = LEARNERS[config.analysis.learner](model, task.weights, data, task.round)
+    rollout, update = _work_for(config, environments, task)
+    start, steering = task.weights, task.steering
 
-    fitted, metrics, critic = {}, episode_metrics(rollout.episodes), task.weights["critic"]
-    if "critic" in task.steering:
-        shuffles = generator(config.seed, "critic shuffles", task.round, task.client)
-        fitted["critic"], measured = update.fit_critic(task.steering["critic"], shuffles)
+    fitted, metrics, critic = {}, episode_metrics(rollout.episodes), update.received["critic"]
+    if "critic" in steering:
+        fitted["critic"], measured = update.fit_critic(
+            start["critic"], steering["critic"], task.turn
+        )
         metrics |= measured
         if config.federation.order == "critic-first":
             critic = fitted["critic"]
-    if "actor" in task.steering:
-        shuffles = generator(config.seed, "actor shuffles", task.round, task.client)
+    if "actor" in steering:
         fitted["actor"], measured = update.fit_actor(
-            critic, task.beta, task.steering["actor"], shuffles
+            start["actor"], critic, task.beta, steering["actor"], task.turn
         )
         metrics |= measured
 
     report = task.answer(steps=len(rollout.steps.rewards), weights=fitted, metrics=metrics)
-    if task.last:
+    if task.wants_moments:
         report = with_moments(config, task, rollout.steps, report)
     return transformed(config, task, report)
+
+
+def _work_for(config: Config, environments: Environments, task: Task) -> Work:
+    """Collect and scale a rollout in the first turn, or again from the anchor, and keep it."""
+    key, received = (
+        (task.round, task.client, *task.steering),
+        task.anchor if task.turn.number else task.weights,
+    )
+    if not received:
+        if key not in environments.work:
+            raise Forgotten(FORGOT)
+        return environments.work[key]
+    first = replace(task, weights=received)
+    policy = policy_in(config, first, task.round - 1)
+    rollout = task.rollout or environments.rollout(first, policy)
+    rngs = {
+        n: generator(config.seed, f"{n} shuffles", task.round, task.client) for n in task.steering
+    }
+    model, data = model_for(config, policy.spaces), scaled(config, task, policy, rollout)
+    work = rollout, LEARNERS[config.analysis.learner](model, received, data, task.round, rngs)
+    if not task.turn.last:
+        environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}
+        environments.work[key] = work
+    return work
 
 
 def calibrate(config: Config, environments: Environments, task: Task) -> Report:

@@ -14,7 +14,7 @@ from fedrac.federation.server.oddities import Inspector
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.screening import DIVERGED
 from fedrac.federation.server.selection import blank_history, extended
-from fedrac.federation.server.transitions import Round, adapted_beta, plan_to_act, quorum, stages
+from fedrac.federation.server.transitions import Round, plan_to_act, quorum, stages
 from fedrac.federation.server.user_strategy import load_strategy, overrides
 from fedrac.federation.state import State
 from fedrac.population.params import Params
@@ -39,10 +39,9 @@ class Coordinator:
         needed = quorum(self.config, len(clients))
         state = self.mode.prepared(self.send, before, clients)
         for stage in stages(self.config):
-            tasks = [
-                replace(task, quorum=needed) for task in this_round.plan(state, clients, stage)
-            ]
+            tasks = this_round.plan(state, clients, stage, needed)
             exchange = self.mode.exchange(partial(self._inspector.exchange, state), tasks)
+            needed -= sum(failure.excused for failure in exchange.failures)
             _require_quorum(exchange, needed)
             state = self.mode.commit(this_round, state, exchange)
             clients = exchange.clients
@@ -59,19 +58,16 @@ class Coordinator:
 
     def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
         """Count the round, and take in its KL, its moments and its metrics."""
-        ppo, last, betas = self.config.ppo, exchanges[-1], state.betas.copy()
-        for r in last.reports if ppo.objective == "kl" else ():
-            beta = adapted_beta(ppo, betas[r.client], r.metrics["kl"])
-            betas[self.mode.sharing_beta(r.client)] = beta
+        last = exchanges[-1]
+        state = self.mode.paced(self.config, state, last.reports)
         if self._keeps_history:
             reports = [report for exchange in exchanges for report in exchange.samples]
-            history = state.history or blank_history(len(betas))
+            history = state.history or blank_history(len(state.betas))
             state = replace(state, history=extended(history, state.round + 1, reports))
         return replace(
             self.mode.with_moments(self.config, state, last.samples),
             round=state.round + 1,
             env_steps=state.env_steps + sum(report.steps for report in last.samples),
-            betas=betas,
         )
 
     def _diagnose(self, state: State, exchanges: Sequence[Exchange]) -> Record:
@@ -84,8 +80,7 @@ class Coordinator:
 
 
 def _require_quorum(exchange: Exchange, needed: int) -> None:
-    excused = sum(failure.excused for failure in exchange.failures)
-    if exchange.clients and len(exchange.clients) + excused >= needed:
+    if len(exchange.clients) >= max(1, needed):
         return
     number = exchange.tasks[0].round
     for failure in exchange.failures:

@@ -12,6 +12,7 @@ from fedrac.federation.messages import NETWORKS, Report, Task
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.learners.analysed.measures import agreement
+from fedrac.learners.protocol import Turn
 
 
 def local_networks(reports: Sequence[Report]) -> dict[int, Arrays]:
@@ -36,6 +37,7 @@ def plan_diagnosis(sent: dict[int, Task], after: State, local: dict[int, Arrays]
             peers=tuple(other for other in local if other != client),
             pinned=True,
             quorum=0,
+            turn=Turn(),
         )
         for client, own in local.items()
     ]

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import Backend, Failure, Report, Task
+from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Report, Task
 from fedrac.federation.server.screening import screen
 from fedrac.population.params import Params, show_params
 
@@ -28,7 +29,7 @@ class Dispatcher:
         self._traced: set[int] = set()
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
-        reports, failures = screen(tasks, self.backend(tasks), self.config.ppo.steps)
+        reports, failures = screen(tasks, self._outcomes(tasks), self.config.ppo.steps)
         cannot_be_made = not reports and tasks[0].kind == "describe"
         for failure in failures:
             if failure.bad_input and not reports and len({f.cause for f in failures}) == 1:
@@ -56,6 +57,17 @@ class Dispatcher:
         """A client's number, and what sets it apart."""
         params = self.clients[client] if 0 <= client < len(self.clients) else {}
         return f"{client} ({show_params(params)})" if params else str(client)
+
+    def _outcomes(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
+        """An anchor travels only to a client that has lost its own, as a restarted one has."""
+        outcomes = self.backend([task.without_anchor() for task in tasks])
+        forgot = {o.client for o in outcomes if isinstance(o, Failure) and o.cause == FORGOT}
+        if not (again := [task for task in tasks if task.anchor and task.client in forgot]):
+            return outcomes
+        return [outcome for outcome in outcomes if outcome.client not in forgot] + [
+            replace(outcome, reminded=True) if isinstance(outcome, Report) else outcome
+            for outcome in self.backend(again)
+        ]
 
     def _news(self, failure: Failure, what: str) -> str:
         """A client's traceback is shown once."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fedrac.config import Config
 from fedrac.federation.messages import Failure, Report, Task, payload_bytes
-from fedrac.federation.server import scales
+from fedrac.federation.server import pacing, scales
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.transitions import Round
 from fedrac.federation.state import State
@@ -43,7 +43,9 @@ class Mode:
 
     def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
         reports, failures = send(tasks)
-        traffic = sum(map(payload_bytes, reports)), sum(map(payload_bytes, tasks))
+        reminded = {report.client for report in reports if report.reminded}
+        sent = [t.without_anchor() for t in tasks] + [t for t in tasks if t.client in reminded]
+        traffic = sum(map(payload_bytes, reports)), sum(map(payload_bytes, sent))
         return Exchange(tasks, reports, failures, reports, *traffic)
 
     def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
@@ -55,9 +57,9 @@ class Mode:
             state = scales.with_own(state, samples)
         return scales.with_witnesses(state, samples, keep_all=apart)
 
-    def sharing_beta(self, client: int) -> int | slice:
-        """Whose β follows the KL that `client` reports."""
-        return client
+    def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
+        pace = pacing.coordinated if config.federation.coordinates else pacing.each_by_itself
+        return pace(config, state, reports)
 
 
 class Alone(Mode):
@@ -99,8 +101,8 @@ class Pooled(Mode):
         down = len(tasks) * learner.weights["actor"].nbytes
         return Exchange(tasks, reports, failures + diverged, collected if reports else [], up, down)
 
-    def sharing_beta(self, client: int) -> slice:
-        return slice(None)
+    def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
+        return pacing.with_one_beta(config, state, reports[0].metrics["kl"])
 
 
 def mode_of(config: Config) -> Mode:

@@ -43,7 +43,7 @@ class Inspector:
         """Send `tasks`, and leave out the clients that the policy can make no sense of."""
         reports, failures = self.send(tasks)
         name_glitches(self.send, reports)
-        if not (tasks[0].last and self._shares_scales(state)):
+        if not (tasks[0].wants_moments and self._shares_scales(state)):
             return reports, failures
         earlier, self._suspects = self._suspects, _suspects(state, reports)
         for client, oddities in [*earlier.items(), *self._suspects.items()]:

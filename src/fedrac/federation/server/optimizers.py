@@ -4,8 +4,7 @@ Adam and Yogi are those of Reddi et al., Adaptive Federated Optimization, with A
 for starting from zero.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -69,10 +68,11 @@ class Yogi(Adam):
         return np.sign(new - squares) * new
 
 
-OPTIMIZERS: dict[str, Callable[..., ServerOptimizer]] = {"sgd": SGD, "adam": Adam, "yogi": Yogi}
+OPTIMIZERS: dict[str, type[SGD | Adam]] = {"sgd": SGD, "adam": Adam, "yogi": Yogi}
 
 
-def optimizer_of(federation: Federation) -> ServerOptimizer:
+def optimizer_of(federation: Federation, rate_share: float = 1.0) -> ServerOptimizer:
     given = {"rate": federation.server_learning_rate, "momentum": federation.server_momentum}
     kind = OPTIMIZERS[federation.server_optimizer]
-    return kind(**{name: value for name, value in given.items() if value is not None})
+    optimizer = kind(**{name: value for name, value in given.items() if value is not None})
+    return replace(optimizer, rate=optimizer.rate * rate_share)

@@ -58,12 +58,16 @@ def _fault(task: Task | None, report: Report, steps: int) -> str | None:
     ):
         return f"its report counts {report.steps} steps"
     return (
-        _statistics_fault(task.statistics, report.statistics, report.steps) if task.last else None
+        _statistics_fault(task.statistics, report.statistics, report.steps)
+        if task.wants_moments
+        else None
     )
 
 
 def _required_metrics(task: Task) -> set[str]:
-    return {"return"} if task.kind == "evaluate" else {"kl"} if "actor" in task.steering else set()
+    if task.kind == "evaluate":
+        return {"return"}
+    return {"kl"} if "actor" in task.steering and task.turn.last else set()
 
 
 def _statistics_fault(

@@ -1,5 +1,6 @@
 """From a state to tasks, and from reports to the next state. All of it is pure."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedrac.config import PPO, Config
+from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.federation.messages import NETWORKS, Kind, Report, Task, with_local_settings
@@ -18,22 +19,26 @@ from fedrac.federation.server.selection import blank_history
 from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
-
-KL_TOLERANCE = 1.5
+from fedrac.learners.protocol import Turn
 
 
 class Stage(NamedTuple):
     """One of a round's exchanges, as planned."""
 
     networks: Sequence[str]  # those that the clients fit
-    first: bool = True
-    last: bool = True
+    turn: Turn
+    first: bool
+    last: bool
 
 
 def stages(config: Config) -> list[Stage]:
-    if config.federation.order == "two-stage":
-        return [Stage(["critic"], last=False), Stage(["actor"], first=False)]
-    return [Stage(NETWORKS)]
+    """`federation.exchanges` turns for both networks or, in two stages, for each."""
+    two, turns = config.federation.order == "two-stage", config.federation.exchanges
+    plan = list(itertools.product([["critic"], ["actor"]] if two else [NETWORKS], range(turns)))
+    return [
+        Stage(networks, Turn(number, turns), index == 0, index == len(plan) - 1)
+        for index, (networks, number) in enumerate(plan)
+    ]
 
 
 def quorum(config: Config, clients: int) -> int:
@@ -46,56 +51,68 @@ class Round:
 
     def __init__(self, config: Config, strategy: FedAvg, state: State) -> None:
         self.config, self._strategy = config, strategy
-        layouts = model_for(config, state.spaces).layouts
+        self._model = model_for(config, state.spaces)
+        layouts = self._model.layouts
         self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
+        self._first_tasks: dict[int, Task] = {}  # of the turns in progress
 
     def select(self, state: State) -> list[int]:
         history = state.history or blank_history(len(state.betas))
         chosen = self._ask("clients").select_participants(history, _memories(state))
         return sorted(map(int, chosen))
 
-    def plan(self, state: State, clients: Sequence[int], stage: Stage) -> list[Task]:
+    def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Task]:
         """Ask each of `clients` to fit the stage's networks to its own steps."""
-        return [self._task(state, client, stage) for client in clients]
+        self.scope = replace(self.scope, exchange=stage.turn.number)
+        return [self._task(state, client, stage, needed) for client in clients]
 
     def commit(self, state: State, tasks: Sequence[Task], reports: Sequence[Report]) -> State:
         """Aggregate each network of the screened `reports`, which are sorted by client."""
-        settings = {task.client: task.settings for task in tasks}
+        asked = {task.client: task for task in tasks}
         metrics = {report.client: dict(report.metrics) for report in reports}
         for network in reports[0].weights:
-            updates = [self._update(state, r, network, settings[r.client]) for r in reports]
+            updates = [self._update(asked[r.client], r, network) for r in reports]
             state = self._stepped(state, network, updates, metrics)
             state = self._with_personal_parts(state, network, updates)
         return state
 
-    def _task(self, state: State, client: int, stage: Stage) -> Task:
-        memory, starts, steering = _memories(state), {}, {}
-        for network, weights in state.weights_of(client).items():
+    def _task(self, state: State, client: int, stage: Stage, needed: int) -> Task:
+        """After its first turn, a client is sent only the networks that it is fitting."""
+        memory, present, starts, steering = _memories(state), state.weights_of(client), {}, {}
+        for network in stage.networks if stage.turn.number else NETWORKS:
             strategy = self._ask("start", client=client, network=network)
-            starts[network] = strategy.starting_weights(weights, client, memory[network])
+            starts[network] = strategy.starting_weights(present[network], client, memory[network])
         for network in stage.networks:
             strategy = self._ask("steer", client=client, network=network)
             steering[network] = strategy.steer(state.weights[network], client, memory[network])
-        return Task(
+        turn = stage.turn._replace(advantage_scale=state.pace.advantage_scale)
+        now: dict[str, Any] = {"weights": starts, "steering": steering, "turn": turn}
+        now |= {"last": stage.last, "quorum": needed}
+        if turn.number:
+            first = self._first_tasks[client]
+            return replace(first, anchor=first.weights, pinned=True, **now)
+        self._first_tasks[client] = Task(
             "train",
             self.scope.round,
             client,
             state.spaces,
-            starts,
-            state.statistics_of(client),
-            steering,
+            statistics=state.statistics_of(client),
             beta=float(state.betas[client]),
             pinned=self.config.population.keep_alive or not stage.first,
-            last=stage.last,
             settings=dict(self._ask("settings", client=client).local_settings(client, memory)),
+            **now,
         )
+        return self._first_tasks[client]
 
-    def _update(
-        self, state: State, report: Report, network: str, settings: dict[str, float]
-    ) -> Update:
-        model = model_for(with_local_settings(self.config, settings), state.spaces)
-        pace = model.steps_and_rate(network, report.round, report.steps)
-        return Update(report.client, report.weights[network], report.steps, *pace)
+    def _update(self, task: Task, report: Report, network: str) -> Update:
+        model = self._model
+        if task.settings and task.spaces:
+            model = model_for(with_local_settings(self.config, task.settings), task.spaces)
+        steps, rate = model.steps_and_rate(network, report.round, report.steps)
+        share = task.turn.share_of(steps)
+        return Update(
+            report.client, report.weights[network], report.steps, share.stop - share.start, rate
+        )
 
     def _stepped(self, state: State, network: str, updates: list[Update], metrics: Any) -> State:
         old, strategy = (
@@ -109,7 +126,11 @@ class Round:
                 f"In round {self.scope.round}, the strategy gave a misshapen "
                 f"or non-finite {network}."
             )
-        optimizer = optimizer_of(self.config.federation)
+        federation = self.config.federation
+        share = federation.server_learning_rate_decay**state.round
+        optimizer = optimizer_of(
+            federation, share * (state.pace.rate_share if network == "actor" else 1)
+        )
         weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
         return replace(
             state,
@@ -144,11 +165,3 @@ def plan_to_act(kind: Kind, state: State, clients: Sequence[int]) -> list[Task]:
         Task(kind, state.round, client, state.spaces, actor, state.statistics_of(client))
         for client, actor in zip(clients, actors, strict=True)
     ]
-
-
-def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
-    if kl > ppo.kl_target * KL_TOLERANCE:
-        beta *= 2
-    elif kl < ppo.kl_target / KL_TOLERANCE:
-        beta /= 2
-    return min(max(beta, ppo.min_beta), ppo.max_beta)

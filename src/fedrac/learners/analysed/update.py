@@ -1,5 +1,7 @@
 """Fit the analysed learner's critic (eq. 7) and actor (eq. 6) to one rollout."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fedrac.core.arrays import Arrays
@@ -12,7 +14,7 @@ from fedrac.learners.analysed.model import AnalysedModel
 from fedrac.learners.analysed.regression import Problem, projected_descent, sample_means, settle
 from fedrac.learners.descent import Descent, minibatches
 from fedrac.learners.distributions import divergences
-from fedrac.learners.protocol import Fit, Steering
+from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.models.networks import forward
 from fedrac.rollouts.steps import Rollout
 
@@ -28,14 +30,21 @@ def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) 
 
 class AnalysedUpdate:
     def __init__(
-        self, model: AnalysedModel, received: Arrays, rollout: Rollout, number: int
+        self,
+        model: AnalysedModel,
+        received: Arrays,
+        rollout: Rollout,
+        number: int,
+        rngs: Mapping[str, np.random.Generator],
     ) -> None:
         self.model, self.config, self.received = model, model.config, received
         self.steps, self.mdp, self.round = rollout.steps, rollout.mdp, number
+        self.rngs = rngs
         self.policy = model.acting_network(received["actor"], number - 1)
 
-    def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit:
-        received, function = self.received["critic"], self.model.critic
+    def fit_critic(self, received: np.ndarray, steering: Steering, turn: Turn) -> Fit:
+        """This learner has only one turn, so a fit starts from what was received."""
+        function, rng = self.model.critic, self.rngs["critic"]
         analysis = self.config.analysis
         metrics = {}
         if analysis.critic == "exact":
@@ -45,7 +54,7 @@ class AnalysedUpdate:
             if isinstance(function, Tabular):
                 critic = settle(received, sample_means(received, problem), steering)
             else:
-                critic, metrics["critic_loss"] = self._descend("critic", problem, steering, rng)
+                critic, metrics["critic_loss"] = self._descend("critic", problem, steering)
         if analysis.critic_noise:
             critic = critic + analysis.critic_noise * rng.standard_normal(critic.size, np.float32)
             if not isinstance(function, Tabular):
@@ -53,19 +62,19 @@ class AnalysedUpdate:
         return critic, metrics
 
     def fit_actor(
-        self, critic: np.ndarray, beta: float, steering: Steering, rng: np.random.Generator
+        self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
         """The schedule sets the penalty, so PPO's adaptive `beta` is not used."""
         observations, draws = self.steps.observations, self.steps.draws
         if isinstance(self.model.actor, Tabular):
             states = np.eye(observations.shape[1], dtype=np.float32)
-            actor = settle(self.received["actor"], self._softmax_targets(critic, states), steering)
+            actor = settle(start, self._softmax_targets(critic, states), steering)
         elif self.model.softmax:
             taken = self._taken()
             targets = (taken * self._softmax_targets(critic, observations)).sum(-1)
-            actor, _ = self._descend("actor", Problem(observations, taken, targets), steering, rng)
+            actor, _ = self._descend("actor", Problem(observations, taken, targets), steering)
         else:
-            actor, _ = self._descend("actor", self._gaussian_problem(critic, draws), steering, rng)
+            actor, _ = self._descend("actor", self._gaussian_problem(critic, draws), steering)
         new = self.model.acting_network(actor, self.round)
         kl = divergences(self.policy, new, observations, self.model.actions.choices)
         return actor, {"kl": float(np.mean(np.asarray(kl)))}
@@ -120,10 +129,12 @@ class AnalysedUpdate:
         return np.eye(self.model.actions.outputs, dtype=np.float32)[self.steps.draws[:, 0]]
 
     def _descend(
-        self, network: str, problem: Problem, steering: Steering, rng: np.random.Generator
+        self, network: str, problem: Problem, steering: Steering
     ) -> tuple[np.ndarray, float]:
         ppo = self.config.ppo
-        batches = minibatches(rng, len(problem.targets), ppo.batch_size, ppo.of(network, "epochs"))
+        batches = minibatches(
+            self.rngs[network], len(problem.targets), ppo.batch_size, ppo.of(network, "epochs")
+        )
         weights, error = projected_descent(
             (ppo.of(network, "optimizer"), ppo.max_gradient_norm),
             getattr(self.model, network),

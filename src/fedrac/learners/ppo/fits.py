@@ -1,10 +1,9 @@
-"""Each network's epochs, as one compiled call.
+"""A network's gradient steps as one compiled call, and the passes before and after them.
 
 Only shapes and the kind of update are static. Rates, β and μ are arguments, so each of these
 compiles once for a run, and runs that differ only in seed or order share the result.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,12 +17,11 @@ from fedrac.learners.ppo.losses import ActorBatch, CriticBatch, Loss, squared_er
 from fedrac.models.networks import Layout, Network
 from fedrac.models.passes import batch_outputs
 
-Fitted = tuple[jax.Array, dict[str, jax.Array]]
-
 
 class Learner(NamedTuple):
     """All that is static about one network's fit."""
 
+    network: str
     layout: Layout
     loss: Loss
     optimizer: str
@@ -31,9 +29,26 @@ class Learner(NamedTuple):
     choices: tuple[int, ...]
 
 
+class ActorSamples(NamedTuple):
+    observations: Any
+    draws: Any
+    advantages: Any
+    old: Any  # the Distribution that drew them
+    old_log_probs: Any
+
+
+class CriticSamples(NamedTuple):
+    observations: Any
+    targets: Any
+
+
 class Occasion(NamedTuple):
+    """What a loss is told beside its samples."""
+
+    received: Any
     round: Any
     seed: Any
+    beta: Any = 0.0
 
 
 @partial(jax.jit, static_argnums=0)
@@ -42,74 +57,52 @@ def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> 
 
 
 @partial(jax.jit, static_argnums=0)
-def fit_critic(
-    learner: Learner, received: jax.Array, data: Any, descent: Descent, occasion: Occasion
-) -> Fitted:
-    """`data` holds observations and targets."""
-
-    def batch_of(critic: Network, samples: Any, *facts: Any) -> CriticBatch:
-        observations, targets = samples
-        values = batch_outputs(critic, observations)[:, 0]
-        return CriticBatch(observations, critic, *facts, values, targets)  # type: ignore[call-arg]
-
-    fitted, whole = _fit(learner, learner.loss.critic, batch_of, received, data, descent, occasion)
-    return fitted, {"critic_loss": squared_error(whole)}
+def as_drawn(learner: Learner, actor: jax.Array, observations: Any, draws: Any) -> tuple[Any, Any]:
+    """The distribution that `draws` came from, and their log probabilities."""
+    old = distribution(learner.layout.unpack(actor), observations, learner.choices)
+    return old, old.log_prob(draws)
 
 
 @partial(jax.jit, static_argnums=0)
-def fit_actor(
-    learner: Learner,
-    received: jax.Array,
-    data: Any,
-    descent: Descent,
-    occasion: Occasion,
-    beta: jax.Array,
-) -> Fitted:
-    """`data` holds observations, draws and advantages."""
-
-    def batch_of(actor: Network, samples: Any, *facts: Any) -> ActorBatch:
-        observations, draws, advantages, old, old_log_probs = samples
-        new = distribution(actor, observations, learner.choices)
-        log_ratio = new.log_prob(draws) - old_log_probs
-        return ActorBatch(observations, actor, *facts, draws, advantages, old, new, log_ratio, beta)  # type: ignore[call-arg]
-
-    observations, draws, _ = data
-    old = distribution(learner.layout.unpack(received), observations, learner.choices)
-    data = *data, old, old.log_prob(draws)
-    fitted, whole = _fit(learner, learner.loss.actor, batch_of, received, data, descent, occasion)
-    with blaming(f"The loss {type(learner.loss).__name__}: metrics()"):
-        logged = {f"loss/{name}": jnp.mean(x) for name, x in learner.loss.metrics(whole).items()}
-    return fitted, logged | {
-        "kl": whole.old.kl(whole.new).mean(),
-        "entropy": whole.new.entropy().mean(),
-    }
-
-
-def _fit(
-    learner: Learner,
-    loss: Callable[[Any], jax.Array],
-    batch_of: Callable[..., Any],
-    received: jax.Array,
-    data: Any,
-    descent: Descent,
-    occasion: Occasion,
-) -> tuple[jax.Array, Any]:
-    """The fitted weights, and the whole rollout as a batch under them."""
-    unpack, key = learner.layout.unpack, jax.random.key(occasion.seed)
-
-    def batch(network: Network, numbered: Any) -> Any:
-        rows, samples = numbered
-        own_key = jax.random.fold_in(jax.random.fold_in(key, rows[0]), rows[-1])
-        return batch_of(network, samples, unpack(received), occasion.round, own_key)
-
-    def objective(network: Network, numbered: Any) -> jax.Array:
-        with blaming(f"The loss {type(learner.loss).__name__}: {loss.__name__}()"):
-            value = loss(batch(network, numbered))
+def fit(
+    learner: Learner, start: jax.Array, samples: Any, descent: Descent, occasion: Occasion
+) -> jax.Array:
+    def objective(network: Network, numbered: tuple[jax.Array, Any]) -> jax.Array:
+        batch = _batch(learner, network, *numbered, occasion)
+        with blaming(f"The loss {type(learner.loss).__name__}: {learner.network}()"):
+            value = getattr(learner.loss, learner.network)(batch)
             if value is None or jnp.shape(value):
                 raise TypeError(f"It should return one number, such as a mean, not {value!r:.60}.")
             return jnp.asarray(value, jnp.float32)
 
-    numbered = jnp.arange(len(data[0])), data
+    numbered = jnp.arange(len(samples.observations)), samples
     optimizer = make_optimizer(learner.optimizer, learner.max_gradient_norm)
-    fitted = descend(objective, received, numbered, descent, optimizer, unpack)
-    return fitted, batch(unpack(fitted), numbered)
+    return descend(objective, start, numbered, descent, optimizer, learner.layout.unpack)
+
+
+@partial(jax.jit, static_argnums=0)
+def measure(
+    learner: Learner, fitted: jax.Array, samples: Any, occasion: Occasion
+) -> dict[str, jax.Array]:
+    """A fitted network's metrics, over the whole rollout."""
+    whole: Any = _batch(learner, learner.layout.unpack(fitted), jnp.arange(1), samples, occasion)
+    if isinstance(whole, CriticBatch):
+        return {"critic_loss": squared_error(whole)}
+    with blaming(f"The loss {type(learner.loss).__name__}: metrics()"):
+        logged = {f"loss/{name}": jnp.mean(x) for name, x in learner.loss.metrics(whole).items()}
+    return logged | {"kl": whole.old.kl(whole.new).mean(), "entropy": whole.new.entropy().mean()}
+
+
+def _batch(
+    learner: Learner, network: Network, rows: jax.Array, samples: Any, occasion: Occasion
+) -> ActorBatch | CriticBatch:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(occasion.seed), rows[0]), rows[-1])
+    observations, received = samples.observations, learner.layout.unpack(occasion.received)
+    common = observations, network, received, occasion.round, key
+    if isinstance(samples, CriticSamples):
+        return CriticBatch(*common, batch_outputs(network, observations)[:, 0], samples.targets)
+    new = distribution(network, observations, learner.choices)
+    log_ratio = new.log_prob(samples.draws) - samples.old_log_probs
+    return ActorBatch(
+        *common, samples.draws, samples.advantages, samples.old, new, log_ratio, occasion.beta
+    )

@@ -1,5 +1,10 @@
 """Fit the critic and the actor to one rollout. The caller chooses the order."""
 
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
 import numpy as np
 
 from fedrac.core.arrays import Arrays
@@ -10,77 +15,115 @@ from fedrac.learners.advantages import (
     standardised,
 )
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo.fits import Fitted, Learner, Occasion, fit_actor, fit_critic, state_values
+from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
-from fedrac.learners.protocol import Fit, Steering
+from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.rollouts.steps import Rollout
+
+Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
 
 
 class PPOUpdate:
-    """One client's round: the networks as received, and normalised steps to learn from."""
+    """One client's round. In every turn, the critic's targets come from the received critic, and
+    the ratio and the KL are against the received actor, which collected the steps."""
 
-    def __init__(self, model: PPOModel, received: Arrays, rollout: Rollout, number: int) -> None:
+    def __init__(
+        self,
+        model: PPOModel,
+        received: Arrays,
+        rollout: Rollout,
+        number: int,
+        rngs: Mapping[str, np.random.Generator],
+    ) -> None:
         self.model, self.settings = model, model.settings
         self.received, self.steps, self.round = received, rollout.steps, number
-        self._loss = loss_of(model.config)
-        self._judged: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._observations = jax.device_put(self.steps.observations)
+        self._fitters = {name: _Fitter(self, name, rng) for name, rng in rngs.items()}
+        self._values_as_received = self._values(received["critic"])
+        self._as_received = self._advantages(self._values_as_received)
 
-    def fit_critic(self, steering: Steering, rng: np.random.Generator) -> Fit:
-        """Regress on returns that the received critic completes, the same in every order."""
-        ppo, received = self.settings, self.received["critic"]
-        values, _ = self._values(received)
-        targets = (values + self._advantages(received, ppo.critic_lambda)).astype(np.float32)
-        learner, descent, occasion = self._plan("critic", steering, rng)
-        data = self.steps.observations, targets
-        critic, metrics = _on_host(fit_critic(learner, received, data, descent, occasion))
-        before, after = (self._advantages(each, ppo.gae_lambda) for each in (received, critic))
-        return critic, metrics | {
-            "explained_variance": explained_variance(values, targets),
-            "advantage_correlation": correlation(before, after),
-        }
+    def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit:
+        samples = fits.CriticSamples(self._observations, self._targets)
+        critic, metrics = self._fitters["critic"](start, samples, steering, turn)
+        if turn.last:
+            metrics["explained_variance"] = explained_variance(
+                self._values_as_received[0], self._targets
+            )
+            metrics["advantage_correlation"] = correlation(
+                self._as_received, self._advantages_by(critic)
+            )
+        return critic, metrics
 
     def fit_actor(
-        self, critic: np.ndarray, beta: float, steering: Steering, rng: np.random.Generator
+        self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
-        """Improve the received actor on the advantages that `critic` gives."""
-        advantages = self._advantages(critic, self.settings.gae_lambda)
-        if self.settings.standardises:
+        advantages, measured = self._advantages_by(critic), {}
+        if self.settings.standardises and self.model.config.federation.coordinates:
+            measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
+            advantages = advantages / ((turn.advantage_scale or own) + 1e-8)
+        elif self.settings.standardises:
             advantages = standardised(advantages)
-        learner, descent, occasion = self._plan("actor", steering, rng)
-        data = self.steps.observations, self.steps.draws, advantages.astype(np.float32)
-        return _on_host(fit_actor(learner, self.received["actor"], data, descent, occasion, beta))
+        samples = fits.ActorSamples(
+            self._observations, self.steps.draws, advantages.astype(np.float32), *self._as_drawn
+        )
+        actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
+        return actor, metrics | (measured if turn.last else {})
 
-    def _advantages(self, critic: np.ndarray, trace: float) -> np.ndarray:
-        return generalised_advantages(self.steps, *self._values(critic), self.settings.gamma, trace)
+    @cached_property
+    def _targets(self) -> np.ndarray:
+        """Returns that the received critic completes, which are the same in every order."""
+        values, ppo = self._values_as_received, self.settings
+        errors = generalised_advantages(self.steps, *values, ppo.gamma, ppo.critic_lambda)
+        return (values[0] + errors).astype(np.float32)
 
-    def _values(self, critic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of each step's observation and of its next one. A critic judges them only once."""
-        for judge, values, next_values in self._judged:
-            if judge is critic:
-                return values, next_values
+    @cached_property
+    def _as_drawn(self) -> tuple[Any, Any]:
+        learner = self._fitters["actor"].learner
+        return fits.as_drawn(learner, self.received["actor"], self._observations, self.steps.draws)
+
+    def _advantages_by(self, critic: np.ndarray) -> np.ndarray:
+        is_received = critic is self.received["critic"]
+        return self._as_received if is_received else self._advantages(self._values(critic))
+
+    def _advantages(self, values: Values) -> np.ndarray:
+        ppo = self.settings
+        return generalised_advantages(self.steps, *values, ppo.gamma, ppo.gae_lambda)
+
+    def _values(self, critic: np.ndarray) -> Values:
         steps = self.steps
-        values = np.asarray(state_values(self.model.critic, critic, steps.observations))
+        values = np.asarray(fits.state_values(self.model.critic, critic, self._observations))
         # Within an episode, a step's next observation is the next step's own.
         next_values, ends = np.roll(values, -1), steps.terminated | steps.truncated
         last_seen = steps.next_observations[ends]
         next_values[ends] = self.model.values(critic, last_seen, steps.draws[ends])[:, 0]
-        self._judged.append((critic, values, next_values))
         return values, next_values
 
-    def _plan(
-        self, network: str, steering: Steering, rng: np.random.Generator
-    ) -> tuple[Learner, Descent, Occasion]:
-        ppo, layout = self.settings, getattr(self.model, network)
-        optimizer, epochs = ppo.of(network, "optimizer"), ppo.of(network, "epochs")
-        batches = minibatches(rng, len(self.steps.rewards), ppo.batch_size, epochs)
-        return (
-            Learner(layout, self._loss, optimizer, ppo.max_gradient_norm, self.model.choices),
-            Descent(batches, ppo.rate(network, self.round), steering),
-            Occasion(self.round, rng.integers(2**32, dtype=np.uint32)),
+
+class _Fitter:
+    """One network's minibatches for the round, of which each turn takes its share."""
+
+    def __init__(self, update: PPOUpdate, network: str, rng: np.random.Generator) -> None:
+        model, ppo = update.model, update.settings
+        self.learner = fits.Learner(
+            network,
+            getattr(model, network),
+            loss_of(model.config),
+            ppo.of(network, "optimizer"),
+            ppo.max_gradient_norm,
+            model.choices,
         )
+        samples, epochs = len(update.steps.rewards), ppo.of(network, "epochs")
+        self._batches = minibatches(rng, samples, ppo.batch_size, epochs)
+        self._rate = ppo.rate(network, update.round)
+        seed = rng.integers(2**32, dtype=np.uint32)
+        self._occasion = fits.Occasion(update.received[network], update.round, seed)
 
-
-def _on_host(fitted: Fitted) -> Fit:
-    weights, metrics = fitted
-    return np.asarray(weights), {name: float(value) for name, value in metrics.items()}
+    def __call__(
+        self, start: np.ndarray, samples: Any, steering: Steering, turn: Turn, beta: float = 0.0
+    ) -> Fit:
+        descent = Descent(self._batches[turn.share_of(len(self._batches))], self._rate, steering)
+        occasion = self._occasion._replace(beta=beta)
+        fitted = fits.fit(self.learner, start, samples, descent, occasion)
+        metrics = fits.measure(self.learner, fitted, samples, occasion) if turn.last else {}
+        return np.asarray(fitted), {name: float(value) for name, value in metrics.items()}
