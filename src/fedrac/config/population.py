@@ -60,6 +60,8 @@ class Population(Section):
     seed: Shared[Seed] = 0
     table: PathText = None
     table_encoding: str | None = None
+    name_column: str | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     maps: PathText = None
     keep_alive: bool = False
     fast_paths: bool = True

@@ -176,6 +176,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _held_out_clients_have_a_policy(self) -> Self:
+        if self.federation.mode == "alone" and self.population.holdout:
+            raise ValueError("federation.mode 'alone' has no policy for population.holdout.")
+        return self
+
+    @model_validator(mode="after")
     def _analysis_applies(self) -> Self:
         if self.analysis.learner == "analysed" and self.start_from:
             raise ValueError(

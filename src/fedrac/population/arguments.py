@@ -18,6 +18,9 @@ def environment_arguments(config: Config, params: Params) -> Params:
     from what the environment would have used.
     """
     given = deepcopy(config.population.kwargs | params)
+    column = config.population.name_column
+    if column and not signature_of(config).asks_for(column):
+        given.pop(column, None)
     dotted = sorted((name for name in given if "." in name), key=lambda name: name.count("."))
     if not dotted:
         return given

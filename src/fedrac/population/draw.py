@@ -95,11 +95,17 @@ def table_rows(config: Config, by_looks: bool = False) -> list[Params]:
     from fedrac.population.signature import signature_of  # imports Gymnasium
 
     population, signature = config.population, signature_of(config)
+    name = population.name_column
+
+    def annotation_of(column: str) -> Any:
+        annotation = signature.annotation_of(column)
+        return str if column == name and annotation is Any else annotation
+
     return read_table(
         Path(population.table or ""),
-        signature.names,
+        [name, *signature.names] if name else signature.names,
         signature.takes_others,
-        signature.annotation_of,
+        annotation_of,
         population.table_encoding,
         by_looks,
     )

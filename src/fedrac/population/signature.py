@@ -24,6 +24,10 @@ class Signature:
     words: set[str]  # the text in its code, which shows what it looks up in **kwargs
     is_robot: bool
 
+    def asks_for(self, argument: str) -> bool:
+        """Whether it names `argument`, or looks it up in its **kwargs."""
+        return argument in self.names or (self.takes_others and argument in self.words)
+
     def default_of(self, argument: str) -> Any:
         """A value of its own, or None."""
         default: Any = self.defaults.get(argument)

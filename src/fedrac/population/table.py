@@ -142,7 +142,10 @@ def _column_names(
     places: dict[str, int] = {}
     for place, cell in ((place, cell) for place, cell in enumerate(header) if cell):
         if not ((name := _spelling(cell, spellings)) or takes_others):
-            cure = f"Remove or rename the column. {nearest(cell, spellings.values())}"
+            cure = (
+                f"Remove or rename the column. {nearest(cell, spellings.values())} "
+                "A column of names goes in population.name_column."
+            )
             raise BadCell(row, cell, f"the environment has no such argument. {cure}")
         if cell.count(".") >= MAX_DEPTH:
             raise BadCell(row, cell, f"the name is nested past the limit of {MAX_DEPTH} levels.")

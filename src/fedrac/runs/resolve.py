@@ -7,6 +7,8 @@ from fedrac.config.derived import MOST_PER_ROUND, underived
 from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.draw import draw_clients
+from fedrac.population.holdout import count_trained
+from fedrac.population.names import check_names
 from fedrac.population.params import Params
 
 DEFAULT_CLIENTS_PER_ROUND = 6
@@ -16,6 +18,10 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
     """What was derived before is derived again. `clients` are those of a run that has begun."""
     config = underived(config)
     clients = clients or draw_clients(config)
+    check_names(config.population, clients)
+    if config.population.holdout and len(clients) < 2:
+        raise BadInput("population.holdout needs two clients or more: one has to be trained on.")
+    trained = count_trained(with_values(config.population, {"clients": len(clients)}))
     rules: dict[str, Any] = {
         "population.clients": len(clients),
         "ppo.critic_learning_rate": config.ppo.rate("critic", 1),
@@ -26,8 +32,8 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
     given = values_of(config, rules)
     derived = {key: value for key, value in rules.items() if key not in given}
     record = {}
-    if most := _most_per_round(config, len(clients)):
-        derived["federation.clients_per_round"] = min(most, len(clients))
+    if most := _most_per_round(config, trained):
+        derived["federation.clients_per_round"] = min(most, trained)
         record[MOST_PER_ROUND] = most
     return with_values(config, derived | {"derived": derived | record}), clients
 
@@ -41,6 +47,7 @@ def _most_per_round(config: Config, clients: int) -> int | None:
         return asked
     if asked > clients:
         raise BadInput(
-            f"federation.clients_per_round is {asked}, but there are only {clients} clients."
+            f"federation.clients_per_round is {asked}, but there are only {clients} clients"
+            f"{' that are not held out' * bool(config.population.holdout)}."
         )
     return None

@@ -42,7 +42,7 @@ def serve(
 
 
 def _without_environments(config: Config) -> Config:
-    """Each site chooses its own, so of the population only its size and its seed remain."""
+    """Each site chooses its own, so of the population only its size, seed and holdout remain."""
     population = config.population
     if config.federation.mode != "federated":
         raise BadInput(
@@ -55,7 +55,8 @@ def _without_environments(config: Config) -> Config:
     )
     if count > MAX_SITES:
         raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")
-    return config.model_copy(update={"population": Population(clients=count, seed=population.seed)})
+    sites = Population(clients=count, seed=population.seed, holdout=population.holdout)
+    return config.model_copy(update={"population": sites})
 
 
 def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:

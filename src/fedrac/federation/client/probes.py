@@ -14,6 +14,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Report, Task
 from fedrac.population.arguments import environment_arguments
+from fedrac.population.holdout import trainable
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.layers import remembers_by_design, used_state
@@ -38,7 +39,9 @@ OWN_SEED = (
 
 def probe(config: Config, environments: Environments, task: Task) -> Report:
     trials = _Trials(config, task, environments.clients[task.client])
-    return task.answer(warnings=(*trials.seed_warnings(), *trials.idle(environments.clients)))
+    others = trainable(config.population, range(len(environments.clients)))
+    idle = trials.idle([environments.clients[client] for client in others])
+    return task.answer(warnings=(*trials.seed_warnings(), *idle))
 
 
 class _Trials:
@@ -74,6 +77,8 @@ class _Trials:
         """A warning for each argument whose other values change nothing that can be seen."""
         deadline = monotonic() + SECONDS_FOR_ARGUMENTS
         for name, variants in _variants(self.params, clients).items():
+            if name == self.config.population.name_column:
+                continue
             with suppress(Exception):  # a value that it refuses has changed something
                 if monotonic() < deadline and all(map(self._seems_the_same, variants)):
                     yield (

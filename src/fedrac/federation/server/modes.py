@@ -52,7 +52,7 @@ class Mode:
         return this_round.commit(state, exchange.tasks, exchange.reports)
 
     def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
-        state = scales.with_shared(config.federation, state, samples)
+        state = scales.with_shared(config, state, samples)
         if apart := config.federation.statistics == "per-client":
             state = scales.with_own(state, samples)
         return scales.with_witnesses(state, samples, keep_all=apart)

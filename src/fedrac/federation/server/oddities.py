@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from fedrac.config import Config
 from fedrac.federation.messages import MOST_ODDITIES, Failure, Oddity, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.statistics import Bounded, judged
@@ -45,7 +46,7 @@ class Inspector:
         name_glitches(self.send, reports)
         if not (tasks[0].wants_moments and self._shares_scales(state)):
             return reports, failures
-        earlier, self._suspects = self._suspects, _suspects(state, reports)
+        earlier, self._suspects = self._suspects, _suspects(self.send.config, state, reports)
         for client, oddities in [*earlier.items(), *self._suspects.items()]:
             _name(self.send, client, _confirmed(client, oddities, reports))
         blind = [
@@ -60,10 +61,10 @@ class Inspector:
         return self.send.config.federation.statistics == "shared" and not state.own_statistics
 
 
-def _suspects(state: State, reports: Sequence[Report]) -> dict[int, list[Oddity]]:
+def _suspects(config: Config, state: State, reports: Sequence[Report]) -> dict[int, list[Oddity]]:
     if not any(report.oddities for report in reports):
         return {}
-    verdicts = judged(state, {r.client: r.statistics for r in reports if r.statistics})
+    verdicts = judged(config, state, {r.client: r.statistics for r in reports if r.statistics})
     return {
         report.client: [odd for odd in report.oddities if _holds(odd, verdict)]
         for report, verdict in zip(reports, verdicts, strict=True)

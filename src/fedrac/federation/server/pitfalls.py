@@ -1,8 +1,8 @@
 """Have one client's environment probed before round 1, and pass on what is found."""
 
-from fedrac.core.seeds import generator
 from fedrac.federation.messages import Report
 from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 
@@ -15,8 +15,7 @@ def point_out_pitfalls(send: Dispatcher, state: State) -> None:
     env = send.config.population.env
     if env is None or str(env).startswith("fedrac.envs."):
         return
-    calibrated_first = generator(send.config.seed, "calibration").permutation(len(send.clients))
-    sound = [client for client in calibrated_first.tolist() if client not in send.ever_failed]
+    sound = [client for client in calibration_order(send) if client not in send.ever_failed]
     for outcome in send.backend(plan_to_act("probe", state, sound[:1])):
         for warning in outcome.warnings if isinstance(outcome, Report) else ():
             send.warn(outcome.client, warning)

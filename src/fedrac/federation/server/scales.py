@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedrac.config.federation import Federation
+from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
@@ -13,6 +13,7 @@ from fedrac.federation.server.oddities import name_glitches
 from fedrac.federation.server.statistics import WITNESSES, bounded, judged, merged
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
+from fedrac.population.holdout import trainable
 from fedrac.rollouts.steps import MISFIT
 
 MOST_CALIBRATED = 15
@@ -23,7 +24,7 @@ def calibrated(send: Dispatcher, state: State) -> State:
 
     Two more bear it out. If they do not, up to MOST_CALIBRATED are pooled, less the outliers.
     """
-    order = generator(send.config.seed, "calibration").permutation(len(send.clients)).tolist()
+    order = calibration_order(send)
     reports, failures = send(plan_to_act("calibrate", state, order[:WITNESSES]))
     reports.sort(key=lambda report: order.index(report.client))
     seen = list(_moments_in(reports).values())
@@ -41,6 +42,11 @@ def calibrated(send: Dispatcher, state: State) -> State:
     return replace(state, statistics=statistics, env_steps=sum(r.steps for r in reports))
 
 
+def calibration_order(send: Dispatcher) -> list[int]:
+    shuffled = generator(send.config.seed, "calibration").permutation(len(send.clients))
+    return trainable(send.config.population, shuffled.tolist())
+
+
 def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> State:
     """Each of `clients` that has no statistics yet sets its own, with a rollout of its own."""
     new = [c for c in clients if not state.statistics_of(c).observations.count]
@@ -53,10 +59,10 @@ def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> 
     )
 
 
-def with_shared(federation: Federation, state: State, reports: Sequence[Report]) -> State:
+def with_shared(config: Config, state: State, reports: Sequence[Report]) -> State:
     """Take a round's moments into the shared statistics."""
-    sound = [verdict.statistics for verdict in judged(state, _moments_in(reports))]
-    return replace(state, statistics=merged(federation, state.statistics, sound))
+    sound = [verdict.statistics for verdict in judged(config, state, _moments_in(reports))]
+    return replace(state, statistics=merged(config.federation, state.statistics, sound))
 
 
 def with_own(state: State, reports: Sequence[Report]) -> State:

@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedrac.config import Config
 from fedrac.config.federation import Federation
 from fedrac.core.moments import TINY_VARIANCE, WIDEST, Moments, Statistics
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import State
+from fedrac.population.holdout import count_trained
 
 WITNESSES = 3  # different clients that it takes to widen a scale
 
@@ -47,9 +49,9 @@ def bounded(
     ]
 
 
-def judged(state: State, new: Mapping[int, Statistics]) -> list[Bounded]:
+def judged(config: Config, state: State, new: Mapping[int, Statistics]) -> list[Bounded]:
     """A round's moments, by client. They are the witnesses, with earlier ones if they are few."""
-    needed, heard = min(WITNESSES, len(state.betas)), list(new.items())
+    needed, heard = min(WITNESSES, count_trained(config.population)), list(new.items())
     if len(new) < max(needed, 2):
         heard += list(state.witnesses.items())[-WITNESSES:]
     enough = len(heard) >= 2 and len(dict(heard)) >= needed

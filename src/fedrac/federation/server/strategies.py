@@ -10,6 +10,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.selection import SELECTIONS
 from fedrac.learners.protocol import Steering
+from fedrac.population.holdout import count_trained
 
 
 class Update(NamedTuple):
@@ -42,7 +43,7 @@ class FedAvg:
         self.config = config
 
     def select_participants(self, history: Arrays, memory: Mapping[str, Arrays]) -> Iterable[int]:
-        """The numbers of this round's clients.
+        """The numbers of this round's clients. A held-out one is replaced by another, at random.
 
         Args:
             history: An array over all clients for "rounds", "last_round", "return" and each
@@ -113,7 +114,7 @@ class Scaffold(FedAvg):
             if u.rate > 0
         }
         fresh = {client: memory.get(client, 0) + change for client, change in changes.items()}
-        fresh["c"] = control + sum(changes.values()) / (self.config.population.clients or 1)
+        fresh["c"] = control + sum(changes.values()) / (count_trained(self.config.population) or 1)
         memory = memory | {name: array.astype(np.float32) for name, array in fresh.items()}
         return super().aggregate(weights, updates, memory)
 

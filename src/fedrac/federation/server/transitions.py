@@ -11,6 +11,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
+from fedrac.core.seeds import generator
 from fedrac.federation.messages import NETWORKS, Kind, Report, Task, with_local_settings
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.aggregators import aggregator_of
@@ -20,6 +21,7 @@ from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
 from fedrac.learners.protocol import Turn
+from fedrac.population.holdout import with_substitutes
 
 
 class Stage(NamedTuple):
@@ -59,7 +61,8 @@ class Round:
     def select(self, state: State) -> list[int]:
         history = state.history or blank_history(len(state.betas))
         chosen = self._ask("clients").select_participants(history, _memories(state))
-        return sorted(map(int, chosen))
+        rng = generator(self.config.seed, "substitutes", self.scope.round)
+        return sorted(with_substitutes(self.config.population, list(map(int, chosen)), rng))
 
     def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Task]:
         """Ask each of `clients` to fit the stage's networks to its own steps."""
