@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fedrac
-from fedrac.cli.options import Folder, Settings, Workers, overrides
+from fedrac.cli.options import Context, Folder, Settings, Workers, overrides
 from fedrac.core.errors import BadInput
 from fedrac.core.progress import score
 
@@ -45,13 +45,19 @@ def evaluate(
 def export(
     folder: Folder,
     onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
+    client: Annotated[
+        int | None, Option(metavar="ID", help="This client's policy, with its context built in.")
+    ] = None,
+    context: Context = None,
 ) -> None:
     """Write the policy as an ONNX model, with its normalisation and action bounds."""
     from fedrac.models.export import export_onnx
+    from fedrac.runs.export import policy_for
 
     if onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors":
         raise BadInput(f"{onnx} should be an .onnx file, in a folder that exists.")
-    export_onnx(fedrac.load_policy(folder), onnx)
+    policy = fedrac.load_policy(folder) if client is None else policy_for(folder, client)
+    export_onnx(policy.given(**overrides(context)) if context else policy, onnx)
     print(onnx)
 
 

@@ -17,6 +17,10 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a setting, as in ppo.steps=512. Repeatable."),
 ]
+Context = Annotated[
+    list[str] | None,
+    Option("--context", metavar="KEY=VALUE", help="A value of the policy's context. Repeatable."),
+]
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fedrac.cli.options import Folder, Settings, Source, overrides
+from fedrac.cli.options import Context, Folder, Settings, Source, overrides
 from fedrac.cli.train import print_outcome
 from fedrac.core.errors import BadInput, import_extra
 
@@ -47,6 +47,7 @@ def join(
         list[str] | None,
         Option("--kwarg", metavar="KEY=VALUE", help="An argument for it. Repeatable."),
     ] = None,
+    context: Context = None,
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the final policy.")] = Path(
         "policy.safetensors"
     ),
@@ -89,7 +90,7 @@ def join(
     own |= {"ppo.loss": loss, "federation.transform": transform}
     config, allowed = build_config({}, own), limits_from(overrides(limits))
     with Link(read_invitation(invitation), patience) as link:
-        take_part(link, config, out, allowed)
+        take_part(link, config, out, allowed, context=overrides(context))
     print(out)
 
 

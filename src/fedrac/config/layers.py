@@ -70,7 +70,8 @@ def _folded(kwargs: Table) -> Table:
 def _dotted_arguments(population: Table) -> Table:
     """TOML reads `geom.leg.size = …` as nested tables; here it is one argument's name."""
     population = dict(population)
-    for part, holds_names in (("vary", _holds_draws), ("kwargs", _is_part_of_a_robot)):
+    parts = {"vary": _holds_draws, "context_ranges": _holds_draws, "kwargs": _is_part_of_a_robot}
+    for part, holds_names in parts.items():
         if part in population:
             if not isinstance(population[part], dict):
                 raise BadInput(f"population.{part} should be a table of arguments.")

@@ -8,8 +8,10 @@ from pydantic import Field, field_validator, model_validator
 from fedrac.config.base import Section
 from fedrac.config.layers import DRAWS
 from fedrac.config.numbers import Clients, Range, Seed
-from fedrac.config.tags import Code, PathText, Shared
+from fedrac.config.tags import Code, PathText, Shared, SharedIfUsed
 from fedrac.core.errors import nearest
+
+MAX_CONTEXT = 100
 
 
 def _check_storable(value: Any) -> None:
@@ -68,6 +70,8 @@ class Population(Section):
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
     kwargs: dict[str, Any] = Field(default_factory=dict)
     vary: dict[str, Draw] = Field(default_factory=dict)
+    context: SharedIfUsed[Annotated[list[str], Field(max_length=MAX_CONTEXT)]] = Field(default=[])
+    context_ranges: SharedIfUsed[dict[str, Draw]] = Field(default={})
 
     @field_validator("env")
     @classmethod
@@ -77,6 +81,13 @@ class Population(Section):
                 'give a Gymnasium id, "module:callable", or a function that makes one.'
             )
         return env
+
+    @field_validator("context", mode="before")
+    @classmethod
+    def _lists_each_once(cls, names: Any) -> Any:
+        if not isinstance(names, list) or len(set(map(str, names))) < len(names):
+            raise ValueError('give a list that has each name once, as in ["mass", "length"].')
+        return names
 
     @field_validator("table_encoding")
     @classmethod
@@ -93,5 +104,7 @@ class Population(Section):
     def _arguments_are_clear(self) -> Self:
         if twice := sorted(self.kwargs.keys() & self.vary.keys()):
             raise ValueError(f"'{twice[0]}' is in both kwargs and vary. Keep one.")
+        if unused := sorted(self.context_ranges.keys() - set(self.context)):
+            raise ValueError(f"'{unused[0]}' is in context_ranges, but not in context.")
         _check_storable(list(self.kwargs.values()))
         return self

@@ -17,6 +17,7 @@ from fedrac.presets import preset_text
 FORMAT_VERSION = 1
 MAX_SAMPLE_VISITS = 100_000_000
 PPO_ONLY = (
+    "population.context",
     "ppo.activation",
     "ppo.loss",
     "ppo.critic_l2",

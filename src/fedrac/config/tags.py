@@ -17,7 +17,7 @@ from fedrac.core.plugins import UNNAMED
 class Tag(Enum):
     CODE = auto()  # may be "module:name", or in Python the object itself
     PATH = auto()  # a file or folder, relative to the settings file
-    SHARED = auto()  # sent to every site: numbers and fixed choices only
+    SHARED = auto()  # sent to every site: never anything that names code or a file
     SHARED_IF_USED = auto()  # sent only when off its default, as an older site does not know it
 
 

@@ -42,6 +42,7 @@ class Task:
     settings: dict[str, float] = field(default_factory=dict)  # this client's own, of LOCAL_SETTINGS
     quorum: int = 0  # how many sound reports its exchange needs
     rollout: Rollout | None = None  # others' steps, for the pooled learner
+    context: dict[str, Any] = field(default_factory=dict)  # the client's own: it is never sent
 
     @property
     def wants_moments(self) -> bool:

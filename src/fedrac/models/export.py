@@ -1,5 +1,6 @@
 """A policy as an ONNX model: raw flattened observations in, valid actions out."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,92 +10,148 @@ import numpy as np
 from fedrac.core.errors import import_extra
 from fedrac.core.files import write_whole
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
+from fedrac.core.spaces.context import LIMIT, SMALLEST, Category, Context
+from fedrac.core.spaces.observations import column_names
 from fedrac.core.version import __version__
 from fedrac.models.policy import Policy
 
 log = logging.getLogger("fedrac")
 
 OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
-INPUT, OUTPUT = "observations", "actions"
+FORMAT_VERSION = 1  # of the metadata
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-Tensor = tuple[np.dtype, tuple[int, ...]]  # its type and shape, less the batch
 
-
-class _Chain:
-    """A graph in which each node takes the last one's output, and constants."""
+class _Graph:
+    """Each node takes the last one's output, and then constants or other outputs by name."""
 
     def __init__(self) -> None:
         self.onnx = import_extra("onnx", "onnx")
+        self.inputs: list[Any] = []
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
+        self.last = ""
 
-    def then(self, operator: str, *constants: np.ndarray, **attributes: Any) -> None:
-        inputs = [self.nodes[-1].output[0] if self.nodes else INPUT]
-        for constant in constants:
-            inputs.append(f"constant_{len(self.constants)}")
-            self.constants.append(self.onnx.numpy_helper.from_array(constant, inputs[-1]))
-        output = f"{operator.lower()}_{len(self.nodes)}"
-        self.nodes.append(self.onnx.helper.make_node(operator, inputs, [output], **attributes))
+    def take(self, name: str, dtype: np.dtype, size: int) -> str:
+        """Go on from a new input."""
+        self.inputs.append(self._batch(name, dtype, (size,)))
+        self.last = name
+        return name
 
-    def cast(self, dtype: np.dtype) -> None:
-        self.then("Cast", to=self.onnx.helper.np_dtype_to_tensor_dtype(dtype))
+    def then(self, operator: str, *others: np.ndarray | str, **attributes: Any) -> str:
+        inputs = [self.last, *(x if isinstance(x, str) else self._constant(x) for x in others)]
+        self.last = f"{operator.lower()}_{len(self.nodes)}"
+        self.nodes.append(self.onnx.helper.make_node(operator, inputs, [self.last], **attributes))
+        return self.last
 
-    def model(self, takes: Tensor, gives: Tensor) -> Any:
-        helper = self.onnx.helper
-        self.nodes[-1].output[0] = OUTPUT
-        ends = [(INPUT, *takes), (OUTPUT, *gives)]
-        first, last = (
-            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), ["batch", *s])
-            for n, t, s in ends
-        )
+    def cast(self, dtype: np.dtype) -> str:
+        return self.then("Cast", to=self.onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+    def model(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
+        """The arguments describe the last node's output."""
+        helper, output = self.onnx.helper, self._batch(name, dtype, shape)
+        self.nodes[-1].output[0] = name
         return helper.make_model(
-            helper.make_graph(self.nodes, "policy", [first], [last], self.constants),
+            helper.make_graph(self.nodes, "policy", self.inputs, [output], self.constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="fedrac",
             producer_version=__version__,
         )
 
+    def _constant(self, array: np.ndarray) -> str:
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(self.onnx.numpy_helper.from_array(array, name))
+        return name
+
+    def _batch(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
+        kind = self.onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        return self.onnx.helper.make_tensor_value_info(name, kind, ["batch", *shape])
+
 
 def export_onnx(policy: Policy, path: Path) -> None:
-    chain = _Chain()
+    graph, actions = _Graph(), policy.spaces.actions
+    _normalise(graph, policy)
+    if policy.needs:
+        _append_context(graph, policy.spaces.told)
+    for index, (weights, biases) in enumerate(policy.layers):
+        if index:
+            graph.then(policy.network.activation.capitalize())
+        graph.then("Gemm", weights, biases, transB=1)
+    if isinstance(actions, BoxActions):
+        _bound(graph, actions)
+    else:
+        _choose(graph, actions)
+    graph.cast(actions.dtype)
+    graph.then("Reshape", np.array([-1, *actions.shape], np.int64))
+    model = graph.model("actions", actions.dtype, actions.shape)
+    graph.onnx.helper.set_model_props(model, _metadata(policy))
+    graph.onnx.checker.check_model(model, full_check=True)
+    write_whole(path, model.SerializeToString())
+
+
+def _metadata(policy: Policy) -> dict[str, str]:
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "columns": column_names(policy.spaces.observation),
+        "observation_space": policy.spaces.observation,
+        "action_space": policy.spaces.action,
+        "context": policy.spaces.context if policy.needs else [],
+        "given": policy.context,
+    }
+    return {name: json.dumps(fact) for name, fact in facts.items()}
+
+
+def _normalise(graph: _Graph, policy: Policy) -> None:
     mean, scale, limit = policy.normalise
-    chain.then("Sub", mean)
+    graph.take("observations", mean.dtype, mean.size)
+    graph.then("Sub", mean)
     if mean.dtype != scale.dtype:
         log.warning(
             "This model takes float64 observations. One of them varies too little for its size, "
             "and float32 would lose it."
         )
-        chain.cast(scale.dtype)
-    chain.then("Div", scale)
-    chain.then("Clip", np.asarray(-limit), limit)
-    for index, (weights, biases) in enumerate(policy.layers):
-        if index:
-            chain.then(policy.network.activation.capitalize())
-        chain.then("Gemm", weights, biases, transB=1)
-    actions = policy.spaces.actions
-    if isinstance(actions, BoxActions):
-        _bound(chain, actions)
-    else:
-        _choose(chain, actions)
-    chain.cast(actions.dtype)
-    chain.then("Reshape", np.array([-1, *actions.shape], np.int64))
-    model = chain.model((mean.dtype, mean.shape), (actions.dtype, actions.shape))
-    chain.onnx.checker.check_model(model, full_check=True)
-    write_whole(path, model.SerializeToString())
+        graph.cast(scale.dtype)
+    graph.then("Div", scale)
+    graph.then("Clip", np.asarray(-limit), limit)
 
 
-def _bound(chain: _Chain, actions: BoxActions) -> None:
-    chain.cast(actions.low.dtype)
-    chain.then("Mul", actions.scale)
-    chain.then("Add", actions.centre)
-    chain.then("Max", actions.low)
-    chain.then("Min", actions.high)
+def _append_context(graph: _Graph, context: Context) -> None:
+    """It has a column for each parameter: a number, or a category's place in its list."""
+    observations, encoded = graph.last, []
+    graph.take("context", FLOAT32, len(context.names))
+    values = graph.cast(FLOAT64)
+    for column, parameter in enumerate(context.parameters):
+        graph.last = values
+        graph.then("Gather", np.array([column], np.int64), axis=1)
+        if isinstance(parameter, Category):
+            graph.cast(np.dtype(np.int64))
+            graph.then("Equal", np.arange(parameter.size, dtype=np.int64))
+            encoded.append(graph.cast(FLOAT32))
+            continue
+        if parameter.log:
+            graph.then("Max", np.array(SMALLEST))
+            graph.then("Log")
+        centre, slope = map(np.array, parameter.line)
+        graph.then("Sub", centre)
+        graph.then("Mul", slope)
+        graph.cast(FLOAT32)
+        encoded.append(graph.then("Clip", np.array(-LIMIT, FLOAT32), np.array(LIMIT, FLOAT32)))
+    graph.last = observations
+    graph.then("Concat", *encoded, axis=1)
+
+
+def _bound(graph: _Graph, actions: BoxActions) -> None:
+    graph.cast(actions.low.dtype)
+    graph.then("Mul", actions.scale)
+    graph.then("Add", actions.centre)
+    graph.then("Max", actions.low)
+    graph.then("Min", actions.high)
     if actions.whole:
-        chain.then("Round")
+        graph.then("Round")
 
 
-def _choose(chain: _Chain, actions: ChoiceActions) -> None:
-    chain.then("Gather", option_grid(actions.choices)[0], axis=1)
-    chain.then("ArgMax", axis=2, keepdims=0)
-    chain.then("Add", actions.starts)
+def _choose(graph: _Graph, actions: ChoiceActions) -> None:
+    graph.then("Gather", option_grid(actions.choices)[0], axis=1)
+    graph.then("ArgMax", axis=2, keepdims=0)
+    graph.then("Add", actions.starts)

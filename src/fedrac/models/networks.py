@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -41,6 +41,13 @@ class Network:
 
     def __call__(self, inputs: Any) -> Any:
         return forward(self.layers, inputs, ACTIVATIONS[self.activation])
+
+    def with_last_inputs(self, values: Any) -> "Network":
+        """The network of the other inputs. What these `values` add goes into its first biases."""
+        (weights, biases), *deeper = self.layers
+        others = weights.shape[1] - len(values)
+        first = weights[:, :others].copy(), biases + (weights[:, others:] * values).sum(1)
+        return replace(self, layers=[first, *deeper])
 
 
 class Part(NamedTuple):

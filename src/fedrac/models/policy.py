@@ -1,7 +1,9 @@
 """A trained policy. Loading and running one needs only NumPy and safetensors."""
 
 import os
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from fedrac.models.networks import Layers, Network
 from fedrac.models.normaliser import Normaliser
 
 POLICY_FILE = "policy.safetensors"
-FORMAT_VERSION = 2  # adds the activation. A ReLU policy stays at 1, which every release can run
+FORMAT_VERSION = 2  # adds the activation and the context. A policy that needs neither stays at 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +27,29 @@ class Policy:
     spaces: Spaces
     normalise: Normaliser
     network: Network
+    context: dict[str, Any] = field(default_factory=dict)  # the values that are built in
+
+    @property
+    def needs(self) -> list[str]:
+        """The names of the context that it must be `given` before it can act."""
+        return [] if self.context else self.spaces.told.names
+
+    def given(self, /, **context: Any) -> "Policy":
+        """The policy for one client, with its context built in.
+
+        Args:
+            context: A value for each name in population.context. Dotted names are written
+                `given(**{"motor.resistance": 0.02})`. A number outside the trained range is a
+                warning, and an unknown category an error.
+        """
+        values = {k: x.item() if isinstance(x, np.generic) else x for k, x in context.items()}
+        if values and not self.needs:
+            built_in = f"has {self.context} built in already" if self.context else "has no context"
+            raise BadInput(f"This policy {built_in}, so it cannot be given {min(values)}.")
+        policy = with_context(self, values)
+        for warning in self.spaces.told.warnings(values) if values else ():
+            warnings.warn(warning, stacklevel=2)
+        return policy
 
     @property
     def layers(self) -> Layers:
@@ -40,6 +65,11 @@ class Policy:
 
         With `rng`, actions are sampled as they are in training.
         """
+        if self.needs:
+            raise BadInput(
+                f"This policy needs its context before it acts: {', '.join(self.needs)}. "
+                "Act with the policy that policy.given(name=value) returns."
+            )
         try:
             flat = flatten(self.spaces.observation, observation, self.normalise.mean.dtype)
         except (IndexError, KeyError, TypeError, ValueError) as error:
@@ -61,14 +91,26 @@ class Policy:
         return f"Policy({self.spaces})"
 
 
+def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:
+    """It costs nothing at each step, since a constant input is only a change of biases."""
+    if not policy.needs:
+        return policy
+    network = policy.network.with_last_inputs(policy.spaces.told.encode(values))
+    return replace(policy, network=network, context=dict(values))
+
+
 def save_policy(policy: Policy, path: Path) -> None:
     arrays = {f"observation/{name}": array for name, array in policy.normalise._asdict().items()}
     arrays["actor/log_std"] = policy.log_std
     for index, (weights, biases) in enumerate(policy.layers):
         arrays |= {f"actor/{index}/weights": weights, f"actor/{index}/biases": biases}
-    facts = {"spaces": policy.spaces.to_json(), "layers": len(policy.layers)}
+    spaces = policy.spaces if policy.needs else replace(policy.spaces, context=[])
+    facts = {"spaces": spaces.to_json(), "layers": len(policy.layers)}
+    facts |= {"given": policy.context} if policy.context else {}
     newer = {} if policy.network.activation == "relu" else {"activation": policy.network.activation}
-    save_arrays(path, arrays, "policy", FORMAT_VERSION if newer else 1, facts | newer)
+    save_arrays(
+        path, arrays, "policy", FORMAT_VERSION if newer or policy.needs else 1, facts | newer
+    )
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
@@ -86,8 +128,9 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
             Spaces(**facts["spaces"]),
             Normaliser(*(arrays[f"observation/{name}"] for name in Normaliser._fields)),
             Network(layers, arrays["actor/log_std"], facts.get("activation", "relu")),
+            facts.get("given", {}),
         )
-        sizes = policy.normalise.mean.size, policy.network(policy.normalise.mean).size
+        sizes = policy.normalise.mean.size, policy.network(np.zeros(policy.spaces.input_size)).size
         if sizes != (policy.spaces.observation_size, policy.spaces.actions.outputs):
             raise ValueError("its network does not fit its spaces")
     except (IndexError, KeyError, TypeError, ValueError) as error:

@@ -41,11 +41,22 @@ class Rollout(NamedTuple):
     steps: Steps
     episodes: list[Episode]  # only those that ended within the steps
     mdp: MDP | None = None  # a tabular problem's own dynamics
+    context: np.ndarray | None = None  # [steps, inputs]: each step's client's, as networks take it
 
     @classmethod
     def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
         episodes = [episode for rollout in rollouts for episode in rollout.episodes]
-        return cls(Steps.joined(rollout.steps for rollout in rollouts), episodes, rollouts[0].mdp)
+        steps = Steps.joined(rollout.steps for rollout in rollouts)
+        return cls(steps, episodes, rollouts[0].mdp, _joined([each.context for each in rollouts]))
+
+    def inputs(self, normalised: np.ndarray) -> np.ndarray:
+        """What the networks take for each step: its observation, and then any context."""
+        return normalised if self.context is None else np.hstack([normalised, self.context])
+
+
+def _joined(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    present = [part for part in parts if part is not None]
+    return np.concatenate(present) if present else None
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -15,6 +15,7 @@ from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
+from fedrac.learners.transfer import transferred
 from fedrac.runs.evaluate import summarise
 from fedrac.store.folder import RunFolder
 from fedrac.store.journal import Journal
@@ -72,7 +73,8 @@ def first_state(coordinator: Coordinator) -> State:
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)
         raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
-    return replace(fresh, weights=trained.weights, statistics=trained.statistics)
+    weights = transferred(config, trained.weights, trained.spaces, fresh.spaces)
+    return replace(fresh, weights=weights, statistics=trained.statistics)
 
 
 def _evaluate(coordinator: Coordinator, folder: RunFolder, state: State) -> Record:

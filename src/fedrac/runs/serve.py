@@ -1,5 +1,6 @@
 """Start a run on real sites, or carry on the one in its folder."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,18 @@ from fedrac.backends.sites.settings import check_options
 from fedrac.config import Config, Population
 from fedrac.config.base import fields_of
 from fedrac.config.derived import underived
+from fedrac.config.population import Draw
 from fedrac.config.tags import values_of
 from fedrac.core.errors import BadInput
+from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
 from fedrac.population.table import read_table
 from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import Run, carry_on, start
 from fedrac.store.folder import RunFolder, locked
+
+log = logging.getLogger("fedrac")
 
 MAX_SITES = 10_000
 CHANGEABLE = ("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait")
@@ -42,7 +47,7 @@ def serve(
 
 
 def _without_environments(config: Config) -> Config:
-    """Each site chooses its own, so of the population only its size, seed and holdout remain."""
+    """Each site chooses its own, so nothing remains that would make one."""
     population = config.population
     if config.federation.mode != "federated":
         raise BadInput(
@@ -55,8 +60,34 @@ def _without_environments(config: Config) -> Config:
     )
     if count > MAX_SITES:
         raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")
-    sites = Population(clients=count, seed=population.seed, holdout=population.holdout)
-    return config.model_copy(update={"population": sites})
+    ranges = {name: _context_range(name, population) for name in population.context}
+    bare = Population(
+        clients=count,
+        seed=population.seed,
+        holdout=population.holdout,
+        context=population.context,
+        context_ranges=ranges,
+    )
+    describe_context(bare, [])  # refuses a bad one before any site is invited
+    return config.model_copy(update={"population": bare})
+
+
+def _context_range(name: str, population: Population) -> Draw:
+    """Sites never send their values, so it comes from the settings, or from the table."""
+    rows: list[dict[str, Any]] = [{}]
+    if name in population.vary:
+        return population.context_ranges.get(name, population.vary[name])
+    if population.table:
+        rows = read_table(Path(population.table), [name], True, encoding=population.table_encoding)
+    try:
+        return range_of(name, population, rows)
+    except BadInput:
+        log.warning(
+            f"The context '{name}' is taken to be a number from -1 to 1. If it is not, set "
+            f"population.context_ranges.{name} to {{ uniform = [low, high] }} or "
+            '{ values = ["a", "b"] }.'
+        )
+        return Draw(uniform=[-1, 1])
 
 
 def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:

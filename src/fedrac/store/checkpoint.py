@@ -31,7 +31,7 @@ def save_checkpoint(state: State, path: Path) -> None:
     )
     facts = {"round": state.round, "env_steps": state.env_steps, "spaces": state.spaces.to_json()}
     version = 1
-    if added or state.activation != "relu" or state.pace != Pace():
+    if added or state.spaces.context or state.activation != "relu" or state.pace != Pace():
         version = FORMAT_VERSION
         facts |= {"activation": state.activation, "witnesses": list(state.witnesses)}
         facts |= {"pace": state.pace._asdict()}

@@ -90,7 +90,7 @@ class _Spaces(Section):
 
 
 def encode_spaces(spaces: Spaces) -> bytes:
-    return json.dumps(spaces.to_json()).encode()
+    return json.dumps({"observation": spaces.observation, "action": spaces.action}).encode()
 
 
 def decode_spaces(body: bytes) -> Spaces:

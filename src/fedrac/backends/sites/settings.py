@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 from fedrac.backends.sites.features import CLIENT_CODE
 from fedrac.backends.sites.protocol import printable
 from fedrac.config import Config
-from fedrac.config.base import Section, explained
+from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import nested
 from fedrac.config.numbers import MAX_CLIENTS
 from fedrac.config.tags import Tag, off_default, tagged, tagged_values, values_of
@@ -56,7 +56,7 @@ def encode_settings(config: Config, client: int) -> bytes:
     message = {"client": client, "settings": tagged_values(config, Tag.SHARED) | newer}
     if code := list(values_of(config, CLIENT_CODE)):
         message |= {"code": code, "options": config.federation.options}
-    return json.dumps(message).encode()
+    return json.dumps(plain(message)).encode()
 
 
 def check_options(config: Config) -> None:
@@ -79,6 +79,8 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         table = nested(message.settings | own_code | {"federation.options": message.options})
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
         config = Config(**table | {"population": population, "import_path": own.import_path})
+        if config.population.context_ranges.keys() != set(config.population.context):
+            raise BadInput("A context comes without its range.")
         if config.federation.mode != "federated":
             raise BadInput("Sites only train in mode 'federated'.")
     except ValueError as error:
@@ -109,6 +111,6 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
         if name in Limits.model_fields and isinstance(value, int):
             yield key, value, name
     model = model_for(config, spaces)
-    units = spaces.observation_size + model.hidden_units + spaces.actions.outputs
+    units = spaces.input_size + model.hidden_units + spaces.actions.outputs
     yield "activations", config.ppo.steps * units, "activations"
     yield "weights", sum(model.sizes.values()), "weights"

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
 from fedrac.learners.models import model_for
 from fedrac.models.policy import load_policy
+from fedrac.population.context import describe_context, own_context
+from fedrac.population.params import Params, show_params
 
 log = logging.getLogger("fedrac")
 
@@ -33,16 +36,21 @@ def take_part(
     out: Path,
     limits: Limits | None = None,
     open_backend: OpenBackend = partial(processes, workers=1),  # noqa: B008
+    context: Params | None = None,
 ) -> None:
-    """Work until the run is over, and save its policy at `out`. `own` names the environment."""
+    """Work until the run is over, and save its policy at `out`.
+
+    `own` names the environment. `context` has the values that are not among its arguments.
+    """
     if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise BadInput(f"The policy cannot be saved at {out}. Give --out a file's name.")
     try:
         settings: bytes | None = link.ask("/terms").body
         while settings is not None:
             client, config = decode_settings(settings, own)
+            told = own_context(config.population.context, own.population.kwargs, context or {})
             with open_backend(config, [{}] * (client + 1)) as backend:
-                site = _Site(link, config, client, backend, out, limits or Limits())
+                site = _Site(link, config, client, backend, out, limits or Limits(), told)
                 settings = site.work_on(settings)
     except Refusal as refusal:
         kind = RunFailed if refusal.status == protocol.REPLACED else BadInput
@@ -51,13 +59,27 @@ def take_part(
 
 class _Site:
     def __init__(
-        self, link: Link, config: Config, client: int, backend: Backend, out: Path, limits: Limits
+        self,
+        link: Link,
+        config: Config,
+        client: int,
+        backend: Backend,
+        out: Path,
+        limits: Limits,
+        context: Params,
     ):
         self.link, self.config, self.client = link, config, client
         self.backend, self.out, self.limits = backend, out, limits
         self._fuller_reports = False
         self._warn_once = lru_cache(1024)(log.warning)
-        self.spaces = self._describe()
+        self.context = context
+        self.spaces = replace(self._describe(), context=describe_context(config.population, []))
+        self.spaces.told.encode(context)  # refuses an unknown category before joining
+        if context:
+            log.warning(
+                f"The policy is told {show_params(context)}. The coordinator can work that out "
+                "from this site's updates."
+            )
         check_limits(config, self.spaces, limits)
         self._sizes = model_for(config, self.spaces).sizes
 
@@ -104,7 +126,7 @@ class _Site:
             self._report(ticket, task, self._run(task))
 
     def _run(self, task: Task) -> Outcome:
-        [outcome] = self.backend([task])
+        [outcome] = self.backend([replace(task, context=self.context)])
         for warning in () if isinstance(outcome, Failure) else outcome.warnings:
             self._warn_once(warning)
         return outcome

@@ -1,28 +1,42 @@
 """An environment's spaces as plain data, so that a policy acts without Gymnasium."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions
+from fedrac.core.spaces.context import Context
 from fedrac.core.spaces.observations import Description, flat_size
 
 
 @dataclass(frozen=True)
 class Spaces:
+    """They are equal if the environments' are. The rest is the run's, and no client can differ."""
+
     observation: Description
     action: Description
+    context: list[Description] = field(default_factory=list, compare=False)
 
     @cached_property
     def observation_size(self) -> int:
         return flat_size(self.observation)
 
     @cached_property
+    def told(self) -> Context:
+        return Context(self.context)
+
+    @property
+    def input_size(self) -> int:
+        """A network takes an observation, and then any context."""
+        return self.observation_size + self.told.size
+
+    @cached_property
     def actions(self) -> BoxActions | ChoiceActions:
         return (BoxActions if self.action["kind"] == "Box" else ChoiceActions)(self.action)
 
     def to_json(self) -> dict[str, Any]:
-        return {"observation": self.observation, "action": self.action}
+        newer = {"context": self.context} if self.context else {}
+        return {"observation": self.observation, "action": self.action} | newer
 
     def contrast(self, other: "Spaces") -> str:
         """Where these spaces differ from `other`, in words."""

@@ -24,6 +24,19 @@ def flat_size(space: Description) -> int:
     raise ValueError(f"unknown kind of space: {space['kind']}")
 
 
+def column_names(space: Description, name: str = "observation") -> list[str]:
+    """What each number of a flat observation is, such as "observation['speed'][0]"."""
+    if space["kind"] in ("Dict", "Tuple"):
+        parts = zip(space.get("keys", range(len(space["parts"]))), space["parts"], strict=True)
+        return [each for key, part in parts for each in column_names(part, f"{name}[{key!r}]")]
+    shape = space.get("shape", [flat_size(space)])
+    cells = [f"{name}{list(index) or ''}" for index in np.ndindex(*shape)]
+    if "sizes" not in space:
+        return cells
+    choices = zip(cells, space["starts"], space["sizes"], strict=True)
+    return [f"{cell} == {start + n}" for cell, start, size in choices for n in range(size)]
+
+
 def flatten(space: Description, observation: Any, dtype: Any = np.float32) -> np.ndarray:
     """One observation as a vector, or a batch of them as a matrix.
 

@@ -28,6 +28,7 @@ def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     else:
         states = policy.normalise(rollout.steps.observations)
         visits = np.full(len(states), 1 / len(states))
+    states = np.hstack([states, np.tile(policy.spaces.told.encode(task.context), (len(states), 1))])
     merged, own = (
         model.acting_network(sent[name], task.round) for name in ("new_actor", "own_actor")
     )

@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
@@ -78,6 +80,9 @@ class Environments:
         rollout.steps.truncated[-1] = True  # only now, as the rollout's end is no time limit
         if not self.config.population.keep_alive:
             self.replays.add(task.client, seed, rollout.steps)
+        if task.context:
+            inputs = policy.spaces.told.encode(task.context)
+            rollout = rollout._replace(context=np.tile(inputs, (len(noise), 1)))
         return rollout
 
     @contextmanager

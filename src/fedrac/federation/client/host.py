@@ -14,6 +14,7 @@ from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.client.update import Forgotten, calibrate, collect, local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
+from fedrac.population.context import context_values
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.layers import normaliser_warnings
@@ -30,6 +31,7 @@ class Host:
     def __call__(self, task: Task) -> Outcome:
         try:
             config = with_local_settings(self.config, task.settings)
+            task = self._with_context(task)
             report = HANDLERS[task.kind](config, self.environments, task)
         except BadInput as error:
             return Failure(task.client, str(error), bad_input=True)
@@ -39,10 +41,18 @@ class Host:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             return Failure(task.client, cause, users_traceback(error))
         noticed = self.environments.replays.warnings(task.client)
+        noticed += tuple(task.spaces.told.warnings(task.context) if task.spaces else ())
         return replace(report, warnings=report.warnings + noticed)
 
     def close(self) -> None:
         self.environments.close()
+
+    def _with_context(self, task: Task) -> Task:
+        """A site has filled in its own already."""
+        if task.context or not task.spaces:
+            return task
+        arguments = self.config.population.kwargs | self.environments.clients[task.client]
+        return replace(task, context=context_values(task.spaces.told.names, arguments))
 
 
 def _describe(config: Config, environments: Environments, task: Task) -> Report:

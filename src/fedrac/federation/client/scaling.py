@@ -10,25 +10,26 @@ from fedrac.federation.client.outliers import observation_moments, reward_odditi
 from fedrac.federation.messages import MOST_ODDITIES, Report, Task
 from fedrac.learners.advantages import discounted_returns
 from fedrac.learners.models import policy_of
-from fedrac.models.policy import Policy
+from fedrac.models.policy import Policy, with_context
 from fedrac.rollouts.steps import Rollout, Steps
 
 
 def policy_in(config: Config, task: Task, rounds_done: int) -> Policy:
     assert task.spaces and task.statistics
-    return policy_of(config, task.spaces, task.weights["actor"], task.statistics, rounds_done)
+    policy = policy_of(config, task.spaces, task.weights["actor"], task.statistics, rounds_done)
+    return with_context(policy, task.context)
 
 
 def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Rollout:
     """The rollout as the networks see it."""
-    (steps, episodes, mdp), scale = rollout, reward_scale(config, task, rollout.steps)
+    steps, mdp, scale = rollout.steps, rollout.mdp, reward_scale(config, task, rollout.steps)
     limit = config.ppo.reward_clip or np.inf
     seen = steps._replace(
-        observations=policy.normalise(steps.observations),
-        next_observations=policy.normalise(steps.next_observations),
+        observations=rollout.inputs(policy.normalise(steps.observations)),
+        next_observations=rollout.inputs(policy.normalise(steps.next_observations)),
         rewards=(steps.rewards / scale).clip(-limit, limit),
     )
-    return Rollout(seen, episodes, mdp and mdp._replace(rewards=mdp.rewards / scale))
+    return rollout._replace(steps=seen, mdp=mdp and mdp._replace(rewards=mdp.rewards / scale))
 
 
 def reward_scale(config: Config, task: Task, steps: Steps) -> float:

@@ -1,6 +1,7 @@
 """The state before round 1."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from fedrac.federation.messages import Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
+from fedrac.population.context import describe_context
 
 MAX_DESCRIBED = 256  # in a larger population, the rest are checked at their first task
 MAX_WEIGHTS = 50_000_000
@@ -22,9 +24,10 @@ MAX_ROLLOUT_NUMBERS = 200_000_000
 def initial_state(send: Dispatcher) -> State:
     """Ask the clients for their spaces, and draw the first weights."""
     config, count = send.config, len(send.clients)
+    context = describe_context(config.population, send.clients)
     asked = np.linspace(0, count - 1, min(count, MAX_DESCRIBED)).round().astype(int)
     reports, _ = send([Task("describe", 0, client) for client in asked.tolist()])
-    spaces = _common_spaces(send, reports)
+    spaces = replace(_common_spaces(send, reports), context=context)
     model = model_for(config, spaces)
     _check_sizes(config, spaces, sum(model.sizes.values()))
     return State(
@@ -55,7 +58,7 @@ def _check_sizes(config: Config, spaces: Spaces, weights: int) -> None:
             f"The networks would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
             "Use smaller observations or hidden layers."
         )
-    numbers = config.ppo.steps * (spaces.observation_size + spaces.actions.outputs)
+    numbers = config.ppo.steps * (spaces.input_size + spaces.actions.outputs)
     if numbers > MAX_ROLLOUT_NUMBERS:
         raise BadInput(
             f"A rollout would hold {numbers:,} numbers, and the limit is {MAX_ROLLOUT_NUMBERS:,}. "

@@ -16,7 +16,7 @@ class PPOModel:
         self.config = config
         self.settings = settings = config.ppo
         self.normalises = settings.normalise_observations
-        inputs, actions = spaces.observation_size, spaces.actions
+        inputs, actions = spaces.input_size, spaces.actions
         self.choices = actions.choices
         stds = 0 if actions.choices else actions.outputs
         self.actor = Layout(

@@ -1,0 +1,60 @@
+"""Carry trained networks over to a population whose context has other ranges, or more names."""
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput
+from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.context import Category, Number
+from fedrac.learners.models import model_for
+
+POINTS = 17  # at which a number's old input is matched
+
+
+def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Arrays:
+    """Weights for the inputs of `new` that compute what `weights` did. A new name starts unused."""
+    if old.context == new.context:
+        return weights
+    mixing, offset = _change_of_inputs(old, new)
+    layouts, seen, carried = model_for(config, old).layouts, old.observation_size, {}
+    for network, flat in weights.items():
+        matrix, biases = layouts[network]["0/weights"], layouts[network]["0/biases"]
+        for_observation, for_context = np.hsplit(flat[matrix.span].reshape(matrix.shape), [seen])
+        first = np.hstack([for_observation, for_context @ mixing]).ravel()
+        parts = first, flat[biases.span] + for_context @ offset, flat[biases.span.stop :]
+        carried[network] = np.concatenate(parts, dtype=np.float32)
+    return carried
+
+
+def _change_of_inputs(old: Spaces, new: Spaces) -> tuple[np.ndarray, np.ndarray]:
+    """The old context's inputs are mixing @ the new one's + offset."""
+    mixing, offset = np.zeros((old.told.size, new.told.size)), np.zeros(old.told.size)
+    places = _places(new)
+    for name, (before, rows) in _places(old).items():
+        if name not in places or type(places[name][0]) is not type(before):
+            raise BadInput(
+                f"start_from: its networks are told '{name}', a {type(before).__name__.lower()}. "
+                "Name it in population.context, with values of that kind."
+            )
+        after, columns = places[name]
+        mixing[rows, columns], offset[rows] = _matched(before, after)
+    return mixing, offset
+
+
+def _places(spaces: Spaces) -> dict[str, tuple[Number | Category, slice]]:
+    ends = np.cumsum([parameter.size for parameter in spaces.told.parameters])
+    pairs = zip(spaces.told.parameters, ends, strict=True)
+    return {each.name: (each, slice(end - each.size, end)) for each, end in pairs}
+
+
+def _matched(before: Number | Category, after: Number | Category) -> tuple[np.ndarray, np.ndarray]:
+    """Exact, unless one scale is logarithmic. A new category starts as the old ones' mean."""
+    if isinstance(after, Category):
+        known, mean = getattr(before, "categories", ()), [1 / before.size] * before.size
+        columns = [before.encode(each) if each in known else mean for each in after.categories]
+        return np.transpose(columns), np.zeros(before.size)
+    values = (np.geomspace if after.log else np.linspace)(after.low, after.high, POINTS)
+    inputs = [[*after.encode(value), 1] for value in values]
+    slope, offset = np.linalg.lstsq(inputs, list(map(before.encode, values)), rcond=None)[0]
+    return slope, offset

@@ -1,0 +1,101 @@
+"""Which values `population.context` takes in a population, and in each of its clients."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from fedrac.config import Population
+from fedrac.config.parts import parts_of, wholes_of
+from fedrac.config.population import Draw
+from fedrac.core.errors import BadInput, nearest
+from fedrac.core.spaces.observations import Description
+from fedrac.population.params import MAP, Params, shown
+
+MAX_CATEGORIES = 1000
+DECADE = 10
+
+
+def describe_context(population: Population, clients: Sequence[Params]) -> list[Description]:
+    """Each parameter's range or its categories, as `Spaces.context` holds them."""
+    return [_described(name, range_of(name, population, clients)) for name in population.context]
+
+
+def range_of(name: str, population: Population, clients: Sequence[Params]) -> Draw:
+    """The range that the settings state, or else the values that `clients` have."""
+    if name in population.context_ranges:
+        return population.context_ranges[name]
+    if name in population.vary and not population.vary[name].values:
+        return population.vary[name]
+    values = (context_values([name], population.kwargs | params)[name] for params in clients)
+    return Draw(values=list({repr(value): value for value in values}.values()))
+
+
+def context_values(names: Sequence[str], arguments: Params) -> Params:
+    """One client's. A dotted name may be a part of one of its `arguments`."""
+    values = {}
+    for name in names:
+        try:
+            value = _part(arguments, name)
+        except LookupError:
+            hint = nearest(name, parts_of(arguments)) if arguments else ""
+            raise BadInput(
+                f"The context '{name}' has no value in population.vary, population.kwargs or "
+                f"the table. {hint}".rstrip()
+            ) from None
+        values[name] = shown(name, value) if name == MAP else value  # a map's folder may move
+    return values
+
+
+def own_context(names: Sequence[str], kwargs: Params, flagged: Params) -> Params:
+    """A site's, from its environment's `kwargs` and from what it gave to --context."""
+    if unused := sorted(flagged.keys() - set(names)):
+        hint = nearest(unused[0], names) if names else "It has no context."
+        raise BadInput(f"--context: the policy is not told '{unused[0]}'. {hint}")
+    for name in names:
+        try:
+            _part(kwargs | flagged, name)
+        except LookupError:
+            raise BadInput(
+                f"The policy is told each site's '{name}'. Add --kwarg {name}=VALUE or, if the "
+                f"environment does not take it, --context {name}=VALUE."
+            ) from None
+    return context_values(names, kwargs | flagged)
+
+
+def _part(whole: Any, name: str) -> Any:
+    if isinstance(whole, list):
+        whole = {str(index): item for index, item in enumerate(whole)}
+    for start in reversed(wholes_of(name)) if isinstance(whole, Mapping) else ():
+        if start in whole:
+            return whole[start] if start == name else _part(whole[start], name[len(start) + 1 :])
+    raise LookupError(name)
+
+
+def _described(name: str, draw: Draw) -> Description:
+    if ends := draw.uniform or draw.evenly_spaced or draw.log_uniform:
+        return {"name": name, "low": ends[0], "high": ends[1], "log": bool(draw.log_uniform)}
+    values = draw.values or []
+    if all(type(value) in (int, float) for value in values):
+        low, high = float(min(values)), float(max(values))
+        return {"name": name, "low": low, "high": high, "log": _spans_decades(values)}
+    if odd := [value for value in values if not isinstance(value, str | bool)]:
+        raise BadInput(
+            f"The context '{name}' should be all numbers, or all text and booleans, but it holds "
+            f'{odd[0]!r:.80}. Of a list or a table, name a part, as in "{name}.0".'
+        )
+    if len(values) > MAX_CATEGORIES:
+        raise BadInput(
+            f"The context '{name}' has {len(values):,} categories, and the limit is "
+            f"{MAX_CATEGORIES:,}. Name what clients have in common, such as their model."
+        )
+    return {"name": name, "categories": sorted(set(values), key=repr)}
+
+
+def _spans_decades(values: Sequence[float]) -> bool:
+    """Whether they are more evenly spread on a logarithmic scale."""
+    low, middle, high = min(values), median(values), max(values)
+    if not 0 < DECADE * low <= high:
+        return False
+    linear, logarithmic = (middle - low) / (high - low), math.log(middle / low, high / low)
+    return abs(logarithmic - 0.5) < abs(linear - 0.5)
