@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from probes import Gauge
 
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.client.outliers import observation_moments
+from fedrac.core.seeds import generator
+from fedrac.federation.client.outliers import observation_moments, tamed_rewards
 from fedrac.federation.server.statistics import bounded
 from fedrac.store.folder import RunFolder
 
@@ -199,3 +200,54 @@ def test_a_reading_that_wakes_on_some_clients_only_gets_its_scale():
 def test_a_long_tail_is_no_glitch(tail, named):
     seen = np.append(np.random.default_rng(0).uniform(15, 25, 500), tail)[:, None]
     assert bool(observation_moments(seen, Moments.empty(1))[1]) == named
+
+
+@pytest.mark.parametrize("code", [65535, -999])
+@pytest.mark.parametrize("count", [2, 50, 200])
+def test_a_burst_of_one_glitch_needs_no_other_client_to_be_kept_out(code, count):
+    seen = np.random.default_rng(0).uniform(-1, 1, (1000, 1))
+    seen[:count] = code
+    moments, [oddity] = observation_moments(seen, Moments.empty(1))
+    assert moments.scale == pytest.approx(DEVIATION, rel=0.2) and oddity.kind == "glitch"
+
+
+def test_a_force_that_comes_and_goes_keeps_its_scale():
+    rng = np.random.default_rng(0)
+    seen = np.append(rng.normal(0, 0.001, 900), rng.uniform(1, 100, 100))[:, None]
+    assert observation_moments(seen, Moments.empty(1))[0].scale == pytest.approx(seen.std())
+
+
+def test_a_lone_clients_first_wild_reward_is_named_and_kept_out(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(Glitching, "rollouts", 0)
+    lone = {"population.clients": 1, "federation.clients_per_round": 1, "federation.rounds": 1}
+    run, _ = train(tmp_path, Glitching, lone | {"population.kwargs": {"when": 0, "part": "reward"}})
+    assert reward_scale(run) < 10 and "Client 0: a reward took a value far" in caplog.text
+
+
+@pytest.mark.parametrize("usual", [0, -1e-4, -1])
+def test_a_rare_prize_is_no_wild_reward(usual):
+    rewards = np.append(usual * np.random.default_rng(0).random(999), 5000)
+    assert tamed_rewards(rewards, Moments.empty()) is rewards
+
+
+@pytest.mark.parametrize("argument", ["unit", "pay"])
+def test_two_odd_clients_that_calibrate_first_do_not_set_the_scale(argument, tmp_path):
+    first = generator(0, "calibration").permutation(6)[:2]
+    fleet = {f"population.vary.{argument}": {"values": [1000 ** (c in first) for c in range(6)]}}
+    run, _ = train(tmp_path, Gauge, fleet | {"population.clients": 6, "federation.rounds": 1})
+    assert run.policy.normalise.scale.max() < 1 and reward_scale(run) < 10
+
+
+@pytest.mark.parametrize("mean", [-90, 90])
+def test_of_two_first_rollouts_the_wide_one_is_set_aside(mean):
+    sound, wide = (
+        Statistics(Moments(99, np.array([centre]), np.array([spread**2])), Moments.of(np.ones(9)))
+        for centre, spread in [(0, 0.5), (mean, 500)]
+    )
+    assert [each.set_aside for each in bounded(Statistics.empty(1), [sound, wide])] == [False, True]
+
+
+def test_a_client_near_zero_among_spread_out_ones_is_not_named(tmp_path, caplog):
+    fleet = {"population.vary.zero": {"values": [0, 20, 40, 60]}, "federation.rounds": 3}
+    run, _ = train(tmp_path, Gauge, fleet | {"federation.clients_per_round": 4})
+    assert not caplog.messages and not any(line["left_out"] for line in run.metrics)

@@ -13,7 +13,7 @@ from fedrac.federation.messages import Oddity
 FEWEST_SAMPLES = 8
 TAIL = 0.01  # the share at either end that is not in the bulk
 PLAINLY = 30  # a factor that no mere difference between clients gives
-GLITCH_IN_A_CONSTANT = 10_000  # high, since a force may well leap from 0 to thousands
+GLITCH_IN_A_CONSTANT = 10_000  # high, since a force or a reward may well leap from 0 to thousands
 
 
 def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Oddity]]:
@@ -31,7 +31,7 @@ def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, lis
         values, deviation = np.sort(seen[:, reading]).astype(np.float64), deviations[reading]
         if (tamed := _tamed(values, deviation)) is not values:
             moments.mean[reading], moments.variance[reading] = tamed.mean(), tamed.var()
-        if _has_a_glitch(values, deviation) or _has_a_glitch(-values[::-1], deviation):
+        if _glitches(values, deviation).size or _glitches(-values[::-1], deviation).size:
             oddities.append(Oddity("glitch", reading))
         if deviation and _is_far(values, shared.mean[reading], deviation):
             oddities.append(Oddity("far", reading))
@@ -43,23 +43,49 @@ def reward_oddities(returns: np.ndarray, shared: Moments) -> list[Oddity]:
     return [Oddity("rewards")] if far else []
 
 
+def tamed_rewards(rewards: np.ndarray, shared: Moments) -> np.ndarray:
+    """`rewards` itself, or a copy in which the few wild ones count as the edge of the bulk.
+
+    A rare prize is often a thousand times the other rewards, so a wild one has to be far more.
+    """
+    if len(rewards) < FEWEST_SAMPLES or np.ptp(rewards) < GLITCH_IN_A_CONSTANT:
+        return rewards
+    ordered, tail = np.sort(rewards), max(1, int(TAIL * len(rewards)))
+    low, high = ordered[tail], ordered[-1 - tail]
+    margin = max(PLAINLY**2 * max(high - low, float(shared.scale)), GLITCH_IN_A_CONSTANT)
+    return _clipped(rewards, low, high, margin)
+
+
 def _tamed(values: np.ndarray, deviation: float) -> np.ndarray:
     """`values` are sorted. A flag that is seldom raised has no bulk, so its width counts as 1."""
-    tail = max(1, int(TAIL * len(values)))
-    low, high = values[tail], values[-1 - tail]
+    low, high = -_top_of_bulk(-values[::-1], deviation), _top_of_bulk(values, deviation)
     margin = WIDEST * max(deviation, high - low if (high - low) ** 2 > TINY_VARIANCE else 1)
+    return _clipped(values, low, high, margin)
+
+
+def _clipped(values: np.ndarray, low: float, high: float, margin: float) -> np.ndarray:
     wild = (values < low - margin) | (values > high + margin)
     return np.where(wild, values.clip(low, high), values) if wild.any() else values
 
 
-def _has_a_glitch(values: np.ndarray, deviation: float) -> bool:
-    """Whether the highest of the sorted `values` stand apart. A long tail has no such gap."""
+def _top_of_bulk(values: np.ndarray, deviation: float) -> float:
+    """Below the tail of the sorted `values`, and below a burst of much the same glitch.
+
+    That is how a sensor's code for an error looks. A force that comes and goes varies more.
+    """
+    glitches, tail = _glitches(values, deviation), max(1, int(TAIL * len(values)))
+    below = values[-1 - len(glitches)]
+    is_burst = len(glitches) > tail and np.ptp(glitches) < glitches[0] - below
+    return below if is_burst else values[-1 - tail]
+
+
+def _glitches(values: np.ndarray, deviation: float) -> np.ndarray:
+    """The highest of the sorted `values`, if they stand apart. A long tail has no such gap."""
     low, high = _quartiles(values)
     tail = values[-1 - len(values) // 4 :]
     usual = np.maximum(tail[:-1] - low, deviation)
-    return bool(
-        (np.diff(tail) > np.maximum(PLAINLY * usual, GLITCH_IN_A_CONSTANT * (high == low))).any()
-    )
+    gaps = np.diff(tail) > np.maximum(PLAINLY * usual, GLITCH_IN_A_CONSTANT * (high == low))
+    return tail[1:][np.logical_or.accumulate(gaps)]
 
 
 def _is_far(values: np.ndarray, mean: float, deviation: float) -> bool:

@@ -6,12 +6,17 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments, Statistics
-from fedrac.federation.client.outliers import observation_moments, reward_oddities
+from fedrac.federation.client.outliers import observation_moments, reward_oddities, tamed_rewards
 from fedrac.federation.messages import MOST_ODDITIES, Report, Task
 from fedrac.learners.advantages import discounted_returns
 from fedrac.learners.models import policy_of
 from fedrac.models.policy import Policy, with_context
 from fedrac.rollouts.steps import Rollout, Steps
+
+WILD_REWARD = (
+    "a reward took a value far from all its others. It is kept out of the rewards' scale. "
+    "Check what the reward is worked out from."
+)
 
 
 def policy_in(config: Config, task: Task, rounds_done: int) -> Policy:
@@ -46,11 +51,17 @@ def with_moments(config: Config, task: Task, steps: Steps, report: Report) -> Re
     """`report` with the moments of `steps`, and what is odd about those that are used to scale."""
     assert task.statistics
     observations, odd = observation_moments(steps.observations, task.statistics.observations)
-    earnings, ppo = _earnings(config, steps), config.ppo
+    rewards = tamed_rewards(steps.rewards, task.statistics.returns)
+    earnings, ppo = _earnings(config, steps._replace(rewards=rewards)), config.ppo
     oddities = odd if ppo.normalise_observations else []
     oddities += reward_oddities(earnings, task.statistics.returns) if ppo.normalise_rewards else []
-    statistics = Statistics(observations, Moments.of(earnings))
-    return replace(report, statistics=statistics, oddities=tuple(oddities[:MOST_ODDITIES]))
+    is_wild = ppo.normalise_rewards and rewards is not steps.rewards
+    return replace(
+        report,
+        statistics=Statistics(observations, Moments.of(earnings)),
+        oddities=tuple(oddities[:MOST_ODDITIES]),
+        warnings=report.warnings + (WILD_REWARD,) * is_wild,
+    )
 
 
 def _earnings(config: Config, steps: Steps) -> np.ndarray:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from fedrac.config import Config
+from fedrac.core.moments import WIDEST
 from fedrac.federation.messages import MOST_ODDITIES, Failure, Oddity, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.statistics import Bounded, judged
@@ -64,10 +67,12 @@ class Inspector:
 def _suspects(config: Config, state: State, reports: Sequence[Report]) -> dict[int, list[Oddity]]:
     if not any(report.oddities for report in reports):
         return {}
-    verdicts = judged(config, state, {r.client: r.statistics for r in reports if r.statistics})
+    new = {report.client: report.statistics for report in reports if report.statistics}
+    rollouts = [*new.values(), *state.witnesses.values()]
+    widest = np.max([each.observations.variance for each in rollouts], axis=0)
     return {
-        report.client: [odd for odd in report.oddities if _holds(odd, verdict)]
-        for report, verdict in zip(reports, verdicts, strict=True)
+        report.client: [odd for odd in report.oddities if _holds(odd, verdict, widest)]
+        for report, verdict in zip(reports, judged(config, state, new), strict=True)
     }
 
 
@@ -87,10 +92,14 @@ def name_glitches(send: Dispatcher, reports: Sequence[Report]) -> None:
         _name(send, report.client, (odd for odd in report.oddities if odd.kind == "glitch"))
 
 
-def _holds(oddity: Oddity, verdict: Bounded) -> bool:
+def _holds(oddity: Oddity, verdict: Bounded, widest: np.ndarray) -> bool:
+    """A reading near 0 that varies as much as the others' is in the same units."""
     if oddity.kind == "far":
         return oddity.reading in verdict.readings.nonzero()[0]
-    return verdict.returns if oddity.kind == "rewards" else oddity.kind == "tiny"
+    if oddity.kind == "tiny":
+        narrow = WIDEST**2 * verdict.statistics.observations.variance < widest
+        return oddity.reading in narrow.nonzero()[0]
+    return oddity.kind == "rewards" and verdict.returns
 
 
 def _name(send: Dispatcher, client: int, oddities: Iterable[Oddity]) -> None:

@@ -86,7 +86,8 @@ def with_witnesses(state: State, reports: Sequence[Report], keep_all: bool) -> S
 
 
 def _agree(nothing: Statistics, seen: Sequence[Statistics]) -> bool:
-    return not any(each.set_aside for rule in (nothing, seen[0]) for each in bounded(rule, seen))
+    """Each is a rule for the others, since a wide first rollout would hide a narrow one."""
+    return not any(each.set_aside for rule in (nothing, *seen) for each in bounded(rule, seen))
 
 
 def _moments_in(reports: Sequence[Report]) -> dict[int, Statistics]:

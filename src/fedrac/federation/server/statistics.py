@@ -79,7 +79,7 @@ def _bounded(
     pooled: Moments, new: Sequence[Moments], witnesses: Sequence[Moments]
 ) -> list[tuple[Moments, np.ndarray]]:
     """It works with squares of reaches, which compare with variances."""
-    centre = pooled.mean if pooled.count else _lower_median(np.array([m.mean for m in new]))
+    centre = pooled.mean if pooled.count else _median_mean(new)
     squares, verdicts = _varying(new, centre), []
     typical = _lower_median(squares)
     for moments, square in zip(new, squares, strict=True):
@@ -107,6 +107,14 @@ def _varying(moments: Sequence[Moments], centre: np.ndarray) -> np.ndarray:
     """Each one's squared reach, or NaN where it has none, and so no say."""
     squares = np.array([m.variance + (m.mean - centre) ** 2 for m in moments])
     return np.where(squares > TINY_VARIANCE, squares, np.nan)
+
+
+def _median_mean(moments: Sequence[Moments]) -> np.ndarray:
+    """Of each reading. Of two in the middle, it takes that of the narrower rollout."""
+    means, variances = np.array([m.mean for m in moments]), np.array([m.variance for m in moments])
+    middle = means.argsort(0)[[(len(moments) - 1) // 2, len(moments) // 2]]
+    first, second = np.take_along_axis(variances, middle, 0)
+    return np.where(first <= second, *np.take_along_axis(means, middle, 0))
 
 
 def _lower_median(rows: np.ndarray) -> np.ndarray:
