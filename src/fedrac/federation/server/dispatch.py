@@ -9,6 +9,7 @@ from fedrac.core.errors import BadInput
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Report, Task
 from fedrac.federation.server.screening import screen
 from fedrac.population.params import Params, show_params
+from fedrac.rollouts.steps import MISFIT
 
 log = logging.getLogger("fedrac")
 
@@ -30,11 +31,11 @@ class Dispatcher:
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
         reports, failures = screen(tasks, self._outcomes(tasks), self.config.ppo.steps)
-        cannot_be_made = not reports and tasks[0].kind == "describe"
+        cannot_start = not reports and _is_hopeless(tasks[0], failures)
         for failure in failures:
             if failure.bad_input and not reports and len({f.cause for f in failures}) == 1:
                 raise BadInput(failure.cause)  # it is about the settings, not about one client
-            if failure.bad_input or cannot_be_made:
+            if failure.bad_input or cannot_start:
                 raise BadInput(self._news(failure, "fails"))
         occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round)
         for failure in failures:
@@ -79,3 +80,9 @@ class Dispatcher:
             return news
         self._traced.add(failure.client)
         return f"{news}\n{failure.detail}"
+
+
+def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:
+    """Whether the environment cannot be made, or has another interface from its first steps on."""
+    misfits = all(failure.cause.startswith(MISFIT) for failure in failures)
+    return task.kind == "describe" or (task.kind == "calibrate" and task.round == 0 and misfits)

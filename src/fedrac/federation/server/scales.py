@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedrac.config import Config
-from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.errors import RunFailed
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
 from fedrac.federation.messages import Report
@@ -14,7 +14,6 @@ from fedrac.federation.server.statistics import WITNESSES, bounded, judged, merg
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.holdout import trainable
-from fedrac.rollouts.steps import MISFIT
 
 MOST_CALIBRATED = 15
 
@@ -34,8 +33,9 @@ def calibrated(send: Dispatcher, state: State) -> State:
         if others := order[WITNESSES:MOST_CALIBRATED]:
             reports += send(plan_to_act("calibrate", state, others))[0]
         if not reports:
-            error = BadInput if failures[0].cause.startswith(MISFIT) else RunFailed
-            raise error(f"No client that was tried could collect a rollout: {failures[0].cause}")
+            raise RunFailed(
+                f"No client that was tried could collect a rollout: {failures[0].cause}"
+            )
         sound = bounded(state.statistics, list(_moments_in(reports).values()))
         statistics = merged(send.config.federation, state.statistics, [s.statistics for s in sound])
     name_glitches(send, reports)
