@@ -11,6 +11,7 @@ import fedrac
 from fedrac.core.spaces.observations import flatten
 from fedrac.rollouts import describe as describing
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.steps import BadStep
 
 
 def changed(**members):
@@ -41,10 +42,10 @@ WRONG = {
 
 
 @pytest.mark.parametrize("message", WRONG)
-def test_another_interface_is_bad_input_and_what_came_is_shown(message, tmp_path):
+def test_another_interface_is_bad_input_and_what_came_is_shown_once(message, tmp_path, caplog):
     with pytest.raises(fedrac.BadInput, match=message):
         train_here(small_on(WRONG[message]), tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run").exists() and not caplog.messages
 
 
 PAIR = spaces.Box(-9, 9, (2,))
@@ -66,6 +67,7 @@ def seen_in_training(space, observation):
         (spaces.Box(-9, 9, (2, 3)), np.arange(6)),
         (spaces.Box(0, 9, (2,), np.int64), [0.5, 1.5]),
         (spaces.MultiDiscrete([2, 3]), np.array([[1], [2]])),
+        (spaces.Discrete(3, start=-1), 1.0),
         (spaces.Dict(a=PAIR, b=PAIR), {"a": np.array([[1, 2]]), "b": np.array([[3], [4]])}),
         (spaces.Tuple((PAIR, spaces.Discrete(2))), ([[1], [2]], np.array([1]))),
     ],
@@ -75,6 +77,22 @@ def test_what_trains_is_acted_on_alike(space, observation):
     flat = flatten(policy.spaces.observation, observation)
     assert flat.ravel().tolist() == steps.observations[0].tolist()
     assert policy.act(observation).item() == pytest.approx(steps.draws.clip(-1, 1).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("space", "inside", "outside"),
+    [
+        (spaces.Discrete(3), 0, -1),
+        (spaces.Discrete(3, start=1), 1, 0),
+        (spaces.MultiDiscrete([2, 3]), [1, 0], [2, 0]),
+    ],
+)
+def test_a_choice_outside_its_space_is_refused_alike(space, inside, outside):
+    policy, _ = seen_in_training(space, inside)
+    with pytest.raises(BadStep, match="does not fit"):
+        seen_in_training(space, outside)
+    with pytest.raises(ValueError, match="outside"):
+        policy.act(outside)
 
 
 def test_a_batch_of_columns_is_a_batch():

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from fedrac.core.spaces.observations import Description, flatten
+from fedrac.core.spaces.observations import Description, flat_size, flatten
 from fedrac.models.normaliser import too_fine_for_float32
 
 SAMPLED_ROWS = 64
@@ -26,15 +26,16 @@ def flattener(space: gym.Space, description: Description) -> Callable[[Any], np.
             return lambda observation: joined([observation[key] for key in space.spaces])
         case spaces.Tuple():
             return _joiner(list(space.spaces), description)
-        case spaces.MultiDiscrete():
-            return lambda observation: _one_hot(space, np.reshape(observation, space.shape))
-        case spaces.Text() | spaces.OneOf():
-            return partial(flatten, description, dtype=np.float64)
-    return partial(_one_hot, space)
+        case spaces.Discrete():
+            return partial(_one_hot, int(space.n), int(space.start))
+    size = flat_size(description)
+    return lambda observation: flatten(description, observation, np.float64).reshape(size)
 
 
-def _one_hot(space: gym.Space, observation: Any) -> np.ndarray:
-    return np.array(spaces.flatten(space, observation), np.float32)
+def _one_hot(choices: int, start: int, observation: Any) -> np.ndarray:
+    flat = np.zeros(choices, np.float32)
+    flat[range(start, start + choices).index(np.asarray(observation).item())] = 1
+    return flat
 
 
 def _joiner(parts: list[gym.Space], description: Description) -> Callable[[Any], np.ndarray]:
