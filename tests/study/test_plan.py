@@ -1,7 +1,10 @@
+import tomllib
+
 import pytest
 
 from fedrac.core.errors import BadInput
 from fedrac.presets import STUDIES, preset_names
+from fedrac.study.arms import expand
 from fedrac.study.plan import plan_study
 from fedrac.study.spec import read_spec
 
@@ -65,6 +68,25 @@ def test_overrides_reach_every_arm_and_the_grid_itself(plan):
     assert {(j.config.federation.rounds, j.config.federation.order) for j in jobs} == {
         (5, "two-stage")
     }
+
+
+ARM = '[[study.arms]]\nname = "a"\n'
+
+
+@pytest.mark.parametrize(
+    ("design", "overrides", "expected"),
+    [
+        (ARM + "population.kwargs.road = { lanes = 1 }", {}, {"lanes": 1}),
+        ('[study.grid]\n"population.kwargs.road" = [{ lanes = 1 }]', {}, {"lanes": 1}),
+        ("", {"population.kwargs.road": {"lanes": 1}}, {"lanes": 1}),
+        (ARM + '"population.kwargs.road.lanes" = 1', {}, {"lanes": 1, "bends": 2}),
+        ("[study.grid]\npopulation.kwargs.road.lanes = [1]", {}, {"lanes": 1, "bends": 2}),
+    ],
+)
+def test_a_table_replaces_an_argument_and_a_dotted_name_sets_a_part(design, overrides, expected):
+    population = {"env": lambda road: None, "kwargs": {"road": {"lanes": 3, "bends": 2}}}
+    [variant] = expand(read_spec({"population": population} | tomllib.loads(design), overrides))
+    assert variant.config.population.kwargs == {"road": expected}
 
 
 def test_each_population_has_its_own_pairs_and_references(plan):

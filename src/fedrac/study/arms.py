@@ -16,7 +16,7 @@ from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput
 from fedrac.runs.resolve import resolve
 from fedrac.study.identity import changed_settings, contents_of, digest, settings_of
-from fedrac.study.spec import ARMS, Spec, dotted
+from fedrac.study.spec import ARMS, Spec, assignments
 
 MAX_ARMS = 200
 SELF_EXPLAINING = (ARMS, "preset", "federation.order", "federation.strategy", "federation.mode")
@@ -58,7 +58,8 @@ def expand(spec: Spec) -> list[Variant]:
         place, own = {ARMS: arm["name"]} if arm else {}, {k: arm[k] for k in arm if k != "name"}
         for key, (text, value) in zip(grid, point, strict=True):
             place[key], own[key] = text, value
-        variant = _variant(spec, place, dotted(anchored(nested(own), spec.home)) | spec.overrides)
+        changes = assignments(anchored(nested(own), spec.home))
+        variant = _variant(spec, place, changes | spec.overrides)
         if (twin := variants.setdefault(variant.identity, variant)) is not variant:
             raise BadInput(
                 f"The arms '{label(twin.place)}' and '{label(place)}' have the same settings, "

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedrac.config import Config, Source, load_config
 from fedrac.config.base import Section, explained, plain
-from fedrac.config.layers import Table, nested
+from fedrac.config.layers import KWARGS, Table, nested
 from fedrac.config.numbers import Positive
 from fedrac.config.sources import anchored, build_config, read_settings
 from fedrac.core.errors import BadInput, nearest
@@ -101,7 +101,7 @@ class Design(Reporting):
                 raise ValueError(f'arm {number} needs name = "…", of 1 to {MAX_NAME} characters.')
             if names.count(name) > 1:
                 raise ValueError(f"two arms are named '{name}'.")
-        return [dotted(arm) for arm in arms]
+        return [assignments(arm) for arm in arms]
 
 
 class _StudyFile(Section):
@@ -141,20 +141,26 @@ def read_spec(source: StudySource, overrides: Mapping[str, Any] | None = None) -
         design = _StudyFile(study=tables[0] | tables[1] | {"grid": grid}).study
     except ValidationError as error:
         raise explained(error, _StudyFile) from None
-    spec = Spec(name, home, settings, dotted(above), design)
+    spec = Spec(name, home, settings, assignments(above), design)
     _check_overlaps(spec)
     return spec
 
 
-def dotted(table: Mapping[str, Any]) -> Table:
-    """{"ppo": {"steps": 64}} as {"ppo.steps": 64}."""
+def dotted(table: Mapping[str, Any], prefix: str = "", kept_whole: tuple[str, ...] = ()) -> Table:
+    """{"ppo": {"steps": 64}} as {"ppo.steps": 64}, but for names that start as in `kept_whole`."""
     flat: Table = {}
     for key, value in table.items():
-        if isinstance(value, dict) and value:
-            flat |= {f"{key}.{name}": item for name, item in dotted(value).items()}
+        name = f"{prefix}{key}"
+        if isinstance(value, dict) and value and not name.startswith(kept_whole):
+            flat |= dotted(value, f"{name}.", kept_whole)
         else:
-            flat[key] = value
+            flat[name] = value
     return flat
+
+
+def assignments(table: Mapping[str, Any]) -> Table:
+    """As --set would give them: a table for an argument replaces the whole of it."""
+    return dotted(table, kept_whole=(KWARGS,))
 
 
 def _read_source(source: StudySource) -> tuple[str, Path, Table | Config]:
