@@ -1,0 +1,70 @@
+"""A user's own parts on real sites, and what a site from an earlier release is told."""
+
+import pytest
+from helpers import assert_same_arrays, small, train_here
+
+import fedrac
+from fedrac.backends.sites.invitation import read_invitation
+from fedrac.backends.sites.link import Link
+from fedrac.backends.sites.protocol import Refusal
+from fedrac.runs.resolve import resolve
+
+PARTS = """
+import fedrac
+
+class Shrunk(fedrac.Loss):
+    def critic(self, batch):
+        return super().critic(batch) + self.options["weight"] * (batch.values**2).mean()
+
+class Halved(fedrac.Transform):
+    def change(self, change):
+        return change / 2
+"""
+ONE_ROUND = {"population.clients": 1, "federation.clients_per_round": 1, "federation.rounds": 1}
+
+
+class Demanding(fedrac.FedAvg):
+    def local_settings(self, client, memory):
+        return {"epochs": 101} if client == 1 else {}
+
+
+def test_a_site_names_its_own_loss_and_transform(world):
+    (world.folder / "site_parts.py").write_text(PARTS)
+    code = {"ppo.loss": "site_parts:Shrunk", "federation.transform": "site_parts:Halved"}
+    settings = ONE_ROUND | code | {"federation.options.weight": 3, "import_path": str(world.folder)}
+    config, [params] = resolve(small(settings))
+    run = world.serve_config(config)
+    own = f"--env={config.population.env}", f"--kwarg=shift={params['shift']!r}"
+    world.join(0, *own, "--loss=site_parts:Shrunk").ends(2, "add: --transform module:Name")
+    world.join(0, *own, "--loss=site_parts:Shrunk", "--transform=site_parts:Halved").ends()
+    assert_same_arrays(run.result(200).folder, train_here(config, world.folder / "local").folder)
+
+
+def test_a_strategys_local_settings_are_held_to_a_sites_limits(world):
+    settings = {"federation.strategy": Demanding, "federation.rounds": 1, "sites.deadline": 2}
+    run = world.serve(2, settings)
+    modest, overtaxed = world.light_site(0), world.light_site(1)
+    overtaxed.ends(1, "ppo.epochs = 101, and this site's limit is 100")
+    modest.ends()
+    assert run.result(200).metrics[0]["clients"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "new"),
+    [
+        ({"federation.aggregator": "median", "federation.server_optimizer": "adam"}, None),
+        ({"ppo.activation": "tanh"}, "ppo.activation"),
+        ({"federation.strategy": Demanding}, "local_settings"),
+    ],
+)
+def test_an_old_site_must_upgrade_only_for_what_the_run_uses(world, monkeypatch, settings, new):
+    run = world.serve(1, settings | ONE_ROUND)
+    monkeypatch.setattr("fedrac.backends.sites.link.known_header", dict)
+    with Link(read_invitation(world.invitation(0))) as link:
+        if new:
+            with pytest.raises(Refusal, match=f"uses {new}. Upgrade fedrac"):
+                link.ask("/terms")
+        else:
+            assert b"activation" not in link.ask("/terms").body
+    world.light_site(0).ends()
+    run.result(200)
