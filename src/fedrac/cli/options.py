@@ -21,6 +21,22 @@ Context = Annotated[
     list[str] | None,
     Option("--context", metavar="KEY=VALUE", help="A value of the policy's context. Repeatable."),
 ]
+Kwargs = Annotated[
+    list[str] | None,
+    Option("--kwarg", metavar="KEY=VALUE", help="An argument for the environment. Repeatable."),
+]
+Wrappers = Annotated[
+    list[str] | None,
+    Option(
+        "--wrapper",
+        metavar="MODULE:NAME",
+        help="A wrapper round it, or '{name=\"module:Name\", key=value}'. Repeatable.",
+    ),
+]
+
+
+def wrappers_in(texts: list[str] | None) -> list[Any]:
+    return [overrides([f"wrapper={text}"])["wrapper"] for text in texts or []]
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:

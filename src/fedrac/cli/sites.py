@@ -5,7 +5,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fedrac.cli.options import Context, Folder, Settings, Source, overrides
+from fedrac.cli.options import (
+    Context,
+    Folder,
+    Kwargs,
+    Settings,
+    Source,
+    Wrappers,
+    overrides,
+    wrappers_in,
+)
 from fedrac.cli.train import print_outcome
 from fedrac.core.errors import BadInput, import_extra
 
@@ -43,10 +52,8 @@ def serve(
 def join(
     invitation: Annotated[Path, Argument(metavar="INVITE_FILE", help="From the coordinator.")],
     env: Annotated[str, Option(metavar="ID|MODULE:CALLABLE", help="This site's environment.")],
-    kwargs: Annotated[
-        list[str] | None,
-        Option("--kwarg", metavar="KEY=VALUE", help="An argument for it. Repeatable."),
-    ] = None,
+    kwargs: Kwargs = None,
+    wrappers: Wrappers = None,
     context: Context = None,
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the final policy.")] = Path(
         "policy.safetensors"
@@ -87,6 +94,7 @@ def join(
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
     own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
+    own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
     config, allowed = build_config({}, own), limits_from(overrides(limits))
     with Link(read_invitation(invitation), patience) as link:

@@ -9,6 +9,7 @@ from fedrac.config.base import Section
 from fedrac.config.layers import DRAWS
 from fedrac.config.numbers import Clients, Range, Seed
 from fedrac.config.tags import Code, PathText, Shared, SharedIfUsed
+from fedrac.config.wrappers import Wrappers
 from fedrac.core.errors import nearest
 
 MAX_CONTEXT = 100
@@ -70,8 +71,13 @@ class Population(Section):
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
     kwargs: dict[str, Any] = Field(default_factory=dict)
     vary: dict[str, Draw] = Field(default_factory=dict)
+    wrappers: Wrappers = Field(default=[])
     context: SharedIfUsed[Annotated[list[str], Field(max_length=MAX_CONTEXT)]] = Field(default=[])
     context_ranges: SharedIfUsed[dict[str, Draw]] = Field(default={})
+
+    @property
+    def wrapper_names(self) -> list[str]:
+        return [wrapper["name"] for wrapper in self.wrappers]
 
     @field_validator("env")
     @classmethod

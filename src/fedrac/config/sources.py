@@ -59,9 +59,14 @@ def build_config(
     )
 
 
+def all_code(config: Config) -> list[Any]:
+    """Every name or object that may stand for the user's own code."""
+    return [*tagged_values(config, Tag.CODE).values(), *config.population.wrapper_names]
+
+
 def _import_path(config: Config, folders: list[Any]) -> str | None:
     """The first of `folders` with all of the user's modules. So a project may have moved."""
-    names = [name for name in tagged_values(config, Tag.CODE).values() if ":" in str(name)]
+    names = [name for name in all_code(config) if ":" in str(name)]
     places = [
         Path(folder).resolve() for folder in folders if folder and isinstance(folder, str | Path)
     ]
@@ -88,12 +93,19 @@ def read_settings(path: Path) -> Table:
 def anchored(table: Table, folder: Path) -> Table:
     """Make paths absolute, and note `folder` if it holds a module that the settings name."""
     table = {key: dict(item) if isinstance(item, dict) else item for key, item in table.items()}
-    for section, key in _places(table, Tag.CODE):
-        if ":" in section[key] and _holds_module(folder, section[key]):
-            table.setdefault("import_path", ".")
+    names = [section[key] for section, key in _places(table, Tag.CODE)] + _wrapper_names(table)
+    if any(":" in name and _holds_module(folder, name) for name in names):
+        table.setdefault("import_path", ".")
     for section, key in _places(table, Tag.PATH):
         section[key] = _absolute(folder, key, section[key])
     return table
+
+
+def _wrapper_names(table: Table) -> list[str]:
+    with suppress(KeyError, TypeError):  # validation will say what is wrong
+        wrappers = table["population"]["wrappers"]
+        return [str(each["name"] if isinstance(each, dict) else each) for each in wrappers]
+    return []
 
 
 def _absolute(folder: Path, key: str, text: str) -> str:

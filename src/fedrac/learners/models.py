@@ -25,7 +25,8 @@ def policy_of(
 ) -> Policy:
     model = model_for(config, spaces)
     network = model.acting_network(actor, rounds_done)
-    return Policy(spaces, _normaliser(config, statistics, model.normalises), network)
+    normalise = _normaliser(config, statistics, model.normalises)
+    return Policy(spaces, normalise, network, wrappers=config.population.wrappers)
 
 
 def _normaliser(config: Config, statistics: Statistics, active: bool) -> Normaliser:

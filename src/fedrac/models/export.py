@@ -98,6 +98,7 @@ def _metadata(policy: Policy) -> dict[str, str]:
         "action_space": policy.spaces.action,
         "context": policy.spaces.context if policy.needs else [],
         "given": policy.context,
+        "wrappers": policy.wrappers,
     }
     return {name: json.dumps(fact) for name, fact in facts.items()}
 

@@ -28,6 +28,7 @@ class Policy:
     normalise: Normaliser
     network: Network
     context: dict[str, Any] = field(default_factory=dict)  # the values that are built in
+    wrappers: list[dict[str, Any]] = field(default_factory=list)  # as text: deployment applies them
 
     @property
     def needs(self) -> list[str]:
@@ -73,7 +74,9 @@ class Policy:
         try:
             flat = flatten(self.spaces.observation, observation, self.normalise.mean.dtype)
         except (IndexError, KeyError, TypeError, ValueError) as error:
-            raise BadInput(f"The observation does not fit the policy: {error!r}") from error
+            names = ", ".join(wrapper["name"] for wrapper in self.wrappers)
+            hint = names and f" It was trained with wrappers, which you must apply too: {names}."
+            raise BadInput(f"The observation does not fit the policy: {error!r}{hint}") from error
         if not np.isfinite(flat).all():
             raise BadInput("The observation holds NaN or infinity.")
         scores = self.network(self.normalise(flat))
@@ -107,6 +110,7 @@ def save_policy(policy: Policy, path: Path) -> None:
     spaces = policy.spaces if policy.needs else replace(policy.spaces, context=[])
     facts = {"spaces": spaces.to_json(), "layers": len(policy.layers)}
     facts |= {"given": policy.context} if policy.context else {}
+    facts |= {"wrappers": policy.wrappers} if policy.wrappers else {}
     newer = {} if policy.network.activation == "relu" else {"activation": policy.network.activation}
     save_arrays(
         path, arrays, "policy", FORMAT_VERSION if newer or policy.needs else 1, facts | newer
@@ -129,6 +133,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
             Normaliser(*(arrays[f"observation/{name}"] for name in Normaliser._fields)),
             Network(layers, arrays["actor/log_std"], facts.get("activation", "relu")),
             facts.get("given", {}),
+            facts.get("wrappers", []),
         )
         sizes = policy.normalise.mean.size, policy.network(np.zeros(policy.spaces.input_size)).size
         if sizes != (policy.spaces.observation_size, policy.spaces.actions.outputs):

@@ -4,15 +4,18 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any, TypeGuard
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fedrac.config import Config
 from fedrac.config.sources import UNNAMED
 from fedrac.core.errors import BadInput, import_extra, nearest
-from fedrac.core.plugins import load_callable, load_module
+from fedrac.core.plugins import blaming, load_callable, load_module
 from fedrac.population.params import Params
 
 MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
@@ -44,6 +47,43 @@ def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:
 
 
 def make_env(config: Config, arguments: Params) -> gym.Env:
+    """With `population.wrappers` round it, the first innermost."""
+    wrappers = find_wrappers(config)
+    env = _make_bare(config, arguments)
+    try:
+        for wrapper, table in zip(wrappers, config.population.wrappers, strict=True):
+            env = _wrapped(env, wrapper, **deepcopy(table))
+    except BadInput:
+        with suppress(Exception):
+            env.close()
+        raise
+    return env
+
+
+def find_wrappers(config: Config) -> list[Callable[..., gym.Env]]:
+    return [load_callable(name, config.import_path) for name in config.population.wrapper_names]
+
+
+def _wrapped(env: gym.Env, wrapper: Callable[..., Any], /, name: str, **arguments: Any) -> gym.Env:
+    with blaming(f"The wrapper {name}"):
+        wrapped: gym.Env = wrapper(env, **_as_annotated(wrapper, arguments))
+    if not hasattr(wrapped, "step"):
+        raise BadInput(f"The wrapper {name} returned {wrapped!r:.80}, not an environment.")
+    return wrapped
+
+
+def _as_annotated(wrapper: Callable[..., Any], arguments: Params) -> Params:
+    """TOML has only lists, and Gymnasium's wrappers insist on tuples and arrays."""
+    typed = dict(arguments)
+    with suppress(ValueError):  # a compiled callable may have no signature
+        for name, parameter in inspect.signature(wrapper).parameters.items():
+            kinds = re.findall(r"list|tuple|ndarray", str(parameter.annotation).lower())
+            if isinstance(arguments.get(name), list) and kinds and kinds[0] != "list":
+                typed[name] = (tuple if kinds[0] == "tuple" else np.array)(arguments[name])
+    return typed
+
+
+def _make_bare(config: Config, arguments: Params) -> gym.Env:
     creator = find_creator(config)
     if _is_mujoco(creator):
         from fedrac.envs.robots import edited_robot, is_edit

@@ -15,7 +15,7 @@ from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.envs.stock import is_stock, is_unchanged
 from fedrac.models.policy import Policy
 from fedrac.population.arguments import environment_arguments
-from fedrac.population.factory import argument_names, find_creator, make_env
+from fedrac.population.factory import argument_names, find_creator, find_wrappers, make_env
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.interface import check_kind
@@ -49,14 +49,15 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
     """The client's environment, on a fast path only if that plays the very same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
-    if population.fast_paths and _is_plain_car(config, arguments):
+    is_bare = population.fast_paths and not population.wrappers
+    if is_bare and _is_plain_car(config, arguments):
         from fedrac.rollouts.compiled_car import CompiledCar
 
         return CompiledCar(**arguments)
     env, reseed = make_for(config, client, arguments)
     try:
         check_kind(env)
-        if population.fast_paths and _is_plain_walker(config, arguments):
+        if is_bare and _is_plain_walker(config, arguments):
             from fedrac.rollouts.walkers import RULES, Walker
 
             return Walker(env, RULES[str(population.env)])
@@ -76,6 +77,7 @@ def make_for(
     """The environment and, if it drew from a global generator, what seeds those that it made."""
     with watch(max(config.population.timeout, LEAST_SECONDS_TO_MAKE)):
         argument_names(config)  # imports first: they may draw, but only once in a process
+        find_wrappers(config)
         seed_global_generators(reset_seed(config.population.seed, "make", 0, client))
         before = global_state()
         env = make_env(config, arguments)

@@ -28,6 +28,7 @@ SAME_CLIENTS = (
     "population.timeout",
     "population.keep_alive",
     "population.fast_paths",
+    "population.wrappers",
 )
 
 log = logging.getLogger("fedrac")

@@ -60,6 +60,8 @@ def _without_environments(config: Config) -> Config:
     )
     if count > MAX_SITES:
         raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")
+    if population.wrappers:
+        log.warning("population.wrappers never travel to a site. Each must join with --wrapper.")
     ranges = {name: _context_range(name, population) for name in population.context}
     bare = Population(
         clients=count,
@@ -67,6 +69,7 @@ def _without_environments(config: Config) -> Config:
         holdout=population.holdout,
         context=population.context,
         context_ranges=ranges,
+        wrappers=population.wrappers,
     )
     describe_context(bare, [])  # refuses a bad one before any site is invited
     return config.model_copy(update={"population": bare})

@@ -53,6 +53,8 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
     for key, code in tagged_values(config, Tag.CODE).items():
         named = code if names[key] == UNNAMED else names[key]
         parts[key.rpartition(".")[2]] = _behind(named, config.import_path)
+    wrappers = (_behind(name, config.import_path) for name in population.wrapper_names)
+    parts["wrappers"] = itertools.chain.from_iterable(wrappers)
     digests = {what: [_digest_of(what, part) for part in found] for what, found in parts.items()}
     return {what: found for what, found in digests.items() if found}
 

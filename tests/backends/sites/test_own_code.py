@@ -68,3 +68,16 @@ def test_an_old_site_must_upgrade_only_for_what_the_run_uses(world, monkeypatch,
             assert b"activation" not in link.ask("/terms").body
     world.light_site(0).ends()
     run.result(200)
+
+
+def test_a_site_names_its_own_wrappers_and_its_policy_records_them(world):
+    stack = {"name": "gymnasium.wrappers:FrameStackObservation", "stack_size": 2}
+    config, [params] = resolve(small(ONE_ROUND | {"population.wrappers": [stack]}))
+    run = world.serve_config(config)
+    (world.folder / "mine.py").write_text("from gymnasium.wrappers import FrameStackObservation")
+    own = f"--env={config.population.env}", f"--kwarg=shift={params['shift']!r}"
+    mine = '--wrapper={name="mine:FrameStackObservation", stack_size=2}'
+    world.join(0, *own, mine, "--out=own.safetensors").ends()
+    assert_same_arrays(run.result(200).folder, train_here(config, world.folder / "local").folder)
+    recorded = fedrac.load_policy(world.folder / "own.safetensors").wrappers
+    assert recorded == [stack | {"name": "mine:FrameStackObservation"}]

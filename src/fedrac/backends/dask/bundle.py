@@ -12,6 +12,7 @@ from typing import Any
 
 from fedrac.backends.registrations import users_specs
 from fedrac.config import Config
+from fedrac.config.sources import all_code
 from fedrac.config.tags import Tag, tagged_values, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.maps import map_files, moved_arguments, moved_params
@@ -107,7 +108,7 @@ def _rootless(path: Path) -> str:
 
 def _own_modules(config: Config) -> Iterator[tuple[str, str]]:
     """Each named module that is not installed, with the folder to import it from."""
-    for name in tagged_values(config, Tag.CODE).values():
+    for name in all_code(config):
         if isinstance(name, str) and ":" in name and config.import_path:
             yield config.import_path, name.partition(":")[0].partition(".")[0]
         elif callable(name):

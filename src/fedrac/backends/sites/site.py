@@ -23,7 +23,7 @@ from fedrac.core.files import replacing
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
 from fedrac.learners.models import model_for
-from fedrac.models.policy import load_policy
+from fedrac.models.policy import load_policy, save_policy
 from fedrac.population.context import describe_context, own_context
 from fedrac.population.params import Params, show_params
 
@@ -152,11 +152,13 @@ class _Site:
         with replacing(self.out) as scratch:
             scratch.write_bytes(policy)
             try:
-                fits = load_policy(scratch).spaces == self.spaces
+                fits = (final := load_policy(scratch)).spaces == self.spaces
             except (BadInput, RecursionError):
                 fits = False
             if not fits:
                 raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
+            if final.wrappers != self.config.population.wrappers:  # only this site knows its own
+                save_policy(replace(final, wrappers=self.config.population.wrappers), scratch)
         with suppress(ConnectionError, Refusal):  # the last site to leave may find it gone
             self.link.ask_once("/leave", b"")
 
