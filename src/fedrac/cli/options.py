@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Source = Annotated[str, Argument(metavar="PRESET|FILE", help="A preset's name or a settings file.")]
+Best = Annotated[bool, Option("--best", help="The best evaluation's policy, not the last.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run's folder.")]
 Workers = Annotated[
     int | None, Option(metavar="N", help="Worker processes.", show_default="the usable cores")

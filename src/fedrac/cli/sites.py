@@ -73,6 +73,14 @@ def join(
     transform: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="What changes this site's reports.")
     ] = None,
+    controller: Annotated[
+        str | None,
+        Option(metavar="MODULE:CALLABLE", help="This site's controller, for the policy to beat."),
+    ] = None,
+    score_random: Annotated[
+        bool,
+        Option("--score-random", help="Also let a random and an untrained policy be scored here."),
+    ] = False,
     limits: Annotated[
         list[str] | None,
         Option(
@@ -96,6 +104,8 @@ def join(
     own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
     own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
+    own |= {"population.controller": controller}
+    own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
     config, allowed = build_config({}, own), limits_from(overrides(limits))
     with Link(read_invitation(invitation), patience) as link:
         take_part(link, config, out, allowed, context=overrides(context))

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 import fedrac
 from fedrac.cli.options import Folder, Scheduler, Settings, Source, Workers, overrides
-from fedrac.core.progress import score
 from fedrac.presets import RUNS, STUDIES, preset_names, preset_text
 
 if TYPE_CHECKING:
@@ -78,13 +77,11 @@ def check(source: Source, workers: Workers = None, settings: Settings = None) ->
 
 
 def print_outcome(run: "Run") -> None:
-    from fedrac.report.pages import coverage_of
+    from fedrac.cli.scores import closing_lines
     from fedrac.store.folder import RunFolder
 
     folder = RunFolder(run.folder)
-    if run.mean_return is not None and run.worst_return is not None:
-        coverage = coverage_of(folder.read_evaluation())
-        print(f"Mean return   {score(run.mean_return)}  {coverage}".rstrip())
-        print(f"Worst client  {score(run.worst_return)}  {coverage}".rstrip())
+    if run.mean_return is not None:
+        print("\n".join(closing_lines(folder, folder.read_config())))
     print(f"Files         {run.folder}")
     print(f"Next          {folder.command('evaluate' if run.mean_return is None else 'report')}")

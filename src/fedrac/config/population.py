@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from fedrac.config.base import Section
 from fedrac.config.layers import DRAWS
 from fedrac.config.numbers import Clients, Range, Seed
-from fedrac.config.tags import Code, PathText, Shared, SharedIfUsed
+from fedrac.config.tags import Code, PathText, Shared, SharedIfUsed, names_a_class
 from fedrac.config.wrappers import Wrappers
 from fedrac.core.errors import nearest
 
@@ -59,6 +59,7 @@ class Draw(Section):
 
 class Population(Section):
     env: Code = None
+    controller: Code = None
     clients: Clients | None = None
     seed: Shared[Seed] = 0
     table: PathText = None
@@ -94,6 +95,13 @@ class Population(Section):
         if not isinstance(names, list) or len(set(map(str, names))) < len(names):
             raise ValueError('give a list that has each name once, as in ["mass", "length"].')
         return names
+
+    @field_validator("controller")
+    @classmethod
+    def _is_code(cls, controller: Any) -> Any:
+        if controller and not (callable(controller) or names_a_class(controller)):
+            raise ValueError('give "module:callable", or in Python the function itself.')
+        return controller or None  # "" clears it, as TOML has no null
 
     @field_validator("table_encoding")
     @classmethod

@@ -15,6 +15,7 @@ from fedrac.config.tags import Class, PathText, Shared, SharedIfUsed, off_defaul
 from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
+MAX_EPISODES = 10_000
 MAX_SAMPLE_VISITS = 100_000_000
 PPO_ONLY = (
     "population.context",
@@ -28,6 +29,7 @@ PPO_ONLY = (
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Decay = Annotated[float, Field(gt=0, le=1)]
 Optimizer = Literal["sgd", "adam"]
+Reference = Literal["controller", "untrained", "random"]
 Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=8)]
 
 
@@ -109,10 +111,19 @@ class PPO(Section):
 
 class Evaluation(Section):
     every: Shared[Period] = 10
-    episodes: Shared[Annotated[int, Field(ge=1, le=10_000)]] = 3
+    episodes: Shared[Annotated[int, Field(ge=1, le=MAX_EPISODES)]] = 3
     max_steps: Shared[Count] = 10_000
     sample: Shared[bool] = False
     seed: Shared[Seed | None] = None
+    same_episodes: SharedIfUsed[bool] = False
+    references: list[Reference] = Field(default=["controller", "untrained", "random"])
+    patience: Count | None = None
+
+    @model_validator(mode="after")
+    def _patience_has_evaluations(self) -> Self:
+        if self.patience and not self.every:
+            raise ValueError("patience counts evaluations, and every = 0 turns them off.")
+        return self
 
 
 class Analysis(Section):
@@ -159,6 +170,12 @@ class Config(Section):
             super().__init__(**overlay(below, plain(settings)))
         except ValidationError as error:
             raise explained(error, Config) from None
+
+    @property
+    def references(self) -> list[Reference]:
+        """Those of evaluation.references that there are to score."""
+        has = {"controller": bool(self.population.controller)}
+        return [name for name in self.evaluation.references if has.get(name, True)]
 
     @model_validator(mode="after")
     def _pooling_has_no_home(self) -> Self:

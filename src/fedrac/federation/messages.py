@@ -12,7 +12,10 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.rollouts.steps import Rollout
 
-Kind = Literal["describe", "calibrate", "probe", "collect", "train", "diagnose", "evaluate"]
+Kind = Literal[
+    "describe", "calibrate", "probe", "collect", "train", "diagnose", "evaluate", "score"
+]
+Player = Literal["policy", "controller", "untrained", "random"]
 
 NETWORKS = ("actor", "critic")
 MOST_ODDITIES = 100
@@ -42,6 +45,8 @@ class Task:
     settings: dict[str, float] = field(default_factory=dict)  # this client's own, of LOCAL_SETTINGS
     quorum: int = 0  # how many sound reports its exchange needs
     rollout: Rollout | None = None  # others' steps, for the pooled learner
+    player: Player = "policy"  # to score: an evaluation that a client may decline
+    fresh: bool = False  # to score on the second set of episodes
     context: dict[str, Any] = field(default_factory=dict)  # the client's own: it is never sent
 
     @property
@@ -70,6 +75,7 @@ class Report:
     weights: Arrays = field(default_factory=dict)
     statistics: Statistics | None = None  # of this task's samples only
     metrics: dict[str, float] = field(default_factory=dict)
+    returns: tuple[float, ...] = ()  # of each evaluation episode; a released site sends none
     spaces: Spaces | None = None  # only to describe
     rollout: Rollout | None = None  # only to collect, which no real site does
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,6 +13,7 @@ from fedrac.federation.server.records import Record
 from fedrac.population.params import shown
 from fedrac.report.drawing import (
     COLOURS,
+    INK,
     MUTED,
     WIDTH,
     add_legend,
@@ -24,9 +25,28 @@ from fedrac.report.drawing import (
 Chart = tuple[str, Mapping[str, str]]  # a title, and the legend's words for each metric
 
 LEARNING: list[Chart] = [
-    ("Mean return", {"eval_return": "evaluation", "train_return": "training episodes"}),
-    ("Worst client's return", {"eval_worst": ""}),
+    (
+        "Mean return",
+        {
+            "eval_return": "evaluation",
+            "held_out_return": "held-out clients",
+            "train_return": "training episodes",
+        },
+    ),
+    ("Worst client's return", {"eval_worst": "", "held_out_worst": "held-out clients"}),
 ]
+EPISODES: list[Chart] = [
+    (
+        "Episode length, in steps",
+        {"eval_episode_length": "evaluation", "episode_length": "training"},
+    ),
+    (
+        "Share of episodes that terminate early",
+        {"eval_early_terminations": "evaluation", "early_terminations": "training"},
+    ),
+]
+IN_TRAINING = ("train_return", "episode_length", "early_terminations")
+DASHES = {"controller": "--", "untrained": "-.", "random": ":"}
 UPDATES: list[Chart] = [
     ("KL divergence of an update", {"kl": ""}),
     ("Critic: explained variance", {"explained_variance": ""}),
@@ -47,13 +67,21 @@ DIAGNOSTICS: list[Chart] = [
     ),
 ]
 
+ERROR_BARS: dict[str, Any] = {"color": MUTED, "lw": 0.8, "alpha": 0.6, "zorder": 0.9}
+
 MAX_PANELS = 12
 MAX_CATEGORIES = 30
 MAX_MARKED_POINTS = 40
 LOG_RATIO = 100  # values that span this factor get a logarithmic axis
 
 
-def draw_charts(records: Sequence[Record], charts: Sequence[Chart], height: float) -> Figure | None:
+def draw_charts(
+    records: Sequence[Record],
+    charts: Sequence[Chart],
+    height: float,
+    levels: Mapping[str, Mapping[str, float]] | None = None,
+) -> Figure | None:
+    """`levels` gives a metric the references to draw beside it."""
     series = {name: _series(records, name) for _, lines in charts for name in lines}
     charts = [chart for chart in charts if any(series[name].size for name in chart[1])]
     if not charts:
@@ -65,30 +93,53 @@ def draw_charts(records: Sequence[Record], charts: Sequence[Chart], height: floa
             if series[name].size:
                 look = _look(name, place, len(series[name]))
                 [drawn[words]] = axes.plot(*series[name].T, **look)
+                for reference, level in (levels or {}).get(name, {}).items():
+                    drawn[reference] = axes.axhline(level, color=INK, lw=1, ls=DASHES[reference])
         axes.set_title(title)
         count_along_x(axes, "round")
-        if any(drawn):
+        if drawn := {words: line for words, line in drawn.items() if words}:
             add_legend(axes, list(drawn.values()), list(drawn), loc="best")
     return figure
 
 
 def draw_clients(clients: Sequence[Mapping[str, Any]]) -> Figure | None:
-    """A panel for each parameter that differs between clients, or else one by their numbers."""
+    """A panel for each parameter that differs between clients, or else one by their numbers.
+
+    Categories keep the order in which they come in `clients`.
+    """
     if not clients:
         return None
-    returns = np.array([client["return"] for client in clients], float)
+    scores = _scores(clients)
     columns = {name: values for name, values in _parameters(clients).items() if _drawable(values)}
     columns = dict(list(columns.items())[:MAX_PANELS])
     longest = max((len(set(v)) for v in columns.values() if isinstance(v[0], str)), default=0)
     figure, panels = _panels(len(columns) or 1, max(3.2, 0.9 + 0.22 * longest))
-    dots = {"s": 26 if len(clients) < 300 else 7, "color": COLOURS[0], "alpha": 0.75, "lw": 0}
     for axes, (name, values) in zip(panels, columns.items(), strict=False):
-        (_by_category if isinstance(values[0], str) else _by_number)(axes, values, returns, dots)
+        (_by_category if isinstance(values[0], str) else _by_number)(axes, values, scores)
         axes.set_title(fitted(f"By {name}", 34))
     if not columns:
-        _by_number(panels[0], [client["id"] for client in clients], returns, dots, may_log=False)
+        _by_number(panels[0], [client["id"] for client in clients], scores, may_log=False)
         count_along_x(panels[0], "client")
     return figure
+
+
+class _Scores(NamedTuple):
+    returns: np.ndarray
+    errors: np.ndarray
+    held_out: np.ndarray  # a mask
+
+
+def _scores(clients: Sequence[Mapping[str, Any]]) -> _Scores:
+    return _Scores(
+        np.array([client["return"] for client in clients], float),
+        np.array([client.get("stderr") or 0 for client in clients], float),
+        np.array([client.get("held_out", False) for client in clients]),
+    )
+
+
+def _dots(scores: _Scores) -> dict[str, Any]:
+    colours = np.where(scores.held_out, COLOURS[1], COLOURS[0])
+    return {"s": 26 if len(colours) < 300 else 7, "c": colours, "alpha": 0.75, "lw": 0}
 
 
 def _series(records: Sequence[Record], name: str) -> np.ndarray:
@@ -97,7 +148,7 @@ def _series(records: Sequence[Record], name: str) -> np.ndarray:
 
 def _look(name: str, place: int, points: int) -> dict[str, Any]:
     marker = "o" if points <= MAX_MARKED_POINTS else ""
-    if name == "train_return":
+    if name in IN_TRAINING:
         return {"color": "#9aa4b2", "lw": 1, "zorder": 1.5, "marker": marker, "markersize": 2}
     return {"color": COLOURS[place], "marker": marker, "markersize": 3.5}
 
@@ -128,11 +179,12 @@ def _drawable(values: Sequence[Any]) -> bool:
     return kinds > 1 and (kinds <= MAX_CATEGORIES or not isinstance(values[0], str))
 
 
-def _by_number(
-    axes: Axes, values: Sequence[float], returns: np.ndarray, dots: Any, may_log: bool = True
-) -> None:
-    axes.scatter(values, returns, **dots)
-    axes.axhline(returns.mean(), color=MUTED, lw=1, ls="--")
+def _by_number(axes: Axes, values: Sequence[float], scores: _Scores, may_log: bool = True) -> None:
+    returns, errors, held_out = scores
+    axes.scatter(values, returns, **_dots(scores))
+    axes.vlines(values, returns - errors, returns + errors, **ERROR_BARS)
+    if not held_out.all():
+        axes.axhline(returns[~held_out].mean(), color=MUTED, lw=1, ls="--")
     axes.set_ylabel("return")
     space_ticks(axes)
     # A uniform draw from near zero also spans a wide ratio, but its median is not low.
@@ -143,10 +195,13 @@ def _by_number(
         axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _by_category(axes: Axes, values: Sequence[str], returns: np.ndarray, dots: Any) -> None:
-    ranked = sorted(set(values), key=lambda v: (returns[[v == w for w in values]].mean(), v))
-    axes.scatter(returns, [ranked.index(value) for value in values], **dots)
-    axes.axvline(returns.mean(), color=MUTED, lw=1, ls="--")
-    axes.set_yticks(range(len(ranked)), [fitted(value, 24, 1) for value in ranked])
-    axes.set(xlabel="return", ylim=(-0.6, len(ranked) - 0.4))
+def _by_category(axes: Axes, values: Sequence[str], scores: _Scores) -> None:
+    (returns, errors, held_out), categories = scores, list(dict.fromkeys(values))
+    places = [categories.index(value) for value in values]
+    axes.scatter(returns, places, **_dots(scores))
+    axes.hlines(places, returns - errors, returns + errors, **ERROR_BARS)
+    if not held_out.all():
+        axes.axvline(returns[~held_out].mean(), color=MUTED, lw=1, ls="--")
+    axes.set_yticks(range(len(categories)), [fitted(value, 24, 1) for value in categories])
+    axes.set(xlabel="return", ylim=(-0.6, len(categories) - 0.4))
     space_ticks(axes)

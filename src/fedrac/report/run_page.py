@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedrac.config import Config
 from fedrac.config.sources import to_table
 from fedrac.core.errors import BadInput
 from fedrac.core.files import write_whole
 from fedrac.core.progress import duration
 from fedrac.federation.server.records import Record
+from fedrac.population.names import client_name
 from fedrac.population.params import show_params
 from fedrac.report import run_figures as figures
+from fedrac.report import verdicts
 from fedrac.report.drawing import house_style, render
 from fedrac.report.pages import coverage_of, fill
+from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.store.provenance import read_stages
@@ -35,10 +39,13 @@ def write_run_report(path: Path) -> Path:
         raise BadInput(f"{path} holds no run and no study. Give the folder that --out named.")
     config, records = folder.read_config(), list(read_metrics(path))
     evaluation = folder.read_evaluation()
-    clients = evaluation["clients"] if evaluation else []
+    clients = verdicts.in_order(evaluation) if evaluation else []
+    best, rounds = read_best_evaluation(folder), records[-1]["round"] if records else 0
+    levels = {"eval_return": evaluation.get("references", {})} if evaluation else {}
     with house_style():
         drawn = {
-            "learning": figures.draw_charts(records, figures.LEARNING, 3.4),
+            "learning": figures.draw_charts(records, figures.LEARNING, 3.4, levels),
+            "episodes": figures.draw_charts(records, figures.EPISODES, 2.7),
             "updates": figures.draw_charts(records, figures.UPDATES, 2.7),
             "diagnostics": figures.draw_charts(records, figures.DIAGNOSTICS, 2.7),
             "clients": figures.draw_clients(clients),
@@ -50,14 +57,18 @@ def write_run_report(path: Path) -> Path:
         folder=folder,
         config=config,
         settings=to_table(config),
-        rounds=records[-1]["round"] if records else 0,
+        rounds=rounds,
+        best=best,
+        stopped=stops_early(config, rounds, best),
+        verdicts=verdicts,
+        names=_names(folder, config),
         steps=records[-1].get("env_steps", 0) if records else 0,
         traffic=_total(records, "bytes_up", "bytes_down"),
         time=duration(_total(records, "seconds", "eval_seconds")),
         evaluation=evaluation,
         coverage=coverage_of(evaluation),
         stages=read_stages(path),
-        clients=sorted(clients, key=lambda client: client["return"]),
+        clients=clients,
         absences=absences(records),
         listed=LISTED_CLIENTS,
         pictures=pictures,
@@ -80,6 +91,14 @@ def absences(records: Sequence[Record]) -> dict[int, Absence]:
             absence.evaluations += 1
             absence.cause = entry["cause"]
     return dict(sorted(found.items(), key=lambda pair: (-len(pair[1].rounds), pair[0])))
+
+
+def _names(folder: RunFolder, config: Config) -> dict[int, str]:
+    """Also of the clients that no evaluation has scored. Empty unless the user named them."""
+    if not (config.population.name_column and folder.clients.is_file()):
+        return {}
+    clients = enumerate(folder.read_clients().clients)
+    return {client: client_name(config.population, client, params) for client, params in clients}
 
 
 def _total(records: Sequence[Record], *names: str) -> float:

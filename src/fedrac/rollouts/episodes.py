@@ -9,11 +9,15 @@ from fedrac.core.seeds import generator, reset_seed
 
 
 def evaluation_episodes(
-    config: Config, client: int
+    config: Config, client: int, fresh: bool = False
 ) -> Iterator[tuple[int, np.random.Generator | None]]:
-    """For each episode, its reset's seed and, if actions are sampled, their source of noise."""
-    evaluation = config.evaluation
+    """For each episode, its reset's seed and, if actions are sampled, their source of noise.
+
+    The `fresh` ones are a second set, by which no policy is ever chosen.
+    """
+    evaluation, purpose = config.evaluation, "confirmation" if fresh else "evaluation"
     seed = config.seed if evaluation.seed is None else evaluation.seed
-    rng = generator(seed, "evaluation noise", 0, client) if evaluation.sample else None
+    whose = 0 if evaluation.same_episodes else client
+    rng = generator(seed, f"{purpose} noise", 0, whose) if evaluation.sample else None
     for episode in range(evaluation.episodes):
-        yield reset_seed(seed, "evaluation", episode, client), rng
+        yield reset_seed(seed, purpose, episode, whose), rng

@@ -12,6 +12,7 @@ from fedrac.core.progress import duration
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import evaluation_record
+from fedrac.federation.server.references import try_controller
 from fedrac.population.maps import check_maps
 from fedrac.runs.loop import advice_on, first_state
 from fedrac.runs.resolve import resolve
@@ -36,6 +37,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
             state = first_state(coordinator)
             yield f"Spaces       {state.spaces}"
             point_out_pitfalls(coordinator.send, state)
+            try_controller(coordinator.send, state)
             first, _ = coordinator.run_round(state)  # this one compiles
             started = perf_counter()
             _, record = coordinator.run_round(first)
@@ -54,7 +56,8 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         yield f"Warning      Client{'s' * (len(about) > 1)} {', '.join(map(str, about))}: {warning}"
     for advice in sorted(advice_on(config, record | evaluation_record(reports))):
         yield f"Warning      {advice}"
-    seconds = rounds * round_seconds + (-(-rounds // every) * evaluation_seconds if every else 0)
+    evaluations = -(-rounds // every) + len(config.references) + 1 if every else 0  # 1 confirms
+    seconds = rounds * round_seconds + evaluations * evaluation_seconds
     yield f"Time         about {duration(seconds)} in all, at {round_seconds:.2g} s a round"
 
 

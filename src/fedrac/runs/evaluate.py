@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,24 @@ from fedrac.backends.local import processes
 from fedrac.backends.pool import Crash, Pool
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
+from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.plugins import UNNAMED, users_traceback
-from fedrac.federation.messages import Failure, Report
-from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.references import References
 from fedrac.federation.state import State
+from fedrac.population.holdout import trainable
 from fedrac.population.params import Params
 from fedrac.runs.reopen import own_fleet, reopen
+from fedrac.runs.summary import summarise
+from fedrac.store.best import read_best_state
 from fedrac.store.folder import RunFolder, policy_in
 
 VIDEO_SUFFIXES = (".mp4", ".gif")
 SAME_CLIENTS = (
     "population.env",
+    "population.controller",
+    "population.name_column",
     "population.timeout",
     "population.keep_alive",
     "population.fast_paths",
@@ -39,6 +44,7 @@ def evaluate(
     *,
     episodes: int | None = None,
     sample: bool = False,
+    best: bool = False,
     settings: Mapping[str, Any] | None = None,
     env: Any = None,
     workers: int | None = None,
@@ -46,6 +52,8 @@ def evaluate(
     video_client: int = 0,
 ) -> dict[str, Any]:
     """The mean and the worst return, and each client's, as `fedrac evaluate --json` prints them.
+
+    The references play the same episodes. `best` scores the best policy in place of the last.
 
     `settings` changes the population or the evaluation, by dotted names. {"population.seed": 1}
     draws new clients from the ranges in `population.vary`. A warning counts those that are not new.
@@ -56,51 +64,42 @@ def evaluate(
         "population.env": env,
     }
     overrides = {**(settings or {}), **{k: v for k, v in named.items() if v is not None}}
-    config, clients, state = _load(RunFolder(Path(folder)), overrides)
+    config, clients, state = _load(RunFolder(Path(folder)), overrides, best)
     if video is not None:
         _record(config, clients, state, video_client, Path(video))
     with processes(config, clients, workers) as backend:
-        reports, failures = Coordinator(config, clients, backend).evaluate(state)
-    if not reports:
-        raise RunFailed(f"No client could be evaluated: {failures[0].cause}")
-    return summarise(clients, reports, failures)
+        coordinator = Coordinator(config, clients, backend)
+        reports, failures = coordinator.evaluate(state)
+        if not trainable(config.population, (scored := [report.client for report in reports])):
+            raise RunFailed(f"No client could be evaluated: {failures[0].cause}")
+        references = References(coordinator.send)
+        references.complete(state, scored)
+    return summarise(config, clients, reports, failures, references.returns)
 
 
-def summarise(
-    clients: Sequence[Params], reports: Sequence[Report], failures: Sequence[Failure]
-) -> dict[str, Any]:
-    record = records.evaluation_record(reports)
-    scores = [
-        records.tallies([r])
-        | {"id": r.client, "params": clients[r.client], "return": r.metrics["return"]}
-        for r in reports
-    ]
-    return {
-        **records.tallies(reports),
-        "mean_return": record["eval_return"],
-        "worst_return": record["eval_worst"],
-        "clients": scores,
-        **({"left_out": records.left_out(failures)} if failures else {}),
-    }
-
-
-def _load(folder: RunFolder, overrides: dict[str, Any]) -> tuple[Config, list[Params], State]:
+def _load(
+    folder: RunFolder, overrides: dict[str, Any], best: bool
+) -> tuple[Config, list[Params], State]:
     if "seed" in overrides:  # the run's own seed is a part of some networks
         overrides["evaluation.seed"] = overrides.pop("seed")
     for key in overrides:
         if key.split(".")[0] not in ("population", "evaluation", "import_path"):
             raise BadInput(f"An evaluation can change population and evaluation, not '{key}'.")
+    if "population.holdout" in overrides:
+        raise BadInput("population.holdout is settled when a run begins, so leave it out here.")
     # Nothing is trained here, so the strategy and the round's size must not stand in the way.
     unused = {"federation.strategy": "fedavg", "federation.clients_per_round": None}
     config, clients = reopen(folder, overrides | unused)
-    state = folder.read_state(config)
+    state = read_best_state(folder, config) if best else folder.read_state(config)
     if any(key.startswith("population") and key not in SAME_CLIENTS for key in overrides):
         if not state.has_one_policy:
             raise BadInput("A run in mode 'alone' has no policy for other clients than its own.")
         state = replace(state, own_statistics={}, own_weights={})
         own, fleet = folder.read_config(unused).population, own_fleet(folder, overrides | unused)
         if fleet and own.env in (config.population.env, UNNAMED):
-            _warn_of_met_clients(config, clients, [own.kwargs | params for params in fleet.clients])
+            trained = trainable(own, range(len(fleet.clients)))
+            _warn_of_met_clients(config, clients, [own.kwargs | fleet.clients[c] for c in trained])
+        config = with_values(config, {"population.holdout": 0.0})  # it was a share of the others
     return config, clients, state
 
 

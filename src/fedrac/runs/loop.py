@@ -9,14 +9,14 @@ from time import perf_counter
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.progress import progress_display, score
-from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import Record
+from fedrac.federation.server.references import try_controller
 from fedrac.federation.state import State
 from fedrac.learners.transfer import transferred
-from fedrac.runs.evaluate import summarise
+from fedrac.runs.scorer import Scorer
 from fedrac.store.folder import RunFolder
 from fedrac.store.journal import Journal
 
@@ -31,24 +31,29 @@ def run_rounds(
     state: State | None,
     callback: Callback | None,
     progress: bool,
-) -> None:
-    """`state` is None for a run that has no checkpoint yet."""
+) -> State:
+    """The last state. `state` is None for a run that has no checkpoint yet."""
     config, total = coordinator.config, coordinator.config.federation.rounds
     if state is None:
         point_out_pitfalls(coordinator.send, state := first_state(coordinator))
-    advised: set[str] = set()
+        try_controller(coordinator.send, state)
+        folder.remove_scores()
+    scorer, advised = Scorer(coordinator, folder), set[str]()
     with (
         Journal(folder, config, state) as journal,
         progress_display("round", state.round, total, progress) as show,
     ):
-        while state.round < total:
+        if scorer.has_new_best(state):  # the run was killed as it saved this one
+            scorer.keep_as_best(state)
+        while state.round < total and not scorer.stops_early(state):
             started = perf_counter()
             state, record = coordinator.run_round(state)
             record["seconds"] = perf_counter() - started
-            every = config.evaluation.every
-            if every and (state.round % every == 0 or state.round == total):
-                record |= _evaluate(coordinator, folder, state)
+            record |= scorer.evaluate(state) if scorer.is_due(state) else {}
             journal.add(state, record)
+            if scorer.has_new_best(state):
+                journal.save()  # so that the best policy is never ahead of the checkpoint
+                scorer.keep_as_best(state)
             for advice in sorted(advice_on(config, record) - advised):
                 advised.add(advice)
                 log.warning(advice)
@@ -56,6 +61,8 @@ def run_rounds(
             if callback:
                 journal.save()  # so that what it reads from the folder is this round's
                 callback(record)
+    scorer.confirm_best()
+    return state
 
 
 def first_state(coordinator: Coordinator) -> State:
@@ -77,18 +84,8 @@ def first_state(coordinator: Coordinator) -> State:
     return replace(fresh, weights=weights, statistics=trained.statistics)
 
 
-def _evaluate(coordinator: Coordinator, folder: RunFolder, state: State) -> Record:
-    started = perf_counter()
-    reports, failures = coordinator.evaluate(state)
-    folder.write_evaluation(
-        summarise(coordinator.clients, reports, failures) | {"round": state.round}
-    )
-    missed = {"eval_left_out": records.left_out(failures)} if failures else {}
-    return records.evaluation_record(reports) | missed | {"eval_seconds": perf_counter() - started}
-
-
 def _headline(record: Record) -> str:
-    names = {"train_return": "return", "eval_return": "evaluation"}
+    names = {"train_return": "return", "eval_return": "evaluation", "held_out_return": "held out"}
     return "  ".join(f"{names[k]} {score(record[k])}" for k in names if record.get(k) is not None)
 
 

@@ -90,7 +90,11 @@ def _run(unpacked: Unpacked, job: Job) -> tuple[Files, Ending]:
         error, warnings = attempt(train, isolated)
         files = _files_of(folder)
     root = str(unpacked.root)  # without it, a path is the coordinator's own again
-    for name in files.keys() & {folder.evaluation.name, folder.clients.name}:
+    for name in files.keys() & {
+        folder.evaluation.name,
+        folder.best_evaluation.name,
+        folder.clients.name,
+    }:
         files[name] = files[name].replace(root.encode(), b"")
     return files, Ending(error and error.replace(root, ""), [w.replace(root, "") for w in warnings])
 

@@ -25,7 +25,10 @@ from fedrac.store.folder import RunFolder, locked
 log = logging.getLogger("fedrac")
 
 MAX_SITES = 10_000
-CHANGEABLE = ("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait")
+CHANGEABLE = (
+    *("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait"),
+    *("evaluation.references", "evaluation.patience"),
+)
 
 
 def serve(
@@ -102,4 +105,4 @@ def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:
                 f"{folder.path} holds a run with {key} = {stored.get(key)}, not {asked.get(key)}. "
                 f"Choose another folder, or continue it with: {folder.command('resume')}"
             )
-    return {key: asked[key] for key in CHANGEABLE}
+    return {key: asked.get(key) for key in CHANGEABLE}

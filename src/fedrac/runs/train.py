@@ -14,6 +14,8 @@ from fedrac.backends.dask.clients import on_cluster
 from fedrac.backends.local import processes
 from fedrac.backends.sites.roster import is_served
 from fedrac.config import Config, Source, load_config
+from fedrac.config.sources import read_settings
+from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
@@ -32,7 +34,10 @@ log = logging.getLogger("fedrac")
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. Its returns are the last evaluation's, or None if there was none."""
+    """A finished run. Its returns are the last evaluation's, or None if there was none.
+
+    They leave out any held-out clients.
+    """
 
     folder: Path
     mean_return: float | None
@@ -98,6 +103,7 @@ def resume(
     strategy: type | None = None,
     loss: type | None = None,
     transform: type | None = None,
+    controller: Any = None,
     workers: int | None = None,
     scheduler: Any = None,
     callback: Callback | None = None,
@@ -112,10 +118,12 @@ def resume(
         strategy: Likewise.
         loss: Likewise.
         transform: Likewise.
+        controller: Likewise.
         workers: As for `train`, and so are `scheduler`, `callback` and `progress`.
     """
     code = {"population.env": env, "federation.strategy": strategy}
     code |= {"ppo.loss": loss, "federation.transform": transform}
+    code |= {"population.controller": controller}
     overrides = _given({"federation.rounds": rounds} | code)
     backend = choose_backend(workers, scheduler)
     if is_served(path := Path(folder)):
@@ -171,6 +179,8 @@ def carry_on(
 ) -> Run:
     folder = RunFolder(path)
     config, clients = reopen(folder, overrides)
+    if "references" not in read_settings(folder.config).get("evaluation", {}):
+        config = with_values(config, {"evaluation.references": []})  # it began without any
     with locked(path):
         state = None
         if folder.checkpoint.exists() or folder.policy.exists():
@@ -192,9 +202,10 @@ def _finish(
         folder.write_clients(config, clients)
         folder.write_config(config)
         with open_backend(config, clients) as backend:
-            run_rounds(Coordinator(config, clients, backend), folder, state, callback, progress)
+            coordinator = Coordinator(config, clients, backend)
+            last = run_rounds(coordinator, folder, state, callback, progress)
     evaluation = folder.read_evaluation() or {}
-    if evaluation.get("round") != config.federation.rounds:
+    if evaluation.get("round") != last.round:
         evaluation = {}
     return Run(folder.path, evaluation.get("mean_return"), evaluation.get("worst_return"))
 

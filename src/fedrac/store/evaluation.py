@@ -1,20 +1,33 @@
-"""What evaluation.json must hold. It may hold more."""
+"""What evaluation.json and best.json must hold. They may hold more."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from fedrac.config.schema import Reference
+
 Index = Annotated[int, Field(ge=0)]
+Verdict = Literal["wins", "loses", "ties", "cannot tell"]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class _Score(_Strict):
+class _Compared(_Strict):
+    episode_length: float | None = None
+    early_terminations: float | None = None
+    references: dict[Reference, float] = {}
+
+
+class _Score(_Compared):
     id: Index
     params: dict[str, Any]
     score: float = Field(alias="return")
+    name: str = ""
+    held_out: bool = False
+    stderr: float | None = None
+    verdicts: dict[Reference, Verdict] = {}
 
 
 class Absence(_Strict):
@@ -22,15 +35,41 @@ class Absence(_Strict):
     cause: str
 
 
-class Evaluation(_Strict):
-    round: Index
+class _Comparison(_Strict):
+    verdict: Verdict
+    difference: float
+    interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None
+    clients: Index
+
+
+class _Group(_Compared):
     mean_return: float | None  # None if every client failed
     worst_return: float | None
+    comparisons: dict[Reference, _Comparison] = {}
+
+    @model_validator(mode="after")
+    def _compares_with_its_references(self) -> Self:
+        if self.comparisons.keys() != self.references.keys():
+            raise ValueError("its comparisons do not match its references")
+        return self
+
+
+class _Summary(_Group):
     clients: list[_Score]
     left_out: list[Absence] = Field(default_factory=list)
+    held_out: _Group | None = None
 
     @model_validator(mode="after")
     def _sums_up_its_clients(self) -> Self:
-        if {self.mean_return is None, self.worst_return is None} != {not self.clients}:
+        has_none = all(client.held_out for client in self.clients)
+        if {self.mean_return is None, self.worst_return is None} != {has_none}:
             raise ValueError("its returns do not match its clients")
         return self
+
+
+class Evaluation(_Summary):
+    round: Index
+
+
+class BestEvaluation(Evaluation):
+    confirmed: _Summary | None = None

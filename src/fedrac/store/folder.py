@@ -41,6 +41,10 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.policy = path / POLICY_FILE
         self.evaluation = path / "evaluation.json"
+        self.references = path / "references.json"
+        self.best_policy = path / "best.safetensors"
+        self.best_checkpoint = path / "best-checkpoint.safetensors"
+        self.best_evaluation = path / "best.json"
         self.metrics = path / METRICS_FILE
 
     def command(self, name: str) -> str:
@@ -55,6 +59,12 @@ class RunFolder:
             bare = {LOCK_FILE, TABLE_COPY, self.clients.name}
             if {file.name for file in self.path.iterdir()} <= bare:
                 shutil.rmtree(self.path)
+
+    def remove_scores(self) -> None:
+        """Before a first round, so that none of an earlier run in this folder can count."""
+        bests = self.best_evaluation, self.best_checkpoint, self.best_policy
+        for file in (self.evaluation, self.references, *bests):
+            file.unlink(missing_ok=True)
 
     def write_config(self, config: Config) -> None:
         """A table is copied in, so that later edits to it cannot change the run."""
@@ -87,15 +97,15 @@ class RunFolder:
         if mode_of(config).has_policy:
             save_policy(policy_in(config, state), self.policy)
 
-    def read_state(self, config: Config) -> State:
-        state = load_checkpoint(self.checkpoint)
+    def read_state(self, config: Config, checkpoint: Path | None = None) -> State:
+        state = load_checkpoint(checkpoint := checkpoint or self.checkpoint)
         sizes = {name: weights.size for name, weights in state.weights.items()}
         if (sizes, state.activation) != (
             model_for(config, state.spaces).sizes,
             config.ppo.activation,
         ):
             raise BadInput(
-                f"The networks in {self.checkpoint} do not fit the settings. "
+                f"The networks in {checkpoint} do not fit the settings. "
                 "Use the hidden layers and the activation that it was trained with."
             )
         return state

@@ -40,6 +40,7 @@ class _Line(BaseModel):
     train_return: float | None = None
     eval_return: float | None = None
     eval_worst: float | None = None
+    held_out_return: float | None = None
     left_out: list[Absence] = []
     eval_left_out: list[Absence] = []
 

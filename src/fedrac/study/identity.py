@@ -32,7 +32,8 @@ def digest(value: Any) -> str:
 
 
 def settings_of(config: Config) -> Table:
-    return {key: value for key, value in dotted(to_table(config)).items() if key not in PATHS}
+    unheeded = [*PATHS, "evaluation.references"]  # no result of a study comes from these
+    return {key: value for key, value in dotted(to_table(config)).items() if key not in unheeded}
 
 
 def changed_settings(config: Config) -> Table:

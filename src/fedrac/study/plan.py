@@ -35,6 +35,10 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
     seeds = _seeds(spec.design, variants)
     compare = _compared_axis(spec.design, variants)
     baseline = _baseline(spec.design, variants, compare)
+    if any(variant.config.evaluation.patience for variant in variants):
+        raise BadInput(
+            "A study compares runs that do all their rounds. Leave evaluation.patience out."
+        )
     if spec.design.vary_population and not any(map(_is_drawn, variants)):
         raise BadInput(
             "study.vary_population: no client is drawn at random, so every seed would have the "

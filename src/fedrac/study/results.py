@@ -102,7 +102,8 @@ def _clients(run: Path, last_round: int) -> list[Entry]:
 
 def _measures(result: Result, fail_below: float | None) -> dict[str, float]:
     curve = result.curve[:, -1]
-    returns = np.array([client["return"] for client in result.clients if "return" in client])
+    trained = (client for client in result.clients if not client.get("held_out"))
+    returns = np.array([client["return"] for client in trained if "return" in client])
     measures = {
         "final": float(curve[-1]),
         "area": float(curve.mean()),

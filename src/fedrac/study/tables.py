@@ -22,7 +22,7 @@ DIFFERENCE_COLUMNS = (
     *("verdict", "comparisons", "conclusion", "margin", "seeds_needed", "coverage"),
 )
 CURVE_COLUMNS = ("round", "steps", "bytes", "return", "worst", "clients_scored")
-CLIENT_COLUMNS = ("client", "return", "left_out")
+CLIENT_COLUMNS = ("client", "return", "left_out", "name", "stderr", "held_out")
 
 Row = dict[str, Any]
 Results = Sequence[Sequence[Result]]
@@ -63,7 +63,7 @@ def client_rows(manifest: Manifest, results: Results) -> list[Row]:
     return [
         run
         | {"client": client["id"], "return": client.get("return")}
-        | {"left_out": client.get("left_out")}
+        | {column: client.get(column) for column in ("left_out", "name", "stderr", "held_out")}
         | {f"params.{name}": as_text(value) for name, value in client.get("params", {}).items()}
         for run, *_, result in _runs(manifest, results)
         for client in result.clients

@@ -8,13 +8,14 @@ from fedrac.config.tags import Tag, off_default, tagged
 
 LOCAL_SETTINGS = "local_settings"
 FULLER_REPORTS = "fuller_reports"  # no run needs it: a site sends them if its coordinator knows it
+SCORES = "scores"  # nor this: an older site is simply never asked to score a reference
 
 # A client's code, and the flag with which a site names its own copy. Code is never sent.
 CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
 
 
 def known_header() -> dict[str, str]:
-    return {KNOWS_HEADER: ",".join([*_settings(), LOCAL_SETTINGS, FULLER_REPORTS])}
+    return {KNOWS_HEADER: ",".join([*_settings(), LOCAL_SETTINGS, FULLER_REPORTS, SCORES])}
 
 
 def known_to(headers: Mapping[str, str]) -> set[str]:

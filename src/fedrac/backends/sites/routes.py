@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import decode_spaces
-from fedrac.backends.sites.features import known_header, known_to
+from fedrac.backends.sites.features import SCORES, known_header, known_to
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.sessions import Session, Sessions
 from fedrac.backends.sites.settings import encode_settings
@@ -53,6 +53,7 @@ class _Handlers:
         except Malformed as error:
             raise Refusal(protocol.OTHER_SPACES, f"its spaces are refused: {error}.") from None
         session = self.sessions.join(self._client(request), spaces)
+        self.sessions.sites[client].scores = SCORES in known_to(request.headers)
         joined = sum(site.key is not None for site in self.sessions.sites)
         print(f"Site {client} has joined ({joined}/{len(self.sessions.sites)})", file=sys.stderr)
         return Response(headers={protocol.SESSION_HEADER: session})
@@ -102,7 +103,10 @@ class _Handlers:
             outcome = wire.decode_outcome(await _body(request, wire.most_report_bytes(task)), task)
         except Malformed as error:
             return Failure(task.client, f"its report is refused: {error}")
-        reports, failures = screen([task], [outcome], self.sessions.config.ppo.steps)
+        config = self.sessions.config
+        reports, failures = screen([task], [outcome], config.ppo.steps)
+        if reports and len(reports[0].returns) not in (0, config.evaluation.episodes):
+            return Failure(task.client, "its report has the wrong number of returns")
         return reports[0] if reports else failures[0]
 
     def _client(self, request: Request) -> int:

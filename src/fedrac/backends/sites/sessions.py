@@ -37,6 +37,7 @@ class Session:
     outcome: Outcome | None = None
     answered: str | None = None  # the last ticket that was
     has_policy: bool = False
+    scores: bool = False  # whether its fedrac knows the task "score"
     wakeup: asyncio.Event = field(default_factory=asyncio.Event)
 
     def wake(self) -> None:
@@ -127,6 +128,9 @@ class Sessions:
         if tasks and tasks[0].kind == "describe":  # joining has answered that
             joined = [task for task in tasks if self.sites[task.client].spaces]
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]
+        unable = {t.client for t in tasks if t.kind == "score" and not self.sites[t.client].scores}
+        declined = [task.answer() for task in tasks if task.client in unable]
+        tasks = [task for task in tasks if task.client not in unable]
         sites = {task.client: self.sites[task.client] for task in tasks}
         for task, site in zip(tasks, sites.values(), strict=True):
             site.task, site.outcome, site.ticket = task, None, secrets.token_hex(8)
@@ -140,7 +144,8 @@ class Sessions:
             return not awaited or (sound >= needed and all(site.absent for site in awaited))
 
         await self._until(settled, self.config.sites.deadline)
-        return [site.outcome or self._give_up_on(client) for client, site in sites.items()]
+        outcomes = [site.outcome or self._give_up_on(client) for client, site in sites.items()]
+        return [*outcomes, *declined]
 
     async def hand_out(self, policy: bytes) -> None:
         def waiting() -> list[int]:

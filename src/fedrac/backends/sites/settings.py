@@ -76,7 +76,10 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         if foreign := sorted(message.settings.keys() - set(shared_keys())):
             raise BadInput(f"'{foreign[0]}' is not a coordinator's to set.")
         own_code = values_of(own, CLIENT_CODE)
-        table = nested(message.settings | own_code | {"federation.options": message.options})
+        asked = "references" in own.evaluation.model_fields_set  # a real machine is no toy
+        allowed = {"evaluation.references": own.evaluation.references if asked else ["controller"]}
+        options = {"federation.options": message.options}
+        table = nested(message.settings | own_code | allowed | options)
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
         config = Config(**table | {"population": population, "import_path": own.import_path})
         if config.population.context_ranges.keys() != set(config.population.context):

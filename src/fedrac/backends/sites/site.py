@@ -133,6 +133,7 @@ class _Site:
 
     def _report(self, ticket: str, task: Task, outcome: Outcome) -> None:
         when = f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
+        when = f"Scoring '{task.player}'" if task.kind == "score" else when
         if isinstance(outcome, Failure) and outcome.cause != FORGOT:
             cause = outcome.cause.replace("population.timeout", "--timeout")
             log.warning(f"{when} failed: {cause}\n{outcome.detail}".rstrip())

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field
 from fedrac.backends.sites.protocol import Malformed
 from fedrac.config.base import Section
 from fedrac.config.federation import Exchanges
+from fedrac.config.schema import MAX_EPISODES
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
@@ -21,6 +22,7 @@ from fedrac.federation.messages import (
     Failure,
     Oddity,
     Outcome,
+    Player,
     Report,
     Task,
 )
@@ -38,6 +40,7 @@ FULLER_METRICS = (
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
+RETURNS_BYTES = 26 * MAX_EPISODES  # as JSON
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 SITE_FAILED = "it failed at the site, whose own log says why"
 
@@ -49,12 +52,14 @@ class _Turn(Section):
 
 
 class _TaskFacts(Section):
-    kind: Literal["calibrate", "train", "diagnose", "evaluate"]
+    kind: Literal["calibrate", "train", "diagnose", "evaluate", "score"]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
     beta: Annotated[float, Field(gt=0)]
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
     settings: dict[str, int | float] = Field(default_factory=dict)
     turn: _Turn | None = None
+    player: Player | None = None
+    fresh: bool = False
 
 
 class _ReportFacts(Section):
@@ -64,6 +69,7 @@ class _ReportFacts(Section):
     forgot: bool = False
     steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     metrics: dict[str, float] = Field(default_factory=dict)
+    returns: tuple[float, ...] = ()
     oddities: Annotated[tuple[Oddity, ...], Field(max_length=MOST_ODDITIES)] = ()
 
 
@@ -76,6 +82,7 @@ def encode_task(task: Task) -> bytes:
     corrections = {n: s.correction for n, s in steering if s.correction is not None}
     facts = {"kind": task.kind, "round": task.round, "beta": task.beta, "proximal": proximal}
     turn = None if task.turn == Turn() else task.turn._asdict()
+    facts |= {"player": task.player, "fresh": task.fresh} if task.kind == "score" else {}
     checked = _TaskFacts.model_validate(facts | {"settings": task.settings, "turn": turn})
     return _encode(
         checked, task, prefixed("corrections", corrections) | prefixed("anchor", task.anchor)
@@ -109,6 +116,7 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     }
     task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
     last = turn.last and list(steering) != ["critic"]  # which is the first of two stages
+    task = replace(task, player=facts.player or "policy", fresh=facts.fresh)
     return replace(task, last=last, settings=facts.settings, turn=turn, anchor=anchor)
 
 
@@ -118,10 +126,9 @@ def encode_outcome(outcome: Outcome, fuller: bool = True) -> bytes:
         return _encode(_ReportFacts(failed=True, forgot=outcome.cause == FORGOT), None, {})
     names = FULLER_METRICS if fuller else METRICS
     metrics = {name: float(outcome.metrics[name]) for name in names if name in outcome.metrics}
-    oddities = outcome.oddities if fuller else ()
-    return _encode(
-        _ReportFacts(steps=outcome.steps, metrics=metrics, oddities=oddities), outcome, {}
-    )
+    more = {"oddities": outcome.oddities, "returns": outcome.returns} if fuller else {}
+    facts = _ReportFacts.model_validate({"steps": outcome.steps, "metrics": metrics} | more)
+    return _encode(facts, outcome, {})
 
 
 def decode_outcome(body: bytes, task: Task) -> Outcome:
@@ -134,7 +141,8 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
     weights, statistics = under("weights", arrays), _statistics(arrays)
     report = task.answer(steps=facts.steps, weights=weights, statistics=statistics, metrics=metrics)
-    return replace(report, oddities=facts.oddities)
+    returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in facts.returns)
+    return replace(report, oddities=facts.oddities, returns=returns)
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
@@ -144,7 +152,8 @@ def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
 def most_report_bytes(task: Task) -> int:
     assert task.spaces
     weights = sum(task.weights[name].nbytes for name in task.steering)
-    return ENVELOPE_BYTES + weights + _moment_bytes(task.spaces)
+    returns = RETURNS_BYTES if task.kind in ("evaluate", "score") else 0
+    return ENVELOPE_BYTES + weights + returns + _moment_bytes(task.spaces)
 
 
 def _moment_bytes(spaces: Spaces) -> int:
@@ -154,7 +163,7 @@ def _moment_bytes(spaces: Spaces) -> int:
 def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
     unused = {
         name
-        for name in ("settings", "turn", "oddities", "forgot")
+        for name in ("settings", "turn", "oddities", "forgot", "player", "fresh", "returns")
         if not getattr(facts, name, None)
     }
     text = json.dumps(facts.model_dump(exclude=unused))  # version 1 refuses their very names

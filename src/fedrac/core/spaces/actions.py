@@ -29,7 +29,7 @@ class BoxActions:
         self.high = np.array([np.inf if x is None else x for x in space["high"]], exact)
         self.outputs = len(self.low)
         half = self.high / 2 - self.low / 2
-        bounded = half < WIDEST_RANGE
+        self.bounded = bounded = half < WIDEST_RANGE
         self.scale = np.where(bounded, half, 1).astype(exact)
         nearest_to_zero = np.clip(0, self.low, self.high)
         self.centre = (

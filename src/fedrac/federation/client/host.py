@@ -11,14 +11,14 @@ from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.probes import probe
-from fedrac.federation.client.scaling import policy_in
+from fedrac.federation.client.scoring import score
 from fedrac.federation.client.update import Forgotten, calibrate, collect, local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
 from fedrac.population.context import context_values
+from fedrac.population.controller import controller_maker
 from fedrac.population.params import Params
-from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.layers import normaliser_warnings
-from fedrac.rollouts.steps import BadStep, episode_metrics
+from fedrac.rollouts.steps import BadStep
 
 
 class Host:
@@ -56,19 +56,11 @@ class Host:
 
 
 def _describe(config: Config, environments: Environments, task: Task) -> Report:
+    if config.population.controller:  # so that one which cannot be made is refused at once
+        controller_maker(config, environments.clients[task.client])()
     with closing(environments.open(task)) as simulator:
         warnings = normaliser_warnings(getattr(simulator, "env", None))
         return task.answer(spaces=simulator.spaces, warnings=warnings)
-
-
-def _evaluate(config: Config, environments: Environments, task: Task) -> Report:
-    policy = policy_in(config, task, task.round)
-    with closing(environments.open(task)) as simulator:
-        episodes = [
-            simulator.play(policy, seed, config.evaluation.max_steps, rng)
-            for seed, rng in evaluation_episodes(config, task.client)
-        ]
-    return task.answer(metrics=episode_metrics(episodes))
 
 
 HANDLERS = {
@@ -78,5 +70,6 @@ HANDLERS = {
     "collect": collect,
     "train": local_update,
     "diagnose": diagnose,
-    "evaluate": _evaluate,
+    "evaluate": score,
+    "score": score,
 }

@@ -19,6 +19,7 @@ OCCASIONS = {
     "collect": "round {}",
     "diagnose": "the diagnostics",
     "evaluate": "the evaluation",
+    "score": "the scoring of '{1}'",
 }
 
 
@@ -37,7 +38,7 @@ class Dispatcher:
                 raise BadInput(failure.cause)  # it is about the settings, not about one client
             if failure.bad_input or cannot_start:
                 raise BadInput(self._news(failure, "fails"))
-        occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round)
+        occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round, tasks[0].player)
         for failure in failures:
             self.ever_failed.add(failure.client)
             log.warning(self._news(failure, f"is left out of {occasion}"))

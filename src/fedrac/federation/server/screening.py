@@ -47,7 +47,9 @@ def _fault(task: Task | None, report: Report, steps: int) -> str | None:
     for name, value in report.metrics.items():
         if not math.isfinite(value):
             return f"{DIVERGED}: its {name} is not finite"
-    if missing := _required_metrics(task) - report.metrics.keys():
+    if not all(map(math.isfinite, report.returns)):
+        return "its returns are not finite"
+    if missing := _required_metrics(task, report) - report.metrics.keys():
         return f"its report has no {min(missing)}"
     if task.kind not in ("calibrate", "collect", "train"):
         return None
@@ -64,8 +66,8 @@ def _fault(task: Task | None, report: Report, steps: int) -> str | None:
     )
 
 
-def _required_metrics(task: Task) -> set[str]:
-    if task.kind == "evaluate":
+def _required_metrics(task: Task, report: Report) -> set[str]:
+    if task.kind == "evaluate" or report.returns:
         return {"return"}
     return {"kl"} if "actor" in task.steering and task.turn.last else set()
 

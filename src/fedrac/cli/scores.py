@@ -1,0 +1,83 @@
+"""Scores and verdicts, as lines for a terminal."""
+
+from collections.abc import Iterator
+
+from fedrac.config import Config
+from fedrac.core.progress import score
+from fedrac.population.params import show_params
+from fedrac.report import verdicts
+from fedrac.report.pages import coverage_of
+from fedrac.report.verdicts import Evaluation, findings
+from fedrac.store.best import read_best_evaluation, stops_early
+from fedrac.store.folder import RunFolder
+
+SHOWN_CLIENTS = 10
+HEADING = 14  # the width of the first column
+
+
+def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
+    """For a run that has ended with an evaluation."""
+    evaluation, best = folder.read_evaluation(), read_best_evaluation(folder)
+    assert evaluation
+    coverage = coverage_of(evaluation)
+    yield _line("Mean return", f"{score(evaluation['mean_return'])}  {coverage}")
+    yield _line("Worst client", f"{score(evaluation['worst_return'])}  {coverage}")
+    yield from _judgements(evaluation)
+    if best:
+        yield _line("Best policy", verdicts.best_in_words(best))
+        yield from _findings(best.get("confirmed", {"clients": []}), "")
+    if stops_early(config, evaluation["round"], best):
+        yield _line(
+            "Stopped",
+            f"After round {evaluation['round']:,}, as evaluation.patience = "
+            f"{config.evaluation.patience} ran out. To go on, raise it in {folder.config}",
+        )
+
+
+def evaluation_lines(result: Evaluation) -> Iterator[str]:
+    trained = sum(not client["held_out"] for client in result["clients"])
+    coverage = coverage_of(result)
+    over = coverage or f"over {trained} clients"
+    yield _line("Mean return", f"{score(result['mean_return'])}  {over}")
+    yield _line("Worst client", f"{score(result['worst_return'])}  {coverage}")
+    for name, value in result.items():
+        is_tally = isinstance(value, float) and not name.endswith("_return")
+        if is_tally and name not in ("episode_length", "early_terminations"):
+            yield _line(name.capitalize(), f"{value:.3g} an episode")
+    yield from _judgements(result)
+    yield ""
+    yield from _client_lines(result)
+
+
+def _judgements(evaluation: Evaluation) -> Iterator[str]:
+    if length := evaluation.get("episode_length"):
+        share = evaluation.get("early_terminations", 0)
+        yield _line("Episodes", f"{length:,.0f} steps long, and {share:.0%} terminate early")
+    yield from _findings(evaluation, "Verdict")
+    if (apart := evaluation.get("held_out")) and apart["mean_return"] is not None:
+        scores = f"mean {score(apart['mean_return'])}, worst {score(apart['worst_return'])}"
+        yield _line("Held out", f"On clients that it never trained on: {scores}")
+        yield from _findings(evaluation, "", held_out=True)
+
+
+def _findings(evaluation: Evaluation, heading: str, held_out: bool = False) -> Iterator[str]:
+    for place, finding in enumerate(findings(evaluation, held_out)):
+        yield _line("" if place else heading, f"{finding.claim}: {finding.figures}")
+        yield from (_line("", f"  {exception}") for exception in finding.exceptions)
+
+
+def _client_lines(result: Evaluation) -> Iterator[str]:
+    order = "lowest first" if result["clients_differ"] else "by number"
+    yield f"client     return     stderr  ({order})"
+    for client in verdicts.in_order(result)[:SHOWN_CLIENTS]:
+        error = "" if client["stderr"] is None else score(client["stderr"])
+        about = show_params(client["params"]) + " (held out)" * client["held_out"]
+        yield f"{client['id']:6} {score(client['return']):>10} {error:>10}  {about}".rstrip()
+    for absent in result.get("left_out", [])[:SHOWN_CLIENTS]:
+        yield f"{absent['client']:6} {'left out':>10}  {absent['cause']}"
+    if reason := verdicts.why_unranked(result):
+        yield reason
+
+
+def _line(heading: str, text: str) -> str:
+    return f"{heading:{HEADING - 1}} {text}".rstrip()

@@ -1,0 +1,57 @@
+"""Play a client's evaluation episodes, with the policy or with one of its references."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.config.tags import with_values
+from fedrac.core.spaces.actions import BoxActions
+from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.scaling import policy_in
+from fedrac.federation.messages import Report, Task
+from fedrac.models.policy import Policy
+from fedrac.rollouts.controlled import open_controlled
+from fedrac.rollouts.episodes import evaluation_episodes
+from fedrac.rollouts.simulator import Simulator
+from fedrac.rollouts.steps import episode_metrics
+
+
+def score(config: Config, environments: Environments, task: Task) -> Report:
+    """The report is empty if this client lacks the task's player, or does not allow it."""
+    if task.player != "policy" and task.player not in config.references:
+        return task.answer()
+    policy = policy_in(config, task, task.round)
+    if task.player == "random":
+        policy, config = _random(policy), with_values(config, {"evaluation.sample": True})
+    with closing(_open(config, environments, task)) as simulator:
+        episodes = [
+            simulator.play(policy, seed, config.evaluation.max_steps, rng)
+            for seed, rng in evaluation_episodes(config, task.client, task.fresh)
+        ]
+    returns = tuple(episode.total for episode in episodes)
+    return task.answer(metrics=episode_metrics(episodes), returns=returns)
+
+
+def _open(config: Config, environments: Environments, task: Task) -> Simulator:
+    if task.player == "controller":
+        return open_controlled(config, task.client, environments.clients[task.client])
+    return environments.open(task)
+
+
+class _RandomPolicy(Policy):
+    """Its network gives zeros, so its noise is its action. That keeps it on the fast paths."""
+
+    def noise(self, rng: np.random.Generator, steps: int, correlation: float = 0.0) -> np.ndarray:
+        """Uniform over choices and between bounds, and standard normal where there are none."""
+        actions = self.spaces.actions
+        noise = actions.noise(rng, steps, 0.0)
+        if isinstance(actions, BoxActions):
+            noise = np.where(actions.bounded, rng.uniform(-1, 1, noise.shape), noise)
+        return noise.astype(np.float32)
+
+
+def _random(policy: Policy) -> Policy:
+    silent = [(0 * weights, 0 * biases) for weights, biases in policy.layers]
+    return _RandomPolicy(policy.spaces, policy.normalise, replace(policy.network, layers=silent))

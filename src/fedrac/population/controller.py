@@ -1,0 +1,61 @@
+"""The controller that the user already has: `population.controller`."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from fedrac.config import Config
+from fedrac.core.errors import BadInput
+from fedrac.core.plugins import UNNAMED, blaming, load_callable, name_of
+from fedrac.population.arguments import environment_arguments
+from fedrac.population.params import Params
+
+Act = Callable[[Any], Any]  # from the environment's own observation to its action
+
+CONTRACT = (
+    "It is called with those of a client's arguments that it names, and returns act(observation)."
+)
+
+
+def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
+    """What makes the client's controller afresh, so that no episode inherits another's state."""
+    make, title = _load(config), f"The controller {name_of(config.population.controller)}"
+    given = environment_arguments(config, params)
+    if (column := config.population.name_column) in params:
+        given[column] = params[column]
+    arguments = _named_by(make, given, title)
+
+    def made() -> Act:
+        with blaming(title):
+            controller = make(**deepcopy(arguments))
+        if not callable(act := getattr(controller, "act", controller)):
+            raise BadInput(f"{title} returned {controller!r:.60}. {CONTRACT}")
+        return act
+
+    return made
+
+
+def _load(config: Config) -> Callable[..., Any]:
+    given = config.population.controller
+    if given == UNNAMED:
+        raise BadInput(
+            "This run's population.controller was a Python object, which no file holds. In "
+            "Python, pass it again: fedrac.resume(folder, controller=…), or "
+            'fedrac.evaluate(folder, settings={"population.controller": …}).'
+        )
+    return given if callable(given) else load_callable(given, config.import_path)
+
+
+def _named_by(make: Callable[..., Any], given: Params, title: str) -> Params:
+    signature = inspect.signature(make)
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    arguments = {name: x for name, x in given.items() if takes_all or name in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise BadInput(
+            f"{title} cannot be made: {error}. {CONTRACT} "
+            f"The client's arguments are: {', '.join(given) or 'none'}."
+        ) from None
+    return arguments

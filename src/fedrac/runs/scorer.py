@@ -1,0 +1,78 @@
+"""A run's own evaluations: score the policy beside its references, and keep the best one."""
+
+from dataclasses import replace
+from time import perf_counter
+
+from fedrac.federation.server import records
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.records import Record
+from fedrac.federation.server.references import References, play_reference
+from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.state import State
+from fedrac.population.holdout import held_out
+from fedrac.runs.summary import endings, summarise
+from fedrac.store import best as bests
+from fedrac.store.folder import RunFolder
+from fedrac.store.references import read_references, write_references
+
+
+class Scorer:
+    """All that it knows is in the folder, so a resumed run chooses and stops as it would have."""
+
+    def __init__(self, coordinator: Coordinator, folder: RunFolder) -> None:
+        self.coordinator, self.config, self.folder = coordinator, coordinator.config, folder
+        self.references = References(coordinator.send, read_references(folder, self.config))
+        self.latest, self.best = folder.read_evaluation(), bests.read_best_evaluation(folder)
+
+    def is_due(self, state: State) -> bool:
+        every, total = self.config.evaluation.every, self.config.federation.rounds
+        return bool(every) and (state.round % every == 0 or state.round == total)
+
+    def evaluate(self, state: State) -> Record:
+        """Write evaluation.json, and return the entries for the round's line of metrics."""
+        started, config, clients = perf_counter(), self.config, self.coordinator.clients
+        reports, failures = self.coordinator.evaluate(state)
+        if config.population.env is None and state.round == config.federation.rounds:
+            self.references.ask_again()  # a real site's episodes never repeat, and may drift
+        if self.references.complete(state, [report.client for report in reports]):
+            write_references(self.folder, config, self.references.returns)
+        summary = summarise(config, clients, reports, failures, self.references.returns)
+        self.latest = summary | {"round": state.round}
+        self.folder.write_evaluation(self.latest)
+        trained = [r for r in reports if r.client not in held_out(config.population)]
+        record: Record = {f"eval_{name}": mean for name, mean in endings(trained).items()}
+        record |= records.evaluation_record(trained)
+        if apart := summary.get("held_out"):
+            record |= {"held_out_return": apart["mean_return"]}
+            record |= {"held_out_worst": apart["worst_return"]}
+        missed = {"eval_left_out": records.left_out(failures)} if failures else {}
+        return record | missed | {"eval_seconds": perf_counter() - started}
+
+    def has_new_best(self, state: State) -> bool:
+        latest = self.latest or {}
+        # An evaluation from before there was a best policy has no comparisons either.
+        is_of_state = "comparisons" in latest and latest["round"] == state.round > 0
+        return is_of_state and bests.improves(latest, self.best)
+
+    def keep_as_best(self, state: State) -> None:
+        assert self.latest
+        self.best = self.latest
+        bests.write_best(self.folder, self.config, state, self.best)
+
+    def stops_early(self, state: State) -> bool:
+        return bests.stops_early(self.config, state.round, self.best)
+
+    def confirm_best(self) -> None:
+        """The best of many scores flatters its policy. Score it again on fresh episodes."""
+        if not self.best or "confirmed" in self.best:
+            return
+        send, state = self.coordinator.send, bests.read_best_state(self.folder, self.config)
+        tasks = plan_to_act("score", state, [client["id"] for client in self.best["clients"]])
+        answers, failures = send([replace(task, fresh=True) for task in tasks])
+        reports = [report for report in answers if report.returns]
+        controlled = self.references.returns.get("controller", {})
+        clients = [report.client for report in reports if report.client in controlled]
+        references = {"controller": play_reference(send, state, "controller", clients, fresh=True)}
+        confirmed = summarise(self.config, self.coordinator.clients, reports, failures, references)
+        self.best |= {"confirmed": confirmed}
+        bests.write_best_evaluation(self.folder, self.best)
