@@ -13,6 +13,14 @@ def test_a_clients_interval_is_the_paired_t_tests():
         assert (mean - margin, mean + margin) == pytest.approx(expected)
 
 
+def test_with_one_episode_each_the_clients_are_the_pairs():
+    policy, reference = np.random.default_rng(0).normal(size=(2, 9, 1))
+    (mean, margin), each = paired(policy, reference, same_episodes=False)
+    expected = stats.ttest_rel(policy[:, 0], reference[:, 0]).confidence_interval()
+    assert (mean - margin, mean + margin) == pytest.approx(expected)
+    assert {own.verdict for own in each} == {"cannot tell"}
+
+
 @pytest.mark.parametrize("same_episodes", [False, True])
 def test_luck_gives_a_verdict_one_time_in_twenty(same_episodes):
     rng, verdicts, differences = np.random.default_rng(1), [], []
@@ -27,7 +35,7 @@ def test_luck_gives_a_verdict_one_time_in_twenty(same_episodes):
 @pytest.mark.parametrize(
     ("shape", "gap", "verdict"),
     [
-        ((50, 1), 9, "cannot tell"),
+        ((5, 1), 9, "cannot tell"),
         ((1, 3), 9, "cannot tell"),
         ((2, 3), 9, "wins"),
         ((1, 6), -9, "loses"),

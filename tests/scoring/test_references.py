@@ -56,10 +56,11 @@ def test_the_verdict_names_the_clients_on_which_the_policy_loses(tmp_path):
     assert printed == {key: result[key] for key in result.keys() - {"round", "format_version"}}
 
 
-def test_one_episode_cannot_tell(tmp_path):
-    result = scored(tmp_path, {"evaluation.episodes": 1})
+def test_one_episode_that_all_share_cannot_tell(tmp_path):
+    result = scored(tmp_path, {"evaluation.episodes": 1, "evaluation.same_episodes": True})
     assert {each["verdict"] for each in result["comparisons"].values()} == {"cannot tell"}
     assert "Beats" not in said(tmp_path) and "Raise evaluation.episodes" in said(tmp_path)
+    assert "It is ahead, but perhaps by luck, on every client." in said(tmp_path)
 
 
 def test_luck_is_not_ranked_and_the_same_episodes_remove_it(tmp_path):

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -55,7 +55,7 @@ def coverage(scored: Sequence[int], clients: int) -> str:
     return f"of {span} in {clients:,} clients" if fewest < clients else ""
 
 
-def coverage_of(evaluation: dict[str, Any] | None) -> str:
+def coverage_of(evaluation: Mapping[str, Any] | None) -> str:
     scored, absent = (len((evaluation or {}).get(part, ())) for part in ("clients", "left_out"))
     return coverage([scored], scored + absent)
 

@@ -17,7 +17,12 @@ CLAIMS = {
     "ties": "Ties with {}",
     "cannot tell": "Cannot tell whether it beats {}",
 }
-EXCEPTIONS = {"loses": "It loses on", "ties": "It ties on", "cannot tell": "Cannot tell on"}
+EXCEPTIONS = {
+    "loses": "It loses on",
+    "behind": "It is behind, perhaps by luck, on",
+    "ties": "It ties on",
+    "ahead": "It is ahead, but perhaps by luck, on",
+}
 
 Evaluation = Mapping[str, Any]
 
@@ -89,10 +94,18 @@ def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> s
 
 
 def _exceptions(clients: Sequence[Mapping[str, Any]], reference: str, most: int) -> Iterator[str]:
-    for verdict, words in EXCEPTIONS.items():
-        found = [c for c in clients if c.get("verdicts", {}).get(reference) == verdict]
+    for standing, words in EXCEPTIONS.items():
+        found = [client for client in clients if _standing(client, reference) == standing]
         names = ", ".join(map(name_of, found[:most]))
         if len(found) == len(clients) > 1:
-            yield f"{words} {'any one' if verdict == 'cannot tell' else 'every'} client."
+            yield f"{words} every client."
         elif found:
             yield f"{words} {names}{f' and {len(found) - most:,} more' * (len(found) > most)}."
+
+
+def _standing(client: Mapping[str, Any], reference: str) -> str | None:
+    """Its verdict or, where there is no telling, which way its episodes went."""
+    if (verdict := client.get("verdicts", {}).get(reference)) != "cannot tell":
+        return verdict
+    gap = client["return"] - client["references"].get(reference, client["return"])
+    return "ahead" if gap > 0 else "behind" if gap < 0 else "ties"

@@ -36,7 +36,8 @@ def paired(
     gaps, rounding = policy - reference, ROUNDING * abs(policy).max(1)
     means, episodes = np.where(abs(gaps.mean(1)) > rounding, gaps.mean(1), 0), gaps.shape[1]
     if episodes < 2:
-        return Difference(float(means.mean()), np.inf), [Difference(m, np.inf) for m in means]
+        margin = np.inf if same_episodes else _margin_over_clients(means)
+        return Difference(float(means.mean()), margin), [Difference(m, np.inf) for m in means]
     errors = _standard_errors(gaps, rounding)
     # Where no client's difference ever varies, all of them are evidence that none can.
     alike = episodes if same_episodes or errors.any() else gaps.size
@@ -66,6 +67,15 @@ def clients_differ(returns: np.ndarray, same_episodes: bool) -> bool | None:
 def _standard_errors(rows: np.ndarray, rounding: np.ndarray | float) -> np.ndarray:
     errors = rows.std(1, ddof=1) / np.sqrt(rows.shape[1])
     return np.where(errors > rounding, errors, 0)
+
+
+def _margin_over_clients(gaps: np.ndarray) -> float:
+    """From one episode each. It takes all that sets the clients apart for luck, so it is wide."""
+    if len(gaps) < 2:
+        return np.inf
+    if error := _standard_errors(gaps[None], ROUNDING * abs(gaps).max())[0]:
+        return _t(len(gaps) - 1) * float(error)
+    return 0.0 if len(gaps) >= FEWEST_ALIKE else np.inf
 
 
 def _margin_of_mean(errors: np.ndarray, episodes: int) -> float:

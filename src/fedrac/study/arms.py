@@ -12,7 +12,7 @@ from fedrac.config import Config
 from fedrac.config.federation import FEDERATED_ONLY
 from fedrac.config.layers import Table, nested
 from fedrac.config.sources import anchored
-from fedrac.config.tags import with_values
+from fedrac.config.tags import off_default, with_values
 from fedrac.core.errors import BadInput
 from fedrac.runs.resolve import resolve
 from fedrac.study.identity import changed_settings, contents_of, digest, settings_of
@@ -40,7 +40,10 @@ class Variant:
 
     def on_seed(self, seed: int, vary_population: bool) -> Config:
         own = population_seed(self.config.population.seed, seed, vary_population)
-        return with_values(self.config, {"seed": seed, "population.seed": own})
+        values: dict[str, Any] = {"seed": seed, "population.seed": own}
+        if not off_default(self.config, ["evaluation.references"]):
+            values["evaluation.references"] = ["controller"]  # its arms are each other's references
+        return with_values(self.config, values)
 
 
 def population_seed(first: int, seed: int, varies: bool) -> int:

@@ -80,10 +80,11 @@ def encode_task(task: Task) -> bytes:
     steering = task.steering.items()
     proximal = {n: None if s.proximal is None else float(s.proximal) for n, s in steering}
     corrections = {n: s.correction for n, s in steering if s.correction is not None}
-    facts = {"kind": task.kind, "round": task.round, "beta": task.beta, "proximal": proximal}
+    facts: dict[str, object] = {"kind": task.kind, "round": task.round, "beta": task.beta}
     turn = None if task.turn == Turn() else task.turn._asdict()
     facts |= {"player": task.player, "fresh": task.fresh} if task.kind == "score" else {}
-    checked = _TaskFacts.model_validate(facts | {"settings": task.settings, "turn": turn})
+    facts |= {"proximal": proximal, "settings": task.settings, "turn": turn}
+    checked = _TaskFacts.model_validate(facts)
     return _encode(
         checked, task, prefixed("corrections", corrections) | prefixed("anchor", task.anchor)
     )
