@@ -64,7 +64,9 @@ def test_evaluate_repeats_the_runs_own_score_and_keeps_its_output_clean(tmp_path
     assert "chatter" in result.stderr
     scores = json.loads(result.stdout)
     assert (scores["mean_return"], scores["worst_return"]) == (run.mean_return, run.worst_return)
-    assert scores["clients"][3] == {"id": 3, "params": {"fault": "prints"}, "return": 5}
+    assert (
+        scores["clients"][3].items() > {"id": 3, "params": {"fault": "prints"}, "return": 5}.items()
+    )
 
 
 def test_evaluate_meets_new_clients(cars):

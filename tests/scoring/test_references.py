@@ -96,7 +96,7 @@ def test_references_play_once_on_a_sample_and_change_no_weight(tmp_path, monkeyp
 
 
 def test_a_plant_that_a_random_policy_breaks_keeps_its_score(tmp_path, caplog):
-    result = scored(tmp_path, {}, env="tanks:Fragile")
+    result = scored(tmp_path, {"ppo.initial_std": 0.01}, env="tanks:Fragile")
     assert len(result["clients"]) == 4 and list(result["references"]) == ["untrained"]
     assert "left out of the scoring of 'random': OverflowError" in caplog.text
 
