@@ -17,7 +17,7 @@ def collect(env, steps):
 
 @pytest.mark.parametrize("reuses_array", [False, True])
 def test_no_step_joins_two_episodes(reuses_array):
-    steps, episodes, _ = collect(Counter(length=3, terminates=True, reuses_array=reuses_array), 7)
+    steps, episodes, *_ = collect(Counter(length=3, terminates=True, reuses_array=reuses_array), 7)
     assert steps.observations.ravel().tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert steps.next_observations.ravel().tolist() == [1, 2, 3, 1, 2, 3, 1]
     assert np.flatnonzero(steps.terminated).tolist() == [2, 5]

@@ -73,6 +73,7 @@ class Population(Section):
     kwargs: dict[str, Any] = Field(default_factory=dict)
     vary: dict[str, Draw] = Field(default_factory=dict)
     wrappers: Wrappers = Field(default=[])
+    action_masks: bool = True
     context: SharedIfUsed[Annotated[list[str], Field(max_length=MAX_CONTEXT)]] = Field(default=[])
     context_ranges: SharedIfUsed[dict[str, Draw]] = Field(default={})
 

@@ -177,6 +177,11 @@ class Config(Section):
         has = {"controller": bool(self.population.controller)}
         return [name for name in self.evaluation.references if has.get(name, True)]
 
+    @property
+    def uses_masks(self) -> bool:
+        """The analysed learner's theory has every action open in every state."""
+        return self.population.action_masks and self.analysis.learner == "ppo"
+
     @model_validator(mode="after")
     def _pooling_has_no_home(self) -> Self:
         if self.federation.mode == "pooled" and self.population.keep_alive:

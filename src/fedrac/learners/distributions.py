@@ -12,7 +12,7 @@ from fedrac.models.networks import Network
 from fedrac.models.passes import batch_outputs
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
-IMPOSSIBLE = -1e9  # a padding option's score: finite, so that 0 · log 0 is 0
+IMPOSSIBLE = -1e9  # an illegal or padding option's score: finite, so that 0 · log 0 is 0
 
 
 class Gaussian(NamedTuple):
@@ -49,11 +49,18 @@ class Categorical(NamedTuple):
 Distribution = Gaussian | Categorical
 
 
-def distribution(actor: Network, observations: jax.Array, choices: tuple[int, ...]) -> Distribution:
-    """The actor's policy at normalised observations. `choices` is empty for a Box."""
+def distribution(
+    actor: Network, observations: jax.Array, choices: tuple[int, ...], masks: Any = None
+) -> Distribution:
+    """The actor's policy at normalised observations. `choices` is empty for a Box.
+
+    An option that `masks` forbids has no probability, and its score gets no gradient.
+    """
     outputs = batch_outputs(actor, observations)
     if not choices:
         return Gaussian(outputs, jnp.broadcast_to(actor.log_std, outputs.shape))
+    if masks is not None:
+        outputs = jnp.where(masks, outputs, IMPOSSIBLE)
     places, real = option_grid(choices)
     if real.all():  # a reshape's gradient is far cheaper than a gather's
         return Categorical(jax.nn.log_softmax(outputs.reshape(-1, *real.shape)))
@@ -62,8 +69,12 @@ def distribution(actor: Network, observations: jax.Array, choices: tuple[int, ..
 
 @partial(jax.jit, static_argnums=3)
 def divergences(
-    one: Network, other: Network, observations: jax.Array, choices: tuple[int, ...]
+    one: Network,
+    other: Network,
+    observations: jax.Array,
+    choices: tuple[int, ...],
+    masks: Any = None,
 ) -> jax.Array:
     """KL(one ‖ other) at each observation."""
-    first: Any = distribution(one, observations, choices)
-    return first.kl(distribution(other, observations, choices))
+    first: Any = distribution(one, observations, choices, masks)
+    return first.kl(distribution(other, observations, choices, masks))

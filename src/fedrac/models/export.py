@@ -78,6 +78,8 @@ def export_onnx(policy: Policy, path: Path) -> None:
         if index:
             graph.then(policy.network.activation.capitalize())
         graph.then("Gemm", weights, biases, transB=1)
+    if policy.spaces.masked:
+        _mask(graph, actions.outputs)
     if isinstance(actions, BoxActions):
         _bound(graph, actions)
     else:
@@ -97,6 +99,7 @@ def _metadata(policy: Policy) -> dict[str, str]:
         "observation_space": policy.spaces.observation,
         "action_space": policy.spaces.action,
         "context": policy.spaces.context if policy.needs else [],
+        "mask": column_names(policy.spaces.action, "action") if policy.spaces.masked else [],
         "given": policy.context,
         "wrappers": policy.wrappers,
     }
@@ -140,6 +143,12 @@ def _append_context(graph: _Graph, context: Context) -> None:
         encoded.append(graph.then("Clip", np.array(-LIMIT, FLOAT32), np.array(LIMIT, FLOAT32)))
     graph.last = observations
     graph.then("Concat", *encoded, axis=1)
+
+
+def _mask(graph: _Graph, options: int) -> None:
+    scores = graph.last
+    graph.take("mask", np.dtype(bool), options)
+    graph.then("Where", scores, np.array(-np.inf, FLOAT32))
 
 
 def _bound(graph: _Graph, actions: BoxActions) -> None:

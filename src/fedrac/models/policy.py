@@ -12,12 +12,18 @@ import numpy as np
 from fedrac.core.arrays import damaged, load_arrays, save_arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.actions import ChoiceActions
+from fedrac.core.spaces.masks import flat_mask, leaves_no_option, masked
 from fedrac.core.spaces.observations import flatten
 from fedrac.models.networks import Layers, Network
 from fedrac.models.normaliser import Normaliser
 
 POLICY_FILE = "policy.safetensors"
-FORMAT_VERSION = 2  # adds the activation and the context. A policy that needs neither stays at 1
+FORMAT_VERSION = 2  # adds the activation, the context and masks. One that needs none stays at 1
+UNMASKED = (
+    "This policy was trained with action masks, so it never learned to avoid illegal actions. "
+    'Call act(observation, mask=info["action_mask"]).'
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,10 +67,16 @@ class Policy:
         """Empty for discrete actions."""
         return self.network.log_std
 
-    def act(self, observation: Any, rng: np.random.Generator | None = None) -> Any:
+    def act(
+        self, observation: Any, rng: np.random.Generator | None = None, *, mask: Any = None
+    ) -> Any:
         """The mean or likeliest action for an observation, or for each of a batch.
 
-        With `rng`, actions are sampled as they are in training.
+        Args:
+            observation: As the environment gives it.
+            rng: With one, actions are sampled as they are in training.
+            mask: The legal actions, as info["action_mask"] or action_masks() gives them. For a
+                batch it has a row for each observation, or is one for all.
         """
         if self.needs:
             raise BadInput(
@@ -80,6 +92,7 @@ class Policy:
         if not np.isfinite(flat).all():
             raise BadInput("The observation holds NaN or infinity.")
         scores = self.network(self.normalise(flat))
+        scores = masked(scores, self._legal(mask, scores.shape))
         if rng is not None:
             steps = scores.size // self.spaces.actions.outputs
             scores += self.noise(rng, steps).reshape(scores.shape)
@@ -89,6 +102,23 @@ class Policy:
         """What to add to the network's outputs, step by step, to sample from the policy."""
         noise = self.spaces.actions.noise(rng, steps, correlation)
         return noise * np.exp(self.log_std) if self.log_std.size else noise
+
+    def _legal(self, mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+        if mask is None:
+            if self.spaces.masked:
+                warnings.warn(UNMASKED, stacklevel=3)
+            return None
+        if not isinstance(actions := self.spaces.actions, ChoiceActions):
+            raise BadInput("This policy's actions are continuous, so it takes no mask.")
+        try:
+            legal = flat_mask(actions, mask)
+        except ValueError as error:
+            raise BadInput(f"The mask {error}, and is {mask!r:.100}.") from None
+        if legal.size != actions.outputs and legal.shape != shape:
+            raise BadInput(f"The mask has {len(legal)} rows. Give one for each observation.")
+        if fault := leaves_no_option(actions, legal):
+            raise BadInput(f"The mask {fault}.")
+        return legal if legal.shape == shape else legal.ravel()
 
     def __repr__(self) -> str:
         return f"Policy({self.spaces})"
@@ -112,9 +142,8 @@ def save_policy(policy: Policy, path: Path) -> None:
     facts |= {"given": policy.context} if policy.context else {}
     facts |= {"wrappers": policy.wrappers} if policy.wrappers else {}
     newer = {} if policy.network.activation == "relu" else {"activation": policy.network.activation}
-    save_arrays(
-        path, arrays, "policy", FORMAT_VERSION if newer or policy.needs else 1, facts | newer
-    )
+    version = FORMAT_VERSION if newer or policy.needs or spaces.masked else 1
+    save_arrays(path, arrays, "policy", version, facts | newer)
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:

@@ -11,7 +11,7 @@ from fedrac.core.plugins import UNNAMED, blaming, load_callable, name_of
 from fedrac.population.arguments import environment_arguments
 from fedrac.population.params import Params
 
-Act = Callable[[Any], Any]  # from the environment's own observation to its action
+Act = Callable[..., Any]  # from the environment's own observation to its action
 
 CONTRACT = (
     "It is called with those of a client's arguments that it names, and returns act(observation)."

@@ -1,6 +1,8 @@
 """Let the user's controller drive an environment, through the loop that runs any policy."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,8 +25,37 @@ def open_controlled(config: Config, client: int, params: Params) -> GymSimulator
     plain = with_values(config, {"population.fast_paths": False})  # a fast path has no step()
     simulator = open_simulator(plain, client, params)
     assert isinstance(simulator, GymSimulator)
+    make = minding_masks(make, simulator)
     simulator.env = Controlled(simulator.env, make, simulator.spaces.actions)  # type: ignore[assignment]
     return simulator
+
+
+def minding_masks(make: Callable[[], Act], simulator: GymSimulator) -> Callable[[], Act]:
+    """An `act` that names `mask` is given it, flat. No controller may take an illegal action."""
+    actions = simulator.spaces.actions
+    if not isinstance(actions, ChoiceActions):
+        return make
+
+    def made() -> Act:
+        act, wants_mask = make(), False
+        with suppress(ValueError):  # a compiled function may have no signature
+            wants_mask = "mask" in inspect.signature(act).parameters
+
+        def legally(observation: Any) -> Any:
+            legal = np.ones(actions.outputs, bool) if simulator.mask is None else simulator.mask
+            told = {"mask": legal.copy()} if wants_mask else {}
+            action = valid_action(actions, act(observation, **told))
+            firsts = np.cumsum([0, *actions.choices[:-1]])
+            if not legal[firsts + np.ravel(action).astype(int) - actions.starts].all():
+                raise BadStep(
+                    f"{BAD_ACTION} {action} is one that the action mask forbids. "
+                    "Write act(observation, mask), and choose among the legal ones."
+                )
+            return action
+
+        return legally
+
+    return made
 
 
 class Controlled:

@@ -8,9 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from fedrac.core.spaces.actions import ChoiceActions
+from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.interface import bad_observation, bad_reset, bad_step
+from fedrac.rollouts.masks import Mask, mask_reader, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.readings import flattener, needs_float64
 from fedrac.rollouts.stepper import stepper
@@ -21,10 +24,14 @@ RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "cl
 
 
 class GymSimulator:
-    """`reseed` is told the seed of each reset that has one."""
+    """`reseed` is told the seed of each reset that has one. `masks` honours any action masks."""
 
     def __init__(
-        self, env: gym.Env, timeout: float, reseed: Callable[[int], None] | None = None
+        self,
+        env: gym.Env,
+        timeout: float,
+        reseed: Callable[[int], None] | None = None,
+        masks: bool = False,
     ) -> None:
         self.env, self.timeout, self._reseed = env, timeout, reseed
         self.spaces = describe(env)
@@ -32,18 +39,25 @@ class GymSimulator:
         self._ones = np.ones(self.spaces.observation_size, np.float32)
         self._observation: np.ndarray | None = None  # None until the first reset
         self._total, self._age = 0.0, 0
+        actions = self.spaces.actions
+        self._read_mask = (
+            mask_reader(env, actions) if masks and isinstance(actions, ChoiceActions) else None
+        )
+        self.mask: Mask = None  # for the next action
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
         """A step for each row of `noise`. A second call carries on where the first stopped."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
-        rows, episodes = [], []
+        rows, episodes, masks = [], [], []
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self._reset(seed) if self._observation is None else self._observation
             for jitter in noise:
                 still_alive()
                 scores = outputs(observation.astype(precision, copy=False)) + jitter
+                masks.append(self.mask)
+                scores = masked(scores, self.mask)
                 after, reward, terminated, truncated, info = self._step(decode(scores))
                 rows.append((observation, scores, reward, after, terminated, truncated))
                 observation = after
@@ -52,7 +66,8 @@ class GymSimulator:
                     observation = self._reset()
         self._observation = observation
         steps = _stacked(rows, precision)
-        return Rollout(steps._replace(draws=self.spaces.actions.draws(steps.draws)), episodes)
+        steps = steps._replace(draws=self.spaces.actions.draws(steps.draws))
+        return Rollout(steps, episodes, masks=stacked_masks(masks))
 
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
@@ -68,6 +83,7 @@ class GymSimulator:
                 scores = outputs(observation.astype(precision, copy=False))
                 if rng:
                     scores += policy.noise(rng, 1)[0]
+                scores = masked(scores, self.mask)
                 observation, _, terminated, truncated, info = self._step(decode(scores))
                 if terminated or truncated:
                     return Episode(self._total, _tally(info), self._age, terminated)
@@ -88,6 +104,8 @@ class GymSimulator:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise bad_reset(result)
         self._total, self._age = 0.0, 0
+        if self._read_mask:
+            self.mask = self._read_mask(result[1])
         return self._checked(result[0], "reset")
 
     def _step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
@@ -103,6 +121,8 @@ class GymSimulator:
             raise BadStep(f"step() returned a reward that is not finite: {reward}.")
         self._total += reward
         self._age += 1
+        if self._read_mask and not (terminated or truncated):  # at an end nothing need be legal
+            self.mask = self._read_mask(info)
         return self._checked(observation, "step"), reward, bool(terminated), bool(truncated), info
 
     def _checked(self, observation: Any, method: str) -> np.ndarray:

@@ -19,6 +19,7 @@ from fedrac.population.factory import argument_names, find_creator, find_wrapper
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.interface import check_kind
+from fedrac.rollouts.masks import masking_method
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.steps import Episode, Rollout
@@ -61,10 +62,10 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
             from fedrac.rollouts.walkers import RULES, Walker
 
             return Walker(env, RULES[str(population.env)])
-        if mdp := own_mdp(env):
+        if (mdp := own_mdp(env)) and not (config.uses_masks and masking_method(env)):
             kind = SolvedSimulator if population.fast_paths else TabularSimulator
             return kind(env, mdp, config.ppo.gamma, population.timeout)
-        return GymSimulator(env, population.timeout, reseed)
+        return GymSimulator(env, population.timeout, reseed, config.uses_masks)
     except BadInput:
         with suppress(Exception), watch(population.timeout):
             env.close()

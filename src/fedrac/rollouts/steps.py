@@ -9,6 +9,7 @@ import numpy as np
 from fedrac.mdp import MDP
 
 MISFIT = "it does not follow Gymnasium's interface"  # begins a cause that no retry can mend
+LEGAL_ACTIONS = "legal_actions"  # the metric that only a rollout with masks has
 
 
 class BadStep(Exception):
@@ -42,12 +43,19 @@ class Rollout(NamedTuple):
     episodes: list[Episode]  # only those that ended within the steps
     mdp: MDP | None = None  # a tabular problem's own dynamics
     context: np.ndarray | None = None  # [steps, inputs]: each step's client's, as networks take it
+    masks: np.ndarray | None = None  # [steps, options]: which were legal, if the environment says
 
     @classmethod
     def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
         episodes = [episode for rollout in rollouts for episode in rollout.episodes]
         steps = Steps.joined(rollout.steps for rollout in rollouts)
-        return cls(steps, episodes, rollouts[0].mdp, _joined([each.context for each in rollouts]))
+        context = _joined([each.context for each in rollouts])
+        return cls(steps, episodes, rollouts[0].mdp, context, _joined_masks(rollouts))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        legal = {} if self.masks is None else {LEGAL_ACTIONS: float(self.masks.mean())}
+        return episode_metrics(self.episodes) | legal
 
     def inputs(self, normalised: np.ndarray) -> np.ndarray:
         """What the networks take for each step: its observation, and then any context."""
@@ -57,6 +65,16 @@ class Rollout(NamedTuple):
 def _joined(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
     present = [part for part in parts if part is not None]
     return np.concatenate(present) if present else None
+
+
+def _joined_masks(rollouts: Sequence[Rollout]) -> np.ndarray | None:
+    """A client that gives no masks allows everything."""
+    widths = [each.masks.shape[1] for each in rollouts if each.masks is not None]
+    if not widths:
+        return None
+    free = (np.ones((len(each.steps.rewards), widths[0]), bool) for each in rollouts)
+    pairs = zip(rollouts, free, strict=True)
+    return np.concatenate([ones if each.masks is None else each.masks for each, ones in pairs])
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

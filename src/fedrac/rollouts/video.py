@@ -62,7 +62,8 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
     with closing(env), replacing(path) as scratch:
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
-            simulator = GymSimulator(_Camera(env, encoder.send), config.population.timeout, reseed)
+            filmed = _Camera(env, encoder.send)
+            simulator = GymSimulator(filmed, config.population.timeout, reseed, config.uses_masks)
             simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
         if not (scratch.exists() and scratch.stat().st_size):
             raise OSError("ffmpeg wrote nothing")

@@ -34,6 +34,7 @@ SAME_CLIENTS = (
     "population.keep_alive",
     "population.fast_paths",
     "population.wrappers",
+    "population.action_masks",
 )
 
 log = logging.getLogger("fedrac")

@@ -24,6 +24,8 @@ log = logging.getLogger("fedrac")
 def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Config, list[Params]]:
     """The clients are the stored ones, unless a setting that draws them has changed."""
     stored = folder.read_config(overrides)
+    if "action_masks" not in stored.population.model_fields_set:  # it began before there were any
+        stored = with_values(stored, {"population.action_masks": False})
     config = underived(stored)
     if stored.analysis.horizon != stored.federation.rounds:  # more rounds keep the schedule
         config = with_values(config, {"analysis.horizon": stored.analysis.horizon})

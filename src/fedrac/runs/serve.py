@@ -73,6 +73,7 @@ def _without_environments(config: Config) -> Config:
         context=population.context,
         context_ranges=ranges,
         wrappers=population.wrappers,
+        **population.model_dump(include={"action_masks"}, exclude_unset=True),
     )
     describe_context(bare, [])  # refuses a bad one before any site is invited
     return config.model_copy(update={"population": bare})
@@ -98,6 +99,8 @@ def _context_range(name: str, population: Population) -> Draw:
 
 def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:
     keys = [key for key in fields_of(Config) if key not in ("preset", "import_path")]
+    if "action_masks" not in config.population.model_fields_set:  # an older run goes on without
+        keys.remove("population.action_masks")
     asked, stored = (values_of(each, keys) for each in (config, folder.read_config()))
     for key in keys:
         if key not in CHANGEABLE and asked.get(key) != stored.get(key):

@@ -31,7 +31,8 @@ def save_checkpoint(state: State, path: Path) -> None:
     )
     facts = {"round": state.round, "env_steps": state.env_steps, "spaces": state.spaces.to_json()}
     version = 1
-    if added or state.spaces.context or state.activation != "relu" or state.pace != Pace():
+    newer_spaces = state.spaces.context or state.spaces.masked
+    if added or newer_spaces or state.activation != "relu" or state.pace != Pace():
         version = FORMAT_VERSION
         facts |= {"activation": state.activation, "witnesses": list(state.witnesses)}
         facts |= {"pace": state.pace._asdict()}

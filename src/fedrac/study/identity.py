@@ -71,7 +71,8 @@ def _is_free_for(config: Config, folder: RunFolder) -> bool:
     if not folder.holds_a_run():
         return True
     with suppress(BadInput):
-        return settings_of(folder.read_config()) == settings_of(config)
+        masks = {"population.action_masks": True}  # which a run from before them resumes without
+        return settings_of(folder.read_config()) | masks == settings_of(config) | masks
     return False
 
 

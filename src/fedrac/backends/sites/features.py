@@ -7,6 +7,7 @@ from fedrac.config import Config
 from fedrac.config.tags import Tag, off_default, tagged
 
 LOCAL_SETTINGS = "local_settings"
+ACTION_MASKS = "action_masks"  # a run needs it from when any site has reported masks
 FULLER_REPORTS = "fuller_reports"  # no run needs it: a site sends them if its coordinator knows it
 SCORES = "scores"  # nor this: an older site is simply never asked to score a reference
 
@@ -15,7 +16,8 @@ CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
 
 
 def known_header() -> dict[str, str]:
-    return {KNOWS_HEADER: ",".join([*_settings(), LOCAL_SETTINGS, FULLER_REPORTS, SCORES])}
+    others = LOCAL_SETTINGS, ACTION_MASKS, FULLER_REPORTS, SCORES
+    return {KNOWS_HEADER: ",".join([*_settings(), *others])}
 
 
 def known_to(headers: Mapping[str, str]) -> set[str]:

@@ -43,7 +43,8 @@ class _Handlers:
         self._warn_once = lru_cache(1024)(log.warning)  # a stranger can knock all day
 
     async def settings(self, request: Request) -> Response:
-        body = encode_settings(self.sessions.config, self._client(request))
+        client, known = self._client(request), known_to(request.headers)
+        body = encode_settings(self.sessions.config, client, known)
         return Response(body, headers=known_header(), media_type="application/json")
 
     async def join(self, request: Request) -> Response:

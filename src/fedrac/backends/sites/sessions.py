@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from fedrac.backends.sites import protocol
-from fedrac.backends.sites.features import LOCAL_SETTINGS, settings_in_use
+from fedrac.backends.sites.features import ACTION_MASKS, LOCAL_SETTINGS, settings_in_use
 from fedrac.backends.sites.protocol import Refusal
 from fedrac.backends.sites.roster import Tokens
 from fedrac.config import Config
@@ -18,6 +18,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.federation.server.transitions import quorum
 from fedrac.federation.server.user_strategy import overrides
+from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
 
@@ -52,6 +53,7 @@ class Sessions:
         self.sites = [Session() for _ in range(config.population.clients or 0)]
         self.features = settings_in_use(config)
         self.features |= {LOCAL_SETTINGS} if overrides(config, LOCAL_SETTINGS) else set()
+        self.features |= {ACTION_MASKS} if spaces and spaces.masked else set()
         self.policy: bytes | None = None
         self.closed = False
         self._news = asyncio.Event()
@@ -92,6 +94,8 @@ class Sessions:
 
     def answer(self, site: Session, outcome: Outcome) -> None:
         site.task, site.outcome, site.answered = None, outcome, site.ticket
+        if isinstance(outcome, Report) and LEGAL_ACTIONS in outcome.metrics:
+            self.features.add(ACTION_MASKS)
         self._news.set()
 
     def leave(self, site: Session) -> None:

@@ -1,12 +1,12 @@
 """The settings that a coordinator sends, and the limits that a site holds them to."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from fedrac.backends.sites.features import CLIENT_CODE
+from fedrac.backends.sites.features import ACTION_MASKS, CLIENT_CODE
 from fedrac.backends.sites.protocol import printable
 from fedrac.config import Config
 from fedrac.config.base import Section, explained, plain
@@ -37,6 +37,7 @@ class _Message(Section):
         default_factory=list
     )  # never its name
     options: dict[str, bool | int | float] = Field(default_factory=dict)
+    action_masks: bool = False  # as under a coordinator that knows nothing of them
 
 
 def limits_from(given: Mapping[str, Any]) -> Limits:
@@ -51,11 +52,14 @@ def shared_keys() -> list[str]:
     return tagged(Config, Tag.SHARED, Tag.SHARED_IF_USED)
 
 
-def encode_settings(config: Config, client: int) -> bytes:
+def encode_settings(config: Config, client: int, known: Collection[str] = ()) -> bytes:
+    """`known` has the features that the site knows."""
     newer = off_default(config, tagged(Config, Tag.SHARED_IF_USED))
     message = {"client": client, "settings": tagged_values(config, Tag.SHARED) | newer}
     if code := list(values_of(config, CLIENT_CODE)):
         message |= {"code": code, "options": config.federation.options}
+    if config.population.action_masks and ACTION_MASKS in known:
+        message["action_masks"] = True
     return json.dumps(plain(message)).encode()
 
 
@@ -81,6 +85,7 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         options = {"federation.options": message.options}
         table = nested(message.settings | own_code | allowed | options)
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
+        population["action_masks"] = message.action_masks
         config = Config(**table | {"population": population, "import_path": own.import_path})
         if config.population.context_ranges.keys() != set(config.population.context):
             raise BadInput("A context comes without its range.")

@@ -27,6 +27,7 @@ from fedrac.federation.messages import (
     Task,
 )
 from fedrac.learners.protocol import Steering, Turn
+from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 # Nothing else leaves a site, as even the name of an environment's own count could hold its data.
 METRICS = (
@@ -37,6 +38,7 @@ METRICS = (
 FULLER_METRICS = (
     *METRICS,
     *("episode_length", "early_terminations", "advantage_correlation", "advantage_rms"),
+    LEGAL_ACTIONS,
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536

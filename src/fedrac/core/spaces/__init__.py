@@ -16,6 +16,7 @@ class Spaces:
     observation: Description
     action: Description
     context: list[Description] = field(default_factory=list, compare=False)
+    masked: bool = field(default=False, compare=False)  # training has met action masks
 
     @cached_property
     def observation_size(self) -> int:
@@ -35,7 +36,8 @@ class Spaces:
         return (BoxActions if self.action["kind"] == "Box" else ChoiceActions)(self.action)
 
     def to_json(self) -> dict[str, Any]:
-        newer = {"context": self.context} if self.context else {}
+        newer: dict[str, Any] = {"context": self.context} if self.context else {}
+        newer |= {"masked": True} if self.masked else {}
         return {"observation": self.observation, "action": self.action} | newer
 
     def contrast(self, other: "Spaces") -> str:

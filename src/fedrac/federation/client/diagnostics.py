@@ -40,7 +40,8 @@ def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     own_values = values(sent["own_critic"])
     by_action = own_values.shape[1] > 1
     occupancy = visits[:, None] * (softmax(outputs) if by_action else 1)
-    gaps = np.asarray(divergences(merged, own, states, policy.spaces.actions.choices))
+    choices = policy.spaces.actions.choices
+    gaps = np.asarray(divergences(merged, own, states, choices, rollout.masks))
     metrics = {
         "kappa": heterogeneity(own_values, list(map(values, sent["critics"])), occupancy),
         "omega": abs(float(visits @ gaps)),  # with these actions, Lemma 4.6's mean is a KL

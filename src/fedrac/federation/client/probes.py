@@ -102,7 +102,8 @@ class _Trials:
     def _opened(self, params: Params) -> Iterator[GymSimulator]:
         arguments = environment_arguments(self.config, params)
         env, reseed = make_for(self.config, self.client, arguments)
-        with closing(GymSimulator(env, self.config.population.timeout, reseed)) as simulator:
+        timeout, masks = self.config.population.timeout, self.config.uses_masks
+        with closing(GymSimulator(env, timeout, reseed, masks)) as simulator:
             yield simulator
 
     def _trace(self, simulator: GymSimulator, seed: int, steps: int) -> list[bytes]:

@@ -15,7 +15,6 @@ from fedrac.learners.analysed.update import AnalysedUpdate
 from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
 from fedrac.learners.protocol import LocalUpdate
-from fedrac.rollouts.steps import episode_metrics
 
 LEARNERS: dict[str, Callable[..., LocalUpdate]] = {"ppo": PPOUpdate, "analysed": AnalysedUpdate}
 
@@ -34,7 +33,7 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
     rollout, update = _work_for(config, environments, task)
     start, steering = task.weights, task.steering
 
-    fitted, metrics, critic = {}, episode_metrics(rollout.episodes), update.received["critic"]
+    fitted, metrics, critic = {}, rollout.metrics, update.received["critic"]
     if "critic" in steering:
         fitted["critic"], measured = update.fit_critic(
             start["critic"], steering["critic"], task.turn
@@ -88,6 +87,6 @@ def calibrate(config: Config, environments: Environments, task: Task) -> Report:
 def collect(config: Config, environments: Environments, task: Task) -> Report:
     """Give the steps themselves away, to the pooled learner."""
     rollout = environments.rollout(task, policy_in(config, task, task.round - 1))
-    metrics, steps = episode_metrics(rollout.episodes), rollout.steps
+    metrics, steps = rollout.metrics, rollout.steps
     report = task.answer(steps=len(steps.rewards), metrics=metrics, rollout=rollout)
     return with_moments(config, task, steps, report)

@@ -98,6 +98,7 @@ class Pooled(Mode):
         reports, diverged = send([replace(learner, rollout=rollout, last=False)])
         steps = rollout.steps
         up = 4 * (steps.observations.size + steps.draws.size + steps.rewards.size)
+        up += 0 if rollout.masks is None else rollout.masks.nbytes
         down = len(tasks) * learner.weights["actor"].nbytes
         return Exchange(tasks, reports, failures + diverged, collected if reports else [], up, down)
 

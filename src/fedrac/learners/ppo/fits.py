@@ -35,6 +35,7 @@ class ActorSamples(NamedTuple):
     advantages: Any
     old: Any  # the Distribution that drew them
     old_log_probs: Any
+    masks: Any = None
 
 
 class CriticSamples(NamedTuple):
@@ -57,9 +58,11 @@ def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> 
 
 
 @partial(jax.jit, static_argnums=0)
-def as_drawn(learner: Learner, actor: jax.Array, observations: Any, draws: Any) -> tuple[Any, Any]:
+def as_drawn(
+    learner: Learner, actor: jax.Array, observations: Any, draws: Any, masks: Any
+) -> tuple[Any, Any]:
     """The distribution that `draws` came from, and their log probabilities."""
-    old = distribution(learner.layout.unpack(actor), observations, learner.choices)
+    old = distribution(learner.layout.unpack(actor), observations, learner.choices, masks)
     return old, old.log_prob(draws)
 
 
@@ -101,7 +104,7 @@ def _batch(
     common = observations, network, received, occasion.round, key
     if isinstance(samples, CriticSamples):
         return CriticBatch(*common, batch_outputs(network, observations)[:, 0], samples.targets)
-    new = distribution(network, observations, learner.choices)
+    new = distribution(network, observations, learner.choices, samples.masks)
     log_ratio = new.log_prob(samples.draws) - samples.old_log_probs
     return ActorBatch(
         *common, samples.draws, samples.advantages, samples.old, new, log_ratio, occasion.beta

@@ -39,6 +39,7 @@ class PPOUpdate:
         self.model, self.settings = model, model.settings
         self.received, self.steps, self.round = received, rollout.steps, number
         self._observations = jax.device_put(self.steps.observations)
+        self._masks = rollout.masks
         self._fitters = {name: _Fitter(self, name, rng) for name, rng in rngs.items()}
         self._values_as_received = self._values(received["critic"])
         self._as_received = self._advantages(self._values_as_received)
@@ -64,9 +65,8 @@ class PPOUpdate:
             advantages = advantages / ((turn.advantage_scale or own) + 1e-8)
         elif self.settings.standardises:
             advantages = standardised(advantages)
-        samples = fits.ActorSamples(
-            self._observations, self.steps.draws, advantages.astype(np.float32), *self._as_drawn
-        )
+        drawn = self._observations, self.steps.draws, advantages.astype(np.float32)
+        samples = fits.ActorSamples(*drawn, *self._as_drawn, self._masks)
         actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
         return actor, metrics | (measured if turn.last else {})
 
@@ -79,8 +79,8 @@ class PPOUpdate:
 
     @cached_property
     def _as_drawn(self) -> tuple[Any, Any]:
-        learner = self._fitters["actor"].learner
-        return fits.as_drawn(learner, self.received["actor"], self._observations, self.steps.draws)
+        learner, actor = self._fitters["actor"].learner, self.received["actor"]
+        return fits.as_drawn(learner, actor, self._observations, self.steps.draws, self._masks)
 
     def _advantages_by(self, critic: np.ndarray) -> np.ndarray:
         is_received = critic is self.received["critic"]
