@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedrac.runs.train import resume as resume
     from fedrac.runs.train import train as train
     from fedrac.study.run import run_study as run_study
+    from fedrac.study.tuning.run import tune as tune
 
 # Names load on first use, so that `--help` and `load_policy` do not pay for the trainer.
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "resume": "runs.train",
     "run_study": "study.run",
     "train": "runs.train",
+    "tune": "study.tuning.run",
 }
 __all__ = list(_HOMES)
 

@@ -26,6 +26,7 @@ for command in (
     train.resume,
     train.check,
     study.study,
+    study.tune,
     inspect.evaluate,
     inspect.export,
     inspect.report,

@@ -1,4 +1,4 @@
-"""`fedrac study`: compare settings over shared seeds."""
+"""`fedrac study` and `fedrac tune`: compare settings over shared seeds, and search among them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +33,25 @@ def study(
             f"{failed} of {len(result.summary)} runs failed. The report says why, "
             "and the same command tries them again."
         )
+
+
+def tune(
+    source: Source,
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The search's folder. Runs that it holds are reused.")
+    ],
+    trials: Annotated[int, Option(metavar="N", help="How many settings to try, in all.")] = 24,
+    workers: Workers = None,
+    settings: Settings = None,
+) -> None:
+    """Search for better settings, confirm the winner on fresh seeds, and write DIR/best.toml."""
+    tuned = fedrac.tune(source, out, trials=trials, settings=overrides(settings), workers=workers)
+    print("Winner  ", ", ".join(f"{key} = {value}" for key, value in tuned.settings.items()))
+    if tuned.difference["seeds"]:
+        print(*list(_verdicts([tuned.difference]))[:-1], sep="\n")
+    held = "the winner" if tuned.kept else "the starting settings, as the winner did not beat them"
+    print(f"Best     {tuned.folder / 'best.toml'} holds {held}")
+    print(f"Report   {tuned.folder / 'report.html'}")
 
 
 def _verdicts(differences: list[dict[str, Any]]) -> Iterator[str]:

@@ -62,7 +62,7 @@ def expand(spec: Spec) -> list[Variant]:
         for key, (text, value) in zip(grid, point, strict=True):
             place[key], own[key] = text, value
         changes = assignments(anchored(nested(own), spec.home))
-        variant = _variant(spec, place, changes | spec.overrides)
+        variant = variant_of(spec, place, changes | spec.overrides)
         if (twin := variants.setdefault(variant.identity, variant)) is not variant:
             raise BadInput(
                 f"The arms '{label(twin.place)}' and '{label(place)}' have the same settings, "
@@ -76,7 +76,7 @@ def reference_to(spec: Spec, variant: Variant, mode: str) -> Variant:
     changes = FEDERATED_ONLY | {"federation.mode": mode, "federation.statistics": "shared"}
     if variant.config.federation.order == "two-stage":
         changes["federation.order"] = "actor-first"
-    return _variant(spec, {ARMS: mode}, variant.changes | changes)
+    return variant_of(spec, {ARMS: mode}, variant.changes | changes)
 
 
 def texts_of(values: Sequence[Any]) -> list[str]:
@@ -111,7 +111,7 @@ def label(place: Place, axes: Sequence[str] | None = None) -> str:
     return ", ".join(parts)
 
 
-def _variant(spec: Spec, place: Place, changes: Table) -> Variant:
+def variant_of(spec: Spec, place: Place, changes: Table) -> Variant:
     try:
         config, clients = resolve(spec.config(changes))
         if not config.evaluation.every:

@@ -145,5 +145,5 @@ def _finish(work: tuple[Job, bool]) -> Ending:
     if not RunFolder(job.path).holds_a_run():
         return attempt(partial(start, job.config, job.path), isolated)
     # Its files may have moved since the run began, and its settings cannot name all code.
-    given = values_of(job.config, tagged(Config, Tag.PATH, Tag.CODE))
+    given = values_of(job.config, [*tagged(Config, Tag.PATH, Tag.CODE), "federation.rounds"])
     return attempt(partial(carry_on, job.path, given), isolated)

@@ -1,0 +1,1 @@
+"""Search for better settings, and confirm the winner on fresh seeds."""

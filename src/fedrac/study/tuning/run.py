@@ -1,0 +1,135 @@
+"""Tune a run's settings: search, confirm the winner, and write the outcome."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedrac.config import Config
+from fedrac.config.derived import underived
+from fedrac.config.layers import Table, nested, overlay
+from fedrac.config.sources import to_table, to_toml
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.files import write_whole
+from fedrac.core.progress import each_warning_once
+from fedrac.store.folder import RunFolder, locked
+from fedrac.study.arms import variant_of
+from fedrac.study.plan import Job
+from fedrac.study.run import run_study
+from fedrac.study.runner import follow, launched
+from fedrac.study.spec import Design, Spec, StudySource, read_spec
+from fedrac.study.tuning.page import write_page
+from fedrac.study.tuning.search import Search, Trial
+from fedrac.study.tuning.space import Tuning, default_space, read_tuning
+
+MAX_TRIALS = 10_000
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The outcome of a search.
+
+    Attributes:
+        folder: Holds best.toml, report.html and trials.csv.
+        settings: The winner's, by dotted name.
+        difference: The winner against the starting settings on fresh seeds, as a row of a
+            study's differences.csv.
+        kept: Whether best.toml has the winner's settings. If not, it has the starting ones.
+    """
+
+    folder: Path
+    settings: Table
+    difference: dict[str, Any]
+    kept: bool
+
+
+def tune(
+    source: StudySource,
+    out: str | os.PathLike[str],
+    *,
+    trials: int = 24,
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> Tuned:
+    """Search for better settings with Optuna, and confirm the winner on fresh seeds.
+
+    Args:
+        source: A preset's name, a settings file, a dict shaped like one, or a Config.
+        out: The search's folder. Runs that it holds already are reused.
+        trials: How many settings to try, in all.
+        settings: Overrides by dotted name, such as "tune.measure". What they set is not searched.
+        workers: How many runs at a time. By default, one for each core.
+        progress: Whether to show the rounds done.
+    """
+    if not (isinstance(trials, int) and 1 <= trials <= MAX_TRIALS):
+        raise BadInput(f"trials is {trials!r:.80}, but it should be from 1 to {MAX_TRIALS:,}.")
+    folder, (spec, tuning) = Path(out), _read(source, settings)
+    if RunFolder(folder).holds_a_run():
+        raise BadInput(f"{folder} holds a single run. Choose another folder for the search.")
+    with each_warning_once():
+        search = Search(spec, tuning, folder / "trials", partial(_finish, workers, progress))
+        with locked(folder):
+            tried: list[Trial] = []
+            while len(tried) < trials:
+                tried += search.wave(min(tuning.wave, trials - len(tried)))
+                _require_a_score(tried)
+            winner = max((t for t in tried if t.status == "done"), key=lambda t: t.score or 0)
+            difference = _confirm(search, winner, folder / "confirmation", workers, progress)
+            kept = difference["seeds"] == tuning.seeds and difference["difference"] > 0
+            best = underived(spec.config(spec.overrides | (winner.settings if kept else {})))
+            write_whole(folder / "best.toml", to_toml(to_table(best)))
+            write_page(folder, spec.name, tuning, tried, winner, difference, kept)
+    return Tuned(folder, winner.settings, difference, kept)
+
+
+def _read(source: StudySource, settings: Mapping[str, Any] | None) -> tuple[Spec, Tuning]:
+    spec = read_spec(source, settings)
+    if spec.design != Design():
+        raise BadInput("tune takes one run's settings, and no [study] table.")
+    own = {} if isinstance(spec.settings, Config) else {"tune": spec.settings.pop("tune", {})}
+    above = {key: value for key, value in spec.overrides.items() if key.startswith("tune.")}
+    fixed = {key: value for key, value in spec.overrides.items() if key not in above}
+    tuning = read_tuning(overlay(own, nested(above)).get("tune", {}))
+    if twice := sorted(fixed.keys() & tuning.space.keys()):
+        raise BadInput(f"{twice[0]} is both set and in tune.space. Keep one.")
+    usual = {
+        key: draw for key, draw in default_space(spec.config(fixed)).items() if key not in fixed
+    }
+    return replace(spec, overrides=fixed), tuning.model_copy(
+        update={"space": tuning.space or usual}
+    )
+
+
+def _finish(workers: int | None, progress: bool, jobs: Sequence[Job]) -> None:
+    with launched(jobs, workers, None) as endings:
+        follow(jobs, endings, 0, progress)
+
+
+def _require_a_score(tried: Sequence[Trial]) -> None:
+    """A whole first wave that fails says more about the settings than about chance."""
+    if not any(trial.status == "done" for trial in tried):
+        failed = [trial for trial in tried if trial.status == "failed"]
+        error = RunFailed if any(trial.folder for trial in tried) else BadInput
+        raise error(
+            f"No trial of the first wave finished. Trial {failed[0].number}: {failed[0].error}"
+        )
+
+
+def _confirm(
+    search: Search, winner: Trial, folder: Path, workers: int | None, progress: bool
+) -> dict[str, Any]:
+    """The winner's own score is the luckiest of many, so only other seeds can say what it gains."""
+    spec, tuning, first = search.spec, search.tuning, search.start.seed + 1
+    design = {
+        "study.seeds": list(range(first, first + tuning.seeds)),
+        "study.primary": tuning.measure,
+        "study.arms": [{"name": "start"}, {"name": "tuned", **winner.settings}],
+    }
+    start = spec.config(spec.overrides)
+    if winner.folder == variant_of(spec, {}, spec.overrides).identity:
+        return {"seeds": 0, "difference": 0.0, "low": None, "high": None, "conclusion": "the same"}
+    study = run_study(start, folder, settings=design, workers=workers, progress=progress)
+    return next(row for row in study.differences if row["measure"] == tuning.measure)

@@ -1,0 +1,93 @@
+"""The [tune] table: which settings to search, and how to judge them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from fedrac.config import Config
+from fedrac.config.base import Section, explained, fields_of
+from fedrac.config.layers import DRAWS, Table
+from fedrac.config.population import Draw
+from fedrac.config.tags import values_of
+from fedrac.core.errors import BadInput
+
+Space = dict[str, Draw]  # by a setting's dotted name
+
+# With any of these searched, scores would not compare.
+FIXED = ("seed", "preset", "population", "evaluation", "federation.rounds")
+
+
+class Tuning(Section):
+    space: Space = Field(default_factory=dict)
+    measure: Literal["final", "worst"] = "final"
+    seeds: Annotated[int, Field(ge=2, le=1000)] = 5  # on which the winner is confirmed
+    wave: Annotated[int, Field(ge=1, le=1024)] = 8  # trials that run side by side
+
+
+class _File(Section):
+    """Puts `tune.` before the keys in messages."""
+
+    tune: Tuning
+
+
+def read_tuning(table: Any) -> Tuning:
+    if isinstance(table, dict) and isinstance(table.get("space"), dict):
+        table = table | {"space": _by_setting(table["space"])}
+    try:
+        tuning = _File(tune=table).tune
+    except ValidationError as error:
+        raise explained(error, _File) from None
+    for key, draw in tuning.space.items():
+        if key in FIXED or key.partition(".")[0] in FIXED:
+            raise BadInput(f"tune.space cannot vary {key}: every trial must be scored alike.")
+        if draw.evenly_spaced:
+            raise BadInput(f"tune.space.{key} takes uniform, log_uniform or values.")
+    return tuning
+
+
+def default_space(config: Config) -> Space:
+    """Those settings that most often decide whether PPO learns, and that this run uses."""
+    ppo, federation = config.ppo, config.federation
+    rate, key = ppo.learning_rate or 0.001, "ppo.learning_rate"
+    if federation.server_optimizer != "sgd":  # then that rate sets the length of a step
+        rate, key = federation.server_learning_rate or 0.01, "federation.server_learning_rate"
+    space = {
+        key: Draw(log_uniform=[rate / 5, rate * 5]),
+        "ppo.gamma": Draw(values=[0.9, 0.95, 0.99, 0.997]),
+        "ppo.gae_lambda": Draw(uniform=[0.8, 0.98]),
+        "ppo.standardise_advantages": Draw(values=[False, True]),
+    }
+    if ppo.objective == "kl":
+        space["ppo.kl_target"] = Draw(log_uniform=[0.005, 0.1])
+    if not config.start_from:
+        space["ppo.initial_std"] = Draw(log_uniform=[0.05, 1.5])
+    return space
+
+
+def suggest(trial: Any, space: Space, start: Config) -> Table:
+    """Ask an Optuna trial for a value of each setting. A whole number stays whole."""
+    current = values_of(start, space.keys() & fields_of(Config).keys())
+    chosen = {}
+    for key, draw in space.items():
+        low, high = draw.uniform or draw.log_uniform or (0, 0)
+        if draw.values:  # by index, as a value may be a list or a class
+            chosen[key] = draw.values[trial.suggest_categorical(key, range(len(draw.values)))]
+        elif type(current.get(key, start.federation.options.get(key.rpartition(".")[2]))) is int:
+            chosen[key] = trial.suggest_int(
+                key, round(low), round(high), log=bool(draw.log_uniform)
+            )
+        else:
+            value = trial.suggest_float(key, low, high, log=bool(draw.log_uniform))
+            chosen[key] = min(max(float(f"{value:.3g}"), low), high)  # fit to be read and typed
+    return chosen
+
+
+def _by_setting(table: Table) -> Table:
+    """TOML reads an unquoted `ppo.gamma = {…}` as a table within a table."""
+    flat: Table = {}
+    for name, value in table.items():
+        if isinstance(value, dict) and value and not value.keys() & DRAWS:
+            flat |= {f"{name}.{key}": draw for key, draw in _by_setting(value).items()}
+        else:
+            flat[name] = value
+    return flat
