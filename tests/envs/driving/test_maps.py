@@ -165,6 +165,29 @@ def test_a_bad_map_gets_its_name_and_the_cause(cause, town_xml, tmp_path):
         Driving(saved(tmp_path, BAD_MAPS[cause](town_xml), "broken.osm"))
 
 
+@pytest.mark.parametrize(
+    ("cause", "extra"),
+    [
+        ("children", f"<node>{'<n/>' * 100_001}</node>"),
+        ("MB in one", f'<node id="{"1" * 6_000_000}"/>'),
+        ("names", "".join(f"<a{n}/>" for n in range(1000))),
+        ("names", "".join(f'<node a{n}=""/>' for n in range(1000))),
+        (None, f"<node>{'<n/>' * 100_000}</node>"),
+    ],
+    ids=["children", "size", "tags", "attributes", "within"],
+)
+def test_a_limit_deep_in_a_file_is_met_without_parsing_all_before_it(cause, extra):
+    nodes = '<node id="1"><n/></node>' * 30_000
+    xml = f"<osm>{nodes}&unparsable;{nodes}{extra}{nodes}</osm>".encode()
+    with pytest.raises(BadMap, match=cause or "damaged"):
+        osm.check_map(xml)
+
+
+def test_a_bracket_in_the_opening_comment_does_not_make_the_map_one_element(town_xml):
+    xml = with_extra(town_xml, "<node/>" * 100_001).replace("<osm", "<!-- by <me> --><osm")
+    assert osm.roads_only(xml.encode()).count(b"<way") == 6
+
+
 def test_roads_that_are_deleted_or_commented_out_do_not_count(town_xml):
     ways = [f'<way id="-{n}"><tag k="highway" v="trunk"/></way>' for n in range(osm.MAX_ROADS)]
     deleted = "".join(ways).replace("<way", '<way action="delete"')

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from xml.etree.ElementTree import Element
 from xml.parsers import expat
 
@@ -61,7 +62,19 @@ def check_brackets(xml: bytes) -> None:
     within(MAX_TAGS, xml.count(b"<"), "XML tags")
     if not is_plain(xml):
         return
-    codes, depth = np.frombuffer(xml, np.uint8), 0
+    names: dict[str, str] = {}
+    for start, end in list(_odd_stretches(xml)):
+        end = min(end, start + MAX_ELEMENT_MEGABYTES * 10**6 + 2 * CHUNK)
+        with suppress(expat.ExpatError):  # a stretch is cut short: the whole file's walk will judge
+            for _ in _Walk(names).chunks(b"<osm>" + xml[start:end]):
+                pass
+
+
+def _odd_stretches(xml: bytes) -> Iterator[tuple[int, int]]:
+    """Where an element is long, or a name is unlike all before it. Refuses deep nesting."""
+    codes, depth, began, is_new = np.frombuffer(xml, np.uint8), 0, None, False
+    met = np.zeros((256, 256), bool)
+    first_node = xml.find(b"<node")  # brackets before it may be a comment's
     for start in range(0, len(xml), CHUNK):
         chunk = codes[start : start + CHUNK + 1]
         at = np.flatnonzero((chunk[:-1] == ord("<")) | (chunk[:-1] == ord("/")))
@@ -71,6 +84,19 @@ def check_brackets(xml: bytes) -> None:
         depths = np.cumsum(np.r_[depth, opens.astype(int) - closes])
         within(MAX_DEPTH, depths.max(), "levels of nested elements", _UNLIKE_A_MAP)
         depth = depths[-1]
+
+        # A tag's first two letters, and an attribute's last two.
+        pairs = np.r_[at[opens] + 1, np.flatnonzero(chunk == ord("=")) - 2]
+        letters = chunk.take(pairs, mode="clip"), chunk.take(pairs + 1, mode="clip")
+        is_new |= not met[letters].all()
+        met[letters] = True
+        if len(tops := start + at[opens & (depths[1:] == 2) & (start + at >= first_node)]):
+            began = tops[0] if began is None else began
+            if is_new or tops[-1] - began > len(b"<a/>") * MAX_CHILDREN:
+                yield began, start + CHUNK
+            began, is_new = tops[-1], False
+    if began is not None:
+        yield began, len(xml)
 
 
 def top_level_elements(xml: bytes) -> Iterator[Element]:
@@ -85,13 +111,13 @@ def top_level_elements(xml: bytes) -> Iterator[Element]:
 class _Walk:
     """Expat, and not `iterparse`, which expands entities and builds all that it has yet to give."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: dict[str, str] | None = None) -> None:
         self.root = ""
         self._depth = 0
         self._element, self._began = Element(""), 0
         self._text: list[str] = []
         self._finished: list[Element] = []
-        self._parser = parser = expat.ParserCreate()
+        self._parser = parser = expat.ParserCreate(intern={} if names is None else names)
         parser.buffer_text = True
         parser.StartDoctypeDeclHandler = self._doctype
         parser.StartElementHandler = self._start
@@ -100,17 +126,18 @@ class _Walk:
 
     def chunks(self, xml: bytes) -> Iterator[list[Element]]:
         """The top-level elements that end in each stretch of the file."""
-        for start in range(0, len(xml), CHUNK):
+        for start in range(0, len(xml) + CHUNK, CHUNK):  # the last is empty, and ends the file
             end = start + CHUNK
             try:
-                self._parser.Parse(xml[start:end], end >= len(xml))
+                self._parser.Parse(xml[start:end], start >= len(xml))
             except BadMap:
                 raise
             except (LookupError, ValueError) as error:
                 raise BadMap(f"its encoding cannot be read ({error}). Save it in UTF-8.") from error
             megabytes = (min(end, len(xml)) - self._began) / 1e6
             within(MAX_ELEMENT_MEGABYTES, megabytes, "MB in one element", _UNLIKE_A_MAP)
-            within(MAX_CHILDREN, len(self._element), "children of one element", _UNLIKE_A_MAP)
+            children = max(map(len, [self._element, *self._finished]))
+            within(MAX_CHILDREN, children, "children of one element", _UNLIKE_A_MAP)
             within(MAX_NAMES, len(self._parser.intern), "names in its XML", _UNLIKE_A_MAP)
             yield self._finished
             self._finished = []
