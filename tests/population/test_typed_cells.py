@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional, TypedDict
 
 import gymnasium as gym
 import numpy as np
+import numpy.typing
 import pytest
 from pydantic import BaseModel, Field
 
@@ -68,6 +69,9 @@ TEXTS = ["0042", "2.10", "NO", "NA", "3 kg", "[1", "1.234", "#FF0000"]
         (tuple[float, float], ["[1, 2.5]"], [[1, 2.5]]),
         (dict[str, int], ['{"a": 1}'], [{"a": 1}]),
         (np.ndarray, ["[1, 2]"], [[1, 2]]),
+        (str | np.ndarray | None, ["2.10", "NO", "[1]", ""], ["2.10", "NO", [1], None]),
+        (np.typing.ArrayLike, ["2,5"], [2.5]),
+        (complex, ["2,5"], [2.5]),
         ("Context", ["2,5"], [2.5]),
         (Any, ["0042", "42", "A7"], ["0042", "42", "A7"]),
         (Any, ["0", "0,5", "10"], [0.0, 0.5, 10.0]),

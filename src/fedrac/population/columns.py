@@ -4,7 +4,9 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from numbers import Number
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -56,14 +58,17 @@ class Column:
 
 def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
     """None for an annotation that admits anything, or that pydantic does not know."""
-    if annotation is Any:
+    if annotation is Any or annotation is complex:  # which pydantic would take for text
         return None
-    with suppress(PydanticUserError, TypeError):
-        adapter = TypeAdapter(annotation)
-        try:
-            adapter.validate_python(object())
-        except ValidationError:
-            return adapter
+    try:
+        (adapter := TypeAdapter(annotation)).validate_python(object())
+    except ValidationError:
+        return adapter
+    except (PydanticUserError, TypeError):
+        kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else ()
+        numbers = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Number)]
+        if str in kinds and not numbers:  # as `str | Sensor`. An array may still come as a list
+            return TypeAdapter(str | list | None if NoneType in kinds else str | list)
     return None
 
 
