@@ -1,9 +1,10 @@
 """Run clients on this machine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fedrac.backends.pool import Pool, count_workers
 from fedrac.backends.registrations import with_users_ids
@@ -11,6 +12,7 @@ from fedrac.backends.routing import routed
 from fedrac.config import Config
 from fedrac.federation.messages import Backend
 from fedrac.population.params import Params
+from fedrac.store.site import holding
 
 if TYPE_CHECKING:
     from fedrac.federation.client.host import Host
@@ -22,8 +24,22 @@ def processes(
 ) -> Iterator[Backend]:
     """Even one worker is a process of its own, so that no environment can take the run down."""
     size = count_workers(workers, config.federation.clients_per_round or len(clients))
-    with Pool(size, with_users_ids(partial(make_host, config, clients), [config])) as pool:
+    with pool_for(config, size, partial(make_host, config, clients)) as pool:
         yield routed(pool.run)
+
+
+@contextmanager
+def pool_for(
+    config: Config, size: int, build: Callable[[], Callable[[Any], Any]]
+) -> Iterator[Pool]:
+    """At a site there is one worker, for one command at a time, and it closes what it opened."""
+    build = with_users_ids(build, [config])
+    if config.site.folder:
+        with holding(Path(config.site.folder)), Pool(1, build, config.population.timeout) as pool:
+            yield pool
+    else:
+        with Pool(size, build) as pool:
+            yield pool
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from time import monotonic
@@ -27,6 +28,7 @@ ATTEMPTS = 3  # a job that kills this many workers is itself to blame
 POLL_SECONDS = 0.5
 MAX_WORKERS = 1024
 SECONDS_TO_CLOSE = 5
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,17 @@ def pickled(value: Any) -> bytes:
 
 
 class Pool:
-    """Each worker calls `build` once, and then calls its result on every job."""
+    """Each worker calls `build` once, and then calls its result on every job.
 
-    def __init__(self, size: int, build: Callable[[], Callable[[Any], Any]]) -> None:
-        self._build = pickled(build)
-        self._workers = [_Worker(self._build) for _ in range(size)]
-        self._abandoned = False
+    With a `closing_time`, a worker that is ended gets that long to close its environment.
+    """
+
+    def __init__(
+        self, size: int, build: Callable[[], Callable[[Any], Any]], closing_time: float = 0
+    ) -> None:
+        self._new_worker = partial(_Worker, pickled(build), closing_time)
+        self._workers = [self._new_worker() for _ in range(size)]
+        self._closing_time, self._abandoned = closing_time, False
 
     def run(
         self, jobs: Sequence[Any], homes: Mapping[int, int] | None = None
@@ -91,7 +98,7 @@ class Pool:
                 del running[place]
                 result = worker.receive()
                 if isinstance(result, Crash) and not self._abandoned:
-                    self._workers[place] = _Worker(self._build)
+                    self._workers[place] = self._new_worker()
                     deaths[job] += 1
                     if deaths[job] < ATTEMPTS and (paused or not result.hung):
                         queues[place].appendleft(job)
@@ -108,27 +115,28 @@ class Pool:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        for worker in self._workers:
-            worker.send(None) if error_type is None else worker.kill()
-        try:
+        with _ignoring(STOPS if self._closing_time else ()):  # a machine is seen safely closed
             for worker in self._workers:
-                worker.stop(SECONDS_TO_CLOSE)
-        finally:  # Ctrl-C may come while an environment is slow to close
-            self.abandon()
+                worker.send(None) if error_type is None else worker.kill()
+            try:
+                for worker in self._workers:
+                    worker.stop(SECONDS_TO_CLOSE)
+            finally:  # Ctrl-C may come while an environment is slow to close
+                self.abandon()
 
 
 class _Worker:
-    def __init__(self, build: bytes) -> None:
+    def __init__(self, build: bytes, closing_time: float) -> None:
         self.jobs, their_jobs = Pipe()
         self._last_words, their_last_words = Pipe(duplex=False)
         # loky spawns a fresh interpreter without importing __main__, so scripts need no guard.
         self.process = loky.backend.get_context("loky").Process(
             target=serve,
-            args=(their_jobs, their_last_words, os.getpid()),
+            args=(their_jobs, their_last_words, os.getpid(), closing_time),
             env=ONE_THREAD,
             daemon=False,
         )
-        with _children_ignore_interrupts():
+        with _ignoring([signal.SIGINT]):  # which it inherits, or an early one prints a traceback
             self.process.start()
         their_jobs.close()
         their_last_words.close()
@@ -179,13 +187,11 @@ def _crash(last_words: str, exit_code: int) -> Crash:
 
 
 @contextmanager
-def _children_ignore_interrupts() -> Iterator[None]:
-    """Children inherit this. Otherwise an early Ctrl-C makes each print a traceback."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _ignoring(signals: Sequence[int]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {sign: signal.signal(sign, signal.SIG_IGN) for sign in signals if is_main}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for sign, handler in handlers.items():
+            signal.signal(sign, handler)

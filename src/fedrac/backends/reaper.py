@@ -21,14 +21,17 @@ SECONDS_OF_GRACE = 1  # between SIGTERM and SIGKILL
 BY_SIGNAL = 128  # the exit code is this plus the signal that ended the worker, as in a shell
 
 
-def fork_worker(parent: int, pipes: Iterable[Connection]) -> None:
-    """Return in the worker. SIGTERM to the calling process then ends it, and all it started."""
+def fork_worker(parent: int, pipes: Iterable[Connection], notice: float = 0) -> None:
+    """Return in the worker. SIGTERM to the calling process then ends it, and all it started.
+
+    With `notice`, the worker is first asked to stop, and has that many seconds to do so.
+    """
     os.setpgid(0, 0)  # the parent ends this group too, which is all that other systems get
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # the new group may still write to the terminal
     if sys.platform != "linux":
-        threading.Thread(target=_end_group_after, args=(parent,), daemon=True).start()
+        threading.Thread(target=_end_group_after, args=(parent, notice), daemon=True).start()
         return
-    awaited, reaper = {signal.SIGCHLD, signal.SIGTERM}, os.getpid()
+    awaited, reaper = {signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM}, os.getpid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -40,8 +43,14 @@ def fork_worker(parent: int, pipes: Iterable[Connection]) -> None:
     for pipe in pipes:
         pipe.close()
     while (code := dict(_ended()).get(worker)) is None:
-        if signal.sigwait(awaited) == signal.SIGTERM:
+        if (sign := signal.sigwait(awaited)) == signal.SIGCHLD:
+            continue
+        if sign == signal.SIGALRM or not notice:
             os.kill(worker, signal.SIGKILL)
+        elif not signal.getitimer(signal.ITIMER_REAL)[0]:
+            signal.setitimer(signal.ITIMER_REAL, notice)
+            os.kill(worker, signal.SIGTERM)
+            os.kill(worker, signal.SIGCONT)
     _end_orphans()
     os._exit(code if code >= 0 else BY_SIGNAL - code)
 
@@ -52,9 +61,12 @@ def _when_orphaned(parent: int, sign: int) -> None:
         os._exit(1)
 
 
-def _end_group_after(parent: int) -> None:
+def _end_group_after(parent: int, notice: float) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
+    if notice:
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(notice)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
@@ -16,13 +17,19 @@ from typing import Any
 import cloudpickle
 
 from fedrac.backends.reaper import fork_worker
+from fedrac.rollouts.machine import guarded
 from fedrac.rollouts.watchdog import report_to
 
+SPARE_SECONDS = 10  # to reach `close`, after which the reaper counts the closing time
 
-def serve(jobs: Connection, last_words: Connection, parent: int) -> None:
-    """The first message builds the function that answers the others. None ends the loop."""
+
+def serve(jobs: Connection, last_words: Connection, parent: int, closing_time: float) -> None:
+    """The first message builds the function that answers the others. None ends the loop.
+
+    With a `closing_time`, the open environment is closed even if this process is told to stop.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    fork_worker(parent, (jobs, last_words))
+    fork_worker(parent, (jobs, last_words), closing_time and closing_time + SPARE_SECONDS)
     signal.signal(signal.SIGINT, lambda *_: None)  # so that programs it starts do not ignore it
     _allow_children()
     with suppress(AttributeError, OSError):
@@ -30,6 +37,14 @@ def serve(jobs: Connection, last_words: Connection, parent: int) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     report_to(last_words.fileno())
     os.dup2(2, 1)  # an environment's prints must not mix with the command's results
+    if closing_time:
+        guarded(partial(_answer_jobs, jobs), closing_time)
+    else:
+        _answer_jobs(jobs)
+    os._exit(0)  # no waiting for threads that an environment left behind
+
+
+def _answer_jobs(jobs: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         gc.disable()  # imports make much that lives for good, and next to no garbage
         answer = jobs.recv()()
@@ -40,7 +55,6 @@ def serve(jobs: Connection, last_words: Connection, parent: int) -> None:
             sys.stdout.flush()
             jobs.send(result)
         getattr(answer, "close", lambda: None)()
-    os._exit(0)  # no waiting for threads that an environment left behind
 
 
 def _allow_children() -> None:

@@ -1,5 +1,6 @@
 """Commands for real sites: a coordinator that invites, and sites that join."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -55,9 +56,29 @@ def join(
     kwargs: Kwargs = None,
     wrappers: Wrappers = None,
     context: Context = None,
-    out: Annotated[Path, Option(metavar="FILE", help="Where to save the final policy.")] = Path(
+    out: Annotated[Path, Option(metavar="FILE", help="Where to keep the latest policy.")] = Path(
         "policy.safetensors"
     ),
+    folder: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Where to keep this site's metrics, and all that it needs to go on alone.",
+            show_default="site-ID, beside --out",
+        ),
+    ] = None,
+    max_noise: Annotated[
+        float | None,
+        Option(
+            metavar="STD", help="The most exploration noise, where 1 is half an action's range."
+        ),
+    ] = None,
+    proxy: Annotated[
+        str | None,
+        Option(
+            metavar="URL", help='An HTTP proxy, or "" for none.', show_default="as in HTTPS_PROXY"
+        ),
+    ] = None,
     keep_alive: Annotated[
         bool, Option("--keep-alive", help="Let episodes carry on from round to round.")
     ] = False,
@@ -100,15 +121,22 @@ def join(
 
     if not (patience >= 0 and 0 < timeout <= 1e6):
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
+    if not (max_noise is None or 0 < max_noise < 1e6):
+        raise BadInput("--max-noise should be above 0. 0.1 is a twentieth of an action's range.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
     own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
     own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
     own |= {"population.controller": controller}
     own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
+    own |= {"site.folder": folder, "site.max_noise": max_noise}
+    own |= {"site.context": overrides(context) or None}
     config, allowed = build_config({}, own), limits_from(overrides(limits))
-    with Link(read_invitation(invitation), patience) as link:
-        take_part(link, config, out, allowed, context=overrides(context))
+    for stop in (signal.SIGHUP, signal.SIGQUIT):  # so as to wait for the environment to close
+        if signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
+    with Link(read_invitation(invitation), patience, proxy) as link:
+        take_part(link, config, out, allowed)
     print(out)
 
 

@@ -10,7 +10,7 @@ from fedrac.config.federation import Federation
 from fedrac.config.layers import overlay
 from fedrac.config.numbers import Amount, Count, Fraction, Period, Positive, Seed
 from fedrac.config.population import Population
-from fedrac.config.sites import Sites
+from fedrac.config.sites import Site, Sites
 from fedrac.config.tags import Class, PathText, Shared, SharedIfUsed, off_default
 from fedrac.presets import preset_text
 
@@ -161,6 +161,7 @@ class Config(Section):
     analysis: Analysis = Analysis()
     diagnostics: Diagnostics = Diagnostics()
     sites: Sites = Sites()
+    site: Site = Site()
     derived: dict[str, Any] = Field(default_factory=dict, exclude=True)  # see config/derived.py
 
     def __init__(self, /, **settings: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from fedrac.config import Population
+from fedrac.config import Config, Population
 from fedrac.config.parts import parts_of, wholes_of
 from fedrac.config.population import Draw
 from fedrac.core.errors import BadInput, nearest
@@ -45,6 +45,11 @@ def context_values(names: Sequence[str], arguments: Params) -> Params:
             ) from None
         values[name] = shown(name, value) if name == MAP else value  # a map's folder may move
     return values
+
+
+def context_of(config: Config, names: Sequence[str], params: Params) -> Params:
+    """That of the client with these `params`, or of the site whose settings `config` holds."""
+    return context_values(names, config.population.kwargs | params | (config.site.context or {}))
 
 
 def own_context(names: Sequence[str], kwargs: Params, flagged: Params) -> Params:

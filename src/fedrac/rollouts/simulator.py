@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 import gymnasium as gym
@@ -17,6 +18,7 @@ from fedrac.models.policy import Policy
 from fedrac.population.arguments import environment_arguments
 from fedrac.population.factory import argument_names, find_creator, find_wrappers, make_env
 from fedrac.population.params import Params
+from fedrac.rollouts import machine
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.interface import check_kind
 from fedrac.rollouts.masks import masking_method
@@ -81,7 +83,7 @@ def make_for(
         find_wrappers(config)
         seed_global_generators(reset_seed(config.population.seed, "make", 0, client))
         before = global_state()
-        env = make_env(config, arguments)
+        env = machine.opened(partial(make_env, config, arguments))
     return env, None if global_state() == before else reseeder(env)
 
 

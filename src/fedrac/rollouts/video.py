@@ -16,7 +16,7 @@ from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.files import replacing
 from fedrac.models.policy import Policy, with_context
 from fedrac.population.arguments import environment_arguments
-from fedrac.population.context import context_values
+from fedrac.population.context import context_of
 from fedrac.population.factory import argument_names
 from fedrac.population.params import Params
 from fedrac.rollouts.episodes import evaluation_episodes
@@ -52,7 +52,7 @@ class _Camera(gym.Wrapper):
 def record(config: Config, client: int, params: Params, policy: Policy, path: Path) -> None:
     """The client's first evaluation episode, or its first MAX_FRAMES steps."""
     _go_headless()
-    policy = with_context(policy, context_values(policy.needs, config.population.kwargs | params))
+    policy = with_context(policy, context_of(config, policy.needs, params))
     known, takes_others = argument_names(config)
     if not (takes_others or "render_mode" in known):
         raise BadInput('--video needs an environment that takes render_mode="rgb_array".')

@@ -4,6 +4,8 @@ The timer is a C thread, so it fires even while a stuck extension holds the inte
 """
 
 import faulthandler
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -11,6 +13,13 @@ from time import monotonic
 TIMEOUT_BANNER = "Timeout ("  # how faulthandler begins
 
 _destination = 2  # standard error
+_due = math.inf  # when the present step counts as a hang
+_delay = 0.0  # from then to the process's end
+_stopping = False
+
+
+class Stopped(BaseException):
+    """The process is to end. As on Ctrl-C, whatever is under way unwinds."""
 
 
 def report_to(descriptor: int) -> None:
@@ -23,17 +32,57 @@ def report_to(descriptor: int) -> None:
 @contextmanager
 def watch(seconds: float) -> Iterator[Callable[[], None]]:
     """Yield a function that must be called at least once every `seconds`."""
+    global _due
     slack = seconds / 10  # setting the timer starts a thread, which is too dear for every step
     next_reset = 0.0
 
-    def still_alive() -> None:
+    def set_timer() -> None:
+        global _due
         nonlocal next_reset
-        if (now := monotonic()) >= next_reset:
-            next_reset = now + slack
-            faulthandler.dump_traceback_later(seconds + slack, exit=True, file=_destination)
+        next_reset, _due = monotonic() + slack, monotonic() + seconds + slack
+        faulthandler.dump_traceback_later(seconds + slack + _delay, exit=True, file=_destination)
 
-    still_alive()
+    def still_alive() -> None:
+        if _stopping:
+            raise Stopped
+        if monotonic() >= next_reset:
+            set_timer()
+
+    set_timer()
     try:
         yield still_alive
     finally:
+        _due = math.inf
         faulthandler.cancel_dump_traceback_later()
+
+
+# For a guard that closes the environment first: see machine.py
+
+
+def put_off_exit(seconds: float) -> None:
+    global _delay
+    _delay = seconds
+
+
+def is_watching() -> bool:
+    return _due < math.inf
+
+
+def is_overdue() -> bool:
+    return monotonic() > _due
+
+
+def report_hang() -> None:
+    os.write(_destination, f"{TIMEOUT_BANNER})\n".encode())
+    faulthandler.dump_traceback(_destination)
+
+
+def stop() -> None:
+    """No further step begins."""
+    global _stopping
+    _stopping = True
+
+
+def check_stop() -> None:
+    if _stopping:
+        raise Stopped

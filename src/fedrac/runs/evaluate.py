@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedrac.backends.local import processes
-from fedrac.backends.pool import Crash, Pool
-from fedrac.backends.registrations import with_users_ids
+from fedrac.backends.local import pool_for, processes
+from fedrac.backends.pool import Crash
 from fedrac.config import Config
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed
@@ -145,7 +144,7 @@ def _record(config: Config, clients: list[Params], state: State, client: int, pa
         return attempt
 
     # In its own process, as MuJoCo picks a renderer at import.
-    with Pool(1, with_users_ids(recorder, [config])) as pool:
+    with pool_for(config, 1, recorder) as pool:
         [(_, _, problem)] = pool.run([path])
     if isinstance(problem, Crash):
         raise RunFailed(f"Recording failed: {problem.cause}\n{problem.traceback}")

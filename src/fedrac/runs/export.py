@@ -5,7 +5,7 @@ from pathlib import Path
 from fedrac.backends.sites.roster import is_served
 from fedrac.core.errors import BadInput
 from fedrac.models.policy import Policy, load_policy
-from fedrac.population.context import context_values
+from fedrac.population.context import context_of
 from fedrac.runs.reopen import reopen
 from fedrac.store.best import read_best_state, require_best
 from fedrac.store.folder import RunFolder, policy_in
@@ -25,4 +25,4 @@ def policy_for(path: Path, client: int | None, best: bool = False) -> Policy:
     policy = policy_in(config, state, client)
     if policy.needs and is_served(path):
         raise BadInput(f"Only a site knows its context. Give it: --context {policy.needs[0]}=VALUE")
-    return policy.given(**context_values(policy.needs, config.population.kwargs | clients[client]))
+    return policy.given(**context_of(config, policy.needs, clients[client]))

@@ -28,6 +28,7 @@ from fedrac.runs.reopen import reopen
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import RunFolder, locked, unused_folder
 from fedrac.store.metrics import read_metrics
+from fedrac.store.site import read_membership
 
 log = logging.getLogger("fedrac")
 
@@ -178,6 +179,8 @@ def carry_on(
     progress: bool = False,
 ) -> Run:
     folder = RunFolder(path)
+    if read_membership(path):
+        raise BadInput(f"{path} is a site's folder. To take part again, repeat: fedrac join")
     config, clients = reopen(folder, overrides)
     if "references" not in read_settings(folder.config).get("evaluation", {}):
         config = with_values(config, {"evaluation.references": []})  # it began without any

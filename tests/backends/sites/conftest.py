@@ -81,7 +81,10 @@ class World:
         return self._start([*FEDRAC, "join", self.invitation(site, **changes), out, *options], log)
 
     def fedrac(self, *arguments, **environment):
-        return self._start([*FEDRAC, *arguments], self._fresh(".log"), **environment)
+        return self.start([*FEDRAC, *arguments], **environment)
+
+    def start(self, command, **environment):
+        return self._start(command, self._fresh(".log"), **environment)
 
     def _fresh(self, suffix):
         return self.folder / f"{next(self._numbers)}{suffix}"

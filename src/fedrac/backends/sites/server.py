@@ -16,6 +16,7 @@ from fedrac.core.errors import BadInput
 
 BACKLOG = 2048
 STOP_SECONDS = 5
+SECONDS_FOR_LAST_REPLIES = 0.1
 KEEP_ALIVE_SECONDS = 75  # longer than a site keeps a connection, so that it is the one to close
 
 Call = Callable[[Coroutine[Any, Any, Any]], Any]
@@ -24,12 +25,26 @@ Call = Callable[[Coroutine[Any, Any, Any]], Any]
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # so "::" takes IPv4 too
+        listener = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+        )
     except (OSError, OverflowError, TypeError) as error:
         raise BadInput(f"Cannot listen on {host}, port {port}: {error}.") from None
     # Connections inherit this. Without it, a reply's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Uvicorn's own waits for every connection to close, and a silent site's never does."""
+        for server in self.servers:
+            server.close()
+        await asyncio.sleep(SECONDS_FOR_LAST_REPLIES)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.gather(*self.server_state.tasks, asyncio.sleep(0), return_exceptions=True)
 
 
 @contextmanager
@@ -52,7 +67,7 @@ def serving(
         log_level="error",
     )
     settings.load()
-    server, loop = uvicorn.Server(settings), asyncio.new_event_loop()
+    server, loop = _Server(settings), asyncio.new_event_loop()
 
     def call(coroutine: Coroutine[Any, Any, Any]) -> Any:
         future = asyncio.run_coroutine_threadsafe(coroutine, loop)
@@ -61,21 +76,15 @@ def serving(
         finally:
             future.cancel()
 
-    async def run() -> None:
-        await server.serve([listener])
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()  # TLS's own goodbye would wait for a hung site
-        await asyncio.gather(*server.server_state.tasks, asyncio.sleep(0), return_exceptions=True)
-
     def live() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(run())
+            runner.run(server.serve([listener]))
 
-    thread = threading.Thread(target=live, daemon=True)
+    thread = threading.Thread(target=live, name="fedrac server", daemon=True)
     thread.start()
     try:
         yield call
     finally:
         call(sessions.close())
-        server.should_exit = server.force_exit = True
+        server.should_exit = True
         thread.join(STOP_SECONDS)

@@ -16,6 +16,7 @@ from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
+from fedrac.rollouts.pauses import notify
 from fedrac.rollouts.replays import Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.steps import Rollout
@@ -87,10 +88,14 @@ class Environments:
 
     @contextmanager
     def _living(self, task: Task) -> Iterator[Simulator]:
-        simulator = self._alive.pop(task.client, None) or self.open(task)
+        kept = self._alive.pop(task.client, None)
+        simulator = kept or self.open(task)
         try:
+            if kept:
+                notify(simulator, "on_resume", self.config.population.timeout)
             yield simulator
             if self.config.population.keep_alive:  # not after an error: that one starts afresh
+                notify(simulator, "on_pause", self.config.population.timeout)
                 self._alive[task.client] = simulator
         finally:
             if task.client not in self._alive:

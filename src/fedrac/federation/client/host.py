@@ -10,11 +10,12 @@ from fedrac.core.plugins import users_traceback
 from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.noise import capped, uncapped
 from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scoring import score
 from fedrac.federation.client.update import Forgotten, calibrate, collect, local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
-from fedrac.population.context import context_values
+from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
 from fedrac.population.params import Params
 from fedrac.rollouts.layers import normaliser_warnings
@@ -32,7 +33,10 @@ class Host:
         try:
             config = with_local_settings(self.config, task.settings)
             task = self._with_context(task)
-            report = HANDLERS[task.kind](config, self.environments, task)
+            if config.site.folder and task.kind not in ("train", "diagnose"):
+                self.environments.close()  # the task opens its own, and a site holds only one
+            run = capped(config, task)
+            report = uncapped(HANDLERS[task.kind](config, self.environments, run), task, run)
         except BadInput as error:
             return Failure(task.client, str(error), bad_input=True)
         except (BadStep, Forgotten) as error:
@@ -48,11 +52,10 @@ class Host:
         self.environments.close()
 
     def _with_context(self, task: Task) -> Task:
-        """A site has filled in its own already."""
-        if task.context or not task.spaces:
+        if not task.spaces:
             return task
-        arguments = self.config.population.kwargs | self.environments.clients[task.client]
-        return replace(task, context=context_values(task.spaces.told.names, arguments))
+        params = self.environments.clients[task.client]
+        return replace(task, context=context_of(self.config, task.spaces.told.names, params))
 
 
 def _describe(config: Config, environments: Environments, task: Task) -> Report:

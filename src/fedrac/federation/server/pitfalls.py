@@ -13,7 +13,7 @@ def point_out_pitfalls(send: Dispatcher, state: State) -> None:
     A probe that fails is no failure of the client's: training will meet any real fault itself.
     """
     env = send.config.population.env
-    if env is None or str(env).startswith("fedrac.envs."):
+    if env is None or send.config.site.folder or str(env).startswith("fedrac.envs."):
         return
     sound = [client for client in calibration_order(send) if client not in send.ever_failed]
     for outcome in send.backend(plan_to_act("probe", state, sound[:1])):

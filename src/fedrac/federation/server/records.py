@@ -14,7 +14,7 @@ Record = dict[str, Any]
 def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
     record = {"round": state.round, "env_steps": state.env_steps, "clients": exchanges[-1].clients}
     for exchange in exchanges:
-        record |= _training_record(exchange.reports) if exchange.tasks[0].turn.last else {}
+        record |= training_record(exchange.reports) if exchange.tasks[0].turn.last else {}
     return record | {
         "bytes_up": sum(exchange.bytes_up for exchange in exchanges),
         "bytes_down": sum(exchange.bytes_down for exchange in exchanges),
@@ -22,7 +22,7 @@ def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
     }
 
 
-def _training_record(reports: Sequence[Report]) -> Record:
+def training_record(reports: Sequence[Report]) -> Record:
     """A mean over clients of the learner's metrics, and over episodes of the rest."""
     finished = [report for report in reports if "return" in report.metrics]
     names = {name for report in reports for name in report.metrics} - {"return", "episodes"}
