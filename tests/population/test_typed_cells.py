@@ -82,9 +82,21 @@ def test_the_annotation_types_the_cells(clients, annotation, cells, values):
 
 
 @pytest.mark.parametrize(
+    ("annotation", "cells", "values", "rule"),
+    [
+        (int, ["2", "2,5"], [2.0, 2.5], "integer"),
+        (tuple[float], ["[1]", "[1, 2]"], [[1], [1, 2]], "at most 1"),
+        (Annotated[float, Field(gt=0)], ["1", "-1"], [1, -1], "greater than 0"),
+    ],
+)
+def test_numbers_outweigh_a_loose_annotation(clients, annotation, cells, values, rule, caplog):
+    assert repr(column(clients, taking(annotation), cells)) == repr(values)
+    assert "row 3" in caplog.text and rule in caplog.text
+
+
+@pytest.mark.parametrize(
     ("annotation", "cell", "message"),
     [
-        (int, "2,5", "integer"),
         (float, "heavy", "number"),
         (float, "2.5", "decimal mark"),
         (float, "+inf", "finite"),
@@ -92,7 +104,6 @@ def test_the_annotation_types_the_cells(clients, annotation, cells, values):
         (str, "", "no value"),
         (str, "#REF!", "no value"),
         (Literal["weak", "strong"], "Weak", "'weak' or 'strong'"),
-        (Annotated[float, Field(gt=0)], "-1", "greater than 0"),
         (list[int], "[1e999]", "finite"),
     ],
 )

@@ -1,6 +1,7 @@
 """Type a table's column by the environment's annotation, or else by what its cells look like."""
 
 import json
+import logging
 import re
 from collections import Counter
 from contextlib import suppress
@@ -12,6 +13,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fedrac.population.cells import DecimalMark, apparent_value, from_json
 
+log = logging.getLogger("fedrac")
+
 LEADING_ZERO = re.compile(r"0\d+([.,]\d+)?")
 NOTHING = ("", "none", "null")
 FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
@@ -20,6 +23,10 @@ FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 class BadCell(Exception):
     def __init__(self, row: int, column: str, problem: str) -> None:
         super().__init__(f"row {row}, column '{column:.80}': {problem}")
+
+
+class LooseAnnotation(ValueError):
+    """Python does not enforce annotations, and `mass: int = 1` often takes 1.5 very well."""
 
 
 class Column:
@@ -40,6 +47,11 @@ class Column:
                 values.append(
                     _typed(text, mark, self.type) if self.type else apparent_value(text, mark)
                 )
+            except LooseAnnotation as error:
+                doubt = BadCell(row, self.name, f"'{text:.80}' {error}")
+                log.warning(f"In the table, {doubt} The column is passed on as it looks.")
+                self.type = None
+                return self.values(mark)
             except ValueError as error:
                 raise BadCell(row, self.name, f"'{text:.80}' {error}") from None
         return values if self.type else self._of_one_kind(values)
@@ -96,6 +108,7 @@ def _typed(text: str, mark: DecimalMark, adapter: TypeAdapter[Any]) -> Any:
         converted = adapter.validate_json(json.dumps(value))
     except ValidationError as error:
         rule = error.errors()[0]["msg"].replace("Input", "it", 1)
-        raise ValueError(f"does not fit the argument's annotation: {rule}.") from None
+        misfit = LooseAnnotation if type(value) in (int, float, list) else ValueError
+        raise misfit(f"does not fit the argument's annotation: {rule}.") from None
     # A run stores its clients as JSON, so a tuple stays a list, and a path or an enum stays text.
     return from_json(json.dumps(converted)) if type(converted) in (bool, int, float) else value
