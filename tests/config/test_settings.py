@@ -105,3 +105,11 @@ def test_the_manual_explains_every_setting():
     manual = "".join(page.read_text() for page in (TESTS.parent / "docs").glob("*.md"))
     names = [key.rpartition(".")[2] for key in fields_of(Config)]
     assert [name for name in names if not re.search(rf"[`.]{name}`", manual)] == []
+
+
+def test_a_learners_preset_is_laid_over_a_task_and_any_other_replaces_it():
+    laid, alone = load_config("hoppers", {"preset": "fleet"}), load_config("fleet")
+    assert laid.population == load_config("hoppers").population
+    assert laid.ppo == alone.ppo and laid.federation.exchanges == 32
+    assert load_config("mountain-cars", {"preset": "fleet"}).ppo.noise_correlation == 0.9
+    assert load_config("mountain-cars", {"preset": "hoppers"}) == load_config("hoppers")

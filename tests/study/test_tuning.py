@@ -84,4 +84,4 @@ def test_a_bad_space_is_refused_before_any_run(space, words, tmp_path, jobs_run)
 def test_the_default_space_searches_the_rate_that_matters():
     space = default_space(fedrac.Config(preset="fleet"))
     assert "ppo.learning_rate" not in space
-    assert space["federation.server_learning_rate"].log_uniform == [0.0002, 0.005]
+    assert space["federation.server_learning_rate"].log_uniform == [0.0004, 0.01]

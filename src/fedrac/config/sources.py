@@ -48,8 +48,7 @@ def build_config(
 ) -> Config:
     above = anchored(nested(plain(overrides or {})), Path())
     preset = above.get("preset", table.get("preset"))
-    below = {} if preset is None else tomllib.loads(preset_text(preset))
-    merged = overlay(overlay(below, table), above)
+    merged = overlay(overlay(_presets(table.get("preset"), preset), table), above)
     merged["derived"] = still_derived(table, above)
     # The preset is laid in already. A second laying would bring back what was displaced.
     config = Config(**merged | {"preset": None})
@@ -62,6 +61,14 @@ def build_config(
 def all_code(config: Config) -> list[Any]:
     """Every name or object that may stand for the user's own code."""
     return [*tagged_values(config, Tag.CODE).values(), *config.population.wrapper_names]
+
+
+def _presets(first: Any, last: Any) -> Table:
+    """A later preset replaces an earlier one, unless it is only a learner and needs its task."""
+    table = {} if last is None else tomllib.loads(preset_text(last))
+    if last is None or first is None or "population" in table:
+        return table
+    return overlay(tomllib.loads(preset_text(first)), table)
 
 
 def _import_path(config: Config, folders: list[Any]) -> str | None:
