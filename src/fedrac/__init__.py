@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedrac.learners.protocol import Steering as Steering
     from fedrac.models.policy import Policy as Policy
     from fedrac.models.policy import load_policy as load_policy
+    from fedrac.personal.run import personalise as personalise
     from fedrac.runs.evaluate import evaluate as evaluate
     from fedrac.runs.train import Run as Run
     from fedrac.runs.train import resume as resume
@@ -35,6 +36,7 @@ _HOMES = {
     "Transform": "federation.client.transform",
     "evaluate": "runs.evaluate",
     "load_policy": "models.policy",
+    "personalise": "personal.run",
     "resume": "runs.train",
     "run_study": "study.run",
     "train": "runs.train",

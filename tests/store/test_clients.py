@@ -9,9 +9,9 @@ from helpers import TESTS, resume_here, small, train_here
 
 from fedrac import BadInput
 from fedrac.config.sources import build_config, to_toml
-from fedrac.runs.evaluate import _load
 from fedrac.runs.reopen import reopen
 from fedrac.runs.resolve import resolve
+from fedrac.runs.trained import open_trained
 from fedrac.store.folder import RunFolder
 
 SHIFTS = [{"shift": -1.0}, {"shift": 0.0}, {"shift": 1.0}]
@@ -84,12 +84,12 @@ def test_a_run_without_stored_clients_has_those_that_the_first_release_read(tmp_
     ],
 )
 def test_an_evaluation_says_which_clients_are_not_new(run, overrides, words, caplog):
-    _load(run, overrides)
+    open_trained(run.path, overrides, False, run.path)
     assert words in caplog.text if words else not caplog.text
 
 
 def test_a_released_run_says_so_too(caplog):
-    _load(RunFolder(TESTS / "released/table-1"), {"population.seed": 1})
+    open_trained(TESTS / "released/table-1", {"population.seed": 1}, False, TESTS)
     assert "These are the same clients" in caplog.text
 
 

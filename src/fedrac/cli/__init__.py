@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedrac.cli import inspect, maps, sites, study, train
+from fedrac.cli import inspect, maps, personalise, sites, study, train
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.version import __version__
 
@@ -25,6 +25,7 @@ for command in (
     train.train,
     train.resume,
     train.check,
+    personalise.personalise,
     study.study,
     study.tune,
     inspect.evaluate,

@@ -8,12 +8,24 @@ from typing import Annotated
 from typer import Argument, Option
 
 import fedrac
-from fedrac.cli.options import Best, Context, Folder, Settings, Workers, overrides
+from fedrac.cli.options import (
+    Best,
+    Context,
+    Env,
+    Folder,
+    Kwargs,
+    Settings,
+    Trained,
+    Workers,
+    Wrappers,
+    overrides,
+    own_environment,
+)
 from fedrac.core.errors import BadInput
 
 
 def evaluate(
-    folder: Folder,
+    folder: Trained,
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes for each client.")] = None,
     sample: Annotated[bool, Option("--sample", help="Sample actions, not the mean.")] = False,
     best: Best = False,
@@ -23,6 +35,10 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="Record an episode as .mp4 or .gif.")
     ] = None,
     client: Annotated[int, Option(metavar="N", help="The client that --video shows.")] = 0,
+    env: Env = None,
+    kwargs: Kwargs = None,
+    wrappers: Wrappers = None,
+    context: Context = None,
     workers: Workers = None,
 ) -> None:
     """Score a run's policy. With --set population.seed=1, on a new draw from its ranges."""
@@ -33,7 +49,8 @@ def evaluate(
         episodes=episodes,
         sample=sample,
         best=best,
-        settings=overrides(settings),
+        settings=overrides(settings) | own_environment(kwargs, wrappers, context),
+        env=env,
         workers=workers,
         video=video,
         video_client=client,
@@ -67,12 +84,16 @@ def report(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run's or a study's folder.")],
 ) -> None:
     """Write DIR/report.html, one page that needs no other file."""
+    from fedrac.personal.page import write_personal_report
     from fedrac.report.run_page import write_run_report
+    from fedrac.store.personal import PersonalFolder
     from fedrac.study.folder import StudyFolder
     from fedrac.study.outputs import write_outputs
 
     if (study := StudyFolder(folder)).manifest.is_file():
         write_outputs(study)
         print(study.report)
+    elif (personal := PersonalFolder(folder)).manifest.is_file():
+        print(write_personal_report(personal))
     else:
         print(write_run_report(folder))

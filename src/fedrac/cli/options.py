@@ -8,6 +8,12 @@ from typer import Argument, Option
 Source = Annotated[str, Argument(metavar="PRESET|FILE", help="A preset's name or a settings file.")]
 Best = Annotated[bool, Option("--best", help="The best evaluation's policy, not the last.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run's folder.")]
+Trained = Annotated[
+    Path, Argument(metavar="DIR|FILE", help="A run's or a site's folder, or a policy file.")
+]
+Env = Annotated[
+    str | None, Option(metavar="ID|MODULE:CALLABLE", help="The environment, for a policy file.")
+]
 Workers = Annotated[
     int | None, Option(metavar="N", help="Worker processes.", show_default="the usable cores")
 ]
@@ -38,6 +44,14 @@ Wrappers = Annotated[
 
 def wrappers_in(texts: list[str] | None) -> list[Any]:
     return [overrides([f"wrapper={text}"])["wrapper"] for text in texts or []]
+
+
+def own_environment(
+    kwargs: list[str] | None, wrappers: list[str] | None, context: list[str] | None
+) -> dict[str, Any]:
+    """The settings that --kwarg, --wrapper and --context stand for."""
+    given = {"population.kwargs": overrides(kwargs), "site.context": overrides(context)}
+    return {k: x for k, x in (given | {"population.wrappers": wrappers_in(wrappers)}).items() if x}
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ def evaluation_episodes(
 ) -> Iterator[tuple[int, np.random.Generator | None]]:
     """For each episode, its reset's seed and, if actions are sampled, their source of noise.
 
-    The `fresh` ones are a second set, by which no policy is ever chosen.
+    The `fresh` ones are a second set, so that one can choose a policy and the other measure it.
     """
     evaluation, purpose = config.evaluation, "confirmation" if fresh else "evaluation"
     seed = config.seed if evaluation.seed is None else evaluation.seed

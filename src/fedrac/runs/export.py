@@ -9,11 +9,16 @@ from fedrac.population.context import context_of
 from fedrac.runs.reopen import reopen
 from fedrac.store.best import read_best_state, require_best
 from fedrac.store.folder import RunFolder, policy_in
+from fedrac.store.personal import PersonalFolder
 
 
 def policy_for(path: Path, client: int | None, best: bool = False) -> Policy:
     """The last or the best policy of the run at `path`. A `client`'s has its context built in."""
     folder = RunFolder(path)
+    if (personal := PersonalFolder(path)).manifest.is_file() and not best:
+        if client is None:
+            raise BadInput(f"{path} has a policy for each client. Choose one with --client ID.")
+        return load_policy(personal.policy(client))
     if best:
         require_best(folder)
     if client is None:

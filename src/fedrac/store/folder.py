@@ -30,6 +30,7 @@ from fedrac.store.metrics import METRICS_FILE
 CLIENTS_FORMAT_VERSION = 1
 EVALUATION_FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
+PERSONALISATION_FILE = "personalisation.json"
 TABLE_COPY = "clients.table.csv"
 
 
@@ -51,7 +52,8 @@ class RunFolder:
         return f"fedrac {name} {shlex.quote(str(self.path))}"
 
     def holds_a_run(self) -> bool:
-        return any(file.exists() for file in (self.config, self.checkpoint, self.policy))
+        files = self.config, self.checkpoint, self.policy, self.path / PERSONALISATION_FILE
+        return any(file.exists() for file in files)
 
     def remove_if_bare(self) -> None:
         """Leave nothing behind of a run that never began."""
@@ -76,6 +78,10 @@ class RunFolder:
         write_whole(self.config, to_toml(table))
 
     def read_config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        if (self.path / PERSONALISATION_FILE).is_file():
+            raise BadInput(
+                f"{self.path} was made by fedrac personalise. Repeat that command to go on with it."
+            )
         if not self.config.is_file():
             raise BadInput(
                 f"{self.path} holds no run: it has no config.toml. Start one with train."

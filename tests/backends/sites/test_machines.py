@@ -146,6 +146,9 @@ def test_a_stopped_site_has_the_latest_policy_and_its_own_tallies(world, rig):
     evaluation = world.fedrac("evaluate", "moved", "--json")
     evaluation.ends()
     assert json.loads(evaluation.said.splitlines()[-1])["mean_return"] == own[1]["eval_return"]
+    world.fedrac("personalise", "moved", "--rounds=2", "--out=mine").ends(0, "Own policies")
+    assert fedrac.load_policy(world.folder / "mine/clients/0").act([0, 0]).shape == (1,)
+    assert "busy" not in rig.events() and rig.events()[-1] == "close"
     assert not (world.folder / "site-0").exists()
     with pytest.raises(fedrac.BadInput, match="is a site's folder"):
         fedrac.resume(folder)

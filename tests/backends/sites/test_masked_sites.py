@@ -20,7 +20,7 @@ def test_a_site_honours_masks_and_then_an_old_site_must_upgrade(world, monkeypat
     monkeypatch.setattr("fedrac.backends.sites.link.known_header", dict)
     with Link(read_invitation(world.invitation(0))) as old:
         assert b"masks" not in old.ask("/terms").body
-        site = world.join(0, "--env=doors:Doors")
+        site = world.join(0, "--env=doors:Doors", "--folder=kept")
         assert trained.wait(200)
         with pytest.raises(Refusal, match=r"uses action_masks\. Upgrade"):
             old.ask("/terms")
@@ -28,3 +28,4 @@ def test_a_site_honours_masks_and_then_an_old_site_must_upgrade(world, monkeypat
     site.ends()
     assert_same_arrays(run.result(200).folder, train_here(config, world.folder / "local").folder)
     assert fedrac.load_policy(site.policy).spaces.masked
+    assert fedrac.load_policy(world.folder / "kept").spaces.masked

@@ -17,6 +17,7 @@ from fedrac.federation.server import records
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
 from fedrac.models.policy import load_policy, save_policy
+from fedrac.rollouts.steps import LEGAL_ACTIONS
 from fedrac.store.folder import RunFolder
 from fedrac.store.site import Membership, SiteMetrics, write_site
 
@@ -59,6 +60,8 @@ class Keeper:
         """With the environment's own tallies, which are never sent."""
         if task.kind not in ("train", "evaluate") or not task.round:
             return
+        if not isinstance(outcome, Failure) and LEGAL_ACTIONS in outcome.metrics:
+            self.spaces = replace(self.spaces, masked=True)
         entries: records.Record = {"time": datetime.now(UTC).isoformat(timespec="seconds")}
         if isinstance(outcome, Failure):
             entries[f"{task.kind}_failure"] = outcome.cause
@@ -85,10 +88,12 @@ class Keeper:
                 save_policy(replace(final, wrappers=self.config.population.wrappers), scratch)
 
     def _stored_weights(self) -> dict[str, np.ndarray]:
-        """An evaluation brings no critic, so the last one is kept."""
+        """An evaluation brings no critic, so the last one is kept. So is the news of masks."""
         try:
-            return self.folder.read_state(self.config).weights
+            stored = self.folder.read_state(self.config)
         except BadInput:
             return model_for(self.config, self.spaces).initial(
                 generator(self.config.seed, "weights")
             )
+        self.spaces = replace(self.spaces, masked=stored.spaces.masked)
+        return stored.weights

@@ -1,0 +1,1 @@
+"""A policy for each client, fine-tuned from the federation's."""

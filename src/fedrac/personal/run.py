@@ -1,0 +1,193 @@
+"""Fine-tune, choose, and write each client's policy. Every stage goes on from where it stopped."""
+
+import logging
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedrac.backends import OpenBackend
+from fedrac.config import Config
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.progress import progress_display
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.state import State
+from fedrac.models.policy import load_policy, save_policy, with_context
+from fedrac.personal import tuning
+from fedrac.personal.choice import choose, summary_of
+from fedrac.personal.page import write_personal_report
+from fedrac.population.context import context_of
+from fedrac.population.holdout import held_out
+from fedrac.population.params import Params
+from fedrac.runs.comparisons import FEWEST_ALIKE
+from fedrac.runs.loop import run_rounds
+from fedrac.runs.standalone import is_standalone
+from fedrac.runs.train import choose_backend
+from fedrac.runs.trained import open_trained
+from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
+from fedrac.store.folder import locked, policy_in
+from fedrac.store.personal import PersonalFolder, Personalisation
+
+log = logging.getLogger("fedrac")
+
+CLIENTS_AT_ONCE = 64  # are scored, and then saved
+
+
+def personalise(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    rounds: int = 20,
+    episodes: int = tuning.EPISODES,
+    best: bool = False,
+    seed: int | None = None,
+    env: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    scheduler: Any = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Give each client a policy of its own, where that is better than the shared one.
+
+    Returns what `out`/personalisation.json holds: a "summary", and the "clients". After an
+    interruption, or for more rounds, call it again.
+
+    Args:
+        source: A run's folder, a site's, or a policy file.
+        out: The folder for clients/ID/policy.safetensors and report.html.
+        rounds: How many rollouts each client learns from.
+        episodes: How many choose a client's policy. As many others measure it.
+        best: Begin at the run's best policy, not its last.
+        seed: In place of the run's.
+        env: The environment, which a policy file needs, as does a run on one that no file can name.
+        settings: Changes the population, the learner or the evaluation, by dotted names.
+        workers: As for `train`, and so are `scheduler` and `progress`.
+    """
+    path, folder = Path(source), PersonalFolder(Path(out))
+    named = {"seed": seed, "population.env": env}
+    asked = {"evaluation.episodes": episodes} | dict(settings or {})
+    asked |= {key: value for key, value in named.items() if value is not None}
+    changes = {key: asked.pop(key) for key in list(asked) if key.startswith(tuning.CHANGEABLE)}
+    trained, clients, state = open_trained(path, asked, best, folder.path)
+    config = tuning.tuning_config(trained, clients, rounds, changes)
+    if config.evaluation.episodes < FEWEST_ALIKE:
+        raise BadInput(f"It takes {FEWEST_ALIKE} episodes or more to tell a gain from luck.")
+    if scheduler and config.site.folder:
+        raise BadInput("A site's environment is at the site, so it takes no scheduler.")
+    start = tuning.starting_state(config, state)
+    job = _Job(folder, config, clients, start, choose_backend(workers, scheduler), progress)
+    with locked(folder.path), _resumable(folder):
+        record = job.begin(path)
+        tuned = job.fine_tune()
+        built_in = load_policy(path).context if is_standalone(path) else {}
+        job.settle(record, tuned, held_out(trained.population), built_in)
+        write_personal_report(folder)
+    return record.model_dump()
+
+
+class _Job:
+    def __init__(
+        self,
+        folder: PersonalFolder,
+        config: Config,
+        clients: list[Params],
+        start: State,
+        open_backend: OpenBackend,
+        progress: bool,
+    ) -> None:
+        self.folder, self.config, self.clients, self.start = folder, config, clients, start
+        self.open_backend, self.progress = open_backend, progress
+
+    def begin(self, source: Path) -> Personalisation:
+        """The choices that were made so far stand, if the rounds and the episodes are the same."""
+        folder, run = self.folder, self.folder.tuning
+        record = Personalisation(
+            source=str(source),
+            identity=tuning.identity_of(self.config, self.clients, self.start),
+            rounds=self.config.federation.rounds,
+            evaluation=self.config.evaluation.model_dump(),
+        )
+        if folder.manifest.exists() and (done := self._stored_state().round):
+            stored = folder.read()
+            if stored.identity != record.identity:
+                raise BadInput(
+                    f"{folder.path} was begun from another policy, or with other clients or "
+                    "settings. Choose another folder."
+                )
+            if done > record.rounds:
+                raise BadInput(f"{folder.path} has done {done} rounds. rounds is the new total.")
+            if (stored.rounds, stored.evaluation) == (record.rounds, record.evaluation):
+                return stored
+        elif folder.manifest.exists():  # nothing was learned, so anything may still change
+            run.checkpoint.unlink(missing_ok=True)
+        elif folder.holds_other_results():
+            raise BadInput(f"{folder.path} holds other results already. Choose another folder.")
+        folder.chosen.unlink(missing_ok=True)
+        folder.report.unlink(missing_ok=True)
+        folder.write(record)
+        return record
+
+    def fine_tune(self) -> State:
+        config, run, state = self.config, self.folder.tuning, self._stored_state()
+        with locked(run.path):
+            run.write_clients(config, self.clients)
+            run.write_config(config)
+            if state.round == config.federation.rounds:
+                return state
+            with self.open_backend(config, self.clients) as backend:
+                coordinator = Coordinator(config, self.clients, backend)
+                return run_rounds(coordinator, run, state, None, self.progress)
+
+    def settle(
+        self, record: Personalisation, tuned: State, apart: Collection[int], built_in: Params
+    ) -> None:
+        """It has workers of its own, so that any environment that was kept alive is closed."""
+        config, done, total = self.config, len(record.clients), len(self.clients)
+        if record.summary:
+            return
+        with (
+            self.open_backend(config, self.clients) as backend,
+            progress_display("scored", done, total, self.progress) as show,
+        ):
+            send = Dispatcher(config, self.clients, backend)
+            for first in range(done, total, CLIENTS_AT_ONCE):
+                group = range(first, min(first + CLIENTS_AT_ONCE, total))
+                choices = choose(send, self.start, tuned, group, apart)
+                chosen = tuning.with_own_policies(self.start, tuned, choices)
+                for client in group:
+                    self._save(client, chosen, built_in)
+                record.clients += choices
+                if group.stop < total:
+                    self.folder.write(record)
+                show(group.stop, "")
+        if not (summary := summary_of(record.clients, config.evaluation.same_episodes)):
+            raise RunFailed("No client could be evaluated. The log says why.")
+        chosen = tuning.with_own_policies(self.start, tuned, record.clients)
+        save_checkpoint(chosen, self.folder.chosen)
+        record.summary = summary
+        self.folder.write(record)
+
+    def _stored_state(self) -> State:
+        run = self.folder.tuning
+        return load_checkpoint(run.checkpoint) if run.checkpoint.exists() else self.start
+
+    def _save(self, client: int, state: State, built_in: Params) -> None:
+        policy = policy_in(self.config, state, client)
+        policy = with_context(policy, context_of(self.config, policy.needs, self.clients[client]))
+        (path := self.folder.policy(client)).parent.mkdir(parents=True, exist_ok=True)
+        save_policy(replace(policy, context=policy.context or built_in), path)
+
+
+@contextmanager
+def _resumable(folder: PersonalFolder) -> Iterator[None]:
+    cure = "Repeat the command to go on."
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.warning(f"Interrupted. {cure}")
+        raise
+    except OSError as error:
+        raise RunFailed(f"Writing {folder.path} failed: {error}. {cure}") from error

@@ -1,0 +1,114 @@
+"""Fine-tuning is a run in mode "alone", in which every client begins at the trained policy."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.config.base import plain
+from fedrac.config.derived import underived
+from fedrac.config.sources import build_config, to_table
+from fedrac.config.tags import with_values
+from fedrac.core.errors import BadInput
+from fedrac.core.seeds import reset_seed
+from fedrac.federation.state import State
+from fedrac.population.params import Params
+from fedrac.runs.resolve import resolve
+from fedrac.store.personal import Choice
+
+MAX_WEIGHTS = 250_000_000  # of all clients together, which are in memory at once
+EPISODES = 20
+RATE = 3e-4  # low, as one client's rollout is noisier than a round's
+KEPT_SECTIONS = ("import_path", "population", "ppo", "evaluation", "site")
+CHANGEABLE = ("seed", "ppo.", "federation.order", "federation.options")
+OF_THE_POLICY = (
+    *("ppo.actor_hidden", "ppo.critic_hidden", "ppo.activation"),
+    *("ppo.normalise_observations", "ppo.observation_clip"),
+)
+
+
+def tuning_config(
+    trained: Config, clients: list[Params], rounds: int, changes: Mapping[str, Any]
+) -> Config:
+    """The trained run's task, under one learner: its own optimiser may have been the server's."""
+    if trained.population.env is None:
+        raise BadInput(
+            "This run's environments are at its sites. There, run: fedrac personalise site-ID"
+        )
+    if trained.analysis.learner != "ppo":
+        raise BadInput("Fine-tuning goes on with PPO, and this run used the analysed learner.")
+    if fixed := changes.keys() & set(OF_THE_POLICY):
+        raise BadInput(f"{min(fixed)} is a part of the trained policy, so it cannot change.")
+    table = {key: value for key, value in plain(underived(trained)).items() if key in KEPT_SECTIONS}
+    table["federation"] = {"order": "critic-first", "options": trained.federation.options}
+    table |= {"seed": trained.seed, "ppo": table.get("ppo", {}) | _learner(trained)}
+    alone = {"federation.mode": "alone", "federation.rounds": rounds, "federation.quorum": 0}
+    alone |= {"federation.clients_per_round": len(clients), "population.holdout": 0}
+    alone |= {"evaluation.every": 0, "evaluation.patience": None, "evaluation.seed": None}
+    config = build_config(table, alone | dict(changes))
+    # No episode is one that the run has trained on, or has chosen its best policy by.
+    unmet = reset_seed(config.seed, "personalise", 0, 0)
+    return resolve(with_values(config, {"seed": unmet}), clients)[0]
+
+
+def _learner(trained: Config) -> dict[str, Any]:
+    """Never faster than the run's own Adam began, if it had one: that may have been tuned."""
+    federation, ppo = trained.federation, trained.ppo
+    rates = [RATE] + [ppo.learning_rate] * (ppo.optimizer == "adam")
+    if federation.server_optimizer != "sgd" and federation.server_learning_rate:
+        rates.append(federation.server_learning_rate)
+    return {
+        "optimizer": "adam",
+        "critic_optimizer": None,
+        "learning_rate": min(rates),
+        "critic_learning_rate": 1e-3,
+        "learning_rate_decay": 0.99,
+        "critic_learning_rate_decay": None,
+        "standardise_advantages": None,
+        "kl_target": 0.03,
+    }
+
+
+def starting_state(config: Config, trained: State) -> State:
+    """Each client's own copy of the scales goes on from the shared ones, and so moves slowly."""
+    clients = range(config.population.clients or 0)
+    weights = len(clients) * sum(array.size for array in trained.weights.values())
+    if weights > MAX_WEIGHTS:
+        raise BadInput(
+            f"{len(clients):,} clients would have {weights:,} weights, and the limit is "
+            f"{MAX_WEIGHTS:,}. Take a part at a time, with --set population.table=FILE."
+        )
+    return State(
+        trained.spaces,
+        trained.weights,
+        trained.statistics,
+        np.full(len(clients), config.ppo.initial_beta),
+        own_weights={client: trained.weights_of(client) for client in trained.own_weights},
+        own_statistics={client: trained.statistics_of(client) for client in clients},
+        activation=trained.activation,
+    )
+
+
+def with_own_policies(start: State, tuned: State, choices: Sequence[Choice]) -> State:
+    """`start`, but with the fine-tuned policy for each client that takes its own."""
+    clients = [choice.id for choice in choices if choice.policy == "own"]
+    return replace(
+        start,
+        spaces=tuned.spaces,  # which say whether there were action masks
+        own_weights=start.own_weights | {c: tuned.weights_of(c) for c in clients},
+        own_statistics=start.own_statistics | {c: tuned.statistics_of(c) for c in clients},
+    )
+
+
+def identity_of(config: Config, clients: Sequence[Params], start: State) -> str:
+    """Of all that decides the fine-tuned weights after any number of rounds."""
+    unimportant = ("federation.rounds", "population.table", "population.timeout", "site.folder")
+    table = to_table(with_values(config, dict.fromkeys([*unimportant, "import_path"])))
+    digest = hashlib.sha256(json.dumps([table | {"evaluation": None}, clients]).encode())
+    for weights in (start.weights, *start.own_weights.values()):
+        digest.update(weights["actor"].tobytes())
+    return digest.hexdigest()

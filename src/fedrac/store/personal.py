@@ -1,0 +1,77 @@
+"""The folder that `fedrac personalise` writes."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from fedrac.core.documents import checked, read_json, write_json
+from fedrac.core.errors import BadInput
+from fedrac.models.policy import POLICY_FILE
+from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
+
+FORMAT_VERSION = 1
+
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+class Choice(BaseModel):
+    """One client's policy, and its returns on episodes that had no part in choosing it."""
+
+    id: int
+    name: str
+    params: dict[str, Any]
+    held_out: bool
+    policy: Literal["own", "shared"]
+    before: float | None = None  # None where its environment failed
+    after: float | None = None
+    interval: Interval | None = None  # 95%, of after − before
+    episodes: dict[Literal["before", "after"], list[float]] = {}
+
+
+class Summary(BaseModel):
+    """Over the clients that have both returns."""
+
+    before: float
+    after: float
+    worst_before: float
+    worst_after: float
+    interval: Interval | None
+    own: int  # how many clients, of all, have a policy of their own
+
+
+class Personalisation(BaseModel):
+    source: str
+    identity: str  # of the start and of the learner, which cannot change once it has begun
+    rounds: int
+    evaluation: dict[str, Any]
+    clients: list[Choice] = []  # those that are settled so far
+    summary: Summary | None = None  # once all are
+
+
+class PersonalFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / PERSONALISATION_FILE
+        self.tuning = RunFolder(path / "fine-tuning")  # a run in mode "alone"
+        self.chosen = self.tuning.path / "chosen.safetensors"  # a checkpoint of the kept policies
+        self.report = path / "report.html"
+
+    def policy(self, client: int) -> Path:
+        return self.path / "clients" / str(client) / POLICY_FILE
+
+    def holds_other_results(self) -> bool:
+        """Whether a first personalisation here would write over something."""
+        is_run = RunFolder(self.path).holds_a_run() or self.tuning.holds_a_run()
+        return is_run or self.report.exists() or self.policy(0).exists()
+
+    def read(self) -> Personalisation:
+        return checked(self.manifest, read_json(self.manifest, FORMAT_VERSION), Personalisation)
+
+    def read_finished(self) -> Personalisation:
+        if not (record := self.read()).summary:
+            raise BadInput(f"{self.path} is unfinished. Repeat the personalise command to go on.")
+        return record
+
+    def write(self, record: Personalisation) -> None:
+        write_json(self.manifest, record.model_dump(), FORMAT_VERSION)
