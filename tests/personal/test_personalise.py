@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import TESTS, cli, small_on, train_here
+from levers import Lever
 
 import fedrac
 from fedrac.backends.local import inline
@@ -15,6 +16,7 @@ from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
 from fedrac.models.policy import save_policy
 from fedrac.personal.choice import choose
+from fedrac.runs.export import policy_for
 from fedrac.runs.resolve import resolve
 
 TABLE = "site,target,broken\n<b>north</b>,0.6,false\nsouth,-0.6,false\neast,0.7,false\n"
@@ -125,9 +127,11 @@ def test_the_command_takes_more_rounds_on_any_number_of_workers(run, tmp_path):
     assert "Own policies  3 of 3" in cli("personalise", run, *flags).stdout
     assert json.loads((out / "personalisation.json").read_text())["clients"] == whole["clients"]
     assert cli("export", out, "--client=1", f"--onnx={out / 'a.onnx'}").returncode == 0
-    for options, words in [({"rounds": 2}, "has done 3 rounds"), ({"seed": 1}, "other clients or")]:
+    for options, words in [({"rounds": 2}, "has done 3 rounds"), ({"seed": 1}, "another seed")]:
         with pytest.raises(fedrac.BadInput, match=words):
             personalised(run, out, **options)
+    with pytest.raises(fedrac.BadInput, match="another policy"):
+        personalised(tmp_path / "whole", out)
     with pytest.raises(fedrac.BadInput, match="made by fedrac personalise"):
         fedrac.resume(out)
 
@@ -192,3 +196,17 @@ def test_bad_input_is_refused_before_anything_is_written(run, tmp_path, source, 
 def test_a_runs_folder_is_not_written_over(run):
     with pytest.raises(fedrac.BadInput, match="holds other results"):
         personalised(run, run)
+
+
+def test_a_run_on_a_lambda_takes_it_again_and_keeps_its_personal_parts(tmp_path):
+    class Heads(fedrac.FedAvg):
+        def personal_parts(self):
+            return ["1/biases"]
+
+    env = lambda: Lever(0.5)  # noqa: E731
+    run = train_here(small_on(env, {"federation.strategy": Heads}), tmp_path / "run").folder
+    for rounds in (1, 2):
+        still = {"ppo.learning_rate": 0}
+        personalised(run, out := tmp_path / "out", env=env, rounds=rounds, settings=still)
+    np.testing.assert_array_equal(actions(out, 1), policy_for(run, 1).act(SEEN))
+    assert (actions(out, 1) != actions(out, 2)).all()

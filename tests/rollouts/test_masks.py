@@ -156,3 +156,22 @@ def test_the_strict_taxi_does_object():
     (env := strict_taxi()).reset(seed=0)
     with pytest.raises(AssertionError, match="illegal"):
         env.step(5)
+
+
+def test_a_model_with_a_context_and_masks_describes_and_takes_all_three_inputs(tmp_path):
+    settings = {"population.vary.open.values": [1, 2], "population.context": ["open"]}
+    settings |= {"population.clients": 2, "federation.clients_per_round": 2}
+    policy = train_here(small_on("doors:Doors", FAST | settings), tmp_path).policy
+    export_onnx(policy, tmp_path / "doors.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "doors.onnx")
+    facts = {k: json.loads(x) for k, x in session.get_modelmeta().custom_metadata_map.items()}
+    assert (facts["columns"], facts["context"][0]["name"]) == (["observation[0]"], "open")
+    assert facts["mask"][2:4] == ["action[0] == 12", "action[1] == 0"]
+    assert (facts["observation_space"]["shape"], facts["action_space"]["sizes"]) == ([1], [3, 4])
+    mask = np.array([[0, 1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, 0, 1]], bool)
+    seen, told = np.zeros((2, 1), np.float32), np.ones((2, 1), np.float32)
+    [actions] = session.run(None, {"observations": seen, "context": told, "mask": mask})
+    assert actions.tolist() == [[11, 2], [10, 3]]
+    assert (
+        policy.given(open=1).act(seen, mask=(mask[:, :3], mask[:, 3:])).tolist() == actions.tolist()
+    )

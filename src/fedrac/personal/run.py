@@ -106,7 +106,7 @@ class _Job:
         folder, run = self.folder, self.folder.tuning
         record = Personalisation(
             source=str(source),
-            identity=tuning.identity_of(self.config, self.clients, self.start),
+            identity=tuning.identity_of(self.clients, self.start),
             rounds=self.config.federation.rounds,
             evaluation=self.config.evaluation.model_dump(),
         )
@@ -114,8 +114,12 @@ class _Job:
             stored = folder.read()
             if stored.identity != record.identity:
                 raise BadInput(
-                    f"{folder.path} was begun from another policy, or with other clients or "
-                    "settings. Choose another folder."
+                    f"{folder.path} was begun from another policy, or for other clients. "
+                    "Choose another folder."
+                )
+            if key := tuning.changed_setting(run.read_config(), self.config):
+                raise BadInput(
+                    f"{folder.path} was begun with another {key}. Choose another folder."
                 )
             if done > record.rounds:
                 raise BadInput(f"{folder.path} has done {done} rounds. rounds is the new total.")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.config.base import plain
+from fedrac.config.base import fields_of, plain
 from fedrac.config.derived import underived
 from fedrac.config.sources import build_config, to_table
-from fedrac.config.tags import with_values
+from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed
 from fedrac.federation.state import State
@@ -25,6 +25,10 @@ EPISODES = 20
 RATE = 3e-4  # low, as one client's rollout is noisier than a round's
 KEPT_SECTIONS = ("import_path", "population", "ppo", "evaluation", "site")
 CHANGEABLE = ("seed", "ppo.", "federation.order", "federation.options")
+MAY_CHANGE_MIDWAY = (
+    *("federation.rounds", "evaluation.", "population.timeout"),
+    *("import_path", "population.table", "site.folder"),  # paths may move
+)
 OF_THE_POLICY = (
     *("ppo.actor_hidden", "ppo.critic_hidden", "ppo.activation"),
     *("ppo.normalise_observations", "ppo.observation_clip"),
@@ -104,11 +108,15 @@ def with_own_policies(start: State, tuned: State, choices: Sequence[Choice]) -> 
     )
 
 
-def identity_of(config: Config, clients: Sequence[Params], start: State) -> str:
-    """Of all that decides the fine-tuned weights after any number of rounds."""
-    unimportant = ("federation.rounds", "population.table", "population.timeout", "site.folder")
-    table = to_table(with_values(config, dict.fromkeys([*unimportant, "import_path"])))
-    digest = hashlib.sha256(json.dumps([table | {"evaluation": None}, clients]).encode())
+def identity_of(clients: Sequence[Params], start: State) -> str:
+    digest = hashlib.sha256(json.dumps(clients).encode())
     for weights in (start.weights, *start.own_weights.values()):
         digest.update(weights["actor"].tobytes())
     return digest.hexdigest()
+
+
+def changed_setting(stored: Config, asked: Config) -> str | None:
+    """One that differs, of those that decide the fine-tuned weights."""
+    keys = [key for key in fields_of(Config) if not key.startswith(MAY_CHANGE_MIDWAY)]
+    old, new = (values_of(Config(**to_table(config)), keys) for config in (stored, asked))
+    return next((key for key in keys if old.get(key) != new.get(key)), None)

@@ -42,7 +42,9 @@ class Summary(BaseModel):
 
 class Personalisation(BaseModel):
     source: str
-    identity: str  # of the start and of the learner, which cannot change once it has begun
+    identity: (
+        str  # of the clients and their starting policies, which cannot change once it has begun
+    )
     rounds: int
     evaluation: dict[str, Any]
     clients: list[Choice] = []  # those that are settled so far
