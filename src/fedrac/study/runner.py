@@ -5,7 +5,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,8 @@ def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterat
     if not jobs:
         yield iter(())
     elif scheduler is not None:
-        yield run_remotely(scheduler, [(job.config, job.path) for job in jobs])
+        with closing(run_remotely(scheduler, [(job.config, job.path) for job in jobs])) as endings:
+            yield endings
     else:
         with Pool(size, with_users_ids(_worker, (job.config for job in jobs))) as pool:
             trials = list({job.arm: job for job in jobs}.values())

@@ -18,6 +18,7 @@ from helpers import (
     cli,
     flags,
     is_running,
+    resume_here,
     rounds_logged,
     small,
     small_on,
@@ -32,6 +33,7 @@ from fedrac.config.sources import build_config
 from fedrac.federation.messages import Task
 from fedrac.runs.remote import run_remotely
 from fedrac.runs.resolve import resolve
+from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.metrics import read_metrics
 
 ROADS = '''
@@ -115,6 +117,27 @@ def test_a_study_on_a_cluster_writes_a_local_studys_tables(cluster, tmp_path):
     assert (tmp_path / "dask/summary.csv").read_text().count(",done,") == 4
     for table in ("summary.csv", "differences.csv"):
         assert (tmp_path / "dask" / table).read_text() == (tmp_path / "local" / table).read_text()
+
+
+def test_an_interrupted_study_keeps_the_progress_of_its_runs(cluster, tmp_path):
+    settings = SMALL | {"study.seeds": 1, "federation.rounds": 100_000}
+    where = f"--scheduler={cluster.address}", f"--out={tmp_path / 'study'}"
+    with subprocess.Popen([*FEDRAC, "study", "mountain-cars", *flags(settings), *where]) as study:
+        try:
+            [checkpoint] = wait_for(lambda: list(tmp_path.glob("study/runs/*/checkpoint.*")))
+            fetched = load_checkpoint(checkpoint).round  # all that a kill would have left
+            [remote] = cluster.folder.glob("*/*/fedrac-*/.run-*/checkpoint.*")
+            wait_for(lambda: load_checkpoint(remote).round > fetched)
+        finally:
+            study.terminate()
+    done = load_checkpoint(checkpoint).round
+    kept = list(read_metrics(checkpoint.parent))[:done]
+    assert done > fetched > 0
+
+    config = small({"federation.rounds": done + 2})
+    resumed = resume_here(checkpoint.parent, done + 2)
+    assert resumed.metrics[:done] == kept  # with their seconds, so they were not run again
+    assert_same_arrays(resumed.folder, train_here(config, tmp_path / "local").folder)
 
 
 def test_whole_runs_start_resume_and_fail_on_workers(cluster, roads, tmp_path):

@@ -35,7 +35,7 @@ class Children:
     def __init__(
         self, key: tuple[str, str], unpacked: Unpacked, build: bytes, simulators: Versions
     ) -> None:
-        self._key, self._root = key, unpacked.root
+        self._key, self.root = key, unpacked.root
         self._build = partial(_Handler, unpacked, build, simulators, key[1])
         self._children: list[Pool] = []
         self._busy: set[int] = set()
@@ -86,7 +86,7 @@ class Children:
                     self._children[child].abandon()
                 self._change.wait(POLL_SECONDS)
             self._exits.close()
-            shutil.rmtree(self._root, ignore_errors=True)
+            shutil.rmtree(self.root, ignore_errors=True)
 
 
 _by_run: dict[tuple[str, str], Children] = {}
@@ -105,6 +105,12 @@ def install(
 async def release(name: str, dask_worker: Any) -> None:
     if children := _by_run.get((name, dask_worker.address)):
         await asyncio.to_thread(children.release)
+
+
+async def ask(name: str, question: Callable[..., Any], *arguments: Any, dask_worker: Any) -> Any:
+    if children := _by_run.get((name, dask_worker.address)):
+        return await asyncio.to_thread(question, children.root, *arguments)
+    return None
 
 
 def work(name: str, job: bytes, child: int | None) -> tuple[Home, Any]:

@@ -76,6 +76,11 @@ class Cluster:
             if error and worker in self.live_workers():
                 raise RunFailed(f"The Dask worker at {worker} cannot be set up: {error!r}")
 
+    def ask_workers(self, question: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Each calls `question` with the folder of its files. One that fails gives no answer."""
+        replies = self._client.run(children.ask, self.name, question, *arguments, on_error="ignore")
+        return [reply for reply in replies.values() if reply is not None]
+
     def live_workers(self) -> list[str]:
         if self._client.status != "running":
             raise ConnectionError("the connection closed")
