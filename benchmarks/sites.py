@@ -39,7 +39,10 @@ def echo(task):
     samples = np.ones((STEPS, PENDULUM.observation_size))
     moments = Statistics(Moments.of(samples), Moments.of(samples[:, 0]))
     weights = {name: task.weights[name] for name in task.steering}
-    return Report(task.kind, task.round, task.client, STEPS, weights, moments, {"kl": 0}, PENDULUM)
+    metrics = {"kappa": len(task.weights["critics"])} if task.kind == "diagnose" else {"kl": 0}
+    return Report(
+        task.kind, task.round, task.client, STEPS, weights, moments, metrics, spaces=PENDULUM
+    )
 
 
 def light_site(invitation):

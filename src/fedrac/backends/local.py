@@ -12,7 +12,7 @@ from fedrac.backends.routing import routed
 from fedrac.config import Config
 from fedrac.federation.messages import Backend
 from fedrac.population.params import Params
-from fedrac.store.site import holding
+from fedrac.store.site import holding, outwait_last_worker
 
 if TYPE_CHECKING:
     from fedrac.federation.client.host import Host
@@ -35,11 +35,18 @@ def pool_for(
     """At a site there is one worker, for one command at a time, and it closes what it opened."""
     build = with_users_ids(build, [config])
     if config.site.folder:
-        with holding(Path(config.site.folder)), Pool(1, build, config.population.timeout) as pool:
+        folder = Path(config.site.folder)
+        build = partial(_in_turn, folder, build)
+        with holding(folder), Pool(1, build, config.population.timeout) as pool:
             yield pool
     else:
         with Pool(size, build) as pool:
             yield pool
+
+
+def _in_turn(folder: Path, build: Callable[[], Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    outwait_last_worker(folder)
+    return build()
 
 
 @contextmanager

@@ -35,6 +35,7 @@ for command in (
     sites.join,
     sites.invite,
     sites.revoke,
+    sites.status,
 ):
     app.command()(command)
 app.add_typer(maps.app, name="maps")

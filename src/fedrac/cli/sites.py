@@ -1,5 +1,6 @@
 """Commands for real sites: a coordinator that invites, and sites that join."""
 
+import json
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -16,10 +17,11 @@ from fedrac.cli.options import (
     overrides,
     wrappers_in,
 )
+from fedrac.cli.status import status_text
 from fedrac.cli.train import print_outcome
 from fedrac.core.errors import BadInput, import_extra
 
-Site = Annotated[int, Argument(metavar="ID", help="The site's number.")]
+SITE = "The site's number or name."
 
 
 def serve(
@@ -140,16 +142,35 @@ def join(
     print(out)
 
 
-def invite(folder: Folder, site: Site) -> None:
-    """Write a new invitation for a site. Its old one stops working."""
+def invite(
+    folder: Folder,
+    site: Annotated[str | None, Argument(metavar="[ID]", help=SITE)] = None,
+    new: Annotated[
+        bool, Option("--new", help="Add one more site, also while the run goes on.")
+    ] = False,
+    name: Annotated[str | None, Option(metavar="TEXT", help="What to call the site.")] = None,
+) -> None:
+    """Invite one more site, or replace a site's invitation. Its old one then stops working."""
     from fedrac.backends.sites import roster
 
-    print(roster.invite(folder, site))
+    if new == (site is not None):
+        raise BadInput("Give either a site's number or name, or --new for one more site.")
+    print(roster.invite(folder, site, name))
 
 
-def revoke(folder: Folder, site: Site) -> None:
+def revoke(folder: Folder, site: Annotated[str, Argument(metavar="ID", help=SITE)]) -> None:
     """Shut a site out of a served run, also while the run goes on."""
     from fedrac.backends.sites import roster
 
-    roster.revoke(folder, site)
-    print(f"Site {site} is revoked.")
+    print(f"Site {roster.revoke(folder, site)} is revoked.")
+
+
+def status(
+    folder: Folder,
+    as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show a served run's sites: who is connected, who is late, and when each was last heard."""
+    from fedrac.backends.sites.status import read_status
+
+    found = read_status(folder)
+    print(json.dumps(found) if as_json else status_text(found))

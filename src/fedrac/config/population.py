@@ -1,9 +1,10 @@
 """The settings that say who the clients are."""
 
 import json
+from collections import Counter
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedrac.config.base import Section
 from fedrac.config.layers import DRAWS
@@ -13,6 +14,7 @@ from fedrac.config.wrappers import Wrappers
 from fedrac.core.errors import nearest
 
 MAX_CONTEXT = 100
+MAX_NAME = 80
 
 
 def _check_storable(value: Any) -> None:
@@ -23,6 +25,20 @@ def _check_storable(value: Any) -> None:
             "arguments should be finite numbers, text, booleans, lists or tables. "
             f"Bind anything else in the function that makes the environment ({error})."
         ) from error
+
+
+def checked_names(names: list[str]) -> list[str]:
+    """A command takes a site's name or its number, so no name may be a number."""
+    for name in names:
+        if len(name) > MAX_NAME or not name.isprintable() or name.strip().isdecimal():
+            raise ValueError(
+                f"a name is one line of up to {MAX_NAME} characters, and not a number. "
+                f"{name!r:.100} will not do."
+            )
+    for name, count in Counter(filter(None, names)).most_common(1):
+        if count > 1:
+            raise ValueError(f"'{name}' would be the name of {count} sites. Give each its own.")
+    return names
 
 
 class Draw(Section):
@@ -65,6 +81,9 @@ class Population(Section):
     table: PathText = None
     table_encoding: str | None = None
     name_column: str | None = None
+    names: Annotated[list[str], AfterValidator(checked_names)] = Field(default=[])
+    added: Annotated[int, Field(ge=0)] = 0  # these two follow a served run's roster
+    revoked: list[Annotated[int, Field(ge=0)]] = Field(default=[])
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     maps: PathText = None
     keep_alive: bool = False
@@ -80,6 +99,11 @@ class Population(Section):
     @property
     def wrapper_names(self) -> list[str]:
         return [wrapper["name"] for wrapper in self.wrappers]
+
+    @property
+    def founders(self) -> int:
+        """How many clients the run began with."""
+        return max(0, (self.clients or 0) - self.added)
 
     @field_validator("env")
     @classmethod

@@ -90,6 +90,7 @@ class Failure:
     detail: str = ""  # the user's own traceback
     bad_input: bool = False  # no retry and no other round can mend it
     excused: bool = False  # it did report, so it counts towards the quorum
+    revoked: bool = False  # it has left the fleet, so the quorum is a share of the others
 
 
 FORGOT = "it no longer holds the round's rollout"  # the cause of a Failure that asks for the anchor

@@ -39,7 +39,7 @@ def draw_clients(config: Config, rows: list[Params] | None = None) -> list[Param
         rows = _counted(every, population, "combinations of a map and population.vary's values")
     else:
         default = _combinations(lists) if lists and not ranges else DEFAULT_CLIENTS
-        rows = [{}] * _limited(population.clients or default)
+        rows = [{}] * _limited(population.clients or len(population.names) or default)
     if len(rows) * len(population.vary) > MAX_DRAWS:
         raise BadInput(f"Clients × varied arguments is past the limit of {MAX_DRAWS:,}.")
     columns = {key: _drawn(key, draw, population.seed, len(rows)) for key, draw in ranges.items()}

@@ -9,10 +9,16 @@ from fedrac.population.params import MAP, Params, shown
 
 
 def client_name(population: Population, client: int, params: Params) -> str:
-    """From `population.name_column`. Without one it is the client's number, with any map's name."""
+    """From `population.name_column` or `names`, or else its number, with any map's name."""
     if population.name_column in params:
         return str(params[population.name_column])
+    if name := listed_name(population, client):
+        return name
     return f"client {client}" + (f" ({shown(MAP, params[MAP])})" if MAP in params else "")
+
+
+def listed_name(population: Population, client: int) -> str:
+    return population.names[client] if 0 <= client < len(population.names) else ""
 
 
 def check_names(population: Population, clients: Sequence[Params]) -> None:

@@ -95,7 +95,9 @@ def absences(records: Sequence[Record]) -> dict[int, Absence]:
 
 def _names(folder: RunFolder, config: Config) -> dict[int, str]:
     """Also of the clients that no evaluation has scored. Empty unless the user named them."""
-    if not (config.population.name_column and folder.clients.is_file()):
+    if not (
+        (config.population.name_column or config.population.names) and folder.clients.is_file()
+    ):
         return {}
     clients = enumerate(folder.read_clients().clients)
     return {client: client_name(config.population, client, params) for client, params in clients}

@@ -9,6 +9,7 @@ from time import perf_counter
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.progress import progress_display, score
+from fedrac.federation.server.attendance import fitted
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.pitfalls import point_out_pitfalls
@@ -16,6 +17,7 @@ from fedrac.federation.server.records import Record
 from fedrac.federation.server.references import try_controller
 from fedrac.federation.state import State
 from fedrac.learners.transfer import transferred
+from fedrac.runs.fleet import call_roll
 from fedrac.runs.scorer import Scorer
 from fedrac.store.folder import RunFolder
 from fedrac.store.journal import Journal
@@ -35,9 +37,11 @@ def run_rounds(
     """The last state. `state` is None for a run that has no checkpoint yet."""
     config, total = coordinator.config, coordinator.config.federation.rounds
     if state is None:
+        call_roll(coordinator, folder)
         point_out_pitfalls(coordinator.send, state := first_state(coordinator))
         try_controller(coordinator.send, state)
         folder.remove_scores()
+    coordinator.attendance.publish(state := fitted(coordinator.config, state))
     scorer, advised = Scorer(coordinator, folder), set[str]()
     with (
         Journal(folder, config, state) as journal,
@@ -46,8 +50,11 @@ def run_rounds(
         if scorer.has_new_best(state):  # the run was killed as it saved this one
             scorer.keep_as_best(state)
         while state.round < total and not scorer.stops_early(state):
+            if call_roll(coordinator, folder):
+                state = fitted(coordinator.config, state)
             started = perf_counter()
             state, record = coordinator.run_round(state)
+            coordinator.attendance.publish(state)
             record["seconds"] = perf_counter() - started
             record |= scorer.evaluate(state) if scorer.is_due(state) else {}
             journal.add(state, record)

@@ -21,7 +21,9 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
     check_names(config.population, clients)
     if config.population.holdout and len(clients) < 2:
         raise BadInput("population.holdout needs two clients or more: one has to be trained on.")
-    trained = count_trained(with_values(config.population, {"clients": len(clients)}))
+    trained = count_trained(
+        with_values(config.population, {"clients": len(clients), "revoked": []})
+    )
     rules: dict[str, Any] = {
         "population.clients": len(clients),
         "ppo.critic_learning_rate": config.ppo.rate("critic", 1),

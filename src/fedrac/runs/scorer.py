@@ -3,6 +3,7 @@
 from dataclasses import replace
 from time import perf_counter
 
+from fedrac.config import Config
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
@@ -20,9 +21,13 @@ class Scorer:
     """All that it knows is in the folder, so a resumed run chooses and stops as it would have."""
 
     def __init__(self, coordinator: Coordinator, folder: RunFolder) -> None:
-        self.coordinator, self.config, self.folder = coordinator, coordinator.config, folder
+        self.coordinator, self.folder = coordinator, folder
         self.references = References(coordinator.send, read_references(folder, self.config))
         self.latest, self.best = folder.read_evaluation(), bests.read_best_evaluation(folder)
+
+    @property
+    def config(self) -> Config:
+        return self.coordinator.config  # which follows a fleet that changes
 
     def is_due(self, state: State) -> bool:
         every, total = self.config.evaluation.every, self.config.federation.rounds

@@ -5,17 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedrac.backends import OpenBackend
 from fedrac.backends.sites.backend import Endpoint, at_sites
-from fedrac.backends.sites.roster import is_served
+from fedrac.backends.sites.roster import MAX_SITES, is_served
 from fedrac.backends.sites.settings import check_options
 from fedrac.config import Config, Population
 from fedrac.config.base import fields_of
 from fedrac.config.derived import underived
-from fedrac.config.population import Draw
-from fedrac.config.tags import values_of
+from fedrac.config.population import Draw, checked_names
+from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
+from fedrac.population.names import check_names
 from fedrac.population.table import read_table
 from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
@@ -24,10 +26,9 @@ from fedrac.store.folder import RunFolder, locked
 
 log = logging.getLogger("fedrac")
 
-MAX_SITES = 10_000
 CHANGEABLE = (
     *("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait"),
-    *("evaluation.references", "evaluation.patience"),
+    *("federation.clients_per_round", "evaluation.references", "evaluation.patience"),
 )
 
 
@@ -38,12 +39,24 @@ def serve(
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
-    config, _ = resolve(_without_environments(underived(config)))
+    backend = partial(at_sites, folder=path, endpoint=endpoint)
+    return coordinate(config, path, backend, callback, progress)
+
+
+def coordinate(
+    config: Config,
+    path: Path,
+    backend: OpenBackend,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Run:
+    """For any `backend` whose clients choose their own environments."""
+    folder = RunFolder(path)
+    config, _ = resolve(_with_stored_fleet(_without_environments(underived(config)), folder))
     check_options(config)
-    folder, backend = RunFolder(path), partial(at_sites, folder=path, endpoint=endpoint)
     if folder.checkpoint.exists():
         return carry_on(path, _changes(config, folder), backend, callback, progress)
-    if is_served(path):
+    if is_served(path) or (folder.config.exists() and not folder.read_config().population.env):
         with locked(path):  # nothing was trained, so any setting may still change
             folder.config.unlink(missing_ok=True)
     return start(config, path, backend, callback, progress)
@@ -68,6 +81,7 @@ def _without_environments(config: Config) -> Config:
     ranges = {name: _context_range(name, population) for name in population.context}
     bare = Population(
         clients=count,
+        names=_names(population, count),
         seed=population.seed,
         holdout=population.holdout,
         context=population.context,
@@ -77,6 +91,36 @@ def _without_environments(config: Config) -> Config:
     )
     describe_context(bare, [])  # refuses a bad one before any site is invited
     return config.model_copy(update={"population": bare})
+
+
+def _with_stored_fleet(config: Config, folder: RunFolder) -> Config:
+    """The command that began a run also resumes it, however its fleet has changed since."""
+    if not folder.checkpoint.exists():
+        return config
+    stored = folder.read_config()
+    if config.population.clients not in (stored.population.clients, stored.population.founders):
+        return config
+    keys = (f"population.{name}" for name in ("clients", "added", "names", "revoked"))
+    return with_values(config, values_of(stored, keys))
+
+
+def _names(population: Population, count: int) -> list[str]:
+    names = population.names
+    if population.table and (column := population.name_column):
+        table, encoding = Path(population.table), population.table_encoding
+        check_names(population, rows := read_table(table, [column], True, _text, encoding))
+        cells = (str(row[column]).strip() for row in rows)
+        names = [f"{column} {cell}" if cell.isdecimal() else cell for cell in cells]
+    if len(names) > count:
+        raise BadInput(f"There are {len(names)} names, but population.clients is {count}.")
+    try:
+        return checked_names(names)
+    except ValueError as error:
+        raise BadInput(f"population.name_column: {error}") from None
+
+
+def _text(column: str) -> type:
+    return str
 
 
 def _context_range(name: str, population: Population) -> Draw:
@@ -108,4 +152,5 @@ def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:
                 f"{folder.path} holds a run with {key} = {stored.get(key)}, not {asked.get(key)}. "
                 f"Choose another folder, or continue it with: {folder.command('resume')}"
             )
-    return {key: asked.get(key) for key in CHANGEABLE}
+    size = "federation.clients_per_round"  # if it is left alone, it goes on following the fleet
+    return {key: asked.get(key) for key in CHANGEABLE if key != size or asked[key] != stored[key]}

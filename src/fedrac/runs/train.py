@@ -232,7 +232,7 @@ def _check_resumable(config: Config, state: State, folder: RunFolder) -> None:
             f"{folder.path} has done {state.round} rounds already. "
             f"rounds is the new total, so it cannot be {config.federation.rounds}."
         )
-    if config.population.clients != len(state.betas):
+    if not config.population.founders <= len(state.betas) <= (config.population.clients or 0):
         raise BadInput(
             f"The checkpoint has {len(state.betas)} clients, and the settings now give "
             f"{config.population.clients}. For a changed fleet, train anew with start_from."

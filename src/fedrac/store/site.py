@@ -1,7 +1,9 @@
 """The folder that a site keeps. It is a run of one client, so other commands can open it."""
 
+import fcntl
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +24,7 @@ from fedrac.store.folder import RunFolder
 
 FORMAT_VERSION = 1
 MEMBERSHIP_FILE = "site.json"
-MACHINE_LOCK = ".machine.lock"
+COMMAND_LOCK, WORKER_LOCK = ".command.lock", ".worker.lock"
 SUPERSEDED_FILE = "superseded.jsonl"
 
 
@@ -69,7 +71,7 @@ def write_site(path: Path, config: Config, membership: Membership) -> None:
 @contextmanager
 def holding(path: Path) -> Iterator[None]:
     """Be the one command that may open this site's environment."""
-    lock = FileLock(path / MACHINE_LOCK, blocking=False)
+    lock = FileLock(path / COMMAND_LOCK, blocking=False)
     try:
         lock.acquire()
     except Timeout:
@@ -82,9 +84,15 @@ def holding(path: Path) -> Iterator[None]:
     finally:
         lock.release()
         with suppress(OSError):  # leave nothing behind of a site that never joined
-            if [file.name for file in path.iterdir()] == [MACHINE_LOCK]:
-                (path / MACHINE_LOCK).unlink()
+            if {file.name for file in path.iterdir()} <= {COMMAND_LOCK, WORKER_LOCK}:
+                for file in list(path.iterdir()):
+                    file.unlink()
             path.rmdir()
+
+
+def outwait_last_worker(path: Path) -> None:
+    """That of a killed command may still be closing its environment. The next waits for this."""
+    fcntl.flock(os.open(path / WORKER_LOCK, os.O_CREAT | os.O_RDWR, 0o644), fcntl.LOCK_EX)
 
 
 def is_held(path: Path) -> bool:

@@ -16,6 +16,7 @@ from helpers import FEDRAC, SMALL, wait_for
 
 from fedrac.backends.sites.invitation import read_invitation, trusting, write_invitation
 from fedrac.backends.sites.roster import read_roster
+from fedrac.backends.sites.status import read_status
 from fedrac.config.sources import build_config
 from fedrac.runs.serve import serve
 
@@ -74,6 +75,9 @@ class World:
         script, log = Path(__file__).with_name("light_site.py"), self._fresh(".log")
         files = self.invitation(site, **changes), log.with_suffix(".safetensors")
         return self._start([sys.executable, script, *files, *faults], log)
+
+    def status(self):
+        return [site["state"] for site in read_status(self.run)["sites"]]
 
     def join(self, site, *options, **changes):
         log = self._fresh(".log")

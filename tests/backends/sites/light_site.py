@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrac.backends.sites import protocol, wire
+from fedrac.backends.sites import link, protocol, site, wire
 from fedrac.backends.sites.invitation import read_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.site import take_part
@@ -69,15 +69,19 @@ class FaultyLink(Link):
     def ask(self, path, body=None, **options):
         if path.startswith("/report") and fault == "doubled":
             super().ask(path, body)
+            options = {}
         if path.startswith("/report") and fault == "truncated":
             body = body[:-5]
         return super().ask(path, body, **options)
 
 
+if fault == "old":  # it names nothing beyond version 1, and uses nothing
+    link.known_header, site.known_to = dict, lambda headers: set()
+    site._Site._ask_for_work = lambda self, path, report=None: self.link.ask(path, report)
 if fault == "protocol":
     protocol.VERSION = "0"
 try:
-    with FaultyLink(read_invitation(invitation)) as link:
-        take_part(link, Config(), out, open_backend=stand_in)
+    with FaultyLink(read_invitation(invitation)) as line:
+        take_part(line, Config(), out, open_backend=stand_in)
 except (BadInput, RunFailed) as error:
     sys.exit(f"{type(error).__name__}: {error}")

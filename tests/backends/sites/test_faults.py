@@ -48,7 +48,7 @@ def test_bad_reports_are_left_out_and_both_sides_hear_why(world, caplog):
     assert "came twice" in faulty.said and "came twice" in caplog.text
 
 
-def test_killed_hung_and_slow_sites_cost_one_deadline_and_can_return(world, caplog):
+def test_hung_and_slow_sites_cost_one_deadline_and_can_return(world, caplog):
     def after_round(line):
         if line["round"] == 3:
             sites[1] = world.light_site(1)
@@ -67,8 +67,9 @@ def test_killed_hung_and_slow_sites_cost_one_deadline_and_can_return(world, capl
 
     lines = run.result(200).metrics
     assert [line["clients"] for line in lines] == [[0, 1, 2, 3], [0], [0], [0, 1, 2, 3]]
-    assert causes(lines[1]) == dict.fromkeys([1, 2, 3], "it missed sites.deadline = 6 s")
-    assert causes(lines[2]) == dict.fromkeys([1, 2, 3], "it is not connected")
+    missed = dict.fromkeys([2, 3], "it missed sites.deadline = 6 s")
+    assert causes(lines[1]) == {1: "it is not connected"} | missed
+    assert causes(lines[2]) == {}  # they are not drawn
     assert "Site 3 is refused: its report came too late" in caplog.text
     assert_unharmed(world, 4, *sites)
 
@@ -169,13 +170,9 @@ def test_a_site_is_revoked_in_mid_run_and_invited_anew(world):
             sites[1] = world.light_site(1)
             sites[1].says("Joined")
 
-    run = world.serve(2, callback=after_round)
+    run = world.serve(2, {"federation.quorum": 1.0}, after_round)
     sites = [world.light_site(0), world.light_site(1)]
-    assert [causes(line) for line in run.result(200).metrics] == [
-        {},
-        {1: "its token is revoked"},
-        {},
-    ]
+    assert [line["clients"] for line in run.result(200).metrics] == [[0, 1], [0], [0, 1]]
     assert_unharmed(world, 3, *sites)
     with pytest.raises(fedrac.BadInput, match="no site 2"):
         roster.revoke(world.run, 2)

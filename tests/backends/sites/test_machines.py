@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -117,6 +118,21 @@ def test_a_second_process_takes_over_once_the_first_has_let_go(world, rig):
     newer = rig.join("--keep-alive", "--folder=kept")
     older.ends(1, "another process has joined")
     newer.says(": return")
+    assert "busy" not in rig.events()
+
+
+def test_a_restarted_site_waits_for_the_machine_that_a_killed_one_is_closing(world, rig):
+    world.serve(1, ENDLESS | {"sites.deadline": 100})
+    killed = rig.join("--keep-alive", "--folder=kept")
+    rig.has("resume")
+    (parking := world.folder / "rig.parking").touch()
+    killed.kill()
+    rig.has("parking")
+    restarted = rig.join("--keep-alive", "--folder=kept")
+    inode = (world.folder / "kept/.worker.lock").stat().st_ino
+    wait_for(lambda: re.search(f"-> FLOCK .*:{inode} ", Path("/proc/locks").read_text()))
+    parking.unlink()
+    restarted.says("Joined")
     assert "busy" not in rig.events()
 
 

@@ -92,20 +92,20 @@ def test_nothing_private_crosses_the_wire(world, relay):
         assert words.encode() not in b"".join(tap.up)
     for words in ("own_strategy", "coordinators", str(world.folder)):
         assert words.encode() not in b"".join(tap.down)
-    bodies = {"/terms": [], "/join": [], "/task": [], "/report": [], "/leave": []}
+    bodies = {path: [] for path in ("/terms", "/join", "/task", "/report", "/alive", "/leave")}
     for request, body in (message for stream in tap.up for message in requests_in(stream)):
         assert {name.decode() for name, _ in request.headers} <= HEADERS
         bodies["/" + request.target.decode().split("/")[1]].append(body)
-    assert not any(bodies["/terms"] + bodies["/task"] + bodies["/leave"])
+    assert not any(bodies["/terms"] + bodies["/task"] + bodies["/alive"] + bodies["/leave"])
     assert [json.loads(body).keys() for body in bodies["/join"]] == [{"observation", "action"}]
 
     reports = [safetensors.numpy.load(body) for body in bodies["/report"]]
     facts = [json.loads(report.pop("facts").tobytes()) for report in reports]
     assert facts.count({"failed": True, "steps": 0, "metrics": {}}) == 2
-    assert {key for each in facts for key in each} == {"failed", "steps", "metrics"}
+    assert {key for each in facts for key in each} == {"failed", "steps", "metrics", "returns"}
     assert {name for each in facts for name in each["metrics"]} == {
         *("return", "episodes", "kl", "entropy", "critic_loss", "explained_variance"),
-        "advantage_correlation",
+        *("advantage_correlation", "episode_length", "early_terminations"),
     }
     assert {(name, array.size) for report in reports for name, array in report.items()} == {
         ("weights/actor", 34),
@@ -122,6 +122,7 @@ def test_nothing_private_crosses_the_wire(world, relay):
 HEADERS = {
     *("host", "accept", "accept-encoding", "connection", "content-length", "user-agent"),
     *("authorization", "fedrac-protocol", "fedrac-session", "fedrac-knows"),
+    *("fedrac-next", "fedrac-has"),
 }
 
 

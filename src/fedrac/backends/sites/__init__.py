@@ -3,8 +3,11 @@
     GET  /terms            the site's number, and the run's settings
     POST /join             its spaces in, a session out; the newest session is the site
     GET  /task             a long poll for a task with its ticket or, at the end, the policy
-    POST /report/TICKET    the task's report
+    POST /report/TICKET    the task's report. With `fedrac-next`, it is answered as /task is
+    POST /alive            a heartbeat, held open until the next is due
+    POST /away             the site is stopping
     POST /leave            the policy has arrived
 
-Every request carries the site's token and the protocol's version.
+Every request carries the site's token and the protocol's version. A site that says which round's
+networks it has, in `fedrac-has`, is sent newer ones while it has no task.
 """

@@ -9,13 +9,17 @@ from pathlib import Path
 
 from fedrac.backends.sites import roster as rosters
 from fedrac.backends.sites.certificate import checked_certificate, make_certificate
+from fedrac.backends.sites.critics import check_diagnostics
 from fedrac.backends.sites.invitation import checked_url
 from fedrac.backends.sites.roster import INVITES_FOLDER, PRIVATE_FOLDER, Roster
-from fedrac.backends.sites.server import listen, serving
+from fedrac.backends.sites.server import Call, listen, serving
 from fedrac.backends.sites.sessions import Sessions
-from fedrac.config import Config
+from fedrac.backends.sites.status import StatusFile, serving_lock
+from fedrac.config import Config, Population
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import Backend
+from fedrac.federation.messages import Backend, Outcome, Task
+from fedrac.federation.server.attendance import Attendance, Roll
+from fedrac.federation.state import State
 from fedrac.population.params import Params
 from fedrac.store.folder import RunFolder
 
@@ -49,23 +53,46 @@ def at_sites(
     run = RunFolder(folder)
     state = run.read_state(config) if run.checkpoint.exists() else None
     trained = state or (config.start_from and RunFolder(Path(config.start_from)).read_state(config))
-    listener, roster = _open(folder, endpoint or Endpoint(), len(clients))
-    sessions = Sessions(config, rosters.Tokens(folder), trained.spaces if trained else None)
+    check_diagnostics(config, trained.spaces if trained else None)
+    listener, roster = _open(folder, endpoint or Endpoint(), config.population, bool(state))
+    sessions = Sessions(config, rosters.Members(folder), trained.spaces if trained else None)
     certificate, key = folder / roster.certificate_file, folder / roster.key_file
-    with listener, serving(sessions, listener, certificate, key) as call:
+    status = StatusFile(folder, config.federation.rounds, state.round if state else 0)
+    with (
+        listener,
+        serving_lock(folder),
+        serving(sessions, listener, certificate, key, status) as call,
+    ):
         _tell(f"Listening on {roster.host}, port {roster.port}. Sites call {roster.url}")
         if not state:
-            _tell(f"Give each of the {len(clients)} sites its file in {folder / INVITES_FOLDER}")
+            count = len(roster.hashes)
+            _tell(f"Give each of the {count} sites its file in {folder / INVITES_FOLDER}")
             _tell("There, run: fedrac join FILE --env ENV")
             call(sessions.gather(config.sites.wait))
         elif state.round < config.federation.rounds:
             call(sessions.gather(config.sites.deadline))
-        yield lambda tasks: call(sessions.exchange(tasks))
+        yield _Sites(sessions, call)
         _tell(f"Handing out the final policy, for up to {config.sites.deadline:g} s")
         call(sessions.hand_out(run.policy.read_bytes()))
 
 
-def _open(folder: Path, endpoint: Endpoint, sites: int) -> tuple[socket.socket, Roster]:
+class _Sites(Attendance):
+    def __init__(self, sessions: Sessions, call: Call) -> None:
+        self._sessions, self._call, self.attendance = sessions, call, self
+
+    def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
+        return self._call(self._sessions.exchange(tasks))
+
+    def roll(self) -> Roll:
+        return self._call(self._sessions.roll())
+
+    def publish(self, state: State) -> None:
+        self._sessions.latest = state
+
+
+def _open(
+    folder: Path, endpoint: Endpoint, population: Population, has_begun: bool
+) -> tuple[socket.socket, Roster]:
     """Listen, and invite the sites that never were."""
     with rosters.roster_lock(folder):
         old = rosters.read_roster(folder) if rosters.is_served(folder) else None
@@ -75,9 +102,15 @@ def _open(folder: Path, endpoint: Endpoint, sites: int) -> tuple[socket.socket, 
         port = listener.getsockname()[1]
         stays = old and (old.host, old.port) == (host, port)
         url = checked_url(endpoint.url or (old.url if old and stays else _url(host, port)))
-        roster = Roster(host, port, url, *identity, old.hashes if old else [])
-        if old and old.url != url:
-            _tell(f"The invitations say {old.url}. Change the url in each to {url}")
+        roster = Roster(host, port, url, *identity, names=population.names)
+        sites = population.clients or 0
+        if old:
+            roster.hashes = old.hashes if old.has_grown else old.hashes[:sites]
+            is_renamed = population.names and not (has_begun or old.has_grown)
+            roster.names = population.names if is_renamed else old.names[: len(roster.hashes)]
+            roster.has_grown = old.has_grown
+            if old.url != url:
+                _tell(f"The invitations say {old.url}. Change the url in each to {url}")
         rosters.issue_invitations(folder, roster, range(len(roster.hashes), sites))
         rosters.write_roster(folder, roster)
     return listener, roster

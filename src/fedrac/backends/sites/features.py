@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
-from fedrac.backends.sites.protocol import KNOWS_HEADER
+from fedrac.backends.sites.protocol import HEARTBEATS, KNOWS_HEADER
 from fedrac.config import Config
 from fedrac.config.tags import Tag, off_default, tagged
 
 LOCAL_SETTINGS = "local_settings"
 ACTION_MASKS = "action_masks"  # a run needs it from when any site has reported masks
+MANY_CRITICS = "diagnostics_of_many_sites"
 FULLER_REPORTS = "fuller_reports"  # no run needs it: a site sends them if its coordinator knows it
 SCORES = "scores"  # nor this: an older site is simply never asked to score a reference
 
@@ -16,7 +17,7 @@ CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
 
 
 def known_header() -> dict[str, str]:
-    others = LOCAL_SETTINGS, ACTION_MASKS, FULLER_REPORTS, SCORES
+    others = LOCAL_SETTINGS, ACTION_MASKS, MANY_CRITICS, FULLER_REPORTS, SCORES, HEARTBEATS
     return {KNOWS_HEADER: ",".join([*_settings(), *others])}
 
 

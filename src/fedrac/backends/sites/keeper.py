@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedrac.backends.sites.protocol import HAS_NONE
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import replacing, write_whole
@@ -37,7 +38,8 @@ class Keeper:
             shutil.copyfile(self.out, self.folder.path / EARLIER_POLICY)
         write_site(self.folder.path, self.config, self._membership)
         self._metrics = SiteMetrics(self.folder.path)
-        self._weights = self._stored_weights()
+        self._weights, self._beta = self._stored_weights(), self.config.ppo.initial_beta
+        self.has = HAS_NONE  # or the rounds behind both networks, once this coordinator sent them
 
     def keep_policy_in(self, task: Task) -> None:
         """Before the task is run, so that a site which is stopped in mid-rollout has it."""
@@ -45,16 +47,18 @@ class Keeper:
             return
         assert task.statistics
         self._weights |= {name: task.weights[name] for name in self._weights & task.weights.keys()}
+        self._beta = task.beta if task.kind == "train" else self._beta
         state = State(
             self.spaces,
             self._weights,
             task.statistics,
-            np.array([task.beta]),
+            np.array([self._beta]),
             round=max(0, task.round - (task.kind == "train")),
             activation=self.config.ppo.activation,
         )
         self.folder.write_state(self.config, state)
         write_whole(self.out, self.folder.policy.read_bytes())
+        self.has = str(state.round) if "critic" in task.weights else self.has
 
     def record(self, task: Task, outcome: Outcome) -> None:
         """With the environment's own tallies, which are never sent."""

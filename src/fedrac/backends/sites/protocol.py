@@ -8,9 +8,15 @@ VERSION_HEADER = "fedrac-protocol"
 KNOWS_HEADER = "fedrac-knows"  # what its sender understands beyond version 1, with commas between
 SESSION_HEADER = "fedrac-session"
 TICKET_HEADER = "fedrac-ticket"
+NEXT_HEADER = "fedrac-next"  # on a report: answer it with the next task, which saves a round trip
+HAS_HEADER = "fedrac-has"  # the number of rounds behind the networks that a site holds
+HAS_NONE = "none"
 FINAL_TICKET = "final"  # comes with the policy, in place of a task
+LATEST_TICKET = "latest"  # comes with networks to keep, in the form of a task
+HEARTBEATS = "heartbeats"  # the name for knowing /alive, /away and those two headers
 
 POLL_SECONDS = 20  # short of the idle limits of most firewalls
+BEAT_SECONDS, MISSED_BEATS, BEATS_A_SECOND = 5, 3, 100
 MAX_JSON_BYTES = 1_000_000
 MAX_MESSAGE_LENGTH = 1000
 

@@ -1,4 +1,4 @@
-"""What a served run remembers: where it listens, its certificate, and its tokens' hashes."""
+"""What a served run remembers: where it listens, its certificate, and its sites."""
 
 import hashlib
 import json
@@ -7,14 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from fedrac.backends.sites.invitation import Invitation, write_invitation, write_private
+from fedrac.config.population import Population, checked_names
 from fedrac.core.documents import checked, read_json
-from fedrac.core.errors import BadInput
+from fedrac.core.errors import BadInput, nearest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds names and newcomers. A roster with neither is still written as 1
+MAX_SITES = 10_000
 PRIVATE_FOLDER = "sites"
 INVITES_FOLDER = "invites"
 
@@ -28,6 +31,41 @@ class Roster:
     certificate_file: str  # relative to the run's folder, unless it is the user's own
     key_file: str
     hashes: list[str | None] = field(default_factory=list)  # for each site; None once revoked
+    names: list[str] = field(default_factory=list)  # of the first sites; "" for one without
+    has_grown: bool = False  # by `invite --new`
+
+    def name(self, client: int) -> str:
+        return self.names[client] if client < len(self.names) else ""
+
+    def label(self, client: int) -> str:
+        return f"{client} ({name})" if (name := self.name(client)) else str(client)
+
+    def find(self, site: int | str) -> int:
+        """A site's number, from that or from its name."""
+        if (text := str(site).strip()) and text in self.names:
+            return self.names.index(text)
+        if text.isdecimal() and len(text) < 10 and int(text) < len(self.hashes):
+            return int(text)
+        hint = nearest(text, filter(None, self.names)).partition("Choose")[0]
+        numbers = f"They are numbered 0 to {len(self.hashes) - 1}."
+        raise BadInput(f"There is no site {text:.80}. {hint or numbers}")
+
+    def rename(self, client: int, name: str) -> None:
+        names = self.names + [""] * (client + 1 - len(self.names))
+        names[client] = name.strip()
+        try:
+            self.names = checked_names(names)
+        except ValueError as error:
+            raise BadInput(f"--name: {error}") from None
+
+    def settings(self, population: Population) -> dict[str, Any]:
+        """What `population` should say, to agree with this roster."""
+        return {
+            "population.clients": len(self.hashes),
+            "population.added": len(self.hashes) - population.founders,
+            "population.names": self.names,
+            "population.revoked": [c for c, hashed in enumerate(self.hashes) if not hashed],
+        }
 
 
 def roster_file(folder: Path) -> Path:
@@ -38,13 +76,19 @@ def is_served(folder: Path) -> bool:
     return roster_file(folder).is_file()
 
 
+def require_served(folder: Path) -> None:
+    if not is_served(folder):
+        raise BadInput(f"{folder} holds no served run. Start one with: fedrac serve")
+
+
 def read_roster(folder: Path) -> Roster:
     path = roster_file(folder)
     return checked(path, read_json(path, FORMAT_VERSION), Roster)
 
 
 def write_roster(folder: Path, roster: Roster) -> None:
-    fields = {"format_version": FORMAT_VERSION} | asdict(roster)
+    version = FORMAT_VERSION if roster.names or roster.has_grown else 1
+    fields = {"format_version": version} | asdict(roster)
     write_private(roster_file(folder), json.dumps(fields, indent=2))
 
 
@@ -66,52 +110,56 @@ def invitation_file(folder: Path, client: int) -> Path:
     return folder / INVITES_FOLDER / f"{client}.toml"
 
 
-def invite(folder: Path, client: int) -> Path:
-    """A new token, which takes the place of the old one."""
-    with _editing(folder, client) as roster:
+def invite(folder: Path, site: int | str | None, name: str | None = None) -> Path:
+    """A new token, which takes the place of the site's old one. With no `site`, one more site."""
+    with _editing(folder) as roster:
+        client = len(roster.hashes) if site is None else roster.find(site)
+        if client >= MAX_SITES:
+            raise BadInput(f"The limit is {MAX_SITES:,} sites.")
+        if name is not None:
+            roster.rename(client, name)
+        roster.has_grown |= site is None
         issue_invitations(folder, roster, [client])
     return invitation_file(folder, client)
 
 
-def revoke(folder: Path, client: int) -> None:
-    with _editing(folder, client) as roster:
-        roster.hashes[client] = None
+def revoke(folder: Path, site: int | str) -> str:
+    """Returns the site's number and name."""
+    with _editing(folder) as roster:
+        roster.hashes[client := roster.find(site)] = None
     invitation_file(folder, client).unlink(missing_ok=True)
+    return roster.label(client)
 
 
-class Tokens:
-    """The roster as it is on disk at this moment, so that a revocation needs no restart."""
+class Members:
+    """The roster as it is on disk at this moment, so that a change to it needs no restart."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._stamp = folder, (0, 0)
-        self._clients: dict[str, int] = {}
+        self._folder, self._stamp = folder, (0, 0, 0)
+
+    def roster(self) -> Roster:
+        status = roster_file(self._folder).stat()
+        if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
+            self._roster, self._stamp = read_roster(self._folder), stamp
+            self._clients = {hashed: c for c, hashed in enumerate(self._roster.hashes) if hashed}
+            self._invited = frozenset(self._clients.values())
+        return self._roster
 
     def client_with(self, token: str) -> int | None:
         # Hashes are compared, so the time that a look-up takes tells nothing about a token.
-        return self._current().get(_hashed(token))
+        self.roster()
+        return self._clients.get(_hashed(token))
 
-    def invited(self) -> set[int]:
-        return set(self._current().values())
-
-    def _current(self) -> dict[str, int]:
-        status = roster_file(self._folder).stat()
-        if (stamp := (status.st_ino, status.st_mtime_ns)) != self._stamp:
-            hashes = read_roster(self._folder).hashes
-            self._clients = {hashed: client for client, hashed in enumerate(hashes) if hashed}
-            self._stamp = stamp
-        return self._clients
+    def invited(self) -> frozenset[int]:
+        self.roster()
+        return self._invited
 
 
 @contextmanager
-def _editing(folder: Path, client: int) -> Iterator[Roster]:
-    if not is_served(folder):
-        raise BadInput(f"{folder} holds no served run. Start one with: fedrac serve")
+def _editing(folder: Path) -> Iterator[Roster]:
+    require_served(folder)
     with roster_lock(folder):
-        roster = read_roster(folder)
-        if not 0 <= client < len(roster.hashes):
-            last = len(roster.hashes) - 1
-            raise BadInput(f"There is no site {client}. They are numbered 0 to {last}.")
-        yield roster
+        yield (roster := read_roster(folder))
         write_roster(folder, roster)
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import math
 import sys
-from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -14,12 +15,14 @@ from starlette.routing import Route
 
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import decode_spaces
-from fedrac.backends.sites.features import SCORES, known_header, known_to
+from fedrac.backends.sites.features import known_header, known_to
+from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.protocol import Malformed, Refusal
-from fedrac.backends.sites.sessions import Session, Sessions
+from fedrac.backends.sites.sessions import Sessions
 from fedrac.backends.sites.settings import encode_settings
 from fedrac.federation.messages import FORGOT, Failure, Outcome, Task
 from fedrac.federation.server.screening import screen
+from fedrac.federation.server.transitions import plan_to_act
 
 log = logging.getLogger("fedrac")
 
@@ -31,6 +34,8 @@ def application(sessions: Sessions) -> Starlette:
         Route("/join", handle.join, methods=["POST"]),
         Route("/task", handle.task),
         Route("/report/{ticket}", handle.report, methods=["POST"]),
+        Route("/alive", handle.alive, methods=["POST"]),
+        Route("/away", handle.leave, methods=["POST"]),
         Route("/leave", handle.leave, methods=["POST"]),
     ]
     handlers = {Refusal: handle.refuse, ClientDisconnect: handle.note_cut}
@@ -53,37 +58,46 @@ class _Handlers:
             spaces = decode_spaces(await _body(request, protocol.MAX_JSON_BYTES))
         except Malformed as error:
             raise Refusal(protocol.OTHER_SPACES, f"its spaces are refused: {error}.") from None
-        session = self.sessions.join(self._client(request), spaces)
-        self.sessions.sites[client].scores = SCORES in known_to(request.headers)
-        joined = sum(site.key is not None for site in self.sessions.sites)
-        print(f"Site {client} has joined ({joined}/{len(self.sessions.sites)})", file=sys.stderr)
+        self.sessions.admit(client, spaces)
+        session = self.sessions.join(self._client(request), spaces, known_to(request.headers))
+        invited = self.sessions.members.invited()
+        count = f"{sum(self.sessions.sites[c].key is not None for c in invited)}/{len(invited)}"
+        print(f"{self.sessions.label(client)} has joined ({count})", file=sys.stderr)
         return Response(headers={protocol.SESSION_HEADER: session})
 
     async def task(self, request: Request) -> Response:
         site = self._session(request)
-        if not (site.task or self.sessions.policy):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(site.wakeup.wait(), protocol.POLL_SECONDS)
+        has_none = request.headers.get(protocol.HAS_HEADER) == protocol.HAS_NONE
+        is_due = has_none and self._is_behind(request)
+        for _ in range(protocol.POLL_SECONDS // protocol.BEAT_SECONDS):
+            if site.task or self.sessions.policy or is_due:
+                break
+            await _hold(request, site, protocol.BEAT_SECONDS, site.wakeup)
             self._session(request, heard=False)  # it may have been revoked or replaced meanwhile
-        if self.sessions.policy:
-            return Response(self.sessions.policy, headers=_ticket(protocol.FINAL_TICKET))
-        if site.task and site.ticket:
-            return Response(wire.encode_task(site.task), headers=_ticket(site.ticket))
-        return Response(status_code=HTTPStatus.NO_CONTENT)
+            is_due = self._is_behind(request)  # not sooner: quick rounds would flood idle sites
+        return self._news_for(request, site)
 
     async def report(self, request: Request) -> Response:
-        ticket = request.path_params["ticket"]
-        task = self.sessions.task_for(self._session(request), ticket)
-        outcome = await self._screened(request, task)
+        ticket, site = request.path_params["ticket"], self._session(request)
+        goes_on = protocol.NEXT_HEADER in request.headers
+        if goes_on and site.answered == ticket:  # only the answer to it was lost
+            return await self.task(request)
+        outcome = await self._screened(request, self.sessions.task_for(site, ticket))
         site = self._session(request)
         self.sessions.task_for(site, ticket)  # the round may have ended during the upload
         self.sessions.answer(site, outcome)
         if isinstance(outcome, Failure) and outcome.cause not in (wire.SITE_FAILED, FORGOT):
             return PlainTextResponse(f"{outcome.cause}.", protocol.LEFT_OUT)
+        return await self.task(request) if goes_on else Response()
+
+    async def alive(self, request: Request) -> Response:
+        site = self._session(request, heard=False)
+        self.sessions.hear_from(site, ready=False)
+        await _hold(request, site, self.sessions.beat)
         return Response()
 
     async def leave(self, request: Request) -> Response:
-        self.sessions.leave(self._session(request))
+        self.sessions.leave(self._session(request), has_policy=request.url.path == "/leave")
         return Response()
 
     async def refuse(self, request: Request, refusal: Refusal) -> Response:
@@ -91,12 +105,33 @@ class _Handlers:
             host = request.client.host if request.client else "an unknown address"
             self._warn_once(f"A caller from {host} is refused: {refusal}")
         elif refusal.status not in (protocol.JOIN_AGAIN, protocol.REPLACED, protocol.CLOSING):
-            log.warning(f"Site {client} is refused: {refusal}")
+            self._warn(client, f"is refused: {refusal}")
         return PlainTextResponse(str(refusal), refusal.status)
 
-    async def note_cut(self, request: Request, _: ClientDisconnect) -> Response:
-        log.warning(f"Site {request.state.client} was cut off in mid-message. It may try again.")
+    async def note_cut(self, request: Request, cut: ClientDisconnect) -> Response:
+        if not isinstance(cut, _HungUp):
+            self._warn(request.state.client, "was cut off in mid-message. It may try again.")
         return Response(status_code=HTTPStatus.BAD_REQUEST)
+
+    def _warn(self, client: int, news: str) -> None:
+        log.warning(f"{self.sessions.label(client)} {news}")
+
+    def _is_behind(self, request: Request) -> bool:
+        latest, has = self.sessions.latest, request.headers.get(protocol.HAS_HEADER)
+        return latest is not None and has not in (None, str(latest.round))
+
+    def _news_for(self, request: Request, site: Session) -> Response:
+        if site.task and site.ticket:
+            if protocol.HEARTBEATS not in site.knows:
+                site.hear(math.inf)  # it is silent while it works, so only a deadline can tell
+            return Response(wire.encode_task(site.task), headers=_ticket(site.ticket))
+        if (state := self.sessions.latest) and self._is_behind(request):
+            [task] = plan_to_act("evaluate", state, [client := request.state.client])
+            body = wire.encode_task(replace(task, weights=state.weights_of(client)))
+            return Response(body, headers=_ticket(protocol.LATEST_TICKET))
+        if self.sessions.policy:
+            return Response(self.sessions.policy, headers=_ticket(protocol.FINAL_TICKET))
+        return Response(status_code=HTTPStatus.NO_CONTENT)
 
     async def _screened(self, request: Request, task: Task) -> Outcome:
         """Screened now, so that the site hears the verdict and only sound reports make a quorum."""
@@ -112,8 +147,8 @@ class _Handlers:
 
     def _client(self, request: Request) -> int:
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        client = self.sessions.tokens.client_with(token)
-        if client is None or client >= len(self.sessions.sites):
+        client = self.sessions.members.client_with(token)
+        if client is None:
             raise Refusal(protocol.BAD_TOKEN, "its token is wrong or revoked.")
         request.state.client = client
         if (theirs := request.headers.get(protocol.VERSION_HEADER, "")) != protocol.VERSION:
@@ -138,6 +173,32 @@ class _Handlers:
         if heard:
             self.sessions.hear_from(site)
         return site
+
+
+class _HungUp(ClientDisconnect):
+    """A site has dropped a request that was being held open."""
+
+
+async def _hold(
+    request: Request, site: Session, seconds: float, wakeup: asyncio.Event | None = None
+) -> None:
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    waits: list[asyncio.Task[object]] = [asyncio.create_task(hang_up())]
+    waits += [asyncio.create_task(wakeup.wait())] if wakeup else []
+    site.calls += 1
+    try:
+        done, _ = await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        site.calls -= 1
+        for wait in waits:
+            wait.cancel()
+    if waits[0] in done:
+        if not site.calls and site.key == request.headers.get(protocol.SESSION_HEADER):
+            site.drop()
+        raise _HungUp
 
 
 async def _body(request: Request, most_bytes: int) -> bytes:

@@ -12,10 +12,12 @@ import uvicorn
 
 from fedrac.backends.sites.routes import application
 from fedrac.backends.sites.sessions import Sessions
+from fedrac.backends.sites.status import StatusFile
 from fedrac.core.errors import BadInput
 
 BACKLOG = 2048
 STOP_SECONDS = 5
+STATUS_SECONDS, SITES_NOTED_A_SECOND = 0.5, 1000
 SECONDS_FOR_LAST_REPLIES = 0.1
 KEEP_ALIVE_SECONDS = 75  # longer than a site keeps a connection, so that it is the one to close
 
@@ -49,7 +51,7 @@ class _Server(uvicorn.Server):
 
 @contextmanager
 def serving(
-    sessions: Sessions, listener: socket.socket, certificate: Path, key: Path
+    sessions: Sessions, listener: socket.socket, certificate: Path, key: Path, status: StatusFile
 ) -> Iterator[Call]:
     """Yield a function that runs one of the coroutines of `sessions`, and returns its result."""
     settings = uvicorn.Config(
@@ -76,9 +78,23 @@ def serving(
         finally:
             future.cancel()
 
+    def news() -> str:
+        return status.text(sessions.sites, sessions.latest.round if sessions.latest else None)
+
+    async def keep_status() -> None:
+        while True:
+            await asyncio.to_thread(status.write, news())
+            await asyncio.sleep(max(STATUS_SECONDS, len(sessions.sites) / SITES_NOTED_A_SECOND))
+
+    async def run() -> None:
+        keeping = asyncio.create_task(keep_status())
+        await server.serve([listener])
+        keeping.cancel()
+
     def live() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(server.serve([listener]))
+            runner.run(run())
+        status.write(news())
 
     thread = threading.Thread(target=live, name="fedrac server", daemon=True)
     thread.start()

@@ -3,72 +3,69 @@
 import asyncio
 import logging
 import secrets
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from time import monotonic
 
 from fedrac.backends.sites import protocol
-from fedrac.backends.sites.features import ACTION_MASKS, LOCAL_SETTINGS, settings_in_use
+from fedrac.backends.sites.critics import check_diagnostics, needs_many_critics
+from fedrac.backends.sites.features import (
+    ACTION_MASKS,
+    LOCAL_SETTINGS,
+    MANY_CRITICS,
+    SCORES,
+    settings_in_use,
+)
+from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.protocol import Refusal
-from fedrac.backends.sites.roster import Tokens
+from fedrac.backends.sites.roster import Members
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Failure, Outcome, Report, Task
-from fedrac.federation.server.transitions import quorum
+from fedrac.federation.server.attendance import Roll
+from fedrac.federation.server.quorum import quorum
 from fedrac.federation.server.user_strategy import overrides
+from fedrac.federation.state import State
+from fedrac.population.holdout import held_out
 from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
 
-SECONDS_BETWEEN_LOOKS = 0.5  # at the roster, which changes without a word
+SECONDS_BETWEEN_LOOKS = 0.5  # at the roster and the clock, which change without a word
 SHOWN_SITES = 10
 
 
-@dataclass
-class Session:
-    """What the coordinator knows of one site."""
-
-    key: str | None = None  # of the process that joined last
-    spaces: Spaces | None = None
-    absent: bool = True  # not heard from since the start, or since it missed a deadline
-    ticket: str | None = None
-    task: Task | None = None  # until it is answered, or its time is up
-    outcome: Outcome | None = None
-    answered: str | None = None  # the last ticket that was
-    has_policy: bool = False
-    scores: bool = False  # whether its fedrac knows the task "score"
-    wakeup: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def wake(self) -> None:
-        self.wakeup.set()
-        self.wakeup = asyncio.Event()
-
-
 class Sessions:
-    def __init__(self, config: Config, tokens: Tokens, spaces: Spaces | None) -> None:
+    def __init__(self, config: Config, members: Members, spaces: Spaces | None) -> None:
         """With no `spaces` from a checkpoint, those of the first site to join set the rule."""
-        self.config, self.tokens, self.spaces = config, tokens, spaces
-        self.sites = [Session() for _ in range(config.population.clients or 0)]
+        self.config, self.members, self.spaces = config, members, spaces
+        self.sites: dict[int, Session] = defaultdict(Session)
         self.features = settings_in_use(config)
         self.features |= {LOCAL_SETTINGS} if overrides(config, LOCAL_SETTINGS) else set()
         self.features |= {ACTION_MASKS} if spaces and spaces.masked else set()
+        self.latest: State | None = None
         self.policy: bytes | None = None
         self.closed = False
         self._news = asyncio.Event()
 
     # What the sites do
 
-    def join(self, client: int, spaces: Spaces) -> str:
-        site = self.sites[client]
-        others = (other.spaces for other in self.sites if other.spaces and other is not site)
+    def admit(self, client: int, spaces: Spaces) -> None:
+        """Refuse spaces that are not the run's. The first ones settle what else a site needs."""
+        others = (site.spaces for c, site in self.sites.items() if site.spaces and c != client)
         if spaces != (rule := self.spaces or next(others, spaces)):
             difference = spaces.contrast(rule)
             raise Refusal(protocol.OTHER_SPACES, f"its spaces are not the run's: {difference}.")
-        if site.key:
-            log.warning(f"Site {client} has joined again, and replaces its older process.")
-        site.key, site.spaces = secrets.token_hex(16), spaces
+        self.features |= {MANY_CRITICS} if needs_many_critics(self.config, spaces) else set()
+
+    def join(self, client: int, spaces: Spaces, knows: Iterable[str]) -> str:
+        site = self.sites[client]
+        if site.is_present:
+            log.warning(f"{self.label(client)} has joined again, and replaces its older process.")
+        site.key, site.spaces, site.knows = secrets.token_hex(16), spaces, frozenset(knows)
         site.wake()
         self.hear_from(site)
         return site.key
@@ -81,10 +78,13 @@ class Sessions:
             raise Refusal(protocol.REPLACED, "another process has joined with its invitation.")
         return site
 
-    def hear_from(self, site: Session) -> None:
-        if site.absent:
-            site.absent = False
+    def hear_from(self, site: Session, ready: bool = True) -> None:
+        """Unless it is `ready` for work, it only says that it lives."""
+        if not site.is_present:
             self._news.set()
+        beats = protocol.HEARTBEATS in site.knows
+        site.hear(protocol.MISSED_BEATS * self.beat if beats else 2 * protocol.POLL_SECONDS)
+        site.late &= not ready
 
     def task_for(self, site: Session, ticket: str) -> Task:
         if site.task is None or site.ticket != ticket:
@@ -98,90 +98,140 @@ class Sessions:
             self.features.add(ACTION_MASKS)
         self._news.set()
 
-    def leave(self, site: Session) -> None:
-        site.has_policy = self.policy is not None
+    def leave(self, site: Session, has_policy: bool) -> None:
+        site.has_policy |= has_policy and self.policy is not None
+        site.drop(0)
         self._news.set()
+
+    @property
+    def beat(self) -> float:
+        """The seconds between a site's heartbeats. A large fleet's are slower."""
+        wanted = len(self.members.invited()) / protocol.BEATS_A_SECOND
+        return min(max(protocol.BEAT_SECONDS, wanted), protocol.POLL_SECONDS)
+
+    def label(self, client: int) -> str:
+        return f"Site {self.members.roster().label(client)}"
 
     # What the coordinator does
 
     async def gather(self, seconds_for_all: float) -> None:
         """Wait for every site and, once that time is up, for a quorum."""
         started, wait = monotonic(), self.config.sites.wait
-        needed = quorum(self.config, len(self.sites))
-
-        def enough() -> bool:
-            return sum(site.key is not None for site in self.sites) >= needed
 
         def missing() -> list[int]:
-            return [client for client in self._invited() if not self.sites[client].key]
+            return self._invited(lambda site: not site.key)
 
-        await self._until(lambda: not missing(), min(seconds_for_all, wait))
-        if missing():
-            await self._until(enough, started + wait - monotonic())
+        def needed() -> int:
+            return quorum(self.config, len(self.members.invited()))
+
+        def enough() -> bool:
+            return len(self._invited(lambda site: bool(site.key))) >= needed()
+
+        await self._until(lambda: self._described() is not None, wait)
+        check_diagnostics(self.config, self._described())
+        left = started + min(seconds_for_all, wait) - monotonic()
+        await self._until(lambda: not missing(), left)
+        await self._until(enough, started + wait - monotonic())
         if not enough():
             raise RunFailed(
-                f"federation.quorum needs {needed} of the {len(self.sites)} sites. Not joined "
-                f"within sites.wait = {wait:g} s: {_listed(missing()) or 'the revoked ones'}."
+                f"federation.quorum needs {needed()} of the {len(self.members.invited())} sites. "
+                f"Not joined within sites.wait = {wait:g} s: {self._listed(missing())}."
             )
         if missing():
-            log.warning(f"Going on without sites {_listed(missing())}, which can still join.")
-        self.spaces = next(site.spaces for site in self.sites if site.spaces)
+            log.warning(f"Going on without sites {self._listed(missing())}, which can still join.")
+        self.spaces = self._described()
+
+    async def roll(self) -> Roll:
+        """Wait until enough sites are present for a round's quorum."""
+        apart, deadline = held_out(self.config.population), self.config.sites.deadline
+
+        def away() -> list[int]:
+            return self._invited(lambda site: not site.is_present)
+
+        def lacking() -> int:
+            trained = self.members.invited() - apart
+            size = min(len(trained), self.config.federation.clients_per_round or 1)
+            return quorum(self.config, size) - len(trained.difference(away()))
+
+        if lacking() > 0:
+            log.warning(f"Too few sites for a round. Waiting for: {self._listed(away())}.")
+            await self._until(lambda: lacking() <= 0, deadline)
+        if lacking() > 0:
+            raise RunFailed(
+                f"federation.quorum needs {lacking()} more of the sites for a round. Not back "
+                f"within sites.deadline = {deadline:g} s: {self._listed(away())}."
+            )
+        return Roll(self.members.roster().settings(self.config.population), frozenset(away()))
 
     async def exchange(self, tasks: Sequence[Task]) -> list[Outcome]:
         """An absent site is only waited for if the round would fail without it."""
         if tasks and tasks[0].kind == "describe":  # joining has answered that
             joined = [task for task in tasks if self.sites[task.client].spaces]
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]
-        unable = {t.client for t in tasks if t.kind == "score" and not self.sites[t.client].scores}
-        declined = [task.answer() for task in tasks if task.client in unable]
-        tasks = [task for task in tasks if task.client not in unable]
+        declined = {t.client: t.answer() for t in tasks if self._cannot_know(t)}
+        tasks = [task for task in tasks if task.client not in declined]
         sites = {task.client: self.sites[task.client] for task in tasks}
         for task, site in zip(tasks, sites.values(), strict=True):
             site.task, site.outcome, site.ticket = task, None, secrets.token_hex(8)
+            site.asked = time.time()
             site.wake()
         needed = max((task.quorum for task in tasks), default=0)
 
         def settled() -> bool:
-            invited = self.tokens.invited()
+            invited = self.members.invited()
             awaited = [site for client, site in sites.items() if site.task and client in invited]
+            if any(site.is_awaited for site in awaited):
+                return False
             sound = sum(isinstance(site.outcome, Report) for site in sites.values())
-            return not awaited or (sound >= needed and all(site.absent for site in awaited))
+            revoked = sum(bool(site.task) for site in sites.values()) - len(awaited)
+            lowered = quorum(self.config, len(sites)) - quorum(self.config, len(sites) - revoked)
+            return not awaited or sound >= needed - lowered
 
         await self._until(settled, self.config.sites.deadline)
         outcomes = [site.outcome or self._give_up_on(client) for client, site in sites.items()]
-        return [*outcomes, *declined]
+        return [*outcomes, *declined.values()]
 
     async def hand_out(self, policy: bytes) -> None:
         def waiting() -> list[int]:
-            return [client for client in self._invited() if not self.sites[client].has_policy]
+            return self._invited(lambda site: not site.has_policy)
 
         self.policy = policy
-        for site in self.sites:
+        for site in self.sites.values():
             site.wake()
         await self._until(lambda: not waiting(), self.config.sites.deadline)
         if waiting():
             log.warning(
-                f"Sites {_listed(waiting())} have not fetched the final policy. "
+                f"Sites {self._listed(waiting())} have not fetched the final policy. "
                 "To offer it again, resume the run."
             )
 
     async def close(self) -> None:
         self.closed = True
-        for site in self.sites:
+        for site in self.sites.values():
             site.wake()
+
+    def _cannot_know(self, task: Task) -> bool:
+        return task.kind == "score" and SCORES not in self.sites[task.client].knows
 
     def _give_up_on(self, client: int) -> Failure:
         site = self.sites[client]
-        cause = f"it missed sites.deadline = {self.config.sites.deadline:g} s"
-        if client not in self.tokens.invited():
-            cause = "its token is revoked"
-        elif site.absent:
-            cause = "it is not connected"
-        site.task, site.absent = None, True
-        return Failure(client, cause)
+        site.task = None
+        if client not in self.members.invited():
+            return Failure(client, "its token is revoked", revoked=True)
+        if not site.is_awaited:
+            return Failure(client, "it is still late" if site.late else "it is not connected")
+        site.late = True
+        return Failure(client, f"it missed sites.deadline = {self.config.sites.deadline:g} s")
 
-    def _invited(self) -> list[int]:
-        return sorted(client for client in self.tokens.invited() if client < len(self.sites))
+    def _described(self) -> Spaces | None:
+        return next((site.spaces for site in self.sites.values() if site.spaces), None)
+
+    def _invited(self, condition: Callable[[Session], bool]) -> list[int]:
+        return sorted(client for client in self.members.invited() if condition(self.sites[client]))
+
+    def _listed(self, clients: Sequence[int]) -> str:
+        names = map(self.members.roster().label, clients[:SHOWN_SITES])
+        return ", ".join(names) + ", …" * (len(clients) > SHOWN_SITES) or "the revoked ones"
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         end = monotonic() + seconds
@@ -189,8 +239,3 @@ class Sessions:
             self._news.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), min(left, SECONDS_BETWEEN_LOOKS))
-
-
-def _listed(clients: Iterable[int]) -> str:
-    names = list(map(str, clients))
-    return ", ".join(names[:SHOWN_SITES]) + ", …" * (len(names) > SHOWN_SITES)

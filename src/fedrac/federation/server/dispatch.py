@@ -8,6 +8,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Report, Task
 from fedrac.federation.server.screening import screen
+from fedrac.population.names import listed_name
 from fedrac.population.params import Params, show_params
 from fedrac.rollouts.steps import MISFIT
 
@@ -58,7 +59,8 @@ class Dispatcher:
     def label(self, client: int) -> str:
         """A client's number, and what sets it apart."""
         params = self.clients[client] if 0 <= client < len(self.clients) else {}
-        return f"{client} ({show_params(params)})" if params else str(client)
+        traits = listed_name(self.config.population, client) or show_params(params)
+        return f"{client} ({traits})" if traits else str(client)
 
     def _outcomes(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
         """An anchor travels only to a client that has lost its own, as a restarted one has."""

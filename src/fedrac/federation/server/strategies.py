@@ -10,7 +10,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.selection import SELECTIONS
 from fedrac.learners.protocol import Steering
-from fedrac.population.holdout import count_trained
+from fedrac.population.holdout import count_trained, trainable
 
 
 class Update(NamedTuple):
@@ -43,7 +43,7 @@ class FedAvg:
         self.config = config
 
     def select_participants(self, history: Arrays, memory: Mapping[str, Arrays]) -> Iterable[int]:
-        """The numbers of this round's clients. A held-out one is replaced by another, at random.
+        """The numbers of this round's clients. One that is held out or away is replaced at random.
 
         Args:
             history: An array over all clients for "rounds", "last_round", "return" and each
@@ -117,6 +117,19 @@ class Scaffold(FedAvg):
         fresh["c"] = control + sum(changes.values()) / (count_trained(self.config.population) or 1)
         memory = memory | {name: array.astype(np.float32) for name, array in fresh.items()}
         return super().aggregate(weights, updates, memory)
+
+
+def with_members_control(config: Config, memory: Arrays) -> Arrays:
+    """SCAFFOLD's memory after the fleet has changed: c is the mean cᵢ of those that train now."""
+    if "c" not in memory:
+        return memory
+    members = trainable(config.population, range(config.population.clients or 0))
+    own = [memory[str(c)].astype(np.float64) for c in members if str(c) in memory]
+    control = sum(own, np.zeros(memory["c"].shape)) / max(1, len(members))
+    rounding = 1e-3 * np.abs(control).max()
+    if np.abs(control - memory["c"]).max() <= rounding:  # then no bit of it should change
+        return memory
+    return memory | {"c": control.astype(np.float32)}
 
 
 BUILT_IN = {"fedavg": FedAvg, "fedprox": FedProx, "scaffold": Scaffold}

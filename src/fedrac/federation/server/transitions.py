@@ -1,8 +1,7 @@
 """From a state to tasks, and from reports to the next state. All of it is pure."""
 
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -43,11 +42,6 @@ def stages(config: Config) -> list[Stage]:
     ]
 
 
-def quorum(config: Config, clients: int) -> int:
-    """How many of `clients` must report. The margin keeps 0.7 × 10 from rounding up to 8."""
-    return max(1, math.ceil(config.federation.quorum * clients - 1e-9))
-
-
 class Round:
     """The strategy's decisions in the round that follows `state`."""
 
@@ -58,11 +52,12 @@ class Round:
         self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
         self._first_tasks: dict[int, Task] = {}  # of the turns in progress
 
-    def select(self, state: State) -> list[int]:
+    def select(self, state: State, absent: Collection[int] = ()) -> list[int]:
+        """A full round. It has `absent` clients only where too few are present."""
         history = state.history or blank_history(len(state.betas))
         chosen = self._ask("clients").select_participants(history, _memories(state))
         rng = generator(self.config.seed, "substitutes", self.scope.round)
-        return sorted(with_substitutes(self.config.population, list(map(int, chosen)), rng))
+        return sorted(with_substitutes(self.config.population, list(map(int, chosen)), rng, absent))
 
     def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Task]:
         """Ask each of `clients` to fit the stage's networks to its own steps."""

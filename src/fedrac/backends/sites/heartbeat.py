@@ -1,0 +1,39 @@
+"""Let the coordinator know that a site lives, also while a long rollout keeps it from asking."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from fedrac.backends.sites import protocol
+from fedrac.backends.sites.link import Link
+from fedrac.backends.sites.protocol import Refusal
+from fedrac.core.errors import BadInput
+
+SECONDS_AFTER_A_MISS = 0.5
+SECONDS_TO_SAY_GOODBYE = 2
+
+
+@contextmanager
+def beating(link: Link) -> Iterator[None]:
+    """Each call is held open until the next is due, so a process that dies is missed at once."""
+    stopped = threading.Event()
+
+    def beat() -> None:
+        while not stopped.is_set():
+            try:
+                link.ask_once("/alive", b"", protocol.POLL_SECONDS + protocol.BEAT_SECONDS)
+            except Refusal:  # which the site's own next request meets too
+                return
+            except Exception:
+                stopped.wait(SECONDS_AFTER_A_MISS)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def say_goodbye(link: Link, path: str) -> None:
+    with suppress(ConnectionError, Refusal, BadInput):  # the last site to leave may find it gone
+        link.ask_once(path, b"", SECONDS_TO_SAY_GOODBYE)

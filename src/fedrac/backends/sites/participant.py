@@ -1,0 +1,120 @@
+"""A site's side of the work, whatever carries its messages: check a task, run it, keep it."""
+
+import logging
+import os
+import sys
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+
+from fedrac.backends.sites import wire
+from fedrac.backends.sites.descriptions import encode_spaces
+from fedrac.backends.sites.keeper import Keeper
+from fedrac.backends.sites.protocol import Malformed
+from fedrac.backends.sites.settings import Limits, check_limits, decode_settings
+from fedrac.config import Config
+from fedrac.config.tags import with_values
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.spaces import Spaces
+from fedrac.federation.client.noise import check_cap
+from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
+from fedrac.learners.models import model_for
+from fedrac.population.context import context_of, describe_context, own_context
+from fedrac.population.params import show_params
+from fedrac.store.site import Membership, site_folder
+
+log = logging.getLogger("fedrac")
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What a site's owner has chosen. `config` names the environment."""
+
+    config: Config
+    out: Path
+    limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        folder = self.out.parent
+        if self.out.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise BadInput(f"The policy cannot be saved at {self.out}. Give --out a file's name.")
+
+    def accept(
+        self, settings: bytes, coordinator: str, site: int | None = None
+    ) -> tuple[int, Config]:
+        """The site's number, and the run's settings together with its own."""
+        client, config = decode_settings(settings, own := self.config)
+        client = client if site is None else site
+        own_context(config.population.context, own.population.kwargs, own.site.context or {})
+        given = Path(own.site.folder) if own.site.folder else None
+        folder = site_folder(given, self.out, coordinator, client)
+        return client, with_values(config, {"site": own.site, "site.folder": str(folder)})
+
+
+class Participant:
+    def __init__(
+        self,
+        owner: Owner,
+        coordinator: str,
+        client: int,
+        config: Config,
+        backend: Backend,
+        spaces: Spaces | None = None,
+    ) -> None:
+        """Unless its `spaces` are known, the environment is made once, to read them."""
+        self.config, self.client, self.backend = config, client, backend
+        self._limits, self._warn_once = owner.limits, lru_cache(1024)(log.warning)
+        told = describe_context(config.population, [])
+        self.spaces = replace(spaces or self._describe(), context=told)
+        context = context_of(config, config.population.context, {})
+        self.spaces.told.encode(context)  # refuses an unknown category before joining
+        if context and not spaces:
+            log.warning(
+                f"The policy is told {show_params(context)}. The coordinator can work that out "
+                "from this site's updates."
+            )
+        check_limits(config, self.spaces, self._limits)
+        check_cap(config, self.spaces)
+        self.sizes = model_for(config, self.spaces).sizes
+        described = encode_spaces(self.spaces).decode()
+        membership = Membership(coordinator=coordinator, site=client, spaces=described)
+        self.keeper = Keeper(config, self.spaces, membership, owner.out)
+
+    def receive(self, body: bytes) -> Task:
+        """Check a task, and keep the policy that it brings."""
+        try:
+            task = wire.decode_task(body, self.client, self.spaces, self.sizes)
+        except Malformed as error:
+            raise RunFailed(f"The coordinator's task is refused: {error}.") from None
+        check_limits(with_local_settings(self.config, task.settings), self.spaces, self._limits)
+        self.keeper.keep_policy_in(task)
+        return task
+
+    def run(self, task: Task) -> Outcome:
+        self.keeper.record(task, outcome := self._run(task))
+        if isinstance(outcome, Failure):
+            if outcome.cause != FORGOT:
+                cause = outcome.cause.replace("population.timeout", "--timeout")
+                log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
+        elif task.last and (score := outcome.metrics.get("return")) is not None:
+            print(f"{self.occasion(task)}: return {score:.1f}", file=sys.stderr, flush=True)
+        return outcome
+
+    def occasion(self, task: Task) -> str:
+        if task.kind == "score":
+            return f"Scoring '{task.player}'"
+        return f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
+
+    def _describe(self) -> Spaces:
+        outcome = self._run(Task("describe", 0, self.client))
+        if isinstance(outcome, Failure):
+            cause = outcome.cause.replace("population.env", "--env")
+            raise BadInput(f"{cause}\n{outcome.detail}".rstrip())
+        assert outcome.spaces
+        return outcome.spaces
+
+    def _run(self, task: Task) -> Outcome:
+        [outcome] = self.backend([task])
+        for warning in () if isinstance(outcome, Failure) else outcome.warnings:
+            self._warn_once(warning)
+        return outcome

@@ -1,0 +1,50 @@
+"""How many of a round's clients must report."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from fedrac.config import Config
+from fedrac.core.errors import RunFailed
+from fedrac.federation.server.modes import Exchange
+from fedrac.federation.server.screening import DIVERGED
+
+
+def quorum(config: Config, clients: int) -> int:
+    """How many of `clients` must report. The margin keeps 0.7 × 10 from rounding up to 8."""
+    return max(1, math.ceil(config.federation.quorum * clients - 1e-9))
+
+
+class Quorum:
+    """Of one round, through all its exchanges."""
+
+    def __init__(self, config: Config, size: int) -> None:
+        self._config, self._size, self._excused = config, size, 0
+
+    @property
+    def needed(self) -> int:
+        return quorum(self._config, self._size) - self._excused
+
+    def worth_asking(self, drawn: Sequence[int], absent: Collection[int]) -> list[int]:
+        """Those that are present or, if they would not do, all."""
+        present = [client for client in drawn if client not in absent]
+        return present if len(present) >= self.needed else list(drawn)
+
+    def require(self, exchange: Exchange) -> None:
+        self._size -= sum(failure.revoked for failure in exchange.failures)
+        self._excused += sum(failure.excused for failure in exchange.failures)
+        if len(exchange.clients) >= max(1, self.needed):
+            return
+        number = exchange.tasks[0].round
+        for failure in exchange.failures:
+            if failure.cause.startswith(DIVERGED):
+                raise RunFailed(
+                    f"In round {number}, on client {failure.client}, {failure.cause}. "
+                    "The last good state is kept. Try a lower ppo.learning_rate."
+                )
+        causes = "; ".join(
+            f"client {failure.client}, {failure.cause}" for failure in exchange.failures[:3]
+        )
+        raise RunFailed(
+            f"Round {number} has {len(exchange.clients)} sound reports, and federation.quorum "
+            f"needs {self.needed}. Left out: {causes}"
+        )
