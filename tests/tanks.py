@@ -91,3 +91,50 @@ class UpThenDown(fedrac.FedAvg):
         if self.scope.network == "actor":
             weights[self.scope.layout["1/biases"].span] = (self.scope.round - 3) / 4
         return weights, memory
+
+
+class Boiler(Tank):
+    """Its valve has no bounds, and wants thousands. Its rewards are in millions too."""
+
+    action_space = spaces.Box(-np.inf, np.inf, (1,))
+
+    def error(self, action):
+        return float(action[0]) - 1000 * (5 + self.gain * float(self.level[0]))
+
+
+class Guarded(Switch):
+    """Above a level of 0, its first setting is illegal."""
+
+    def action_masks(self):
+        return np.array([self.level[0] <= 0, True, True])
+
+    def step(self, action):
+        assert self.action_masks()[action - 1]
+        return super().step(action)
+
+
+class Store(gym.Env):
+    """What is stored in one step is sold in the next, at a profit. The weather costs far more."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.weather = np.random.default_rng(seed).normal(size=STEPS + 1)  # None is a new draw
+        self.steps, self.stored = 0, 0.0
+        return np.array([0, self.weather[0]], np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = 1.5 * self.stored - float(action[0]) - 100 * (3 + self.weather[self.steps])
+        self.stored = float(action[0])
+        observation = np.array([self.stored, self.weather[self.steps]], np.float32)
+        return observation, reward, False, self.steps == STEPS, {}
+
+
+def in_thousands(gain=2.0):
+    return lambda level: 1000 * (5.1 + gain * level)
+
+
+def idle():
+    return lambda observation: [0.0]

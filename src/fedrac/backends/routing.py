@@ -24,7 +24,7 @@ def routed(
         }
         outcomes = []
         for job, worker, result in run(tasks, homes):
-            if tasks[job].kind == "train":
+            if tasks[job].kind in ("train", "demonstrate"):
                 last_trained[tasks[job].client] = worker
             if isinstance(result, Crash):
                 result = Failure(tasks[job].client, result.cause, result.traceback)

@@ -23,6 +23,8 @@ def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
     yield _line("Mean return", f"{score(evaluation['mean_return'])}  {coverage}")
     yield _line("Worst client", f"{score(evaluation['worst_return'])}  {coverage}")
     yield from _judgements(evaluation)
+    if imitation := folder.read_imitation(config):
+        yield _line("Start", imitation.in_words())
     if best:
         yield _line("Best policy", verdicts.best_in_words(best))
         yield from _findings(best.get("confirmed", {"clients": []}), "")

@@ -18,6 +18,7 @@ Exchanges = Annotated[int, Field(ge=1, le=10_000)]
 class Federation(Section):
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
     strategy: Code = "fedavg"
+    start: SharedIfUsed[Literal["random", "controller"]] = "random"
     mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
     statistics: Shared[Literal["shared", "per-client"]] = "shared"
     rounds: Shared[Count] = 100
@@ -73,6 +74,12 @@ class Federation(Section):
                 raise ValueError(f"mode '{self.mode}' averages nothing, so it takes no {key}.")
         if self.mode == "pooled" and self.statistics != "shared":
             raise ValueError("mode 'pooled' has one learner, so its statistics are shared.")
+        return self
+
+    @model_validator(mode="after")
+    def _an_imitation_has_one_scale(self) -> Self:
+        if self.start == "controller" and self.statistics != "shared":
+            raise ValueError("start 'controller' fits one policy, so its statistics are shared.")
         return self
 
     @model_validator(mode="after")

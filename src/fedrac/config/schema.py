@@ -20,8 +20,10 @@ MAX_SAMPLE_VISITS = 100_000_000
 PPO_ONLY = (
     "population.context",
     "ppo.activation",
+    "ppo.twins",
     "ppo.loss",
     "ppo.critic_l2",
+    "federation.start",
     "federation.exchanges",
     "federation.coordinated",
 )
@@ -35,6 +37,7 @@ Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=
 
 class PPO(Section):
     steps: Shared[Count] = 2048
+    twins: SharedIfUsed[bool] = False
     epochs: Shared[Epochs] = 10
     batch_size: Shared[Count] = 128
     optimizer: Shared[Optimizer] = "adam"
@@ -78,6 +81,8 @@ class PPO(Section):
     def _is_feasible(self) -> Self:
         if self.steps * max(self.epochs, self.critic_epochs or 0) > MAX_SAMPLE_VISITS:
             raise ValueError(f"steps × epochs is past the limit of {MAX_SAMPLE_VISITS:,}.")
+        if self.twins and self.steps < 2:
+            raise ValueError("twins needs two steps or more.")
         if self.min_beta > self.max_beta:
             raise ValueError("min_beta is above max_beta.")
         return self
@@ -89,6 +94,11 @@ class PPO(Section):
         if self.standardise_advantages is None:
             return (self.optimizer, self.objective) != ("adam", "kl")
         return self.standardise_advantages
+
+    @property
+    def plays(self) -> int:
+        """How many times `steps` a rollout may be."""
+        return 2 if self.twins else 1
 
     @property
     def critic_lambda(self) -> float:

@@ -7,13 +7,22 @@ from typing import Any, Literal, NamedTuple
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput, nearest
-from fedrac.core.moments import Statistics
+from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.rollouts.steps import Rollout
 
 Kind = Literal[
-    "describe", "calibrate", "probe", "collect", "train", "diagnose", "evaluate", "score"
+    "describe",
+    "calibrate",
+    "probe",
+    "demonstrate",
+    "imitate",
+    "collect",
+    "train",
+    "diagnose",
+    "evaluate",
+    "score",
 ]
 Player = Literal["policy", "controller", "untrained", "random"]
 
@@ -47,6 +56,8 @@ class Task:
     rollout: Rollout | None = None  # others' steps, for the pooled learner
     player: Player = "policy"  # to score: an evaluation that a client may decline
     fresh: bool = False  # to score on the second set of episodes
+    exploration: tuple[float, ...] = ()  # to demonstrate or imitate: for each part of an action
+    actions: Moments | None = None  # to imitate: what standardises the controller's
     context: dict[str, Any] = field(default_factory=dict)  # the client's own: it is never sent
 
     @property
@@ -74,6 +85,7 @@ class Report:
     steps: int = 0
     weights: Arrays = field(default_factory=dict)
     statistics: Statistics | None = None  # of this task's samples only
+    actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
     metrics: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...] = ()  # of each evaluation episode; a released site sends none
     spaces: Spaces | None = None  # only to describe

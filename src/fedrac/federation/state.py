@@ -7,7 +7,13 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Statistics
+from fedrac.core.progress import score
 from fedrac.core.spaces import Spaces
+
+POOR = (
+    "The controller may act on what the policy cannot see. Put its memory into the observation, "
+    "as a wrapper that stacks frames does, and name its parameters in population.context."
+)
 
 
 class Pace(NamedTuple):
@@ -15,6 +21,30 @@ class Pace(NamedTuple):
 
     rate_share: float = 1.0  # of the server's rate, for the actor
     advantage_scale: float | None = None
+
+
+class Imitation(NamedTuple):
+    """How a start from the controller went. The returns include the exploration."""
+
+    exploration: float  # a level, as in federation/server/exploration.py
+    scale: float  # of the actor's steps, where a policy that starts at random has 1
+    error: float
+    own_return: float | None
+    controller_return: float | None
+    is_poor: bool
+    has_choices: bool
+
+    def in_words(self) -> str:
+        fit = (
+            f"makes the controller's choice in {1 - self.error:.1%} of steps"
+            if self.has_choices
+            else f"explains {max(0, 1 - self.error):.1%} of the controller's variance"
+        )
+        if self.own_return is not None and self.controller_return is not None:
+            fit += f", and earned {score(self.own_return)} against {score(self.controller_return)}"
+        if not self.is_poor:
+            return f"The imitation {fit}."
+        return f"The imitation is poor: it {fit}. {POOR}"
 
 
 @dataclass(frozen=True)
@@ -33,6 +63,7 @@ class State:
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
     witnesses: dict[int, Statistics] = field(default_factory=dict)  # latest rollouts', oldest first
     pace: Pace = field(default_factory=Pace)
+    imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
 
     @property

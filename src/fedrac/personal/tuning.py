@@ -93,6 +93,7 @@ def starting_state(config: Config, trained: State) -> State:
         np.full(len(clients), config.ppo.initial_beta),
         own_weights={client: trained.weights_of(client) for client in trained.own_weights},
         own_statistics={client: trained.statistics_of(client) for client in clients},
+        imitation=trained.imitation,
         activation=trained.activation,
     )
 

@@ -59,6 +59,7 @@ def write_run_report(path: Path) -> Path:
         settings=to_table(config),
         rounds=rounds,
         best=best,
+        imitation=folder.read_imitation(config),
         stopped=stops_early(config, rounds, best),
         verdicts=verdicts,
         names=_names(folder, config),

@@ -65,6 +65,7 @@ class Controlled:
         self, env: Any, make: Callable[[], Act], actions: BoxActions | ChoiceActions
     ) -> None:
         self.env, self._make, self._actions = env, make, actions
+        self.disturb: Callable[[Any, Any], Any] = lambda own, proposal: own  # the action to take
 
     def reset(self, seed: int | None = None) -> Any:
         self._act = self._make()
@@ -73,14 +74,11 @@ class Controlled:
 
     def step(self, proposal: Any) -> Any:
         own = valid_action(self._actions, self._act(self._latest[0]))
-        self._latest = self.env.step(self._taken(own, proposal))
+        self._latest = self.env.step(self.disturb(own, proposal))
         return self._latest
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
-
-    def _taken(self, own: Any, proposal: Any) -> Any:
-        return own
 
 
 def valid_action(actions: BoxActions | ChoiceActions, action: Any) -> Any:

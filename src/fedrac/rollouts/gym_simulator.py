@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from fedrac.core.seeds import reset_seed
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
@@ -44,6 +45,7 @@ class GymSimulator:
             mask_reader(env, actions) if masks and isinstance(actions, ChoiceActions) else None
         )
         self.mask: Mask = None  # for the next action
+        self.seeds_every_reset = False  # some environments take a reset without one for a new draw
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
         """A step for each row of `noise`. A second call carries on where the first stopped."""
@@ -63,7 +65,7 @@ class GymSimulator:
                 observation = after
                 if terminated or truncated:
                     episodes.append(Episode(self._total, _tally(info), self._age, terminated))
-                    observation = self._reset()
+                    observation = self._reset(self._later_seed(seed, len(episodes)))
         self._observation = observation
         steps = _stacked(rows, precision)
         steps = steps._replace(draws=self.spaces.actions.draws(steps.draws))
@@ -96,6 +98,9 @@ class GymSimulator:
     def close(self) -> None:
         with watch(self.timeout):
             getattr(self.env, "close", lambda: None)()
+
+    def _later_seed(self, first: int, episode: int) -> int | None:
+        return reset_seed(first, "reset", episode, 0) if self.seeds_every_reset else None
 
     def _reset(self, seed: int | None = None) -> np.ndarray:
         if self._reseed and seed is not None:

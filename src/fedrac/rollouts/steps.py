@@ -44,13 +44,20 @@ class Rollout(NamedTuple):
     mdp: MDP | None = None  # a tabular problem's own dynamics
     context: np.ndarray | None = None  # [steps, inputs]: each step's client's, as networks take it
     masks: np.ndarray | None = None  # [steps, options]: which were legal, if the environment says
+    twins: np.ndarray | None = None  # for each step, the one that had the same luck
 
     @classmethod
     def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
         episodes = [episode for rollout in rollouts for episode in rollout.episodes]
         steps = Steps.joined(rollout.steps for rollout in rollouts)
         context = _joined([each.context for each in rollouts])
-        return cls(steps, episodes, rollouts[0].mdp, context, _joined_masks(rollouts))
+        firsts = np.cumsum([0, *(len(each.steps.rewards) for each in rollouts)])
+        twins = [
+            None if each.twins is None else first + each.twins
+            for first, each in zip(firsts, rollouts, strict=False)
+        ]
+        masks = _joined_masks(rollouts)
+        return cls(steps, episodes, rollouts[0].mdp, context, masks, _joined(twins))
 
     @property
     def metrics(self) -> dict[str, float]:

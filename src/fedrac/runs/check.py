@@ -34,8 +34,12 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         exits.enter_context(_unlogged(coordinator.send.warnings))
         yield f"First        client {coordinator.send.label(0)}"
         try:
+            started = perf_counter()
             state = first_state(coordinator)
+            start_seconds = perf_counter() - started
             yield f"Spaces       {state.spaces}"
+            if state.imitation and not config.start_from:
+                yield f"Start        {state.imitation.in_words()}"
             point_out_pitfalls(coordinator.send, state)
             try_controller(coordinator.send, state)
             first, _ = coordinator.run_round(state)  # this one compiles
@@ -57,7 +61,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     for advice in sorted(advice_on(config, record | evaluation_record(reports))):
         yield f"Warning      {advice}"
     evaluations = -(-rounds // every) + len(config.references) + 1 if every else 0  # 1 confirms
-    seconds = rounds * round_seconds + evaluations * evaluation_seconds
+    seconds = start_seconds + rounds * round_seconds + evaluations * evaluation_seconds
     yield f"Time         about {duration(seconds)} in all, at {round_seconds:.2g} s a round"
 
 

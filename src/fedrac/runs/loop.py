@@ -15,6 +15,7 @@ from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import Record
 from fedrac.federation.server.references import try_controller
+from fedrac.federation.server.start import from_controller
 from fedrac.federation.state import State
 from fedrac.learners.transfer import transferred
 from fedrac.runs.fleet import call_roll
@@ -74,8 +75,10 @@ def run_rounds(
 
 def first_state(coordinator: Coordinator) -> State:
     config = coordinator.config
+    imitates = config.federation.start == "controller"
     if not config.start_from:
-        return coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
+        begin = from_controller if imitates else coordinator.mode.calibrated
+        return begin(coordinator.send, initial_state(coordinator.send))
     if not Path(config.start_from).is_dir():
         raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
     trained = RunFolder(Path(config.start_from)).read_state(config)
@@ -88,7 +91,13 @@ def first_state(coordinator: Coordinator) -> State:
         difference = trained.spaces.contrast(fresh.spaces)
         raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
     weights = transferred(config, trained.weights, trained.spaces, fresh.spaces)
-    return replace(fresh, weights=weights, statistics=trained.statistics)
+    if trained.imitation and not imitates:
+        log.warning(
+            f"{config.start_from} began from a controller, and the usual steps are too long for "
+            'its small exploration. Set federation.start = "controller" to go on as it did.'
+        )
+    imitation = trained.imitation if imitates else None
+    return replace(fresh, weights=weights, statistics=trained.statistics, imitation=imitation)
 
 
 def _headline(record: Record) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from fedrac.config import Config
 from fedrac.config.derived import MOST_PER_ROUND, underived
+from fedrac.config.start import with_start_defaults
 from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.draw import draw_clients
@@ -16,7 +17,7 @@ DEFAULT_CLIENTS_PER_ROUND = 6
 
 def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config, list[Params]]:
     """What was derived before is derived again. `clients` are those of a run that has begun."""
-    config = underived(config)
+    config = with_start_defaults(underived(config))
     clients = clients or draw_clients(config)
     check_names(config.population, clients)
     if config.population.holdout and len(clients) < 2:

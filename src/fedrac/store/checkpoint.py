@@ -9,7 +9,7 @@ from fedrac.core.arrays import Arrays, damaged, load_arrays, prefixed, save_arra
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import NETWORKS
-from fedrac.federation.state import Pace, State
+from fedrac.federation.state import Imitation, Pace, State
 
 FORMAT_VERSION = 2  # a run that uses nothing which it added is still written as version 1
 
@@ -36,6 +36,9 @@ def save_checkpoint(state: State, path: Path) -> None:
         version = FORMAT_VERSION
         facts |= {"activation": state.activation, "witnesses": list(state.witnesses)}
         facts |= {"pace": state.pace._asdict()}
+    if state.imitation:
+        version, facts = FORMAT_VERSION, facts | {"imitation": state.imitation._asdict()}
+        facts |= {"activation": state.activation}
     save_arrays(path, arrays | added, "checkpoint", version, facts)
 
 
@@ -58,6 +61,7 @@ def load_checkpoint(path: Path) -> State:
             history=under("history", arrays),
             witnesses={client: witnesses[client] for client in facts.get("witnesses", [])},
             pace=Pace(**facts.get("pace", {})),
+            imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
             activation=facts.get("activation", "relu"),
         )
     except (KeyError, TypeError, ValueError) as error:

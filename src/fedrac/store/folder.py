@@ -18,7 +18,7 @@ from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import PARTIAL_SUFFIX, write_whole
 from fedrac.federation.server.modes import mode_of
-from fedrac.federation.state import State
+from fedrac.federation.state import Imitation, State
 from fedrac.learners.models import model_for, policy_of
 from fedrac.models.policy import POLICY_FILE, Policy, save_policy
 from fedrac.population.params import Params
@@ -115,6 +115,11 @@ class RunFolder:
                 "Use the hidden layers and the activation that it was trained with."
             )
         return state
+
+    def read_imitation(self, config: Config) -> Imitation | None:
+        """How this run's own start from the controller went, if it had one."""
+        has_one = config.federation.start == "controller" and not config.start_from
+        return self.read_state(config).imitation if has_one and self.checkpoint.exists() else None
 
     def write_evaluation(self, evaluation: dict[str, Any]) -> None:
         write_json(self.evaluation, evaluation, EVALUATION_FORMAT_VERSION)

@@ -103,12 +103,15 @@ class Participant:
     def occasion(self, task: Task) -> str:
         if task.kind == "score":
             return f"Scoring '{task.player}'"
+        if task.exploration:
+            return f"Before round 1, the {task.player} with exploration {max(task.exploration):.2g}"
         return f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
 
     def _describe(self) -> Spaces:
         outcome = self._run(Task("describe", 0, self.client))
         if isinstance(outcome, Failure):
             cause = outcome.cause.replace("population.env", "--env")
+            cause = cause.replace("population.controller", "--controller")
             raise BadInput(f"{cause}\n{outcome.detail}".rstrip())
         assert outcome.spaces
         return outcome.spaces

@@ -140,7 +140,7 @@ class _Handlers:
         except Malformed as error:
             return Failure(task.client, f"its report is refused: {error}")
         config = self.sessions.config
-        reports, failures = screen([task], [outcome], config.ppo.steps)
+        reports, failures = screen([task], [outcome], config.ppo.steps, config.ppo.plays)
         if reports and len(reports[0].returns) not in (0, config.evaluation.episodes):
             return Failure(task.client, "its report has the wrong number of returns")
         return reports[0] if reports else failures[0]

@@ -120,5 +120,6 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
             yield key, value, name
     model = model_for(config, spaces)
     units = spaces.input_size + model.hidden_units + spaces.actions.outputs
-    yield "activations", config.ppo.steps * units, "activations"
+    yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
+    yield "activations", steps * units, "activations"
     yield "weights", sum(model.sizes.values()), "weights"

@@ -13,7 +13,7 @@ from fedrac.config.base import Section
 from fedrac.config.federation import Exchanges
 from fedrac.config.schema import MAX_EPISODES
 from fedrac.core.arrays import Arrays, prefixed, under
-from fedrac.core.moments import Statistics
+from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import (
     FORGOT,
@@ -38,12 +38,22 @@ METRICS = (
 FULLER_METRICS = (
     *METRICS,
     *("episode_length", "early_terminations", "advantage_correlation", "advantage_rms"),
-    LEGAL_ACTIONS,
+    *("mean_reward", "mean_value", "imitation_error", LEGAL_ACTIONS),
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
 RETURNS_BYTES = 26 * MAX_EPISODES  # as JSON
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
+LATER_FACTS = (
+    "settings",
+    "turn",
+    "oddities",
+    "forgot",
+    "player",
+    "fresh",
+    "returns",
+    "exploration",
+)
 SITE_FAILED = "it failed at the site, whose own log says why"
 
 
@@ -54,7 +64,7 @@ class _Turn(Section):
 
 
 class _TaskFacts(Section):
-    kind: Literal["calibrate", "train", "diagnose", "evaluate", "score"]
+    kind: Literal["calibrate", "demonstrate", "imitate", "train", "diagnose", "evaluate", "score"]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
     beta: Annotated[float, Field(gt=0)]
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
@@ -62,6 +72,7 @@ class _TaskFacts(Section):
     turn: _Turn | None = None
     player: Player | None = None
     fresh: bool = False
+    exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()
 
 
 class _ReportFacts(Section):
@@ -84,7 +95,8 @@ def encode_task(task: Task) -> bytes:
     corrections = {n: s.correction for n, s in steering if s.correction is not None}
     facts: dict[str, object] = {"kind": task.kind, "round": task.round, "beta": task.beta}
     turn = None if task.turn == Turn() else task.turn._asdict()
-    facts |= {"player": task.player, "fresh": task.fresh} if task.kind == "score" else {}
+    if task.kind in ("score", "demonstrate", "imitate"):
+        facts |= {"player": task.player, "fresh": task.fresh, "exploration": task.exploration}
     facts |= {"proximal": proximal, "settings": task.settings, "turn": turn}
     checked = _TaskFacts.model_validate(facts)
     return _encode(
@@ -101,12 +113,13 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     networks = [
         (n, a) for part in (weights, corrections, anchor) for n, a in part.items() if n in sizes
     ]
-    statistics = _statistics(arrays)
+    statistics, actions = _statistics(arrays), _actions(arrays)
     if (
         not weights.keys() >= set(needed)
         or anchor.keys() not in (set(), set(NETWORKS))
         or turn.number >= turn.total
-        or (turn.number and facts.kind != "train")
+        or (turn.number and facts.kind not in ("train", "imitate"))
+        or not _suits_a_start(facts, weights, actions, spaces)
         or any(array.shape != (sizes[name],) for name, array in networks)
         or statistics is None
         or _shapes(statistics) != _shapes(Statistics.empty(spaces.observation_size))
@@ -120,6 +133,7 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
     last = turn.last and list(steering) != ["critic"]  # which is the first of two stages
     task = replace(task, player=facts.player or "policy", fresh=facts.fresh)
+    task = replace(task, exploration=facts.exploration, actions=actions)
     return replace(task, last=last, settings=facts.settings, turn=turn, anchor=anchor)
 
 
@@ -145,7 +159,7 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     weights, statistics = under("weights", arrays), _statistics(arrays)
     report = task.answer(steps=facts.steps, weights=weights, statistics=statistics, metrics=metrics)
     returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in facts.returns)
-    return replace(report, oddities=facts.oddities, returns=returns)
+    return replace(report, oddities=facts.oddities, returns=returns, actions=_actions(arrays))
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
@@ -160,21 +174,19 @@ def most_report_bytes(task: Task) -> int:
 
 
 def _moment_bytes(spaces: Spaces) -> int:
-    return 16 * spaces.observation_size
+    return 16 * (spaces.observation_size + spaces.actions.outputs)
 
 
 def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
-    unused = {
-        name
-        for name in ("settings", "turn", "oddities", "forgot", "player", "fresh", "returns")
-        if not getattr(facts, name, None)
-    }
+    unused = {name for name in LATER_FACTS if not getattr(facts, name, None)}
     text = json.dumps(facts.model_dump(exclude=unused))  # version 1 refuses their very names
     arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
     if message:
         arrays |= prefixed("weights", message.weights)
     if message and message.statistics:
         arrays |= prefixed("statistics", message.statistics.to_arrays())
+    if message and message.actions:
+        arrays |= prefixed("actions", message.actions.to_arrays())
     return safetensors.numpy.save({n: np.asarray(array, order="C") for n, array in arrays.items()})
 
 
@@ -187,16 +199,40 @@ def _decode(body: bytes, schema: type[Facts]) -> tuple[Facts, Arrays]:
 
 
 def _statistics(arrays: Arrays) -> Statistics | None:
-    parts = under("statistics", arrays)
-    if not parts:
-        return None
-    well_formed = parts.keys() == Statistics.empty(1).to_arrays().keys() and all(
+    parts = _moments_under("statistics", arrays, Statistics.empty(1).to_arrays())
+    return Statistics.from_arrays(parts) if parts else None
+
+
+def _actions(arrays: Arrays) -> Moments | None:
+    parts = _moments_under("actions", arrays, Moments.empty().to_arrays())
+    return Moments.from_arrays(parts) if parts else None
+
+
+def _moments_under(prefix: str, arrays: Arrays, example: Arrays) -> Arrays:
+    parts = under(prefix, arrays)
+    well_formed = parts.keys() == example.keys() and all(
         array.dtype == np.float64 and (array.ndim == 0 or not name.endswith("count"))
         for name, array in parts.items()
     )
-    if not well_formed:
-        raise Malformed("its statistics are misshapen")
-    return Statistics.from_arrays(parts)
+    if parts and not well_formed:
+        raise Malformed(f"its {prefix} are misshapen")
+    return parts
+
+
+def _suits_a_start(
+    facts: _TaskFacts, weights: Arrays, actions: Moments | None, spaces: Spaces
+) -> bool:
+    if facts.kind not in ("demonstrate", "imitate"):
+        return facts.kind == "score" or facts.player is None
+    shape = (len(spaces.actions.choices) or spaces.actions.outputs,)
+    if (len(facts.exploration),) != shape or facts.player not in ("controller", "policy"):
+        return False
+    return facts.kind == "demonstrate" or bool(
+        facts.player == "controller"
+        and actions
+        and actions.mean.shape == actions.variance.shape == shape
+        and "critic" in weights
+    )
 
 
 def _shapes(statistics: Statistics) -> dict[str, tuple[int, ...]]:

@@ -60,6 +60,10 @@ class BoxActions:
             action = np.rint(action)
         return action.astype(self.dtype).reshape(scores.shape[:-1] + self.shape)
 
+    def encode(self, action: Any) -> np.ndarray:
+        """The draw that gives one action."""
+        return (np.ravel(action) - self.centre) / self.scale
+
 
 class ChoiceActions:
     """Discrete, MultiDiscrete and MultiBinary: independent choices, with one score an option."""
@@ -81,6 +85,10 @@ class ChoiceActions:
     def decode(self, scores: np.ndarray) -> np.ndarray:
         action = (self.draws(scores) + self.starts).astype(self.dtype)
         return action.reshape(scores.shape[:-1] + self.shape)[()]
+
+    def encode(self, action: Any) -> np.ndarray:
+        """The draw that gives one action."""
+        return np.ravel(action) - self.starts
 
 
 @lru_cache

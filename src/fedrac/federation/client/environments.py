@@ -1,8 +1,8 @@
 """The environments of the clients that one process runs, and all that stays between tasks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
+from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.pauses import notify
 from fedrac.rollouts.replays import Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.steps import Rollout, Steps
+from fedrac.rollouts.twins import twinned
 
 Work = tuple[Rollout, LocalUpdate]
 
@@ -33,13 +35,15 @@ class Environments:
         self._alive: dict[int, Simulator] = {}
         self._held: dict[tuple[int, int], Rollout] = {}
         self.work: dict[tuple[Any, ...], Work] = {}  # between a round's turns
+        self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
         self._has_room = False
         self.replays = Replays()
         self.mdp = lru_cache(maxsize=64)(self._mdp)
 
     def open(self, task: Task) -> Simulator:
         """A new environment for the task's client, which the caller closes."""
-        simulator = open_simulator(self.config, task.client, self.clients[task.client])
+        make = open_controlled if task.player == "controller" else open_simulator
+        simulator = make(self.config, task.client, self.clients[task.client])
         if task.spaces and simulator.spaces != task.spaces:
             simulator.close()
             difference = simulator.spaces.contrast(task.spaces)
@@ -51,15 +55,40 @@ class Environments:
         key = task.round, task.client
         if key in self._held:
             return self._held[key]
-        if not self._has_room:  # only once: later, the memory that was counted on is in use
-            check_room(self.config, policy.spaces)
-            self._has_room = True
-        with self._living(task) if task.kind == "train" else closing(self.open(task)) as simulator:
-            rollout = self._collect(simulator, policy, task)
+        ppo, whose = with_local_settings(self.config, task.settings).ppo, (task.round, task.client)
+        rng = generator(self.config.seed, "action noise", *whose)
+        seed = reset_seed(self.config.seed, "rollout", *whose)
+
+        def collect(simulator: Simulator, steps: int) -> Rollout:
+            return simulator.collect(policy, policy.noise(rng, steps, ppo.noise_correlation), seed)
+
+        self.demonstrations.clear()
+        if task.kind == "train" and self.config.population.keep_alive:
+            self._check_room(task)
+            with self._living(task) as simulator:
+                rollout = self._finished(collect(simulator, ppo.steps), task)
+        else:
+            rollout = self.afresh(task, collect)
+        if not self.config.population.keep_alive:
+            played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
+            self.replays.add(task.client, seed, Steps(*(part[:played] for part in rollout.steps)))
         if task.kind == "train" and (not task.last or self.config.diagnostics.due(task.round)):
             self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
             self._held[key] = rollout
         return rollout
+
+    def afresh(self, task: Task, collect: Callable[[Simulator, int], Rollout]) -> Rollout:
+        """What `collect` gives in a new environment, for a number of steps: once, or as twins."""
+        self._check_room(task)
+        ppo = with_local_settings(self.config, task.settings).ppo
+
+        def finished(simulator: Simulator, steps: int) -> Rollout:
+            return self._finished(collect(simulator, steps), task)
+
+        if ppo.twins and not self.config.population.keep_alive:
+            return twinned(partial(self.open, task), finished, ppo.steps)
+        with closing(self.open(task)) as simulator:
+            return finished(simulator, ppo.steps)
 
     def close(self) -> None:
         while self._alive:
@@ -70,21 +99,21 @@ class Environments:
         with closing(open_simulator(self.config, client, self.clients[client])) as simulator:
             return getattr(simulator, "mdp", None)
 
-    def _collect(self, simulator: Simulator, policy: Policy, task: Task) -> Rollout:
-        ppo, whose = with_local_settings(self.config, task.settings).ppo, (task.round, task.client)
-        rng = generator(self.config.seed, "action noise", *whose)
-        noise = policy.noise(rng, ppo.steps, ppo.noise_correlation)
-        seed = reset_seed(self.config.seed, "rollout", *whose)
-        rollout = simulator.collect(policy, noise, seed)
-        if not ppo.bootstrap_time_limits:
-            rollout.steps.terminated[:] |= rollout.steps.truncated
-        rollout.steps.truncated[-1] = True  # only now, as the rollout's end is no time limit
-        if not self.config.population.keep_alive:
-            self.replays.add(task.client, seed, rollout.steps)
-        if task.context:
-            inputs = policy.spaces.told.encode(task.context)
-            rollout = rollout._replace(context=np.tile(inputs, (len(noise), 1)))
-        return rollout
+    def _check_room(self, task: Task) -> None:
+        if task.spaces and not self._has_room:  # only once: later, that memory is in use
+            check_room(self.config, task.spaces)
+            self._has_room = True
+
+    def _finished(self, rollout: Rollout, task: Task) -> Rollout:
+        """As a learner takes it: with its ends marked, and with its context."""
+        steps = rollout.steps
+        if not self.config.ppo.bootstrap_time_limits:
+            steps.terminated[:] |= steps.truncated
+        steps.truncated[-1] = True  # only now, as the rollout's end is no time limit
+        if not (task.spaces and task.context):
+            return rollout
+        inputs = task.spaces.told.encode(task.context)
+        return rollout._replace(context=np.tile(inputs, (len(steps.rewards), 1)))
 
     @contextmanager
     def _living(self, task: Task) -> Iterator[Simulator]:
@@ -94,9 +123,8 @@ class Environments:
             if kept:
                 notify(simulator, "on_resume", self.config.population.timeout)
             yield simulator
-            if self.config.population.keep_alive:  # not after an error: that one starts afresh
-                notify(simulator, "on_pause", self.config.population.timeout)
-                self._alive[task.client] = simulator
+            notify(simulator, "on_pause", self.config.population.timeout)
+            self._alive[task.client] = simulator  # not after an error: that one starts afresh
         finally:
             if task.client not in self._alive:
                 simulator.close()

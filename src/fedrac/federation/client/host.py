@@ -10,6 +10,7 @@ from fedrac.core.plugins import users_traceback
 from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.imitation import demonstrate, imitate
 from fedrac.federation.client.noise import capped, uncapped
 from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scoring import score
@@ -20,6 +21,11 @@ from fedrac.population.controller import controller_maker
 from fedrac.population.params import Params
 from fedrac.rollouts.layers import normaliser_warnings
 from fedrac.rollouts.steps import BadStep
+
+NO_CONTROLLER = (
+    "This run starts from a controller (federation.start), and there is none. "
+    "Name it as module:callable, with population.controller."
+)
 
 
 class Host:
@@ -61,6 +67,8 @@ class Host:
 def _describe(config: Config, environments: Environments, task: Task) -> Report:
     if config.population.controller:  # so that one which cannot be made is refused at once
         controller_maker(config, environments.clients[task.client])()
+    elif config.federation.start == "controller" and not config.start_from:
+        raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
         warnings = normaliser_warnings(getattr(simulator, "env", None))
         return task.answer(spaces=simulator.spaces, warnings=warnings)
@@ -70,6 +78,8 @@ HANDLERS = {
     "describe": _describe,
     "probe": probe,
     "calibrate": calibrate,
+    "demonstrate": demonstrate,
+    "imitate": imitate,
     "collect": collect,
     "train": local_update,
     "diagnose": diagnose,

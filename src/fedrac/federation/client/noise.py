@@ -35,7 +35,9 @@ def capped(config: Config, task: Task) -> Task:
         actor[span] = np.minimum(actor[span], most)
         return weights | {"actor": actor}
 
-    return replace(task, weights=narrowed(task.weights), anchor=narrowed(task.anchor))
+    exploration = tuple(min(each, config.site.max_noise) for each in task.exploration)
+    weights, anchor = narrowed(task.weights), narrowed(task.anchor)
+    return replace(task, weights=weights, anchor=anchor, exploration=exploration)
 
 
 def uncapped(report: Report, asked: Task, run: Task) -> Report:

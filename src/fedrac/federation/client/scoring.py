@@ -12,9 +12,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Report, Task
 from fedrac.models.policy import Policy
-from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.episodes import evaluation_episodes
-from fedrac.rollouts.simulator import Simulator
 from fedrac.rollouts.steps import episode_metrics
 
 
@@ -25,19 +23,13 @@ def score(config: Config, environments: Environments, task: Task) -> Report:
     policy = policy_in(config, task, task.round)
     if task.player == "random":
         policy, config = _random(policy), with_values(config, {"evaluation.sample": True})
-    with closing(_open(config, environments, task)) as simulator:
+    with closing(environments.open(task)) as simulator:
         episodes = [
             simulator.play(policy, seed, config.evaluation.max_steps, rng)
             for seed, rng in evaluation_episodes(config, task.client, task.fresh)
         ]
     returns = tuple(episode.total for episode in episodes)
     return task.answer(metrics=episode_metrics(episodes), returns=returns)
-
-
-def _open(config: Config, environments: Environments, task: Task) -> Simulator:
-    if task.player == "controller":
-        return open_controlled(config, task.client, environments.clients[task.client])
-    return environments.open(task)
 
 
 class _RandomPolicy(Policy):

@@ -35,7 +35,8 @@ class Transform:
         return change
 
     def moments(self, of: str, mean: np.ndarray, variance: np.ndarray) -> tuple[Any, Any]:
-        """What to send as the mean and variance `of` a rollout's "observations" or "returns"."""
+        """What to send as the mean and variance `of` a rollout's "observations" or "returns",
+        or of the controller's "actions"."""
         return mean, variance
 
     def metrics(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -77,9 +78,10 @@ def transformed(config: Config, task: Task, report: Report) -> Report:
         statistics = report.statistics and Statistics(
             *(_moments(transform, of, moments) for of, moments in vars(report.statistics).items())
         )
+        actions = report.actions and _moments(transform, "actions", report.actions)
         metrics = {str(n): float(x) for n, x in transform.metrics(dict(report.metrics)).items()}
     metrics |= scope.logged_under("transform")
-    return replace(report, weights=weights, statistics=statistics, metrics=metrics)
+    return replace(report, weights=weights, statistics=statistics, actions=actions, metrics=metrics)
 
 
 def _moments(transform: Transform, of: str, moments: Moments) -> Moments:

@@ -11,6 +11,7 @@ from fedrac.federation.server.attendance import attendance_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, mode_of
 from fedrac.federation.server.oddities import Inspector
+from fedrac.federation.server.pacing import with_imitations_scale
 from fedrac.federation.server.quorum import Quorum
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.selection import blank_history, extended
@@ -74,8 +75,12 @@ class Coordinator:
             history = state.history or blank_history(len(state.betas))
             state = replace(state, history=extended(history, state.round + 1, reports))
         met_masks = any(LEGAL_ACTIONS in report.metrics for report in last.samples)
+        if state.imitation:  # its statistics stay: its actions would shift by more than its noise
+            state = with_imitations_scale(self.config.ppo, state, last.reports)
+        else:
+            state = self.mode.with_moments(self.config, state, last.samples)
         return replace(
-            self.mode.with_moments(self.config, state, last.samples),
+            state,
             spaces=replace(state.spaces, masked=state.spaces.masked or met_masks),
             round=state.round + 1,
             env_steps=state.env_steps + sum(report.steps for report in last.samples),

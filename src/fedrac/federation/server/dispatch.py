@@ -32,7 +32,8 @@ class Dispatcher:
         self._traced: set[int] = set()
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
-        reports, failures = screen(tasks, self._outcomes(tasks), self.config.ppo.steps)
+        ppo = self.config.ppo
+        reports, failures = screen(tasks, self._outcomes(tasks), ppo.steps, ppo.plays)
         cannot_start = not reports and _is_hopeless(tasks[0], failures)
         for failure in failures:
             if failure.bad_input and not reports and len({f.cause for f in failures}) == 1:
@@ -88,4 +89,5 @@ class Dispatcher:
 def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:
     """Whether the environment cannot be made, or has another interface from its first steps on."""
     misfits = all(failure.cause.startswith(MISFIT) for failure in failures)
-    return task.kind == "describe" or (task.kind == "calibrate" and task.round == 0 and misfits)
+    is_first = task.kind in ("calibrate", "demonstrate") and task.round == 0
+    return task.kind == "describe" or (is_first and misfits)

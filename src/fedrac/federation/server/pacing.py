@@ -1,11 +1,13 @@
 """How far the next round may move the policy, given how far this one did."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import median
 
 import numpy as np
 
 from fedrac.config import PPO, Config
+from fedrac.config.federation import Federation
 from fedrac.federation.messages import Report
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import Pace, State
@@ -13,6 +15,9 @@ from fedrac.federation.state import Pace, State
 KL_TOLERANCE = 1.5
 SLOWDOWN, SPEEDUP = 1.5, 1.2  # of the server's rate
 SLOWEST = 1e-3
+FAR_BELOW, FAR_ABOVE = 10, 3  # times the KL's target
+CHOICES_STIFFNESS = 4  # of the penalty: one lucky step can make an imitation's rare choice common
+IMITATION_SPEEDUP = 3  # its hidden layers have formed, and need longer steps than the last one
 
 
 def each_by_itself(config: Config, state: State, reports: Sequence[Report]) -> State:
@@ -48,3 +53,37 @@ def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
     elif kl < ppo.kl_target / KL_TOLERANCE:
         beta /= 2
     return min(max(beta, ppo.min_beta), ppo.max_beta)
+
+
+def local_rate(ppo: PPO, state: State, settings: Mapping[str, float]) -> dict[str, float]:
+    """A client's own `settings`, with the actor's rate cut to suit an imitation's small noise."""
+    if not state.imitation:
+        return dict(settings)
+    scale = state.imitation.scale
+    # SGD's gradient also grows as the noise shrinks, and Adam's step does not.
+    share = scale**2 if ppo.optimizer == "sgd" else min(1.0, IMITATION_SPEEDUP * scale)
+    return {**settings, "learning_rate": share * settings.get("learning_rate", ppo.learning_rate)}
+
+
+def actor_share(federation: Federation, state: State) -> float:
+    """Of the server's rate. Under Adam and Yogi that alone sets the length of a step."""
+    if state.imitation and federation.server_optimizer != "sgd":
+        return state.pace.rate_share * state.imitation.scale
+    return state.pace.rate_share
+
+
+def local_beta(state: State, client: int) -> float:
+    is_stiffer = state.imitation and state.imitation.has_choices
+    return float(state.betas[client]) * (CHOICES_STIFFNESS if is_stiffer else 1)
+
+
+def with_imitations_scale(ppo: PPO, state: State, reports: Sequence[Report]) -> State:
+    """The first scale is a guess. It changes where the KL is so far off that β cannot mend it."""
+    assert state.imitation
+    kl, scale = median(report.metrics["kl"] for report in reports), state.imitation.scale
+    is_loosest = ppo.objective != "kl" or state.betas.min() <= ppo.min_beta
+    if kl < ppo.kl_target / FAR_BELOW and is_loosest:
+        scale = min(1.0, scale * SLOWDOWN)
+    elif kl > ppo.kl_target * FAR_ABOVE:
+        scale /= SLOWDOWN
+    return replace(state, imitation=state.imitation._replace(scale=scale))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedrac.core.moments import Statistics
+from fedrac.core.moments import Moments, Statistics
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 
 LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
@@ -14,16 +14,16 @@ DIVERGED = "training diverged"
 
 
 def screen(
-    tasks: Sequence[Task], outcomes: Sequence[Outcome], steps: int
+    tasks: Sequence[Task], outcomes: Sequence[Outcome], steps: int, plays: int = 1
 ) -> tuple[list[Report], list[Failure]]:
-    """Sound reports and failures, each sorted by client. `steps` is a rollout's length."""
+    """Sound reports and failures, each sorted by client. A rollout has `plays` × `steps`."""
     asked = {task.client: task for task in tasks}
     sound: dict[int, Report] = {}
     failures = []
     for outcome in outcomes:
         if isinstance(outcome, Failure):
             failures.append(outcome)
-        elif fault := _fault(asked.get(outcome.client), outcome, steps):
+        elif fault := _fault(asked.get(outcome.client), outcome, steps, plays):
             failures.append(Failure(outcome.client, fault))
         elif outcome.client in sound:
             failures.append(Failure(outcome.client, "its report came twice; the copy is left out"))
@@ -34,7 +34,7 @@ def screen(
     return [sound[client] for client in sorted(sound)], sorted(failures, key=lambda f: f.client)
 
 
-def _fault(task: Task | None, report: Report, steps: int) -> str | None:
+def _fault(task: Task | None, report: Report, steps: int, plays: int) -> str | None:
     if task is None or (report.kind, report.round) != (task.kind, task.round):
         return f"its report is stale: it answers a task to {report.kind} in round {report.round}"
     if task.kind == "describe":
@@ -51,14 +51,13 @@ def _fault(task: Task | None, report: Report, steps: int) -> str | None:
         return "its returns are not finite"
     if missing := _required_metrics(task, report) - report.metrics.keys():
         return f"its report has no {min(missing)}"
-    if task.kind not in ("calibrate", "collect", "train"):
+    if task.kind not in ("calibrate", "demonstrate", "collect", "train"):
         return None
-    if (
-        not 0
-        < report.steps
-        <= (len(task.rollout.steps.rewards) if task.rollout else task.settings.get("steps", steps))
-    ):
+    most = plays * task.settings.get("steps", steps)
+    if not 0 < report.steps <= (len(task.rollout.steps.rewards) if task.rollout else most):
         return f"its report counts {report.steps} steps"
+    if task.kind == "demonstrate" and not _are_actions(report.actions, task, report.steps):
+        return "the moments of its actions are misshapen, or not finite"
     return (
         _statistics_fault(task.statistics, report.statistics, report.steps)
         if task.wants_moments
@@ -69,7 +68,18 @@ def _fault(task: Task | None, report: Report, steps: int) -> str | None:
 def _required_metrics(task: Task, report: Report) -> set[str]:
     if task.kind == "evaluate" or report.returns:
         return {"return"}
-    return {"kl"} if "actor" in task.steering and task.turn.last else set()
+    if task.kind == "demonstrate":
+        return {"mean_reward", "mean_value"}
+    if "actor" not in task.steering or not task.turn.last:
+        return set()
+    return {"imitation_error" if task.kind == "imitate" else "kl"}
+
+
+def _are_actions(moments: Moments | None, task: Task, steps: int) -> bool:
+    if not moments or not moments.mean.shape == moments.variance.shape == (len(task.exploration),):
+        return False
+    sizes = np.concatenate([abs(moments.mean), moments.variance])
+    return bool(moments.count == steps and 0 <= sizes.min() <= sizes.max() < LARGEST_MOMENT)
 
 
 def _statistics_fault(

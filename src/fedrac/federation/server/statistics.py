@@ -62,13 +62,11 @@ def merged(federation: Federation, pooled: Statistics, new: Sequence[Statistics]
     """`pooled` with `new`, which go through the run's aggregator as the weights do."""
     if federation.aggregator == "mean":
         return functools.reduce(operator.add, new, pooled)
-    observations = _aggregated(federation, [each.observations for each in new])
-    return pooled + Statistics(
-        observations, _aggregated(federation, [each.returns for each in new])
-    )
+    observations = aggregated(federation, [each.observations for each in new])
+    return pooled + Statistics(observations, aggregated(federation, [each.returns for each in new]))
 
 
-def _aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
+def aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
     combine, counts = aggregator_of(federation), [moments.count for moments in new]
     mean = np.asarray(combine([moments.mean for moments in new], counts))
     squares = [moments.variance + (moments.mean - mean) ** 2 for moments in new]

@@ -15,6 +15,7 @@ from fedrac.federation.messages import NETWORKS, Kind, Report, Task, with_local_
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.server.optimizers import optimizer_of
+from fedrac.federation.server.pacing import actor_share, local_beta, local_rate
 from fedrac.federation.server.selection import blank_history
 from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import State
@@ -89,15 +90,16 @@ class Round:
         if turn.number:
             first = self._first_tasks[client]
             return replace(first, anchor=first.weights, pinned=True, **now)
+        own = self._ask("settings", client=client).local_settings(client, memory)
         self._first_tasks[client] = Task(
             "train",
             self.scope.round,
             client,
             state.spaces,
             statistics=state.statistics_of(client),
-            beta=float(state.betas[client]),
+            beta=local_beta(state, client),
             pinned=self.config.population.keep_alive or not stage.first,
-            settings=dict(self._ask("settings", client=client).local_settings(client, memory)),
+            settings=local_rate(self.config.ppo, state, own),
             **now,
         )
         return self._first_tasks[client]
@@ -127,7 +129,7 @@ class Round:
         federation = self.config.federation
         share = federation.server_learning_rate_decay**state.round
         optimizer = optimizer_of(
-            federation, share * (state.pace.rate_share if network == "actor" else 1)
+            federation, share * (actor_share(federation, state) if network == "actor" else 1)
         )
         weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
         return replace(

@@ -41,6 +41,8 @@ class ActorSamples(NamedTuple):
 class CriticSamples(NamedTuple):
     observations: Any
     targets: Any
+    twins: Any = None  # their observations. A value is then less this share of its twin's
+    twin_weights: Any = None
 
 
 class Occasion(NamedTuple):
@@ -103,7 +105,10 @@ def _batch(
     observations, received = samples.observations, learner.layout.unpack(occasion.received)
     common = observations, network, received, occasion.round, key
     if isinstance(samples, CriticSamples):
-        return CriticBatch(*common, batch_outputs(network, observations)[:, 0], samples.targets)
+        values = batch_outputs(network, observations)[:, 0]
+        if samples.twins is not None:
+            values -= samples.twin_weights * batch_outputs(network, samples.twins)[:, 0]
+        return CriticBatch(*common, values, samples.targets)
     new = distribution(network, observations, learner.choices, samples.masks)
     log_ratio = new.log_prob(samples.draws) - samples.old_log_probs
     return ActorBatch(

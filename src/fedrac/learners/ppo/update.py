@@ -19,6 +19,7 @@ from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering, Turn
+from fedrac.learners.twins import less_luck, twin_weight
 from fedrac.rollouts.steps import Rollout
 
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
@@ -39,14 +40,13 @@ class PPOUpdate:
         self.model, self.settings = model, model.settings
         self.received, self.steps, self.round = received, rollout.steps, number
         self._observations = jax.device_put(self.steps.observations)
-        self._masks = rollout.masks
+        self._masks, self._twins = rollout.masks, rollout.twins
         self._fitters = {name: _Fitter(self, name, rng) for name, rng in rngs.items()}
         self._values_as_received = self._values(received["critic"])
         self._as_received = self._advantages(self._values_as_received)
 
     def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit:
-        samples = fits.CriticSamples(self._observations, self._targets)
-        critic, metrics = self._fitters["critic"](start, samples, steering, turn)
+        critic, metrics = self._fitters["critic"](start, self._critic_samples, steering, turn)
         if turn.last:
             metrics["explained_variance"] = explained_variance(
                 self._values_as_received[0], self._targets
@@ -59,10 +59,13 @@ class PPOUpdate:
     def fit_actor(
         self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
-        advantages, measured = self._advantages_by(critic), {}
+        advantages, measured = less_luck(self._advantages_by(critic), self._twins), {}
         if self.settings.standardises and self.model.config.federation.coordinates:
             measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
-            advantages = advantages / ((turn.advantage_scale or own) + 1e-8)
+            scale = turn.advantage_scale or own
+            if self.model.config.federation.start == "controller":
+                scale = max(scale, own / 2)  # after a flawless round, one fault would be vast
+            advantages = advantages / (scale + 1e-8)
         elif self.settings.standardises:
             advantages = standardised(advantages)
         drawn = self._observations, self.steps.draws, advantages.astype(np.float32)
@@ -76,6 +79,15 @@ class PPOUpdate:
         values, ppo = self._values_as_received, self.settings
         errors = generalised_advantages(self.steps, *values, ppo.gamma, ppo.critic_lambda)
         return (values[0] + errors).astype(np.float32)
+
+    @cached_property
+    def _critic_samples(self) -> fits.CriticSamples:
+        targets, twins = self._targets, self._twins
+        if twins is None:
+            return fits.CriticSamples(self._observations, targets)
+        weights = np.full_like(targets, twin_weight(targets - self._values_as_received[0], twins))
+        paired = targets - weights * targets[twins], self.steps.observations[twins], weights
+        return fits.CriticSamples(self._observations, *jax.device_put(paired))
 
     @cached_property
     def _as_drawn(self) -> tuple[Any, Any]:

@@ -59,7 +59,7 @@ def default_space(config: Config) -> Space:
     }
     if ppo.objective == "kl":
         space["ppo.kl_target"] = Draw(log_uniform=[0.005, 0.1])
-    if not config.start_from:
+    if not config.start_from and federation.start == "random":
         space["ppo.initial_std"] = Draw(log_uniform=[0.05, 1.5])
     return space
 

@@ -1,0 +1,35 @@
+"""The defaults of a run that starts from a controller, and so explores only a little."""
+
+from typing import Any
+
+from fedrac.config.schema import Config
+from fedrac.config.tags import with_values
+
+EXCHANGES = 8
+
+
+def with_start_defaults(config: Config) -> Config:
+    """They take the place of the usual ones, and never of a preset's or the user's settings."""
+    if config.federation.start != "controller":
+        return config
+    ppo = config.ppo
+    defaults: dict[str, Any] = {
+        "ppo.twins": ppo.steps > 1 and not config.population.keep_alive,
+        "ppo.gae_lambda": 0.8,
+        "ppo.kl_target": 0.06,
+        "ppo.min_beta": min(
+            0.25, ppo.max_beta
+        ),  # or with nothing to learn, noise would fill the KL
+        "ppo.initial_beta": 2.0,  # while the critic settles
+        "ppo.standardise_advantages": True,
+        "ppo.observation_clip": 10.0,
+    }
+    if config.federation.mode == "federated":
+        steps = (ppo.gradient_steps(ppo.steps, network) for network in ("actor", "critic"))
+        defaults["federation.exchanges"] = min(EXCHANGES, *steps)
+    return with_values(config, {k: x for k, x in defaults.items() if not _is_given(config, k)})
+
+
+def _is_given(config: Config, key: str) -> bool:
+    section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+    return name in section.model_fields_set and getattr(section, name) is not None

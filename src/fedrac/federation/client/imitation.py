@@ -1,0 +1,75 @@
+"""A client's half of a start from the controller: demonstrate it, and fit the networks to that."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.moments import Moments
+from fedrac.core.seeds import generator, reset_seed
+from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.scaling import policy_in, scaled, with_moments
+from fedrac.federation.client.transform import transformed
+from fedrac.federation.messages import Report, Task
+from fedrac.learners.ppo.imitation import Imitator, returns_to_go
+from fedrac.learners.ppo.model import PPOModel
+from fedrac.models.policy import Policy
+from fedrac.rollouts.demonstration import demonstration
+from fedrac.rollouts.simulator import Simulator
+from fedrac.rollouts.steps import Rollout
+
+
+def demonstrate(config: Config, environments: Environments, task: Task) -> Report:
+    """Let the controller or its imitation drive, and report only moments and what it earned."""
+    rollout = _rollout(config, environments, task)
+    steps = rollout.steps
+    if task.player == "controller":
+        environments.demonstrations[task.client] = task.exploration, rollout
+    metrics = rollout.metrics | {"mean_reward": float(steps.rewards.mean())}
+    metrics["mean_value"] = float(returns_to_go(steps, config.ppo.gamma).mean())
+    report = task.answer(steps=len(steps.rewards), metrics=metrics, actions=Moments.of(steps.draws))
+    return transformed(config, task, with_moments(config, task, steps, report))
+
+
+@np.errstate(all="ignore")  # the coordinator names a divergence
+def imitate(config: Config, environments: Environments, task: Task) -> Report:
+    """Take one exchange's step on both networks."""
+    imitator = _imitator(config, environments, task)
+    rng = generator(config.seed, "imitation", task.turn.number, task.client)
+    metrics = {"imitation_error": imitator.error(task.weights["actor"])} if task.turn.last else {}
+    weights, steps = imitator.step(task.weights, rng), len(imitator.rollout.steps.rewards)
+    return transformed(config, task, task.answer(steps=steps, weights=weights, metrics=metrics))
+
+
+def _imitator(config: Config, environments: Environments, task: Task) -> Imitator:
+    """A demonstration needs no weights, so one that is lost is collected again to the same bits."""
+    assert task.spaces and task.actions
+    exploration, held = environments.demonstrations.get(task.client, ((), None))
+    if exploration != task.exploration:
+        held = _rollout(config, environments, task)
+    if isinstance(held, Rollout):
+        rollout = scaled(config, task, policy_in(config, task, 0), held)
+        model = PPOModel(config, task.spaces)
+        held = Imitator(model, rollout, task.actions, np.array(task.exploration))
+        environments.demonstrations[task.client] = task.exploration, held
+    return held
+
+
+def _rollout(config: Config, environments: Environments, task: Task) -> Rollout:
+    """On the same episodes whoever drives, and however much it explores."""
+    policy, rng = policy_in(config, task, 0), generator(config.seed, "start noise", 0, task.client)
+    seed = reset_seed(config.seed, "start", 0, task.client)
+
+    def collect(simulator: Simulator, steps: int) -> Rollout:
+        if task.player == "policy":
+            return simulator.collect(policy, policy.noise(rng, steps), seed)
+        return demonstration(simulator, _silent(policy), task.exploration, steps, rng, seed)
+
+    return environments.afresh(task, collect)
+
+
+def _silent(policy: Policy) -> Policy:
+    layers = [(0 * weights, 0 * biases) for weights, biases in policy.layers]
+    return replace(
+        policy, network=replace(policy.network, layers=layers, log_std=0 * policy.log_std)
+    )

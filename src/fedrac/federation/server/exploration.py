@@ -1,0 +1,60 @@
+"""Find how much exploration the plant can bear, by trying it out under its own controller."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fedrac.core.moments import Moments
+from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.actions import BoxActions
+from fedrac.federation.messages import Report
+
+# The noise's deviation, in halves of the action's range, or the chance of a random choice.
+LEVELS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+FIRST_LEVEL = 0.02
+TOLERANCE = 0.1  # of the controller's earnings, for exploration or for an imitation to cost
+EARNINGS = ("return", "mean_reward")  # an episode that is cut short can flatter either of them
+
+
+def chosen_level(
+    calm: Sequence[Report], try_level: Callable[[float], Sequence[Report]], most: float
+) -> tuple[float, Sequence[Report]]:
+    """The highest that costs little and is at most `most`, and the reports of the first one tried.
+
+    It goes up only while all is well. It goes down only for a cost that is more than luck, as a
+    real machine's episodes never repeat.
+    """
+    levels = [level for level in LEVELS if level < most] + [most] * (most <= LEVELS[-1])
+    place = max(0, sum(level <= FIRST_LEVEL for level in levels) - 1)
+    first = tried = try_level(levels[place])
+    if not earns_less(tried, calm):
+        while place + 1 < len(levels) and not earns_less(try_level(levels[place + 1]), calm):
+            place += 1
+        return levels[place], first
+    while place and earns_less(tried, calm, beyond_luck=True):
+        place -= 1
+        tried = try_level(levels[place])
+    return levels[place], first
+
+
+def earns_less(tried: Sequence[Report], usual: Sequence[Report], beyond_luck: bool = False) -> bool:
+    """By more than the tolerance. A client that fails in `tried` alone is enough."""
+    theirs = {report.client: report.metrics for report in tried}
+    if any(report.client not in theirs for report in usual):
+        return True
+    for name in EARNINGS:
+        both = [r for r in usual if name in r.metrics and name in theirs[r.client]]
+        before = np.array([report.metrics[name] for report in both])
+        losses = before - [theirs[report.client][name] for report in both]
+        luck = losses.std(ddof=1) / len(both) ** 0.5 if beyond_luck and len(both) > 1 else 0
+        if both and losses.mean() - luck > TOLERANCE * abs(before).mean():
+            return True
+    return False
+
+
+def units_of(spaces: Spaces, actions: Moments) -> np.ndarray:
+    """What a level of 1 means for each part. One without bounds has the size of `actions`."""
+    if not isinstance(spaces.actions, BoxActions):
+        return np.ones(len(spaces.actions.choices))
+    sizes = np.sqrt(actions.mean**2 + actions.variance)
+    return np.where(spaces.actions.bounded | (sizes == 0), 1.0, sizes)

@@ -1,0 +1,193 @@
+"""The coordinator's half of a start from the controller. docs/controllers.md describes it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+import numpy as np
+
+from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.moments import Moments
+from fedrac.federation.messages import NETWORKS, Failure, Player, Report, Task
+from fedrac.federation.server.aggregators import aggregator_of
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.exploration import chosen_level, earns_less, units_of
+from fedrac.federation.server.oddities import name_glitches
+from fedrac.federation.server.optimizers import Adam
+from fedrac.federation.server.quorum import quorum
+from fedrac.federation.server.scales import calibration_order
+from fedrac.federation.server.statistics import aggregated, bounded, merged
+from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.state import Imitation, State
+from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.protocol import Steering, Turn
+from fedrac.rollouts.steps import LEGAL_ACTIONS
+
+log = logging.getLogger("fedrac")
+
+
+MOST_CLIENTS = 24  # that demonstrate
+MOST_NUMBERS = 100_000_000  # in their observations, which they hold all the while
+AT_A_TIME = 6  # of them try a level of exploration, or take part in an exchange
+EXCHANGES = 500
+RATE, WARM_UP = 0.02, 20  # Adam's, which rises for so many exchanges, and then falls to 0
+MOST_ERROR = 0.1  # of a good imitation
+CHOICES_SCALE = 0.1  # a fitted choice is about as touchy as an action with this much noise
+
+
+def from_controller(send: Dispatcher, state: State) -> State:
+    """`state` with networks that imitate the clients' controllers, and the statistics they need."""
+    config, model = send.config, PPOModel(send.config, state.spaces)
+    room = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
+    clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, room))]
+    demonstrate = _Demonstrations(send, state)
+
+    calm = demonstrate.calmly(clients)
+    few = [report.client for report in calm]
+    units = units_of(state.spaces, _actions_in(send, calm))
+    most = np.inf if model.choices else config.ppo.initial_std
+    level, shaken = chosen_level(calm, lambda level: demonstrate(few, level * units), most)
+    shown = demonstrate(clients, exploration := level * units)
+    _require_quorum(send, shown, demonstrate.failures)
+    name_glitches(send, shown)
+
+    sound = bounded(state.statistics, [r.statistics for r in shown if r.statistics])
+    statistics = merged(config.federation, state.statistics, [each.statistics for each in sound])
+    actions = _actions_in(send, shown)
+    actions = replace(actions, variance=np.maximum(actions.variance, exploration**2))
+    state = replace(state, statistics=statistics)
+    task = Task(
+        "imitate", 0, 0, state.spaces, _first_weights(model, state, exploration, shown), statistics
+    )
+    task = replace(task, exploration=tuple(exploration.tolist()), actions=actions)
+    weights, error = _imitated(send, task, [report.client for report in shown])
+    state = replace(state, weights=weights | {"actor": _in_own_units(model, weights, actions)})
+
+    usual = [report for report in shown if report.client in few] or shown[:AT_A_TIME]
+    driven = demonstrate([report.client for report in usual], exploration, state)
+    scale = CHOICES_SCALE if model.choices else min(level, *exploration.tolist())
+    # Beside a flawless controller any loss is large, so it must be worse than a shaky one too.
+    is_worse = all(earns_less(driven, each, beyond_luck=True) for each in (usual, shaken or usual))
+    is_poor = is_worse or error > MOST_ERROR
+    imitation = Imitation(
+        level, scale, error, _return(driven), _return(usual), is_poor, bool(model.choices)
+    )
+    if is_poor:
+        log.warning(imitation.in_words())
+    spaces = replace(state.spaces, masked=any(LEGAL_ACTIONS in r.metrics for r in shown))
+    return replace(state, spaces=spaces, imitation=imitation, env_steps=demonstrate.steps)
+
+
+class _Demonstrations:
+    """Asks for rollouts, never twice in a row for the same, and counts their steps."""
+
+    def __init__(self, send: Dispatcher, state: State) -> None:
+        self.send, self.state, self.steps = send, state, 0
+        self.failures: list[Failure] = []
+        self._latest: dict[int, tuple[tuple[float, ...], Report]] = {}
+
+    def __call__(
+        self, clients: Sequence[int], exploration: np.ndarray, imitation: State | None = None
+    ) -> list[Report]:
+        """By the controller, unless its `imitation` is to drive."""
+        player: Player = "policy" if imitation else "controller"
+        asked = tuple(exploration.tolist())
+        known = {c: r for c, (had, r) in self._latest.items() if had == asked and not imitation}
+        new = [client for client in clients if client not in known]
+        tasks = plan_to_act("demonstrate", imitation or self.state, new)
+        tasks = [replace(task, player=player, exploration=asked) for task in tasks]
+        reports, self.failures = self.send(tasks) if tasks else ([], [])
+        self.steps += sum(report.steps for report in reports)
+        self._latest |= {report.client: (asked, report) for report in reports}
+        known |= {report.client: report for report in reports}
+        return [known[client] for client in sorted(clients) if client in known]
+
+    def calmly(self, clients: Sequence[int]) -> list[Report]:
+        """The first few that can, with no exploration at all."""
+        actions = self.state.spaces.actions
+        for first in range(0, len(clients), AT_A_TIME):
+            none = np.zeros(len(actions.choices) or actions.outputs)
+            if reports := self(clients[first : first + AT_A_TIME], none):
+                return reports
+        problem = BadInput if self.send.config.population.env else RunFailed  # or sites are away
+        raise problem(f"The controller fails on every client tried: {self.failures[0].cause}")
+
+
+def _imitated(send: Dispatcher, task: Task, clients: list[int]) -> tuple[Arrays, float]:
+    """The fitted networks, and the actor's error. The last exchange only measures that."""
+    combine, weights = aggregator_of(send.config.federation), dict(task.weights)
+    memory: dict[str, Arrays] = {name: {} for name in NETWORKS}
+    task = replace(
+        task, steering=dict.fromkeys(NETWORKS, Steering()), pinned=True, player="controller"
+    )
+    gone: list[Failure] = []
+    for number in range(EXCHANGES):
+        turn = Turn(number, EXCHANGES)
+        taking = clients if turn.last else np.roll(clients, -AT_A_TIME * number)[:AT_A_TIME]
+        reports, failures = send(
+            [replace(task, client=int(client), weights=weights, turn=turn) for client in taking]
+        )
+        gone += failures
+        clients = [client for client in clients if client not in {f.client for f in failures}]
+        _require_quorum(send, clients, gone)
+        if reports and not turn.last:
+            adam = Adam(_rate(turn))
+            weights = dict(weights)
+            for name in NETWORKS:
+                mean = combine([report.weights[name] for report in reports], [1] * len(reports))
+                moved, memory[name] = adam.step(weights[name], np.asarray(mean), memory[name])
+                weights[name] = moved.astype(np.float32)
+    return weights, fmean(report.metrics["imitation_error"] for report in reports)
+
+
+def _rate(turn: Turn) -> float:
+    fall = (1 + math.cos(math.pi * turn.number / turn.total)) / 2
+    return RATE * min(1, (turn.number + 1) / WARM_UP) * fall
+
+
+def _first_weights(
+    model: PPOModel, state: State, exploration: np.ndarray, shown: Sequence[Report]
+) -> Arrays:
+    """With no preference that the data would leave standing, for PPO to take for a signal.
+
+    So the critic is flat, at the usual value, and a reading that has never varied has no effect.
+    """
+    weights = {name: flat.copy() for name, flat in state.weights.items()}
+    still = np.flatnonzero(~state.statistics.observations.has_scale)
+    for name, flat in weights.items():
+        getattr(model, name).unpack(flat).layers[0][0][:, still] = 0
+    matrix, bias = model.critic.unpack(weights["critic"]).layers[-1]
+    scale = state.statistics.returns.scale if model.settings.normalise_rewards else 1
+    matrix[:], bias[:] = 0, median(report.metrics["mean_value"] for report in shown) / scale
+    if not model.choices:
+        model.actor.unpack(weights["actor"]).log_std[:] = np.log(exploration)
+    return weights
+
+
+def _in_own_units(model: PPOModel, weights: Arrays, actions: Moments) -> np.ndarray:
+    """The actor was fitted to standardised actions. Its last layer takes their scale in."""
+    actor = weights["actor"].copy()
+    if not model.choices:
+        (matrix, biases), scale = model.actor.unpack(actor).layers[-1], np.sqrt(actions.variance)
+        matrix[:], biases[:] = matrix * scale[:, None], biases * scale + actions.mean
+    return actor
+
+
+def _actions_in(send: Dispatcher, reports: Sequence[Report]) -> Moments:
+    return aggregated(send.config.federation, [r.actions for r in reports if r.actions])
+
+
+def _return(reports: Sequence[Report]) -> float | None:
+    returns = [report.metrics["return"] for report in reports if "return" in report.metrics]
+    return fmean(returns) if returns else None
+
+
+def _require_quorum(send: Dispatcher, left: Sequence[object], gone: Sequence[Failure]) -> None:
+    if len(left) < (needed := quorum(send.config, len(left) + len(gone))):
+        raise RunFailed(
+            f"The start from the controller has {len(left)} clients left, and federation.quorum "
+            f"needs {needed}. Left out: client {gone[-1].client}, {gone[-1].cause}"
+        )

@@ -1,0 +1,127 @@
+"""Fit the actor to a controller's actions, and the critic to what they earn.
+
+A client takes a single step in each exchange. With many, it would absorb what sets it apart into
+its biases, and the average would never learn to read that from the observation or the context.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedrac.core.arrays import Arrays
+from fedrac.core.moments import Moments
+from fedrac.core.recurrence import accumulate
+from fedrac.core.spaces.actions import option_grid
+from fedrac.core.spaces.masks import masked
+from fedrac.learners.descent import Descent, descend, make_optimizer
+from fedrac.learners.distributions import distribution
+from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.protocol import Steering
+from fedrac.learners.twins import twin_weight
+from fedrac.models.networks import Layout, Network
+from fedrac.models.passes import batch_outputs
+from fedrac.rollouts.steps import Rollout, Steps
+
+BATCH_SIZE = 512
+MAX_GRADIENT_NORM = 10.0
+UNSEEN = 13  # one step in so many tests the actor: a prime, so as to fall in step with no cycle
+
+
+class Examples(NamedTuple):
+    observations: Any
+    actions: Any  # standardised, or for choices each option's chance: [steps, choices, options]
+    masks: Any
+    returns: Any  # less the twin's share
+    twins: Any  # their observations
+    twin_weights: Any
+
+
+class Imitator:
+    """One client's scaled demonstration, whose draws are the controller's actions."""
+
+    def __init__(
+        self, model: PPOModel, rollout: Rollout, actions: Moments, exploration: np.ndarray
+    ) -> None:
+        self.model, self.rollout, steps = model, rollout, rollout.steps
+        if model.choices:
+            self._targets = _chances(model.choices, rollout, exploration)
+        else:
+            self._targets = (steps.draws - actions.mean) / np.sqrt(actions.variance)
+        rows = np.arange(len(steps.rewards))
+        self._unseen, self._seen = rows[UNSEEN - 1 :: UNSEEN], rows[(rows + 1) % UNSEEN > 0]
+        returns, twins, weight = returns_to_go(steps, model.settings.gamma), rows, 0.0
+        if rollout.twins is not None:
+            twins, weight = rollout.twins, twin_weight(returns, rollout.twins)
+        returns, seen = returns - weight * returns[twins], steps.observations
+        self._size = float(np.sqrt(np.mean(returns**2))) or 1.0
+        self._examples = jax.device_put(
+            Examples(seen, self._targets, rollout.masks, returns, seen[twins], weight + 0.0 * rows)
+        )
+
+    def step(self, weights: Arrays, rng: np.random.Generator) -> Arrays:
+        """Each network less its gradient on one minibatch. The server chooses the step's length."""
+        descent = Descent(rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32), 1.0, Steering())
+        model = self.model
+        both = _step(
+            model.actor, model.critic, model.choices, weights, self._examples, descent, self._size
+        )
+        return {name: np.asarray(network) for name, network in both.items()}
+
+    def error(self, actor: np.ndarray) -> float:
+        """On unseen steps: the share of other choices, or of the actions' variance unexplained."""
+        rows, choices = self._unseen if len(self._unseen) else self._seen, self.model.choices
+        steps, masks = self.rollout.steps, self.rollout.masks
+        outputs = self.model.actor.unpack(actor)(steps.observations[rows])
+        if not choices:
+            return float(np.mean((outputs - self._targets[rows]) ** 2))
+        outputs = masked(outputs, None if masks is None else masks[rows])
+        return float(np.mean(outputs[:, option_grid(choices)[0]].argmax(-1) != steps.draws[rows]))
+
+
+def returns_to_go(steps: Steps, gamma: float) -> np.ndarray:
+    """Discounted. An episode that is cut off is taken to go on from a state of average value."""
+    carry = gamma * ~(steps.terminated | steps.truncated)
+    earned, left = (
+        accumulate(each[::-1], carry[::-1])[::-1]
+        for each in (steps.rewards, gamma * (steps.truncated & ~steps.terminated))
+    )
+    return earned + left * earned.mean() / (1 - left.mean()) if left.mean() < 1 else earned
+
+
+def _chances(choices: tuple[int, ...], rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
+    """The controller's option, but now and then any legal one."""
+    places, legal = option_grid(choices)
+    if rollout.masks is not None:
+        legal = legal & rollout.masks[:, places]
+    chosen = rollout.steps.draws[..., None] == np.arange(places.shape[1])
+    return chosen + exploration[:, None] * (legal / legal.sum(-1, keepdims=True) - chosen)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _step(
+    actor: Layout,
+    critic: Layout,
+    choices: tuple[int, ...],
+    weights: Arrays,
+    examples: Examples,
+    descent: Descent,
+    size: float,
+) -> dict[str, jax.Array]:
+    def actor_loss(network: Network, batch: Examples) -> jax.Array:
+        policy: Any = distribution(network, batch.observations, choices, batch.masks)
+        if choices:
+            return -(batch.actions * policy.log_probs).sum(-1).mean()
+        return jnp.mean((policy.mean - batch.actions) ** 2)  # of a rule that chatters, its average
+
+    def critic_loss(network: Network, batch: Examples) -> jax.Array:
+        own, twins = (batch_outputs(network, x)[:, 0] for x in (batch.observations, batch.twins))
+        return jnp.mean(((own - batch.twin_weights * twins - batch.returns) / size) ** 2)
+
+    sgd = make_optimizer("sgd", MAX_GRADIENT_NORM)
+    return {
+        name: descend(loss, jnp.asarray(weights[name]), examples, descent, sgd, layout.unpack)
+        for name, layout, loss in (("actor", actor, actor_loss), ("critic", critic, critic_loss))
+    }
