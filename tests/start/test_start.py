@@ -195,3 +195,12 @@ def test_twins_find_a_gain_that_luck_hides(tmp_path, twins):
     run = train_here(config("idle", settings | {"federation.rounds": 30}, "Store"), tmp_path)
     stored = run.policy.act([[0.0, weather] for weather in (-1.0, 0.0, 1.0)])
     assert (stored.min() > 0.4) == twins, stored
+
+
+def test_fine_tuning_goes_on_with_its_short_steps_or_says_that_it_does_not(tmp_path, caplog):
+    first = train_here(config("offset"), tmp_path / "first").folder
+    further = {"start_from": str(first), "population.controller": ""}
+    assert -11 < train_here(config("offset", further), tmp_path / "same").worst_return < -5
+    assert "began from a controller" not in caplog.text
+    train_here(config("offset", further | {"federation.start": "random"}), tmp_path / "other")
+    assert "began from a controller" in caplog.text

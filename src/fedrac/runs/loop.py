@@ -1,6 +1,7 @@
 """The round loop, from wherever a folder's run stands to its last round."""
 
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,8 @@ def run_rounds(
     config, total = coordinator.config, coordinator.config.federation.rounds
     if state is None:
         call_roll(coordinator, folder)
+        if progress and config.federation.start == "controller" and not config.start_from:
+            print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
         point_out_pitfalls(coordinator.send, state := first_state(coordinator))
         try_controller(coordinator.send, state)
         folder.remove_scores()

@@ -28,7 +28,6 @@ from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
 
-
 MOST_CLIENTS = 24  # that demonstrate
 MOST_NUMBERS = 100_000_000  # in their observations, which they hold all the while
 AT_A_TIME = 6  # of them try a level of exploration, or take part in an exchange
@@ -40,7 +39,7 @@ CHOICES_SCALE = 0.1  # a fitted choice is about as touchy as an action with this
 
 def from_controller(send: Dispatcher, state: State) -> State:
     """`state` with networks that imitate the clients' controllers, and the statistics they need."""
-    config, model = send.config, PPOModel(send.config, state.spaces)
+    config, has_choices = send.config, bool(state.spaces.actions.choices)
     room = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
     clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, room))]
     demonstrate = _Demonstrations(send, state)
@@ -48,34 +47,27 @@ def from_controller(send: Dispatcher, state: State) -> State:
     calm = demonstrate.calmly(clients)
     few = [report.client for report in calm]
     units = units_of(state.spaces, _actions_in(send, calm))
-    most = np.inf if model.choices else config.ppo.initial_std
+    most = np.inf if has_choices else config.ppo.initial_std
     level, shaken = chosen_level(calm, lambda level: demonstrate(few, level * units), most)
     shown = demonstrate(clients, exploration := level * units)
     _require_quorum(send, shown, demonstrate.failures)
     name_glitches(send, shown)
-
-    sound = bounded(state.statistics, [r.statistics for r in shown if r.statistics])
-    statistics = merged(config.federation, state.statistics, [each.statistics for each in sound])
-    actions = _actions_in(send, shown)
-    actions = replace(actions, variance=np.maximum(actions.variance, exploration**2))
-    state = replace(state, statistics=statistics)
-    task = Task(
-        "imitate", 0, 0, state.spaces, _first_weights(model, state, exploration, shown), statistics
-    )
-    task = replace(task, exploration=tuple(exploration.tolist()), actions=actions)
-    weights, error = _imitated(send, task, [report.client for report in shown])
-    state = replace(state, weights=weights | {"actor": _in_own_units(model, weights, actions)})
+    state, error = _imitating(send, state, shown, exploration)
 
     usual = [report for report in shown if report.client in few] or shown[:AT_A_TIME]
     driven = demonstrate([report.client for report in usual], exploration, state)
-    scale = CHOICES_SCALE if model.choices else min(level, *exploration.tolist())
     # Beside a flawless controller any loss is large, so it must be worse than a shaky one too.
     is_worse = all(earns_less(driven, each, beyond_luck=True) for each in (usual, shaken or usual))
-    is_poor = is_worse or error > MOST_ERROR
     imitation = Imitation(
-        level, scale, error, _return(driven), _return(usual), is_poor, bool(model.choices)
+        exploration=level,
+        scale=CHOICES_SCALE if has_choices else min(level, *exploration.tolist()),
+        error=error,
+        own_return=_return(driven),
+        controller_return=_return(usual),
+        is_poor=is_worse or error > MOST_ERROR,
+        has_choices=has_choices,
     )
-    if is_poor:
+    if imitation.is_poor:
         log.warning(imitation.in_words())
     spaces = replace(state.spaces, masked=any(LEGAL_ACTIONS in r.metrics for r in shown))
     return replace(state, spaces=spaces, imitation=imitation, env_steps=demonstrate.steps)
@@ -116,13 +108,37 @@ class _Demonstrations:
         raise problem(f"The controller fails on every client tried: {self.failures[0].cause}")
 
 
-def _imitated(send: Dispatcher, task: Task, clients: list[int]) -> tuple[Arrays, float]:
+def _imitating(
+    send: Dispatcher, state: State, shown: Sequence[Report], exploration: np.ndarray
+) -> tuple[State, float]:
+    """`state` with the demonstrations' statistics and networks, and the actor's error."""
+    federation, model = send.config.federation, PPOModel(send.config, state.spaces)
+    sound = bounded(state.statistics, [r.statistics for r in shown if r.statistics])
+    statistics = merged(federation, state.statistics, [each.statistics for each in sound])
+    state, actions = replace(state, statistics=statistics), _actions_in(send, shown)
+    actions = replace(actions, variance=np.maximum(actions.variance, exploration**2))
+    task = Task(
+        "imitate",
+        0,
+        0,
+        state.spaces,
+        _first_weights(model, state, exploration, shown),
+        statistics,
+        dict.fromkeys(NETWORKS, Steering()),
+        pinned=True,
+        player="controller",
+        exploration=tuple(exploration.tolist()),
+        actions=actions,
+    )
+    weights, error = _fitted(send, task, [report.client for report in shown])
+    weights["actor"] = _in_own_units(model, weights["actor"], actions)
+    return replace(state, weights=weights), error
+
+
+def _fitted(send: Dispatcher, task: Task, clients: list[int]) -> tuple[Arrays, float]:
     """The fitted networks, and the actor's error. The last exchange only measures that."""
     combine, weights = aggregator_of(send.config.federation), dict(task.weights)
     memory: dict[str, Arrays] = {name: {} for name in NETWORKS}
-    task = replace(
-        task, steering=dict.fromkeys(NETWORKS, Steering()), pinned=True, player="controller"
-    )
     gone: list[Failure] = []
     for number in range(EXCHANGES):
         turn = Turn(number, EXCHANGES)
@@ -167,9 +183,9 @@ def _first_weights(
     return weights
 
 
-def _in_own_units(model: PPOModel, weights: Arrays, actions: Moments) -> np.ndarray:
+def _in_own_units(model: PPOModel, fitted: np.ndarray, actions: Moments) -> np.ndarray:
     """The actor was fitted to standardised actions. Its last layer takes their scale in."""
-    actor = weights["actor"].copy()
+    actor = fitted.copy()
     if not model.choices:
         (matrix, biases), scale = model.actor.unpack(actor).layers[-1], np.sqrt(actions.variance)
         matrix[:], biases[:] = matrix * scale[:, None], biases * scale + actions.mean

@@ -1,0 +1,14 @@
+"""A start from the controller on a cluster, whose workers are sent its module."""
+
+from helpers import assert_same_arrays, small_on, train_here
+
+import fedrac
+from fedrac.federation.server import start
+
+
+def test_it_gives_what_one_process_gives(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(start, "EXCHANGES", 20)
+    settings = {"population.controller": "tanks:by_thirds", "federation.start": "controller"}
+    config = small_on("tanks:Guarded", settings | {"federation.rounds": 1})
+    there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
+    assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)
