@@ -10,8 +10,9 @@ TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models test
 
 .PHONY: run test lint lowest bench pins
 
-run: .venv/.core  ## Train the paper's 60 Mountain Cars
+run: .venv/.core  ## Train the paper's 60 Mountain Cars, with its method and then with ours
 	$(BIN)/fedrac train mountain-cars
+	$(BIN)/fedrac train mountain-cars --set preset=fleet
 
 test: .venv/.dev
 	$(BIN)/$(PYTEST)

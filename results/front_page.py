@@ -1,31 +1,33 @@
-"""Draw the README's picture from the run that `make run` leaves. Usage: front_page.py RUN_FOLDER"""
+"""Draw the README's picture from the runs of `make run`. Usage: front_page.py PAPERS OURS"""
 
 import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from tables import save
+from tables import LOOKS, save
 
-from fedrac.report.drawing import COLOURS, MUTED, house_style
+from fedrac.report.drawing import house_style
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 
-run = Path(sys.argv[1])
-metrics, clients = list(read_metrics(run)), RunFolder(run).read_evaluation()["clients"]
+METHODS = {"paper": "the paper's method", "fleet": "ours, the preset fleet"}
+
 with house_style():
-    figure = Figure(figsize=(10.5, 2.9))
-    curve, spread = figure.subplots(1, 2)
-    for name, label, look in (
-        ("train_return", "the round's 6 cars, exploring", {"color": MUTED, "lw": 0.9}),
-        ("eval_return", "all 60 cars", {"color": COLOURS[0], "marker": "o", "ms": 4}),
-    ):
-        points = [(record["round"], record[name]) for record in metrics if name in record]
-        curve.plot(*zip(*points, strict=True), label=label, **look)
-    curve.set(title="One policy for 60 Mountain Cars", xlabel="round", ylabel="mean return")
-    curve.legend(loc="lower right")
-    shifts, returns = zip(
-        *((car["params"]["shift"], car["return"]) for car in clients), strict=True
+    figure = Figure(figsize=(10.5, 3.1))
+    spread, curve = figure.subplots(1, 2, sharey=True)
+    for (method, label), run in zip(METHODS.items(), map(Path, sys.argv[1:]), strict=True):
+        cars = RunFolder(run).read_evaluation()["clients"]
+        shifts, returns = [car["params"]["shift"] for car in cars], [car["return"] for car in cars]
+        spread.scatter(shifts, returns, s=22, alpha=0.75, lw=0, label=label, **LOOKS[method])
+        evaluated = [record for record in read_metrics(run) if "eval_return" in record]
+        rounds = [record["round"] for record in evaluated]
+        for name, line in ("eval_return", "-"), ("eval_worst", "--"):
+            curve.plot(rounds, [record[name] for record in evaluated], line, **LOOKS[method])
+    spread.set(
+        title="Each of 60 Mountain Cars, under one policy",
+        xlabel="the constant added to its action",
+        ylabel="return",
     )
-    spread.scatter(shifts, returns, color=COLOURS[0], s=18, alpha=0.75, lw=0)
-    spread.set(title="Each car's return at the end", xlabel="the constant added to its action")
+    spread.legend(loc="lower center")
+    curve.set(title="The mean (solid) and the worst car (dashed)", xlabel="round")
     save(figure, "mountain-cars")

@@ -19,6 +19,7 @@ LOOKS = {
     "pooled": {"color": COLOURS[4]},
     "paper": {"color": COLOURS[0]},
     "defaults": {"color": COLOURS[2]},
+    "fleet": {"color": COLOURS[1]},
 }
 
 

@@ -23,6 +23,7 @@ from fedrac.federation.state import State
 from fedrac.models.policy import Policy, load_policy
 from fedrac.population.maps import check_maps
 from fedrac.population.params import Params
+from fedrac.presets import preset_names
 from fedrac.runs.loop import Callback, run_rounds
 from fedrac.runs.reopen import reopen
 from fedrac.runs.resolve import resolve
@@ -91,8 +92,7 @@ def train(
         "seed": seed,
     }
     config = load_config(source, {**(settings or {}), **_given(named)})
-    name = (source.preset or "run") if isinstance(source, Config) else Path(source).stem
-    folder = unused_folder(name) if out is None else Path(out)
+    folder = unused_folder(_name_of(source, config)) if out is None else Path(out)
     return start(config, folder, choose_backend(workers, scheduler), callback, progress)
 
 
@@ -239,6 +239,13 @@ def _check_resumable(config: Config, state: State, folder: RunFolder) -> None:
         )
     if config.population.keep_alive and 0 < state.round < config.federation.rounds:
         log.warning("With population.keep_alive, every environment restarts from a reset here.")
+
+
+def _name_of(source: Source, config: Config) -> str:
+    if isinstance(source, Config):
+        return source.preset or "run"
+    laid_over = source in preset_names() and config.preset != source
+    return f"{source}-{config.preset}" if laid_over else Path(source).stem
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
