@@ -5,6 +5,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # What `make lowest` runs: the whole job, the readers, and a little of each extra.
 TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models tests/study/test_tuning.py \
+	tests/privacy/test_protocol.py tests/privacy/test_differential.py \
 	tests/envs/test_robots.py tests/envs/driving/test_env.py \
 	tests/backends/on_dask/test_registrations.py tests/backends/sites/test_released_run.py
 

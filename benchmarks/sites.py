@@ -2,6 +2,8 @@
 
 python benchmarks/sites.py overhead    three `fedrac join` processes, with next to nothing to learn
 python benchmarks/sites.py load        200 light sites that return the weights they were sent
+python benchmarks/sites.py six         six light sites, each a process. Try it with --masked too
+python benchmarks/sites.py fifty       the same with fifty, in two processes
 """
 
 import argparse
@@ -13,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,16 +26,22 @@ from fedrac.backends.sites.site import take_part
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
+from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Report
 
 STEPS = 8
 WARM_UP_ROUNDS = 2
-LIGHT_PROCESSES = 2
 PENDULUM = Spaces(
     {"kind": "Box", "shape": [3]},
     {"kind": "Box", "shape": [1], "low": [-2.0], "high": [2.0], "dtype": "float32"},
 )
-PLANS = {"overhead": (3, 100, 128), "load": (200, 12, 64)}  # sites, rounds, width of the layers
+# Sites, rounds, the width of the layers, and how many processes hold the light sites.
+PLANS = {
+    "overhead": (3, 100, 128, 0),
+    "load": (200, 12, 64, 2),
+    "six": (6, 100, 64, 6),
+    "fifty": (50, 3, 64, 2),
+}
 
 
 def echo(task):
@@ -47,9 +56,14 @@ def echo(task):
 
 def light_site(invitation):
     """The real site loop and a connection of its own, without an environment or a learner."""
-    backend = contextlib.nullcontext(lambda tasks: list(map(echo, tasks)))
+
+    def open_backend(config, _):
+        masked = config.privacy.secure_aggregation
+        answer = partial(Masking(config), run=echo) if masked else echo
+        return contextlib.nullcontext(lambda tasks: list(map(answer, tasks)))
+
     with Link(read_invitation(invitation), patience=10) as link:
-        take_part(link, Config(), policy_of(invitation), open_backend=lambda *_: backend)
+        take_part(link, Config(), policy_of(invitation), open_backend=open_backend)
 
 
 def policy_of(invitation):
@@ -57,24 +71,25 @@ def policy_of(invitation):
 
 
 def site_commands(plan, invitations):
-    if plan == "load":
-        shares = (invitations[start::LIGHT_PROCESSES] for start in range(LIGHT_PROCESSES))
+    if processes := PLANS[plan][3]:
+        shares = (invitations[start::processes] for start in range(processes))
         return [[sys.executable, __file__, plan, "--as-sites", *share] for share in shares]
     join = [sys.executable, "-m", "fedrac", "join", "--env=Pendulum-v1", "--patience=10"]
     return [[*join, path, f"--out={policy_of(path)}"] for path in invitations]
 
 
-def measure(plan, folder):
+def measure(plan, masked, folder):
     from fedrac.backends.sites.roster import invitation_file, is_served
     from fedrac.runs.serve import serve
 
-    sites, rounds, width = PLANS[plan]
+    sites, rounds, width, _ = PLANS[plan]
     hidden = {"actor_hidden": [width] * 2, "critic_hidden": [width] * 2}
     config = Config(
         population={"clients": sites},
         federation={"clients_per_round": sites, "rounds": rounds},
         ppo={"steps": STEPS, "epochs": 1, **hidden},
         evaluation={"every": 0},
+        privacy={"secure_aggregation": masked},
         sites={"wait": 120, "deadline": 120},
     )
     invitations, ends = [invitation_file(folder, site) for site in range(sites)], []
@@ -104,6 +119,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("plan", choices=PLANS)
+    parser.add_argument("--masked", action="store_true", help="with secure aggregation")
     parser.add_argument("--as-sites", nargs="+", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_sites:
@@ -111,4 +127,4 @@ if __name__ == "__main__":
             list(threads.map(light_site, arguments.as_sites))
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            sys.exit(measure(arguments.plan, Path(scratch, "run")))
+            sys.exit(measure(arguments.plan, arguments.masked, Path(scratch, "run")))

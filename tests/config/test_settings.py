@@ -113,3 +113,9 @@ def test_a_learners_preset_is_laid_over_a_task_and_any_other_replaces_it():
     assert laid.ppo == alone.ppo and laid.federation.exchanges == 32
     assert load_config("mountain-cars", {"preset": "fleet"}).ppo.noise_correlation == 0.9
     assert load_config("mountain-cars", {"preset": "hoppers"}) == load_config("hoppers")
+
+
+def test_a_presets_exchanges_shrink_to_the_gradient_steps_and_the_users_own_do_not():
+    assert load_config("fleet", {"ppo.steps": 256}).federation.exchanges == 20
+    with pytest.raises(BadInput, match="only 20 gradient steps"):
+        load_config("fleet", {"ppo.steps": 256, "federation.exchanges": 32})

@@ -91,7 +91,7 @@ def test_the_fleet_has_one_beta_one_scale_and_a_rate_that_follows_the_kl(kl, sha
         Report("train", 2, client, 1, metrics={"kl": kl * times, "advantage_rms": rms})
         for client, (times, rms) in enumerate([(0.2, 1), (1.8, 7)])
     ]
-    state = coordinated(fedrac.Config(), before, reports)
+    state = coordinated(fedrac.Config(federation={"coordinated": True}), before, reports)
     assert state.pace == pytest.approx((share, 5)) and state.betas.tolist() == [beta] * 4
 
 

@@ -7,9 +7,11 @@ from fedrac.core.progress import score
 from fedrac.population.params import show_params
 from fedrac.report import verdicts
 from fedrac.report.pages import coverage_of
+from fedrac.report.privacy import privacy_in_words
 from fedrac.report.verdicts import Evaluation, findings
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
+from fedrac.store.metrics import read_metrics
 
 SHOWN_CLIENTS = 10
 HEADING = 14  # the width of the first column
@@ -21,7 +23,8 @@ def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
     assert evaluation
     coverage = coverage_of(evaluation)
     yield _line("Mean return", f"{score(evaluation['mean_return'])}  {coverage}")
-    yield _line("Worst client", f"{score(evaluation['worst_return'])}  {coverage}")
+    if evaluation["clients"]:
+        yield _line("Worst client", f"{score(evaluation['worst_return'])}  {coverage}")
     yield from _judgements(evaluation)
     if imitation := folder.read_imitation(config):
         yield _line("Start", imitation.in_words())
@@ -34,6 +37,11 @@ def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
             f"After round {evaluation['round']:,}, as evaluation.patience = "
             f"{config.evaluation.patience} ran out. To go on, raise it in {folder.config}",
         )
+
+
+def privacy_lines(folder: RunFolder, config: Config) -> Iterator[str]:
+    for place, words in enumerate(privacy_in_words(config, read_metrics(folder.path))):
+        yield _line("" if place else "Privacy", words)
 
 
 def evaluation_lines(result: Evaluation) -> Iterator[str]:

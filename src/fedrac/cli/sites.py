@@ -104,6 +104,10 @@ def join(
         bool,
         Option("--score-random", help="Also let a random and an untrained policy be scored here."),
     ] = False,
+    require: Annotated[
+        str | None,
+        Option(metavar="secure-aggregation", help="Refuse a coordinator whose run goes without."),
+    ] = None,
     limits: Annotated[
         list[str] | None,
         Option(
@@ -125,12 +129,15 @@ def join(
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
     if not (max_noise is None or 0 < max_noise < 1e6):
         raise BadInput("--max-noise should be above 0. 0.1 is a twentieth of an action's range.")
+    if require not in (None, "secure-aggregation"):
+        raise BadInput("--require takes only secure-aggregation.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
     own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
     own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
     own |= {"population.controller": controller}
     own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
+    own |= {"privacy.secure_aggregation": bool(require)}
     own |= {"site.folder": folder, "site.max_noise": max_noise}
     own |= {"site.context": overrides(context) or None}
     config, allowed = build_config({}, own), limits_from(overrides(limits))

@@ -77,11 +77,13 @@ def check(source: Source, workers: Workers = None, settings: Settings = None) ->
 
 
 def print_outcome(run: "Run") -> None:
-    from fedrac.cli.scores import closing_lines
+    from fedrac.cli.scores import closing_lines, privacy_lines
     from fedrac.store.folder import RunFolder
 
     folder = RunFolder(run.folder)
-    if run.mean_return is not None:
-        print("\n".join(closing_lines(folder, folder.read_config())))
+    config = folder.read_config()
+    scores = () if run.mean_return is None else closing_lines(folder, config)
+    for line in (*scores, *privacy_lines(folder, config)):
+        print(line)
     print(f"Files         {run.folder}")
     print(f"Next          {folder.command('evaluate' if run.mean_return is None else 'report')}")

@@ -1,15 +1,18 @@
 """Every setting, with its default and its limits. docs/settings.md explains them."""
 
 import tomllib
+from contextlib import suppress
+from functools import reduce
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.federation import Federation
-from fedrac.config.layers import overlay
+from fedrac.config.layers import Table, overlay
 from fedrac.config.numbers import Amount, Count, Fraction, Period, Positive, Seed
 from fedrac.config.population import Population
+from fedrac.config.privacy import Privacy, conflicts, yielding_to_privacy
 from fedrac.config.sites import Site, Sites
 from fedrac.config.tags import Class, PathText, Shared, SharedIfUsed, off_default
 from fedrac.presets import preset_text
@@ -105,6 +108,11 @@ class PPO(Section):
         """With λ = 1, a λ-return is the Monte-Carlo return."""
         return 1.0 if self.critic_target == "monte-carlo" else self.gae_lambda
 
+    @property
+    def most_exchanges(self) -> int:
+        """Each takes at least one gradient step."""
+        return min(self.gradient_steps(self.steps, name) for name in ("actor", "critic"))
+
     def of(self, network: str, setting: str) -> Any:
         """A setting as it is for "actor" or "critic". The critic's own follows the actor's."""
         own = getattr(self, f"critic_{setting}") if network == "critic" else None
@@ -156,6 +164,16 @@ class Diagnostics(Section):
         return bool(self.every) and round_number % self.every == 0
 
 
+def over_preset(preset: Table, *layers: Table) -> Table:
+    """Lay `layers` over a preset, whose own selection and exchanges give way where they must."""
+    merged = reduce(overlay, layers, yielding_to_privacy(preset, *layers))
+    with suppress(KeyError, TypeError, ValidationError):  # the Config names any fault
+        if not any("exchanges" in layer.get("federation", {}) for layer in layers):
+            most = min(preset["federation"]["exchanges"], PPO(**merged["ppo"]).most_exchanges)
+            merged["federation"] = merged["federation"] | {"exchanges": most}
+    return merged
+
+
 class Config(Section):
     """A run's settings. Sections are dicts, as in a file: `Config(preset="hoppers", ppo={…})`."""
 
@@ -170,6 +188,7 @@ class Config(Section):
     evaluation: Evaluation = Evaluation()
     analysis: Analysis = Analysis()
     diagnostics: Diagnostics = Diagnostics()
+    privacy: Privacy = Privacy()
     sites: Sites = Sites()
     site: Site = Site()
     derived: dict[str, Any] = Field(default_factory=dict, exclude=True)  # see config/derived.py
@@ -178,13 +197,15 @@ class Config(Section):
         preset = settings.get("preset")
         below = {} if preset is None else tomllib.loads(preset_text(preset))
         try:
-            super().__init__(**overlay(below, plain(settings)))
+            super().__init__(**over_preset(below, plain(settings)))
         except ValidationError as error:
             raise explained(error, Config) from None
 
     @property
     def references(self) -> list[Reference]:
         """Those of evaluation.references that there are to score."""
+        if self.privacy.secure_aggregation:  # a comparison pairs each client's own episodes
+            return []
         has = {"controller": bool(self.population.controller)}
         return [name for name in self.evaluation.references if has.get(name, True)]
 
@@ -194,6 +215,12 @@ class Config(Section):
         return self.population.action_masks and self.analysis.learner == "ppo"
 
     @model_validator(mode="after")
+    def _nothing_undoes_privacy(self) -> Self:
+        for conflict in conflicts(self) if self.privacy.name else ():
+            raise ValueError(f"{self.privacy.name} does not work with {conflict}.")
+        return self
+
+    @model_validator(mode="after")
     def _pooling_has_no_home(self) -> Self:
         if self.federation.mode == "pooled" and self.population.keep_alive:
             raise ValueError("federation.mode 'pooled' does not work with population.keep_alive.")
@@ -201,8 +228,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _each_exchange_has_a_step(self) -> Self:
-        fewest = min(self.ppo.gradient_steps(self.ppo.steps, name) for name in ("actor", "critic"))
-        if self.federation.exchanges > fewest:
+        if self.federation.exchanges > (fewest := self.ppo.most_exchanges):
             raise ValueError(
                 f"federation.exchanges is {self.federation.exchanges}, but a round has only "
                 f"{fewest} gradient steps to share among them: epochs × steps / batch_size."

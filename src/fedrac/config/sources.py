@@ -13,7 +13,7 @@ import tomli_w
 from fedrac.config.base import plain
 from fedrac.config.derived import still_derived
 from fedrac.config.layers import Table, nested, overlay
-from fedrac.config.schema import FORMAT_VERSION, Config
+from fedrac.config.schema import FORMAT_VERSION, Config, over_preset
 from fedrac.config.tags import Tag, tagged, tagged_values, with_values
 from fedrac.core.documents import PastLimit, parse_toml, read_toml
 from fedrac.core.errors import BadInput, nearest
@@ -48,7 +48,7 @@ def build_config(
 ) -> Config:
     above = anchored(nested(plain(overrides or {})), Path())
     preset = above.get("preset", table.get("preset"))
-    merged = overlay(overlay(_presets(table.get("preset"), preset), table), above)
+    merged = over_preset(_presets(table.get("preset"), preset), table, above)
     merged["derived"] = still_derived(table, above)
     # The preset is laid in already. A second laying would bring back what was displaced.
     config = Config(**merged | {"preset": None})

@@ -23,8 +23,11 @@ Kind = Literal[
     "diagnose",
     "evaluate",
     "score",
+    "sum",
 ]
 Player = Literal["policy", "controller", "untrained", "random"]
+Step = Literal["advertise", "share", "mask", "unmask"]  # of secure aggregation
+Parcels = dict[int, bytes]  # its keys, shares or masked numbers, by the client that each is about
 
 NETWORKS = ("actor", "critic")
 MOST_ODDITIES = 100
@@ -59,6 +62,9 @@ class Task:
     exploration: tuple[float, ...] = ()  # to demonstrate or imitate: for each part of an action
     actions: Moments | None = None  # to imitate: what standardises the controller's
     context: dict[str, Any] = field(default_factory=dict)  # the client's own: it is never sent
+    step: Step | None = None  # the first rides on the work, and the others are of the kind "sum"
+    parcels: Parcels = field(default_factory=dict)
+    answer_bytes: int = 0  # the size of a masked number
 
     @property
     def wants_moments(self) -> bool:
@@ -93,6 +99,7 @@ class Report:
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
     oddities: tuple[Oddity, ...] = ()  # what the client found strange in its own samples
     reminded: bool = False  # its task had to be sent again, with the anchor
+    parcels: Parcels = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -118,7 +125,7 @@ def payload_bytes(message: Task | Report) -> int:
         arrays += message.anchor.values()
         arrays += [s.correction for s in message.steering.values() if s.correction is not None]
     moments = message.statistics.nbytes if message.statistics else 0
-    return moments + sum(array.nbytes for array in arrays)
+    return moments + sum(a.nbytes for a in arrays) + sum(map(len, message.parcels.values()))
 
 
 def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config:

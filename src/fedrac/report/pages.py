@@ -56,8 +56,10 @@ def coverage(scored: Sequence[int], clients: int) -> str:
 
 
 def coverage_of(evaluation: Mapping[str, Any] | None) -> str:
-    scored, absent = (len((evaluation or {}).get(part, ())) for part in ("clients", "left_out"))
-    return coverage([scored], scored + absent)
+    apart, summed, absent = (
+        len((evaluation or {}).get(part, ())) for part in ("clients", "summed", "left_out")
+    )
+    return coverage([apart + summed], apart + summed + absent)
 
 
 def inlined(png: bytes) -> str:

@@ -16,6 +16,7 @@ from fedrac.report import run_figures as figures
 from fedrac.report import verdicts
 from fedrac.report.drawing import house_style, render
 from fedrac.report.pages import coverage_of, fill
+from fedrac.report.privacy import privacy_in_words
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
@@ -62,6 +63,7 @@ def write_run_report(path: Path) -> Path:
         imitation=folder.read_imitation(config),
         stopped=stops_early(config, rounds, best),
         verdicts=verdicts,
+        privacy=privacy_in_words(config, records),
         names=_names(folder, config),
         steps=records[-1].get("env_steps", 0) if records else 0,
         traffic=_total(records, "bytes_up", "bytes_down"),

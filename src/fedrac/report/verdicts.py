@@ -57,6 +57,8 @@ def best_in_words(best: Evaluation) -> str:
     confirmed = best.get("confirmed", {}).get("mean_return")
     if confirmed is None:
         return f"{chosen}. That is not confirmed on fresh episodes."
+    if confirmed == best["mean_return"]:
+        return f"{chosen}, and exactly that again: other seeds may well give the same episodes."
     return f"{chosen}, and {number(confirmed)} on fresh episodes."
 
 

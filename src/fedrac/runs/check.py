@@ -58,6 +58,10 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     yield f"Environment  two rounds ran, and {len(tried)} clients played their episodes"
     for warning, about in coordinator.send.warnings.items():
         yield f"Warning      Client{'s' * (len(about) > 1)} {', '.join(map(str, about))}: {warning}"
+    yield from (f"Warning      {doubt}" for doubt in coordinator.mode.doubts(state))
+    if "noise_multiplier" in record:
+        budget = f"ε = {config.privacy.epsilon:g} at δ = {config.privacy.delta:g}"
+        yield f"Privacy      {budget} takes a noise multiplier of {record['noise_multiplier']:.3g}"
     for advice in sorted(advice_on(config, record | evaluation_record(reports))):
         yield f"Warning      {advice}"
     evaluations = -(-rounds // every) + len(config.references) + 1 if every else 0  # 1 confirms

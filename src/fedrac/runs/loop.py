@@ -20,7 +20,7 @@ from fedrac.federation.server.start import from_controller
 from fedrac.federation.state import State
 from fedrac.learners.transfer import transferred
 from fedrac.runs.fleet import call_roll
-from fedrac.runs.scorer import Scorer
+from fedrac.runs.scorer import scorer_for
 from fedrac.store.folder import RunFolder
 from fedrac.store.journal import Journal
 
@@ -44,9 +44,11 @@ def run_rounds(
             print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
         point_out_pitfalls(coordinator.send, state := first_state(coordinator))
         try_controller(coordinator.send, state)
+        for doubt in coordinator.mode.doubts(state):
+            log.warning(doubt)
         folder.remove_scores()
     coordinator.attendance.publish(state := fitted(coordinator.config, state))
-    scorer, advised = Scorer(coordinator, folder), set[str]()
+    scorer, advised = scorer_for(coordinator, folder), set[str]()
     with (
         Journal(folder, config, state) as journal,
         progress_display("round", state.round, total, progress) as show,

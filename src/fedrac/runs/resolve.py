@@ -46,7 +46,8 @@ def _most_per_round(config: Config, clients: int) -> int | None:
     asked = config.federation.clients_per_round
     if asked is None:
         return config.derived.get(MOST_PER_ROUND, DEFAULT_CLIENTS_PER_ROUND)
-    if asked == Config(preset=config.preset).federation.clients_per_round:
+    presets = Config(preset=config.preset).federation.clients_per_round
+    if config.preset and asked == (presets or DEFAULT_CLIENTS_PER_ROUND):
         return asked
     if asked > clients:
         raise BadInput(

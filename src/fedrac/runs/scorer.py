@@ -1,9 +1,11 @@
 """A run's own evaluations: score the policy beside its references, and keep the best one."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 
 from fedrac.config import Config
+from fedrac.federation.messages import Failure, Report
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
@@ -81,3 +83,51 @@ class Scorer:
         confirmed = summarise(self.config, self.coordinator.clients, reports, failures, references)
         self.best |= {"confirmed": confirmed}
         bests.write_best_evaluation(self.folder, self.best)
+
+
+class _Private(Scorer):
+    """Scores have no noise, so a policy that they chose would not be covered."""
+
+    def has_new_best(self, state: State) -> bool:
+        return False
+
+
+class _Summed(Scorer):
+    """It knows the sum of the clients' returns, and nothing of any one."""
+
+    def evaluate(self, state: State) -> Record:
+        started = perf_counter()
+        reports, failures = self.coordinator.evaluate(state)
+        self.latest = self._summary(reports, failures) | {"round": state.round}
+        self.folder.write_evaluation(self.latest)
+        record: Record = {f"eval_{name}": mean for name, mean in endings(reports).items()}
+        record |= records.evaluation_record(reports) | {"eval_worst": None}
+        missed = {"eval_left_out": records.left_out(failures)} if failures else {}
+        return record | missed | {"eval_seconds": perf_counter() - started}
+
+    def confirm_best(self) -> None:
+        if self.best and "confirmed" not in self.best:
+            state, coordinator = bests.read_best_state(self.folder, self.config), self.coordinator
+            tasks = plan_to_act("score", state, self.best["summed"])
+            played = coordinator.mode.play(
+                coordinator.send, [replace(t, fresh=True) for t in tasks]
+            )
+            self.best |= {"confirmed": self._summary(*played, self.best["summed"])}
+            bests.write_best_evaluation(self.folder, self.best)
+
+    def _summary(
+        self, reports: list[Report], failures: list[Failure], asked: Sequence[int] | None = None
+    ) -> Record:
+        absent = {failure.client for failure in failures}.union(self.config.population.revoked)
+        counted = [c for c in asked or range(len(self.coordinator.clients)) if c not in absent]
+        return summarise(self.config, [], [], failures, {}) | {
+            **endings(reports),
+            "mean_return": reports[0].metrics["return"] if reports else None,
+            "summed": counted if reports else [],
+        }
+
+
+def scorer_for(coordinator: Coordinator, folder: RunFolder) -> Scorer:
+    privacy = coordinator.config.privacy
+    kind = _Private if privacy.epsilon else _Summed if privacy.secure_aggregation else Scorer
+    return kind(coordinator, folder)

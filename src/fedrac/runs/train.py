@@ -28,6 +28,7 @@ from fedrac.runs.loop import Callback, run_rounds
 from fedrac.runs.reopen import reopen
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import RunFolder, locked, unused_folder
+from fedrac.store.ledger import discard_ledger, open_ledger
 from fedrac.store.metrics import read_metrics
 from fedrac.store.site import read_membership
 
@@ -159,6 +160,7 @@ def start(
                 f"{path} already holds a run. Choose another folder, "
                 f"or continue it with: {folder.command('resume')}"
             )
+        discard_ledger(path)
         try:
             return _finish(config, clients, folder, None, open_backend, callback, progress)
         except (BadInput, RunFailed) as error:
@@ -166,6 +168,7 @@ def start(
             disk_failed = isinstance(error, RunFailed) and isinstance(error.__cause__, OSError)
             if not (folder.checkpoint.exists() or disk_failed):
                 folder.config.unlink(missing_ok=True)
+                discard_ledger(path)
                 if not existed:
                     folder.remove_if_bare()
             raise
@@ -202,10 +205,11 @@ def _finish(
     progress: bool,
 ) -> Run:
     with _resumable(folder):
+        ledger = open_ledger(folder.path, config, has_begun=state is not None)
         folder.write_clients(config, clients)
         folder.write_config(config)
         with open_backend(config, clients) as backend:
-            coordinator = Coordinator(config, clients, backend)
+            coordinator = Coordinator(config, clients, backend, ledger)
             last = run_rounds(coordinator, folder, state, callback, progress)
     evaluation = folder.read_evaluation() or {}
     if evaluation.get("round") != last.round:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.config import Config
+from fedrac.config.privacy import Privacy
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import UNNAMED
@@ -37,7 +38,17 @@ log = logging.getLogger("fedrac")
 def open_trained(
     path: Path, overrides: dict[str, Any], best: bool, home: Path
 ) -> tuple[Config, list[Params], State]:
-    """`path` is a run, a site's folder, a personalisation, or a policy file, which needs `home`."""
+    """`path` is a run, a site's folder, a personalisation, or a policy file, which needs `home`.
+
+    What follows is the work of whoever holds the environments, so it goes without privacy.
+    """
+    config, clients, state = _open(path, overrides, best, home)
+    return with_values(config, {"privacy": Privacy()}), clients, state
+
+
+def _open(
+    path: Path, overrides: dict[str, Any], best: bool, home: Path
+) -> tuple[Config, list[Params], State]:
     for key in overrides:
         if key.split(".")[0] not in ("population", "evaluation", "import_path", "site"):
             raise BadInput(f"Here population and evaluation can change, not '{key}'.")

@@ -45,13 +45,18 @@ def read_best_state(folder: RunFolder, config: Config) -> State:
 def require_best(folder: RunFolder) -> None:
     if not folder.best_checkpoint.is_file():
         raise BadInput(
-            f"{folder.path} has no best policy: it has not been evaluated while it trained, or "
-            "an earlier fedrac trained it. Leave --best out, for the last policy."
+            f"{folder.path} has no best policy: it has not been evaluated while it trained, it is "
+            "differentially private, or an earlier fedrac trained it. "
+            "Leave --best out, for the last policy."
         )
 
 
 def improves(evaluation: Evaluation, best: Evaluation | None) -> bool:
     """Only clients that train count, and only those in both: a missing one is no improvement."""
+    if summed := evaluation.get("summed"):  # two means compare only if of the same clients
+        if best is None or set(summed) > set(best["summed"]):
+            return True
+        return bool(summed == best["summed"] and evaluation["mean_return"] > best["mean_return"])
     new = _trained_returns(evaluation)
     if best is None:
         return bool(new)

@@ -58,11 +58,12 @@ class _Summary(_Group):
     clients: list[_Score]
     left_out: list[Absence] = Field(default_factory=list)
     held_out: _Group | None = None
+    summed: list[Index] = Field(default_factory=list)  # the clients in a masked sum
 
     @model_validator(mode="after")
     def _sums_up_its_clients(self) -> Self:
         has_none = all(client.held_out for client in self.clients)
-        if {self.mean_return is None, self.worst_return is None} != {has_none}:
+        if not self.summed and {self.mean_return is None, self.worst_return is None} != {has_none}:
             raise ValueError("its returns do not match its clients")
         return self
 

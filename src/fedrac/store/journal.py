@@ -7,6 +7,7 @@ from fedrac.config import Config
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.store.folder import RunFolder
+from fedrac.store.ledger import forget_sums
 from fedrac.store.metrics import MetricsLog
 from fedrac.store.provenance import record_stage
 
@@ -47,5 +48,6 @@ class Journal:
         started = monotonic()
         self._log.sync()
         self.folder.write_state(self.config, self.state)
+        forget_sums(self.folder.path, self.state.round)
         self._saved_round = self.state.round
         self._due = monotonic() + min(MOST_SECONDS_UNSAVED, (monotonic() - started) / SAVING_SHARE)

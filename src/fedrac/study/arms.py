@@ -74,6 +74,7 @@ def expand(spec: Spec) -> list[Variant]:
 def reference_to(spec: Spec, variant: Variant, mode: str) -> Variant:
     """The same settings and seeds, without the federation."""
     changes = FEDERATED_ONLY | {"federation.mode": mode, "federation.statistics": "shared"}
+    changes |= {"privacy.epsilon": False, "privacy.secure_aggregation": False}
     if variant.config.federation.order == "two-stage":
         changes["federation.order"] = "actor-first"
     return variant_of(spec, {ARMS: mode}, variant.changes | changes)

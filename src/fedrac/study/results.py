@@ -107,8 +107,9 @@ def _measures(result: Result, fail_below: float | None) -> dict[str, float]:
     measures = {
         "final": float(curve[-1]),
         "area": float(curve.mean()),
-        "worst": result.evaluations[-1]["worst"],
     }
+    if (worst := result.evaluations[-1]["worst"]) is not None:  # a masked sum has none
+        measures["worst"] = worst
     if returns.size:
         measures["median"] = float(np.median(returns))
     if returns.size and fail_below is not None:

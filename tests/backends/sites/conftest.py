@@ -71,8 +71,8 @@ class World:
             write_invitation(changed, site, path := self._fresh(".toml"))
         return path
 
-    def light_site(self, site, *faults, **changes):
-        script, log = Path(__file__).with_name("light_site.py"), self._fresh(".log")
+    def light_site(self, site, *faults, script="light_site.py", **changes):
+        script, log = Path(__file__).with_name(script), self._fresh(".log")
         files = self.invitation(site, **changes), log.with_suffix(".safetensors")
         return self._start([sys.executable, script, *files, *faults], log)
 

@@ -30,7 +30,7 @@ from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.config.tags import Shared, Tag, tagged
 from fedrac.core.moments import Statistics
 from fedrac.federation.messages import Report, Task
-from fedrac.federation.server.screening import screen
+from fedrac.federation.screening import screen
 from fedrac.learners.protocol import Steering
 from fedrac.rollouts.describe import describe
 from fedrac.runs.serve import serve

@@ -14,7 +14,7 @@ from fedrac.backends.sites.protocol import Malformed
 from fedrac.backends.sites.settings import Limits, check_limits, decode_settings
 from fedrac.config import Config
 from fedrac.config.tags import with_values
-from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.noise import check_cap
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
@@ -44,6 +44,13 @@ class Owner:
     ) -> tuple[int, Config]:
         """The site's number, and the run's settings together with its own."""
         client, config = decode_settings(settings, own := self.config)
+        if config.privacy.secure_aggregation:
+            import_extra("fedrac.federation.privacy.masks", "privacy")
+        elif own.privacy.secure_aggregation:
+            raise BadInput(
+                "This site requires secure aggregation, and the coordinator's run does not use it. "
+                "Nothing more is sent. The coordinator must set privacy.secure_aggregation = true."
+            )
         client = client if site is None else site
         own_context(config.population.context, own.population.kwargs, own.site.context or {})
         given = Path(own.site.folder) if own.site.folder else None

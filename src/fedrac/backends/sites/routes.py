@@ -21,7 +21,7 @@ from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.sessions import Sessions
 from fedrac.backends.sites.settings import encode_settings
 from fedrac.federation.messages import FORGOT, Failure, Outcome, Task
-from fedrac.federation.server.screening import screen
+from fedrac.federation.screening import screen
 from fedrac.federation.server.transitions import plan_to_act
 
 log = logging.getLogger("fedrac")

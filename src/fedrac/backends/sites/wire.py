@@ -1,6 +1,7 @@
 """Tasks and reports as bytes: safetensors, with one array that holds a little JSON."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Annotated, Literal, TypeVar
 
@@ -22,8 +23,10 @@ from fedrac.federation.messages import (
     Failure,
     Oddity,
     Outcome,
+    Parcels,
     Player,
     Report,
+    Step,
     Task,
 )
 from fedrac.learners.protocol import Steering, Turn
@@ -45,14 +48,8 @@ ENVELOPE_BYTES = 65_536
 RETURNS_BYTES = 26 * MAX_EPISODES  # as JSON
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 LATER_FACTS = (
-    "settings",
-    "turn",
-    "oddities",
-    "forgot",
-    "player",
-    "fresh",
-    "returns",
-    "exploration",
+    *("settings", "turn", "oddities", "forgot", "player", "fresh", "returns"),
+    *("exploration", "step"),
 )
 SITE_FAILED = "it failed at the site, whose own log says why"
 
@@ -64,7 +61,9 @@ class _Turn(Section):
 
 
 class _TaskFacts(Section):
-    kind: Literal["calibrate", "demonstrate", "imitate", "train", "diagnose", "evaluate", "score"]
+    kind: Literal[
+        "calibrate", "demonstrate", "imitate", "train", "diagnose", "evaluate", "score", "sum"
+    ]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
     beta: Annotated[float, Field(gt=0)]
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
@@ -73,6 +72,7 @@ class _TaskFacts(Section):
     player: Player | None = None
     fresh: bool = False
     exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()
+    step: Step | None = None
 
 
 class _ReportFacts(Section):
@@ -97,7 +97,7 @@ def encode_task(task: Task) -> bytes:
     turn = None if task.turn == Turn() else task.turn._asdict()
     if task.kind in ("score", "demonstrate", "imitate"):
         facts |= {"player": task.player, "fresh": task.fresh, "exploration": task.exploration}
-    facts |= {"proximal": proximal, "settings": task.settings, "turn": turn}
+    facts |= {"proximal": proximal, "settings": task.settings, "turn": turn, "step": task.step}
     checked = _TaskFacts.model_validate(facts)
     return _encode(
         checked, task, prefixed("corrections", corrections) | prefixed("anchor", task.anchor)
@@ -107,6 +107,9 @@ def encode_task(task: Task) -> bytes:
 def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
     """The site's number, its spaces and its networks' sizes are its own, never the sender's."""
     facts, arrays = _decode(body, _TaskFacts)
+    if facts.kind == "sum":
+        parcels = _parcels(arrays)
+        return Task("sum", facts.round, client, pinned=True, step=facts.step, parcels=parcels)
     weights, corrections = under("weights", arrays), under("corrections", arrays)
     anchor, turn = under("anchor", arrays), Turn(**dict(facts.turn or {}))
     needed = ["actor"] if facts.kind != "train" else facts.proximal if turn.number else NETWORKS
@@ -132,7 +135,7 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     }
     task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
     last = turn.last and list(steering) != ["critic"]  # which is the first of two stages
-    task = replace(task, player=facts.player or "policy", fresh=facts.fresh)
+    task = replace(task, player=facts.player or "policy", fresh=facts.fresh, step=facts.step)
     task = replace(task, exploration=facts.exploration, actions=actions)
     return replace(task, last=last, settings=facts.settings, turn=turn, anchor=anchor)
 
@@ -141,6 +144,9 @@ def encode_outcome(outcome: Outcome, fuller: bool = True) -> bytes:
     """Without `fuller`, it holds only what a coordinator of version 1 knows."""
     if isinstance(outcome, Failure):
         return _encode(_ReportFacts(failed=True, forgot=outcome.cause == FORGOT), None, {})
+    if outcome.parcels:
+        masked = Report(outcome.kind, outcome.round, outcome.client, parcels=outcome.parcels)
+        return _encode(_ReportFacts(), masked, {})
     names = FULLER_METRICS if fuller else METRICS
     metrics = {name: float(outcome.metrics[name]) for name in names if name in outcome.metrics}
     more = {"oddities": outcome.oddities, "returns": outcome.returns} if fuller else {}
@@ -153,6 +159,8 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     facts, arrays = _decode(body, _ReportFacts)
     if facts.failed:
         return Failure(task.client, FORGOT if facts.forgot else SITE_FAILED)
+    if task.step:
+        return task.answer(parcels=_parcels(arrays))
     if not facts.metrics.keys() <= set(FULLER_METRICS):
         raise Malformed("it holds an unknown metric")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
@@ -167,6 +175,8 @@ def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
 
 
 def most_report_bytes(task: Task) -> int:
+    if task.step:
+        return ENVELOPE_BYTES + task.answer_bytes
     assert task.spaces
     weights = sum(task.weights[name].nbytes for name in task.steering)
     returns = RETURNS_BYTES if task.kind in ("evaluate", "score") else 0
@@ -183,6 +193,7 @@ def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> by
     arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
     if message:
         arrays |= prefixed("weights", message.weights)
+        arrays |= {f"parcels/{c}": np.frombuffer(p, np.uint8) for c, p in message.parcels.items()}
     if message and message.statistics:
         arrays |= prefixed("statistics", message.statistics.to_arrays())
     if message and message.actions:
@@ -196,6 +207,13 @@ def _decode(body: bytes, schema: type[Facts]) -> tuple[Facts, Arrays]:
         return schema.model_validate_json(arrays.pop("facts").tobytes()), arrays
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
         raise Malformed("it is cut short or damaged") from None
+
+
+def _parcels(arrays: Arrays) -> Parcels:
+    parcels = under("parcels", arrays)
+    if not all(re.fullmatch("[0-9]{1,7}", client) for client in parcels):
+        raise Malformed("its parcels are not named after sites")
+    return {int(client): parcel.tobytes() for client, parcel in parcels.items()}
 
 
 def _statistics(arrays: Arrays) -> Statistics | None:

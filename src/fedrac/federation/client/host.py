@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from fedrac.config import Config
-from fedrac.core.errors import BadInput
+from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.plugins import users_traceback
 from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.diagnostics import diagnose
@@ -22,6 +23,9 @@ from fedrac.population.params import Params
 from fedrac.rollouts.layers import normaliser_warnings
 from fedrac.rollouts.steps import BadStep
 
+if TYPE_CHECKING:
+    from fedrac.federation.client.masking import Masking
+
 NO_CONTROLLER = (
     "This run starts from a controller (federation.start), and there is none. "
     "Name it as module:callable, with population.controller."
@@ -34,8 +38,18 @@ class Host:
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
         prepare_process()
         self.config, self.environments = config, Environments(config, clients)
+        self._masking: Masking | None = None
+        if config.privacy.secure_aggregation:
+            masking = import_extra("fedrac.federation.client.masking", "privacy")
+            self._masking = masking.Masking(config)
 
     def __call__(self, task: Task) -> Outcome:
+        return self._masking(task, self._run) if self._masking else self._run(task)
+
+    def close(self) -> None:
+        self.environments.close()
+
+    def _run(self, task: Task) -> Outcome:
         try:
             config = with_local_settings(self.config, task.settings)
             task = self._with_context(task)
@@ -53,9 +67,6 @@ class Host:
         noticed = self.environments.replays.warnings(task.client)
         noticed += tuple(task.spaces.told.warnings(task.context) if task.spaces else ())
         return replace(report, warnings=report.warnings + noticed)
-
-    def close(self) -> None:
-        self.environments.close()
 
     def _with_context(self, task: Task) -> Task:
         if not task.spaces:

@@ -6,12 +6,14 @@ from functools import partial
 
 from fedrac.config import Config
 from fedrac.federation.messages import Backend, Failure, Report
+from fedrac.federation.privacy.ledger import Ledger
 from fedrac.federation.server import diagnostics
 from fedrac.federation.server.attendance import attendance_of
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.modes import Exchange, mode_of
+from fedrac.federation.server.modes import Exchange
 from fedrac.federation.server.oddities import Inspector
 from fedrac.federation.server.pacing import with_imitations_scale
+from fedrac.federation.server.protection import protected_mode
 from fedrac.federation.server.quorum import Quorum
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.selection import blank_history, extended
@@ -23,8 +25,14 @@ from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 
 class Coordinator:
-    def __init__(self, config: Config, clients: Sequence[Params], backend: Backend) -> None:
-        self.mode, self.attendance = mode_of(config), attendance_of(backend)
+    def __init__(
+        self,
+        config: Config,
+        clients: Sequence[Params],
+        backend: Backend,
+        ledger: Ledger | None = None,
+    ) -> None:
+        self.mode, self.attendance = protected_mode(config, ledger), attendance_of(backend)
         self.absent: frozenset[int] = frozenset()
         self.send = Dispatcher(config, clients, backend)
         self.regroup(config, clients)
@@ -44,8 +52,8 @@ class Coordinator:
         The clients' half is `federation.client.update.local_update`.
         """
         this_round, exchanges = Round(self.config, self.strategy, before), []
-        drawn = this_round.select(before, self.absent)
-        quorum = Quorum(self.config, len(drawn))
+        drawn = self.mode.select(this_round, before, self.absent)
+        quorum = Quorum(self.config, len(drawn), self.mode.fewest)
         clients = quorum.worth_asking(drawn, self.absent)
         state = self.mode.prepared(self.send, before, clients)
         for stage in stages(self.config):
@@ -57,14 +65,14 @@ class Coordinator:
             exchanges.append(exchange)
         state = self._end_round(state, exchanges)
         record = round_record(state, exchanges) | this_round.scope.logged_under("strategy")
-        return state, record | self._diagnose(state, exchanges)
+        return state, record | self.mode.record(state) | self._diagnose(state, exchanges)
 
     def evaluate(
         self, state: State, clients: Sequence[int] | None = None
     ) -> tuple[list[Report], list[Failure]]:
         """Play the evaluation's episodes on `clients`, or on all."""
         members = sorted(set(range(len(self.clients))).difference(self.config.population.revoked))
-        return self.send(plan_to_act("evaluate", state, clients or members))
+        return self.mode.play(self.send, plan_to_act("evaluate", state, clients or members))
 
     def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
         """Count the round, and take in its KL, its moments and its metrics."""

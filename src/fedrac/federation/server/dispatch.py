@@ -7,7 +7,7 @@ from dataclasses import replace
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Report, Task
-from fedrac.federation.server.screening import screen
+from fedrac.federation.screening import screen
 from fedrac.population.names import listed_name
 from fedrac.population.params import Params, show_params
 from fedrac.rollouts.steps import MISFIT
@@ -18,6 +18,7 @@ MOST_NAMED = 3
 OCCASIONS = {
     "train": "round {}",
     "collect": "round {}",
+    "sum": "a step of round {}'s masked sum",
     "diagnose": "the diagnostics",
     "evaluate": "the evaluation",
     "score": "the scoring of '{1}'",

@@ -1,6 +1,6 @@
 """Federation, and the two references that it is measured against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,9 +34,17 @@ class Mode:
     """Each client learns from its own steps, and the coordinator aggregates the weights."""
 
     federates = has_policy = True
+    fewest = 1  # clients in a round
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
         return scales.calibrated(send, state)
+
+    def doubts(self, state: State) -> list[str]:
+        """Warnings about a run that is to begin from `state`."""
+        return []
+
+    def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
+        return this_round.select(state, absent)
 
     def prepared(self, send: Dispatcher, state: State, clients: Sequence[int]) -> State:
         return state
@@ -60,6 +68,14 @@ class Mode:
     def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
         pace = pacing.coordinated if config.federation.coordinates else pacing.each_by_itself
         return pace(config, state, reports)
+
+    def record(self, state: State) -> dict[str, object]:
+        """What it adds to the round's line of metrics."""
+        return {}
+
+    def play(self, send: Send, tasks: list[Task]) -> tuple[list[Report], list[Failure]]:
+        """Have an evaluation's episodes played."""
+        return send(tasks)
 
 
 class Alone(Mode):
@@ -103,7 +119,7 @@ class Pooled(Mode):
         return Exchange(tasks, reports, failures + diverged, collected if reports else [], up, down)
 
     def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
-        return pacing.with_one_beta(config, state, reports[0].metrics["kl"])
+        return pacing.at_one_pace(config, state, reports[0].metrics["kl"])
 
 
 def mode_of(config: Config) -> Mode:

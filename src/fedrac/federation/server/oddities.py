@@ -55,7 +55,8 @@ class Inspector:
         blind = [
             c for c, odd in self._suspects.items() if _blinds(state, _confirmed(c, odd, reports))
         ]
-        if len(blind) == len(reports):  # each is odd in a way of its own
+        # Under differential privacy, no client may decide whether another counts.
+        if len(blind) == len(reports) or self.send.config.privacy.epsilon:
             return reports, failures
         failures += [Failure(client, LEFT_OUT, excused=True) for client in blind]
         return [report for report in reports if report.client not in blind], failures

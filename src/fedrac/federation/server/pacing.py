@@ -28,21 +28,24 @@ def each_by_itself(config: Config, state: State, reports: Sequence[Report]) -> S
     return replace(state, betas=betas)
 
 
-def with_one_beta(config: Config, state: State, kl: float) -> State:
-    beta = adapted_beta(config.ppo, state.betas[0], kl)
-    return replace(state, betas=np.full_like(state.betas, beta))
-
-
 def coordinated(config: Config, state: State, reports: Sequence[Report]) -> State:
-    """One β, one scale for advantages, and a server rate that follows the KL.
+    pairs = [np.array([r.metrics["kl"], r.metrics.get("advantage_rms", 0) ** 2]) for r in reports]
+    kl, square = aggregator_of(config.federation)(pairs, [r.steps for r in reports]).tolist()
+    return at_one_pace(config, state, kl, square**0.5)
+
+
+def at_one_pace(config: Config, state: State, kl: float, scale: float | None = None) -> State:
+    """One β. In a coordinated fleet, one `scale` of advantages and a rate that follows the KL.
 
     The penalty alone cannot hold the KL, as Adam's step is as long whatever the gradient's size.
     """
-    pairs = [np.array([r.metrics["kl"], r.metrics.get("advantage_rms", 0) ** 2]) for r in reports]
-    kl, square = aggregator_of(config.federation)(pairs, [r.steps for r in reports]).tolist()
+    beta = adapted_beta(config.ppo, state.betas[0], kl)
+    state = replace(state, betas=np.full_like(state.betas, beta))
+    if not config.federation.coordinates:
+        return state
     too_far, share = kl > config.ppo.kl_target * KL_TOLERANCE, state.pace.rate_share
     share = max(SLOWEST, share / SLOWDOWN) if too_far else min(1.0, share * SPEEDUP)
-    return replace(with_one_beta(config, state, kl), pace=Pace(share, square**0.5 or None))
+    return replace(state, pace=Pace(share, scale or None))
 
 
 def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:

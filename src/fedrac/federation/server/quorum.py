@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
+from fedrac.federation.screening import DIVERGED
 from fedrac.federation.server.modes import Exchange
-from fedrac.federation.server.screening import DIVERGED
 
 
 def quorum(config: Config, clients: int) -> int:
@@ -17,8 +17,9 @@ def quorum(config: Config, clients: int) -> int:
 class Quorum:
     """Of one round, through all its exchanges."""
 
-    def __init__(self, config: Config, size: int) -> None:
-        self._config, self._size, self._excused = config, size, 0
+    def __init__(self, config: Config, size: int, fewest: int) -> None:
+        """`fewest` is what the mode needs. With 0, a round of one or two may come to nothing."""
+        self._config, self._size, self._fewest, self._excused = config, size, fewest, 0
 
     @property
     def needed(self) -> int:
@@ -27,12 +28,12 @@ class Quorum:
     def worth_asking(self, drawn: Sequence[int], absent: Collection[int]) -> list[int]:
         """Those that are present or, if they would not do, all."""
         present = [client for client in drawn if client not in absent]
-        return present if len(present) >= self.needed else list(drawn)
+        return present if len(present) >= max(self.needed, self._fewest) else list(drawn)
 
     def require(self, exchange: Exchange) -> None:
         self._size -= sum(failure.revoked for failure in exchange.failures)
         self._excused += sum(failure.excused for failure in exchange.failures)
-        if len(exchange.clients) >= max(1, self.needed):
+        if len(exchange.clients) >= (self.needed if self.needed > 1 else min(1, self._fewest)):
             return
         number = exchange.tasks[0].round
         for failure in exchange.failures:

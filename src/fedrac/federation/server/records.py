@@ -10,11 +10,14 @@ from fedrac.federation.state import State
 
 Record = dict[str, Any]
 
+COUNTED = {"return", "episodes", "unfinished"}
+
 
 def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
     record = {"round": state.round, "env_steps": state.env_steps, "clients": exchanges[-1].clients}
     for exchange in exchanges:
-        record |= training_record(exchange.reports) if exchange.tasks[0].turn.last else {}
+        ends_a_stage = all(task.turn.last for task in exchange.tasks)
+        record |= training_record(exchange.reports) if ends_a_stage else {}
     return record | {
         "bytes_up": sum(exchange.bytes_up for exchange in exchanges),
         "bytes_down": sum(exchange.bytes_down for exchange in exchanges),
@@ -25,12 +28,14 @@ def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
 def training_record(reports: Sequence[Report]) -> Record:
     """A mean over clients of the learner's metrics, and over episodes of the rest."""
     finished = [report for report in reports if "return" in report.metrics]
-    names = {name for report in reports for name in report.metrics} - {"return", "episodes"}
+    names = {name for report in reports for name in report.metrics} - COUNTED
     learned = sorted(name for name in names if not name.startswith("tally/"))
     return {
         "train_return": _per_episode(finished, "return") if finished else None,
         "episodes": int(sum(report.metrics.get("episodes", 0) for report in reports)),
-        "unfinished": len(reports) - len(finished),
+        "unfinished": int(
+            sum(r.metrics.get("unfinished", "return" not in r.metrics) for r in reports)
+        ),
         **{f"train_{name}": mean for name, mean in tallies(finished).items()},
         **{name: fmean(r.metrics[name] for r in reports if name in r.metrics) for name in learned},
     }

@@ -52,6 +52,7 @@ class Round:
         layouts = self._model.layouts
         self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
         self._first_tasks: dict[int, Task] = {}  # of the turns in progress
+        self.stage = stages(config)[0]
 
     def select(self, state: State, absent: Collection[int] = ()) -> list[int]:
         """A full round. It has `absent` clients only where too few are present."""
@@ -62,7 +63,7 @@ class Round:
 
     def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Task]:
         """Ask each of `clients` to fit the stage's networks to its own steps."""
-        self.scope = replace(self.scope, exchange=stage.turn.number)
+        self.stage, self.scope = stage, replace(self.scope, exchange=stage.turn.number)
         return [self._task(state, client, stage, needed) for client in clients]
 
     def commit(self, state: State, tasks: Sequence[Task], reports: Sequence[Report]) -> State:
@@ -74,6 +75,20 @@ class Round:
             state = self._stepped(state, network, updates, metrics)
             state = self._with_personal_parts(state, network, updates)
         return state
+
+    def step(self, state: State, network: str, aggregate: np.ndarray) -> State:
+        """Let the server's optimiser move a network towards `aggregate`."""
+        federation, old = self.config.federation, state.weights[network]
+        share = federation.server_learning_rate_decay**state.round
+        optimizer = optimizer_of(
+            federation, share * (actor_share(federation, state) if network == "actor" else 1)
+        )
+        weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
+        return replace(
+            state,
+            weights=state.weights | {network: weights.astype(np.float32)},
+            optimizer=state.optimizer | {network: moments},
+        )
 
     def _task(self, state: State, client: int, stage: Stage, needed: int) -> Task:
         """After its first turn, a client is sent only the networks that it is fitting."""
@@ -126,18 +141,8 @@ class Round:
                 f"In round {self.scope.round}, the strategy gave a misshapen "
                 f"or non-finite {network}."
             )
-        federation = self.config.federation
-        share = federation.server_learning_rate_decay**state.round
-        optimizer = optimizer_of(
-            federation, share * (actor_share(federation, state) if network == "actor" else 1)
-        )
-        weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
-        return replace(
-            state,
-            weights=state.weights | {network: weights.astype(np.float32)},
-            memory=state.memory | {network: memory},
-            optimizer=state.optimizer | {network: moments},
-        )
+        state = replace(state, memory=state.memory | {network: memory})
+        return self.step(state, network, aggregate)
 
     def _with_personal_parts(self, state: State, network: str, updates: list[Update]) -> State:
         mask = np.zeros(state.weights[network].size, bool)

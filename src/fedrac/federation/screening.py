@@ -23,7 +23,7 @@ def screen(
     for outcome in outcomes:
         if isinstance(outcome, Failure):
             failures.append(outcome)
-        elif fault := _fault(asked.get(outcome.client), outcome, steps, plays):
+        elif fault := fault_in(asked.get(outcome.client), outcome, steps, plays):
             failures.append(Failure(outcome.client, fault))
         elif outcome.client in sound:
             failures.append(Failure(outcome.client, "its report came twice; the copy is left out"))
@@ -34,9 +34,11 @@ def screen(
     return [sound[client] for client in sorted(sound)], sorted(failures, key=lambda f: f.client)
 
 
-def _fault(task: Task | None, report: Report, steps: int, plays: int) -> str | None:
+def fault_in(task: Task | None, report: Report, steps: int, plays: int) -> str | None:
     if task is None or (report.kind, report.round) != (task.kind, task.round):
         return f"its report is stale: it answers a task to {report.kind} in round {report.round}"
+    if task.step:  # the client has screened what is under the mask
+        return None if report.parcels else "its report is not a part of a masked sum"
     if task.kind == "describe":
         return None if report.spaces else "its report has no spaces"
     if _shapes(report.weights) != _shapes({name: task.weights[name] for name in task.steering}):

@@ -1,0 +1,1 @@
+"""What the client and the server share of secure aggregation and differential privacy."""

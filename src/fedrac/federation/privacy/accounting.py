@@ -1,0 +1,77 @@
+"""How much noise a budget takes, and how much of the budget is spent. dp-accounting does the sums.
+
+A step is one Poisson sample of the clients, and all that is released about it. Together those
+releases are one Gaussian mechanism with the run's noise multiplier.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from fedrac.config import Config
+from fedrac.core.errors import BadInput, import_extra
+from fedrac.population.holdout import count_trained
+
+CALIBRATION_SPANS = (8.0, 8.0, 4.0, 4.0, 2.0, 2.0, 1.0, 1.0)  # see votes.py; each is a step
+GRID = 1e-3  # of the privacy loss. It is rounded up, so ε is never understated
+LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.25, 1e6
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What is fixed when a run begins, so that more rounds cannot change the past."""
+
+    multiplier: float
+    rate: float  # each client's chance to be drawn
+    per_round: int
+    calibration_steps: int
+
+    def spent(self, rounds: int, delta: float) -> float:
+        return epsilon_of(self.multiplier, self.rate, self.calibration_steps + rounds, delta)
+
+
+def terms_for(config: Config) -> Terms:
+    assert config.privacy.epsilon and config.federation.clients_per_round
+    per_round, ppo = config.federation.clients_per_round, config.ppo
+    calibrates = (ppo.normalise_observations or ppo.normalise_rewards) and not config.start_from
+    rate, before = per_round / count_trained(config.population), len(CALIBRATION_SPANS) * calibrates
+    steps = before + config.federation.rounds
+    multiplier = multiplier_for(config.privacy.epsilon, rate, steps, config.privacy.delta)
+    return Terms(multiplier, rate, per_round, before)
+
+
+def check_budget(config: Config, terms: Terms) -> None:
+    privacy, federation = config.privacy, config.federation
+    if federation.clients_per_round != terms.per_round:
+        raise BadInput(
+            f"This run's noise was set for federation.clients_per_round = {terms.per_round}, "
+            "so that cannot change."
+        )
+    if (needed := terms.spent(federation.rounds, privacy.delta)) > (privacy.epsilon or 0):
+        raise BadInput(
+            f"{federation.rounds:,} rounds would spend ε = {needed:.3f} in all, past the budget of "
+            f"{privacy.epsilon:g}. To allow that, raise privacy.epsilon in the run's config.toml."
+        )
+
+
+def epsilon_of(multiplier: float, rate: float, steps: int, delta: float) -> float:
+    return float(_one_step(multiplier, rate).self_compose(steps).get_epsilon_for_delta(delta))
+
+
+@lru_cache(maxsize=64)
+def multiplier_for(epsilon: float, rate: float, steps: int, delta: float) -> float:
+    """The least that keeps within the budget, to a thousandth of itself."""
+    low, high = LEAST_MULTIPLIER, MOST_MULTIPLIER
+    while high > 1.001 * low:
+        middle = (low * high) ** 0.5
+        is_enough = epsilon_of(middle, rate, steps, delta) <= epsilon
+        low, high = (low, middle) if is_enough else (middle, high)
+    return high
+
+
+@lru_cache(maxsize=1)
+def _one_step(multiplier: float, rate: float) -> Any:
+    losses = import_extra("dp_accounting.pld.privacy_loss_distribution", "privacy")
+    return losses.from_gaussian_mechanism(
+        multiplier, sampling_prob=rate, value_discretization_interval=GRID
+    )

@@ -1,0 +1,41 @@
+"""Many numbers as one integer, so that the sum of such integers holds each number's exact sum.
+
+Each number has a lane, which is shifted to be positive, with room for every site's. The weights'
+lanes are narrow. Those of moments and metrics are wide, as nothing is known of their size.
+"""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+MOST_SITES = 255
+NARROW, NARROW_UNIT, NARROW_SHIFT = 8, 2**32, 2**55  # bytes; what stands for 1; what stands for 0
+WIDE, WIDE_UNIT, WIDE_SHIFT = 48, 2**128, 2**375
+
+
+class Overflow(ValueError):
+    pass
+
+
+def packed_size(narrow: int, wide: int) -> int:
+    return NARROW * narrow + WIDE * wide
+
+
+def pack(narrow: np.ndarray, wide: Sequence[Fraction]) -> bytes:
+    steps, lanes = np.rint(narrow * NARROW_UNIT), [round(number * WIDE_UNIT) for number in wide]
+    if not (np.abs(steps) < NARROW_SHIFT).all():
+        limit = NARROW_SHIFT // NARROW_UNIT
+        raise Overflow(f"a weight changes by over {limit:,}, which overflows the masked sum")
+    if any(abs(lane) >= WIDE_SHIFT for lane in lanes):
+        raise Overflow("a moment or a metric is so large that it overflows the masked sum")
+    head = (steps.astype(np.int64) + NARROW_SHIFT).astype("<u8").tobytes()
+    return head + b"".join((lane + WIDE_SHIFT).to_bytes(WIDE, "little") for lane in lanes)
+
+
+def unpack(total: bytes, narrow: int, sites: int) -> tuple[np.ndarray, list[Fraction]]:
+    """The sums in the `total` of so many `sites`' integers."""
+    steps = (np.frombuffer(total, "<u8", narrow) - np.uint64(sites * NARROW_SHIFT)).view(np.int64)
+    starts = range(NARROW * narrow, len(total), WIDE)
+    lanes = (int.from_bytes(total[at : at + WIDE], "little") - sites * WIDE_SHIFT for at in starts)
+    return steps / NARROW_UNIT, [Fraction(lane, WIDE_UNIT) for lane in lanes]

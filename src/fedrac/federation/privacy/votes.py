@@ -1,0 +1,46 @@
+"""Find scales of unknown size from bounded votes, as nothing bounds a moment itself.
+
+For each reading and the return, a client says how far its mean lies from the shared one, in
+deviations, and by what logarithm its reach differs from the shared deviation. Both are capped, and
+the shared moments move by the votes' mean. So they settle near the typical client's.
+"""
+
+import numpy as np
+
+from fedrac.core.moments import TINY_VARIANCE, Moments, Statistics
+
+FARTHEST = 2.0  # deviations that a vote can move the mean
+
+
+def vote(shared: Statistics, own: Statistics, span: float) -> np.ndarray:
+    """Numbers from −1 to 1. `span` caps the logarithm."""
+    (centre, scale), (mean, spread) = _scales(shared), _joined(own)
+    reach = np.hypot(spread, mean - centre)
+    at_rest = (spread**2 <= TINY_VARIANCE) & (reach <= scale)  # it has no say in the scale
+    wider = np.where(at_rest, 0, np.log(np.maximum(reach, 1e-300) / scale))
+    return np.concatenate([(mean - centre) / scale / FARTHEST, wider / span]).clip(-1, 1)
+
+
+def moved(shared: Statistics, votes: np.ndarray, span: float) -> Statistics:
+    """A count here is of votes taken, since the true number of samples would tell who took part."""
+    (centre, scale), (shift, wider) = _scales(shared), np.split(votes.clip(-1, 1), 2)
+    mean = centre + FARTHEST * shift * scale
+    variance = (scale * np.exp(span * wider)).clip(2 * TINY_VARIANCE**0.5, 1e17) ** 2
+    count = shared.observations.count + 1
+    return Statistics(
+        Moments(count, mean[:-1], variance[:-1]),
+        Moments(count, np.asarray(mean[-1]), np.asarray(variance[-1])),
+    )
+
+
+def vote_size(shared: Statistics) -> int:
+    return 2 * (shared.observations.mean.size + 1)
+
+
+def _scales(shared: Statistics) -> tuple[np.ndarray, np.ndarray]:
+    return _joined(shared)[0], np.append(shared.observations.scale, shared.returns.scale)
+
+
+def _joined(statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
+    seen, earned = statistics.observations, statistics.returns
+    return np.append(seen.mean, earned.mean), np.sqrt(np.append(seen.variance, earned.variance))

@@ -1,0 +1,124 @@
+"""Federation under differential privacy: nothing reaches the state but means with noise."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.moments import Statistics
+from fedrac.federation.messages import NETWORKS, Report, Task
+from fedrac.federation.privacy import votes
+from fedrac.federation.privacy.accounting import CALIBRATION_SPANS
+from fedrac.federation.privacy.gaussian import SHARES, Mechanism
+from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.modes import Exchange, Mode, Send
+from fedrac.federation.server.pacing import at_one_pace
+from fedrac.federation.server.transitions import Round, plan_to_act
+from fedrac.federation.state import State
+from fedrac.population.holdout import count_trained, trainable
+
+SPAN = 1.5  # of a round's votes on the scales and on the KL, in natural logarithms
+LEAST_STEP = 0.05  # of the scales towards their vote
+DOUBTFUL, HOPELESS = 0.4, 1.0  # a run's noise, over the farthest that its clients could move it
+NOT_COVERED = "ε covers the policy, and not this file, which names clients and gives their returns"
+
+
+class Private(Mode):
+    fewest = 0
+
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        assert ledger.terms
+        self.config, self.terms = config, ledger.terms
+        self.mechanism = Mechanism(ledger, ledger.terms)
+
+    def calibrated(self, send: Dispatcher, state: State) -> State:
+        for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
+            drawn = self._sample(send.config, label := f"calibration-{step}")
+            reports = send(plan_to_act("calibrate", state, drawn))[0] if drawn else []
+            state = replace(
+                state,
+                statistics=self._voted(state, 0, label, reports, span, share=1.0, step=1.0),
+                env_steps=state.env_steps + sum(report.steps for report in reports),
+            )
+        return state
+
+    def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
+        """Nobody stands in for an absent client, or one's chance would depend on another."""
+        drawn = self._sample(this_round.config, str(state.round + 1))
+        return [client for client in drawn if client not in absent]
+
+    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
+        return super().exchange(send, tasks) if tasks else Exchange([], [], [], [])
+
+    def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
+        clip, turn = self.config.privacy.clip, this_round.stage.turn
+        for network in this_round.stage.networks:
+            old = state.weights[network].astype(np.float64)
+            changes = ((report.weights[network] - old) / clip for report in exchange.reports)
+            label, share = f"{network}-{turn.number}", SHARES[network] / turn.total
+            change = self.mechanism.mean(state.round + 1, label, changes, old.size, share)
+            state = this_round.step(state, network, old + clip * change)
+        return state
+
+    def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
+        """No scale of advantages is released, so each client keeps to its own."""
+        target = config.ppo.kl_target
+        logs = (np.log([max(r.metrics["kl"], 1e-12) / target]) / SPAN for r in reports)
+        [above] = self.mechanism.mean(state.round + 1, "kl", logs, 1, SHARES["kl"]).clip(-1, 1)
+        return at_one_pace(config, state, target * math.exp(SPAN * above))
+
+    def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+        number, share = state.round + 1, SHARES["statistics"]
+        step = max(LEAST_STEP, 1 / (number + 1))  # as in a running mean
+        return replace(
+            state, statistics=self._voted(state, number, "statistics", samples, SPAN, share, step)
+        )
+
+    def record(self, state: State) -> dict[str, object]:
+        spent = self.terms.spent(state.round, self.config.privacy.delta)
+        return {"epsilon": spent, "noise_multiplier": self.terms.multiplier, "privacy": NOT_COVERED}
+
+    def doubts(self, state: State) -> list[str]:
+        """Noise adds up as a root, and the clients' changes at best in a line."""
+        federation, size = self.config.federation, max(state.weights[n].size for n in NETWORKS)
+        noise = self.mechanism.deviation(SHARES["actor"] / federation.exchanges)
+        ratio = noise * math.sqrt(size / (federation.rounds * federation.exchanges))
+        found, clients = [], count_trained(self.config.population)
+        if ratio > DOUBTFUL:
+            surely = "" if ratio > HOPELESS else "probably "
+            found.append(
+                f"{clients:,} clients are {surely}too "
+                f"few to learn anything at ε = {self.config.privacy.epsilon:g}. Over the run, the "
+                f"noise comes to {ratio:.2g} times the farthest that they could move a network, "
+                f"and it should be under {DOUBTFUL}. Use more clients in all and in a round, a "
+                "larger privacy.epsilon or smaller networks."
+            )
+        if self.config.privacy.delta * clients >= 1:
+            found.append("privacy.delta should be well under one over the number of clients.")
+        if self.config.start_from:
+            found.append("ε covers this run alone, and not the one that start_from names.")
+        return found
+
+    def _sample(self, config: Config, label: str) -> list[int]:
+        population = config.population
+        return trainable(population, self.mechanism.sample(label, population.clients or 0))
+
+    def _voted(
+        self,
+        state: State,
+        number: int,
+        label: str,
+        reports: Sequence[Report],
+        span: float,
+        share: float,
+        step: float,
+    ) -> Statistics:
+        shared, size = state.statistics, votes.vote_size(state.statistics)
+        longest = math.sqrt(size)
+        cast = (votes.vote(shared, r.statistics, span) / longest for r in reports if r.statistics)
+        mean = longest * self.mechanism.mean(number, label, cast, size, share)
+        trust = 1 / (1 + (span * longest * self.mechanism.deviation(share)) ** 2)
+        return votes.moved(shared, step * trust * mean.clip(-1, 1), span)

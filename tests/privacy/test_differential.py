@@ -1,0 +1,189 @@
+"""Differential privacy: the accounting, the noise, and what one client can move."""
+
+import shutil
+import stat
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import SMALL, arrays, assert_same_arrays, cli, flags, resume_here, small, train_here
+
+import fedrac
+from fedrac.core.moments import Moments, Statistics
+from fedrac.federation.messages import Failure
+from fedrac.federation.privacy import gaussian, votes
+from fedrac.federation.privacy.accounting import (
+    CALIBRATION_SPANS,
+    Terms,
+    epsilon_of,
+    multiplier_for,
+)
+from fedrac.federation.privacy.gaussian import SHARES, Mechanism
+from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.initial import initial_state
+from fedrac.report.run_page import write_run_report
+from fedrac.rollouts.simulator import open_simulator
+from fedrac.runs.resolve import resolve
+from fedrac.store.metrics import read_metrics
+
+PRIVATE = {"population.clients": 20, "privacy.epsilon": 4.0}
+KEY = bytes(32)
+
+
+@pytest.mark.parametrize(
+    ("rate", "multiplier", "steps", "epsilon"),
+    [(0.1, 1, 100, 7.046603), (1, 5, 50, 6.572970), (1 / 60, 1, 100, 1.194588)],
+)
+def test_the_known_answers(rate, multiplier, steps, epsilon):
+    assert epsilon <= epsilon_of(multiplier, rate, steps, 1e-5) < epsilon + 1e-3
+
+
+def test_the_multiplier_is_the_least_that_keeps_the_budget():
+    assert 1 <= multiplier_for(1.194588, 1 / 60, 100, 1e-5) < 1.002
+
+
+def test_sampling_is_poisson_and_follows_the_key():
+    def sizes(key):
+        mechanism = Mechanism(Ledger(key), Terms(1, 0.1, 10, 0))
+        return np.array([len(mechanism.sample(str(number), 100)) for number in range(2000)])
+
+    assert sizes(KEY).mean() == pytest.approx(10, abs=0.3)
+    assert sizes(KEY).var() == pytest.approx(9, abs=1)
+    assert (sizes(KEY) == sizes(KEY)).all() and (sizes(KEY) != sizes(b"other")).any()
+
+
+class Fleet:
+    """Answers with made-up reports, through the real coordinator."""
+
+    def __init__(self, settings, answer):
+        config, clients = resolve(small(PRIVATE | settings))
+        self.ledger = Ledger(KEY, Terms(2.0, 1.0, 20, 8))
+        self.answer, self.spaces = answer, open_simulator(config, 0, {}).spaces
+        self.coordinator = Coordinator(config, clients, self.backend, self.ledger)
+
+    def backend(self, tasks):
+        return [self.report(task) for task in tasks]
+
+    def report(self, task):
+        if task.kind == "describe":
+            return task.answer(spaces=self.spaces)
+        if (given := self.answer(task)) is None:
+            return Failure(task.client, "absent")
+        change, size = given
+        weights = {name: task.weights[name] + np.float32(change) for name in task.steering}
+        seen, earned = (Moments(8, np.full(n, size), np.full(n, size**2)) for n in (2, ()))
+        moments = Statistics(seen, earned)
+        return task.answer(steps=8, weights=weights, statistics=moments, metrics={"kl": size})
+
+
+@pytest.mark.parametrize("exchanges", [1, 4])
+def test_the_noise_has_the_size_that_is_accounted_for(exchanges):
+    settings = {"ppo.actor_hidden": [128, 128], "federation.exchanges": exchanges}
+    coordinator = Fleet(settings, lambda task: (0, 1.0)).coordinator
+    before = initial_state(coordinator.send)
+    after, record = coordinator.run_round(before)
+    each = 2.0 * 0.1 * (exchanges / SHARES["actor"]) ** 0.5 / 20
+    moved = after.weights["actor"] - before.weights["actor"]
+    assert moved.std() == pytest.approx(each * exchanges**0.5, rel=0.02)
+    assert abs(moved.mean()) < moved.std() / 30
+    assert record["epsilon"] == epsilon_of(2.0, 1.0, 9, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"federation.exchanges": 2, "federation.order": "two-stage"}]
+)
+@pytest.mark.parametrize("absurd", [(1e9, 1e16), (-1e9, 1e-5)])
+def test_one_absurd_client_moves_no_release_past_its_bound(settings, absurd, monkeypatch):
+    """Each release is replayed from the first run, so both see the same history."""
+    mean, released, sums = Mechanism.mean, {}, {False: {}, True: {}}
+
+    def run(takes_part):
+        def spy(mechanism, number, label, vectors, size, share):
+            vectors = list(vectors)
+            sums[takes_part][number, label] = gaussian.clipped_sum(vectors, size), share
+            found = mean(mechanism, number, label, vectors, size, share)
+            return released.setdefault((number, label), found)
+
+        def answer(task):
+            return (1e-3, 0.5) if task.client else absurd if takes_part else None
+
+        monkeypatch.setattr(Mechanism, "mean", spy)
+        coordinator = Fleet(settings, answer).coordinator
+        state = coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
+        return coordinator.run_round(coordinator.run_round(state)[0])[0]
+
+    without, with_it = run(False), run(True)
+    budgets = {}
+    for (number, label), (total, share) in sums[True].items():
+        gap = np.linalg.norm(total - sums[False][number, label][0])
+        assert 0.1 < gap <= 1 + 1e-9, label
+        budgets[number or label] = budgets.get(number or label, 0) + share
+    assert list(budgets.values()) == pytest.approx([1] * 10)
+    # With the releases held equal, nothing else that the state holds may differ.
+    np.testing.assert_equal(*(_flat(replace(s, env_steps=0)) for s in (without, with_it)))
+
+
+def _flat(state):
+    return vars(state) | {"statistics": state.statistics.to_arrays(), "spaces": None}
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1e-4), (300, 2), (-1e6, 1e5), (5, 0)])
+def test_votes_find_a_scale_of_any_size(mean, deviation):
+    own = Moments(9, np.array([mean], float), np.array([deviation**2], float))
+    own, shared = Statistics(own, Moments(9, np.zeros(()), np.ones(()))), Statistics.empty(1)
+    for span in CALIBRATION_SPANS:
+        shared = votes.moved(shared, votes.vote(shared, own, span), span)
+    found = shared.observations
+    assert found.mean[0] == pytest.approx(mean, abs=deviation / 10 + 1e-9)
+    assert found.scale[0] == pytest.approx(deviation, rel=0.1) if deviation else found.scale[0] > 1
+
+
+def test_a_run_is_secret_yet_resumes_exactly_and_keeps_its_budget(tmp_path, caplog):
+    def stop(record):
+        if record["round"] == 1:
+            shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+
+    config = small(PRIVATE | {"federation.rounds": 12, "federation.clients_per_round": 1})
+    whole = train_here(config, tmp_path / "whole", stop).folder
+    assert_same_arrays(whole, resume_here(tmp_path / "cut").folder)
+    other = train_here(config, tmp_path / "other").folder
+    assert (arrays(whole)["actor"] != arrays(other)["actor"]).all()
+    assert "20 clients are too few to learn anything" in caplog.text
+
+    lines = list(read_metrics(whole))
+    spent = [line["epsilon"] for line in lines]
+    assert spent == sorted(set(spent)) and 3.95 < spent[-1] <= 4
+    assert spent == [line["epsilon"] for line in read_metrics(tmp_path / "cut")]
+    assert "not this file" in lines[0]["privacy"]
+    assert stat.S_IMODE((whole / "secret").stat().st_mode) == 0o700
+    assert [file.name for file in (whole / "secret").iterdir()] == ["key.json"]
+    assert not (whole / "best.safetensors").exists()
+    assert "Spent ε" in write_run_report(whole).read_text()
+
+    with pytest.raises(fedrac.BadInput, match="past the budget of 4"):
+        resume_here(whole, rounds=13)
+    settings = (whole / "config.toml").read_text()
+    (whole / "config.toml").write_text(settings.replace("epsilon = 4.0", "epsilon = 9.0"))
+    resume_here(whole, rounds=13)
+    *_, last = read_metrics(whole)
+    assert 4 < last["epsilon"] < 5 and last["noise_multiplier"] == lines[0]["noise_multiplier"]
+    (whole / "secret/key.json").unlink()
+    with pytest.raises(fedrac.BadInput, match="is missing"):
+        resume_here(whole, rounds=14)
+
+
+def test_an_empty_round_adds_its_noise_and_is_recorded():
+    fleet = Fleet({"federation.exchanges": 2}, lambda task: (0, 1.0))
+    mode = fleet.coordinator.mode
+    mode.mechanism = replace(mode.mechanism, terms=Terms(1, 1e-9, 1, 0))
+    before = initial_state(fleet.coordinator.send)
+    after, record = fleet.coordinator.run_round(before)
+    assert (record["clients"], record["train_return"], after.round) == ([], None, 1)
+    assert (after.weights["critic"] != before.weights["critic"]).all()
+
+
+def test_check_says_that_a_fleet_is_too_small():
+    result = cli("check", "mountain-cars", *flags(SMALL | PRIVATE), "--workers=1")
+    assert "too few to learn anything at ε = 4" in result.stdout, result.stderr
+    assert "noise multiplier" in result.stdout
