@@ -91,10 +91,10 @@ class Report:
     steps: int = 0
     weights: Arrays = field(default_factory=dict)
     statistics: Statistics | None = None  # of this task's samples only
-    actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
     metrics: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...] = ()  # of each evaluation episode; a released site sends none
     spaces: Spaces | None = None  # only to describe
+    actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
     rollout: Rollout | None = None  # only to collect, which no real site does
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
     oddities: tuple[Oddity, ...] = ()  # what the client found strange in its own samples
