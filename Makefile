@@ -9,7 +9,12 @@ TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models test
 	tests/envs/test_robots.py tests/envs/driving/test_env.py \
 	tests/backends/on_dask/test_registrations.py tests/backends/sites/test_released_run.py
 
-.PHONY: run test lint lowest bench pins
+# What `make newest` runs: all that has to do with the sites' sockets, signals and processes.
+SITE_TESTS ?= $(patsubst %,tests/backends/sites/test_%.py,faults fleet guards machines networks real_sites)
+NEWEST := 3.15
+FLOWER := flwr==1.42.0
+
+.PHONY: run test lint lowest newest flower bench pins
 
 run: .venv/.core  ## Train the paper's 60 Mountain Cars, with its method and then with ours
 	$(BIN)/fedrac train mountain-cars
@@ -26,6 +31,11 @@ lint: .venv/.dev
 
 lowest: .venv-lowest/.ready  ## Test with the oldest versions that pyproject.toml allows
 	.venv-lowest/bin/$(PYTEST) $(TESTS)
+
+newest: .venv-newest/.ready  ## Test real sites on the newest Python
+	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/$(PYTEST) $(SITE_TESTS) -k "not 200_sites"
+
+flower: .venv-flower/.ready  ## Install Flower, so that `make test` runs the app on a real federation
 
 bench: .venv/.dev .venv-peers/.ready  ## MAPS=folder adds Hong Kong
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(if $(MAPS),--maps "$(MAPS)")
@@ -53,6 +63,23 @@ $(BIN)/pip:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) .ci/lower_bounds.py > .venv-lowest/bounds.txt
 	.venv-lowest/bin/python $(INSTALL) --no-compile --constraint .venv-lowest/bounds.txt --editable '.[test]'
+	@touch $@
+
+.venv-newest/.ready: pyproject.toml constraints.txt
+	rm -rf .venv-newest
+	if command -v python$(NEWEST); then python$(NEWEST) -m venv .venv-newest; else \
+		micromamba create --quiet --yes --prefix "$$PWD/.venv-newest" --override-channels \
+		--channel conda-forge python=$(NEWEST) pip; fi
+	.venv-newest/bin/python $(INSTALL) --no-compile --constraint constraints.txt \
+		--editable '.[sites]' hypothesis pytest pytest-xdist
+	@touch $@
+
+# Flower's own pins rule out most of constraints.txt.
+.venv-flower/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-flower
+	grep -E '^(gymnasium|jax|jaxlib|ml-dtypes|numpy|optax|scipy)[=!]' constraints.txt > .venv-flower/pins.txt
+	.venv-flower/bin/python $(INSTALL) --no-compile --constraint .venv-flower/pins.txt \
+		--editable '.[sites]' $(FLOWER)
 	@touch $@
 
 # The peers have an environment of their own, and are never dependencies of fedrac.

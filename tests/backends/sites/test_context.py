@@ -23,3 +23,4 @@ def test_sites_that_are_told_their_context_give_the_simulated_arrays(world):
     for site in sites:
         site.ends(0, "The policy is told shift=")
     assert_same_arrays(run.result().folder, local.folder)
+    world.fedrac("evaluate", world.folder / "2-site-1").ends()  # it has kept its --context

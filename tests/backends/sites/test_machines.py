@@ -165,6 +165,13 @@ def test_a_stopped_site_has_the_latest_policy_and_its_own_tallies(world, rig):
     world.fedrac("personalise", "moved", "--rounds=2", "--out=mine").ends(0, "Own policies")
     assert fedrac.load_policy(world.folder / "mine/clients/0").act([0, 0]).shape == (1,)
     assert "busy" not in rig.events() and rig.events()[-1] == "close"
+    rig.set("slow")
+    seen = len(rig.events())
+    personalising = world.fedrac("personalise", "moved", "--out=other")
+    wait_for(lambda: "slow" in rig.events()[seen:])
+    personalising.terminate()
+    personalising.ends(130)
+    assert rig.course()[-2:] == ["stepped", "close"]
     assert not (world.folder / "site-0").exists()
     with pytest.raises(fedrac.BadInput, match="is a site's folder"):
         fedrac.resume(folder)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from fedrac.backends.sites import protocol
-from fedrac.backends.sites.link import Link
+from fedrac.backends.sites.link import FIRST_PAUSE, LONGEST_PAUSE, Link
 from fedrac.backends.sites.protocol import Refusal
 from fedrac.core.errors import BadInput
 
-SECONDS_AFTER_A_MISS = 0.5
 SECONDS_TO_SAY_GOODBYE = 2
 
 
@@ -19,13 +18,16 @@ def beating(link: Link) -> Iterator[None]:
     stopped = threading.Event()
 
     def beat() -> None:
-        while not stopped.is_set():
+        pause = 0.0
+        while not stopped.wait(pause):
             try:
                 link.ask_once("/alive", b"", protocol.POLL_SECONDS + protocol.BEAT_SECONDS)
             except Refusal:  # which the site's own next request meets too
                 return
             except Exception:
-                stopped.wait(SECONDS_AFTER_A_MISS)
+                pause = min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
+            else:
+                pause = 0.0  # a death between two calls would be missed
 
     threading.Thread(target=beat, daemon=True).start()
     try:

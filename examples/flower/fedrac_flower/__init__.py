@@ -1,0 +1,1 @@
+"""fedrac as a Flower app."""

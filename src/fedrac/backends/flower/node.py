@@ -1,0 +1,97 @@
+"""A node's answer to one message. It names its own environment, in its --node-config."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedrac.backends import OpenBackend
+from fedrac.backends.flower import Envelope
+from fedrac.backends.local import processes
+from fedrac.backends.sites import wire
+from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
+from fedrac.backends.sites.features import known_header
+from fedrac.backends.sites.participant import Owner, Participant
+from fedrac.backends.sites.protocol import KNOWS_HEADER, Malformed
+from fedrac.backends.sites.settings import limits_from
+from fedrac.config.numbers import MAX_CLIENTS
+from fedrac.config.sources import build_config
+from fedrac.core.errors import BadInput, RunFailed, nearest
+
+log = logging.getLogger("fedrac")
+
+PREFIX = "fedrac."
+SETTINGS = {
+    "env": "population.env",
+    "timeout": "population.timeout",
+    "controller": "population.controller",
+    "loss": "ppo.loss",
+    "transform": "federation.transform",
+    "folder": "site.folder",
+    "max-noise": "site.max_noise",
+    "import-path": "import_path",
+}
+GROUPS = ("kwarg", "context", "limit", "wrapper")
+
+
+def answer(
+    node_config: Mapping[str, Any],
+    envelope: Envelope,
+    open_backend: OpenBackend = partial(processes, workers=1),  # noqa: B008
+) -> Envelope:
+    """Why a node refuses stays in its own log: Flower would send on the text of an exception."""
+    if not any(key.startswith(PREFIX) for key in node_config):
+        return {"kind": "bystander"}
+    try:
+        return _answer(*_owner(node_config), envelope, open_backend)
+    except (BadInput, RunFailed, Malformed, OSError) as error:
+        log.error(f"fedrac cannot take part on this node: {error}")
+        return {"kind": "refusal"}
+
+
+def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBackend) -> Envelope:
+    run, kind = str(envelope["run"]), envelope["kind"]
+    config = owner.accept(_bytes(envelope, "settings"), run, site)[1]
+    spaces = None if kind == "hello" else decode_spaces(_bytes(envelope, "spaces"))
+    with open_backend(config, [{}] * (site + 1)) as backend:
+        participant = Participant(owner, run, site, config, backend, spaces)
+        if kind == "hello":
+            own: Envelope = {"site": site, "spaces": encode_spaces(participant.spaces)}
+            players = ",".join(config.references)
+            return own | {"kind": kind, "knows": known_header()[KNOWS_HEADER], "players": players}
+        participant.keeper.open()
+        if kind == "final":
+            participant.receive(_bytes(envelope, "task"))
+            participant.keeper.keep_final(_bytes(envelope, "policy"))
+            return {"kind": kind}
+        outcome = participant.run(participant.receive(_bytes(envelope, "task")))
+    return {"kind": kind, "report": wire.encode_outcome(outcome)}
+
+
+def _owner(node_config: Mapping[str, Any]) -> tuple[int, Owner]:
+    """The keys are the flags of `fedrac join`."""
+    given = {k.removeprefix(PREFIX): x for k, x in node_config.items() if k.startswith(PREFIX)}
+    site, out = given.pop("site", None), Path(str(given.pop("out", "policy.safetensors")))
+    if type(site) is not int or not 0 <= site < MAX_CLIENTS or "env" not in given:
+        raise BadInput('--node-config needs fedrac.site=NUMBER, from 0, and fedrac.env="ENV".')
+    groups: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
+    own = {}
+    for key, value in given.items():
+        group, _, name = key.partition(".")
+        if group in groups and name:
+            groups[group][name] = value
+        elif key in SETTINGS:
+            own[SETTINGS[key]] = value
+        else:
+            known = [*SETTINGS, "site", "out", *(f"{group}.{name or 'NAME'}" for group in GROUPS)]
+            raise BadInput(f"--node-config has no {PREFIX}{key}. {nearest(key, known)}")
+    own |= {"population.kwargs": groups["kwarg"], "site.context": groups["context"] or None}
+    own |= {"population.wrappers": list(groups["wrapper"].values())}
+    return site, Owner(build_config({}, own), out.absolute(), limits_from(groups["limit"]))
+
+
+def _bytes(envelope: Envelope, name: str) -> bytes:
+    if not isinstance(content := envelope.get(name), bytes):
+        raise Malformed(f"the message has no {name}")
+    return content

@@ -1,0 +1,34 @@
+"""Start a run on a Flower federation's nodes, or carry on the one in its folder."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from fedrac.backends.flower.backend import Courier, at_nodes
+from fedrac.config import Config
+from fedrac.core.errors import BadInput
+from fedrac.runs.serve import coordinate
+from fedrac.runs.train import Run
+
+log = logging.getLogger("fedrac")
+
+
+def train_on_nodes(config: Config, path: Path, courier: Courier) -> Run:
+    federation = config.federation
+    if config.privacy.secure_aggregation:
+        raise BadInput(
+            "privacy.secure_aggregation needs each site to keep its keys between messages, and "
+            "nothing stays alive on a Flower node. Use fedrac serve."
+        )
+    if federation.start == "controller" and not config.start_from:
+        raise BadInput(
+            "federation.start = 'controller' takes hundreds of exchanges, and a Flower node would "
+            "run its controller anew for each. Start from a run's policy, with start_from."
+        )
+    if federation.exchanges > 1 or federation.order == "two-stage" or config.diagnostics.every:
+        log.warning(
+            "Nothing stays alive on a Flower node, so each further exchange, a second stage and "
+            "the diagnostics collect the round's rollout again. That is slow, and gives the same "
+            "steps only in a simulator."
+        )
+    return coordinate(config, path, partial(at_nodes, folder=path, courier=courier))
