@@ -45,7 +45,7 @@ def findings(
             comparison["verdict"],
             CLAIMS[comparison["verdict"]].format(title),
             _figures(comparison, group["references"][name], len(clients)),
-            list(_exceptions(clients, name, most)),
+            list(_exceptions(clients, name, most, comparison["verdict"] == "wins")),
         )
         for name, title in REFERENCES.items()
         if (comparison := group.get("comparisons", {}).get(name))
@@ -95,9 +95,13 @@ def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> s
     return f"{scores}, a difference of {number(gap, signed=True)} (95% interval {low} to {high})."
 
 
-def _exceptions(clients: Sequence[Mapping[str, Any]], reference: str, most: int) -> Iterator[str]:
+def _exceptions(
+    clients: Sequence[Mapping[str, Any]], reference: str, most: int, wins: bool
+) -> Iterator[str]:
     for standing, words in EXCEPTIONS.items():
         found = [client for client in clients if _standing(client, reference) == standing]
+        if wins and standing == "ahead":  # with one episode, no client could have done better
+            found = [client for client in found if client.get("stderr") is not None]
         names = ", ".join(map(name_of, found[:most]))
         if len(found) == len(clients) > 1:
             yield f"{words} every client."
