@@ -49,7 +49,7 @@ def draw_traffic():
         line = np.array([means[count] for count in counts])
         axes.plot(*line.T, "o-", label="fleet, by its exchanges", **LOOKS["fleet"])
         for count in counts:
-            axes.annotate(count, means[count], (0, 7), textcoords="offset points", ha="center")
+            axes.annotate(count, means[count], (7, -12), textcoords="offset points")
         for name in "paper", "pooled":
             axes.plot(*means[name], "s", label=name, **LOOKS[name])
         for name in (*counts, "paper", "pooled"):

@@ -28,6 +28,6 @@ with house_style():
         xlabel="the constant added to its action",
         ylabel="return",
     )
-    spread.legend(loc="lower center")
+    figure.legend(loc="outside upper center", ncols=2)
     curve.set(title="The mean (solid) and the worst car (dashed)", xlabel="round")
     save(figure, "mountain-cars")
