@@ -30,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 lowest: .venv-lowest/.ready  ## Test with the oldest versions that pyproject.toml allows
-	.venv-lowest/bin/$(PYTEST) $(TESTS)
+	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/$(PYTEST) $(TESTS)
 
 newest: .venv-newest/.ready  ## Test real sites on the newest Python
 	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/$(PYTEST) $(SITE_TESTS) -k "not 200_sites"
