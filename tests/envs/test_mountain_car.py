@@ -41,7 +41,7 @@ def test_compiled_rollouts_and_episodes_are_the_plain_ones(swings):
     fast, plain = CompiledCar(0.2), GymSimulator(ShiftedMountainCar(0.2), timeout=600)
     policy = random_policy(fast.spaces)
     noise = np.float32(swings * 2 * np.sin(np.arange(2048) / 13))[:, None]
-    (steps, episodes, _), (expected, expected_episodes, _) = (
+    (steps, episodes, *_), (expected, expected_episodes, *_) = (
         s.collect(policy, noise, 7) for s in (fast, plain)
     )
     assert steps.terminated.any() == swings
