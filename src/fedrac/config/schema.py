@@ -46,6 +46,7 @@ class PPO(Section):
     optimizer: Shared[Optimizer] = "adam"
     objective: Shared[Literal["kl", "clip"]] = "kl"
     loss: Class = None
+    fused: SharedIfUsed[bool] = True
     learning_rate: Shared[Amount] = 0.001
     critic_learning_rate: Shared[Amount | None] = None
     learning_rate_decay: Shared[Decay] = 0.99

@@ -4,8 +4,9 @@ import io
 import os
 import secrets
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 
 from fedrac.core.errors import BadInput
@@ -47,6 +48,20 @@ def write_whole(path: Path, content: bytes | str) -> None:
         # Under an ASCII locale, what was typed on the command line arrives as escaped bytes.
         raw = content.encode(errors="surrogateescape") if isinstance(content, str) else content
         scratch.write_bytes(raw)
+
+
+def cached_bytes(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gave for this key. A damaged or read-only cache only costs time."""
+    path = cache_folder(folder) / sha256(key.encode()).hexdigest()
+    with suppress(OSError):
+        digest, _, content = path.read_bytes().partition(b"\n")
+        if digest == sha256(content).hexdigest().encode():
+            return content
+    content = make()
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, b"\n".join([sha256(content).hexdigest().encode(), content]))
+    return content
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:

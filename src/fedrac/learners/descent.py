@@ -10,6 +10,8 @@ import optax
 
 from fedrac.learners.protocol import Steering
 
+ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
+
 
 class Descent(NamedTuple):
     """What varies between fits. It is traced, so a new value forces no compile."""
@@ -34,7 +36,7 @@ def make_optimizer(name: str, max_gradient_norm: float) -> optax.GradientTransfo
         shrink = jnp.minimum(1, max_gradient_norm / jnp.sqrt(optax.tree.vdot(gradient, gradient)))
         return optax.tree.scale(shrink, gradient)
 
-    scaling = optax.scale_by_adam(eps=1e-5) if name == "adam" else optax.identity()
+    scaling = optax.scale_by_adam(**ADAM) if name == "adam" else optax.identity()
     return optax.chain(optax.stateless(clip), scaling)
 
 

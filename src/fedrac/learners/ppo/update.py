@@ -15,7 +15,7 @@ from fedrac.learners.advantages import (
     standardised,
 )
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo import fits
+from fedrac.learners.ppo import fits, kernel
 from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering, Turn
@@ -44,6 +44,9 @@ class PPOUpdate:
         self._fitters = {name: _Fitter(self, name, rng) for name, rng in rngs.items()}
         self._values_as_received = self._values(received["critic"])
         self._as_received = self._advantages(self._values_as_received)
+        # Turns that have the same critic and scale share the actor's samples.
+        self._judge: np.ndarray | None = None
+        self._scale: float | None = None
 
     def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit:
         critic, metrics = self._fitters["critic"](start, self._critic_samples, steering, turn)
@@ -59,19 +62,27 @@ class PPOUpdate:
     def fit_actor(
         self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
+        if not (self._judge is critic and turn.advantage_scale == self._scale):
+            self._judge, self._scale = critic, turn.advantage_scale
+            self._judged = self._actor_samples(critic, turn.advantage_scale)
+        samples, measured = self._judged
+        actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
+        return actor, metrics | (measured if turn.last else {})
+
+    def _actor_samples(
+        self, critic: np.ndarray, fleets_scale: float | None
+    ) -> tuple[fits.ActorSamples, dict[str, float]]:
         advantages, measured = less_luck(self._advantages_by(critic), self._twins), {}
         if self.settings.standardises and self.model.config.federation.coordinates:
             measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
-            scale = turn.advantage_scale or own
+            scale = fleets_scale or own
             if self.model.config.federation.start == "controller":
                 scale = max(scale, own / 2)  # after a flawless round, one fault would be vast
             advantages = advantages / (scale + 1e-8)
         elif self.settings.standardises:
             advantages = standardised(advantages)
         drawn = self._observations, self.steps.draws, advantages.astype(np.float32)
-        samples = fits.ActorSamples(*drawn, *self._as_drawn, self._masks)
-        actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
-        return actor, metrics | (measured if turn.last else {})
+        return fits.ActorSamples(*drawn, *self._as_drawn, self._masks), measured
 
     @cached_property
     def _targets(self) -> np.ndarray:
@@ -130,12 +141,22 @@ class _Fitter:
         self._rate = ppo.rate(network, update.round)
         seed = rng.integers(2**32, dtype=np.uint32)
         self._occasion = fits.Occasion(update.received[network], update.round, seed)
+        self._may_fuse = ppo.fused
+        self._fused: kernel.Fused | None = None
 
     def __call__(
         self, start: np.ndarray, samples: Any, steering: Steering, turn: Turn, beta: float = 0.0
     ) -> Fit:
         descent = Descent(self._batches[turn.share_of(len(self._batches))], self._rate, steering)
         occasion = self._occasion._replace(beta=beta)
-        fitted = fits.fit(self.learner, start, samples, descent, occasion)
+        if self._may_fuse and kernel.covers(self.learner, samples):
+            fitted = self._kernel_for(samples)(start, descent, beta)
+        else:
+            fitted = np.asarray(fits.fit(self.learner, start, samples, descent, occasion))
         metrics = fits.measure(self.learner, fitted, samples, occasion) if turn.last else {}
-        return np.asarray(fitted), {name: float(value) for name, value in metrics.items()}
+        return fitted, {name: float(value) for name, value in metrics.items()}
+
+    def _kernel_for(self, samples: Any) -> kernel.Fused:
+        if not (self._fused and self._fused.samples is samples):
+            self._fused = kernel.Fused(self.learner, samples, self._batches.shape[1])
+        return self._fused

@@ -1,0 +1,129 @@
+"""The fused kernel takes the steps that the plain learner takes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from helpers import arrays, small, train_here
+
+from fedrac.learners.descent import Descent, minibatches
+from fedrac.learners.ppo import fits, kernel
+from fedrac.learners.ppo.losses import Loss
+from fedrac.learners.protocol import Steering
+from fedrac.models.networks import Layout
+
+SAMPLES, BETA = 300, 0.7
+LOSS = Loss("kl", clip_range=0.1, max_ratio=1.3, entropy_bonus=0.05, critic_l2=0.02, options={})
+
+
+@dataclass
+class Case:
+    network: str
+    widths: tuple
+    batch_size: int = 128
+    choices: tuple = ()
+    activation: str = "relu"
+    objective: str = "kl"
+    optimizer: str = "sgd"
+    max_norm: float = 10.0
+    steered: bool = False
+    masked: bool = False
+
+    def __post_init__(self):
+        rng, outputs = np.random.default_rng(sum(self.widths)), self.widths[-1]
+        stds = outputs if self.network == "actor" and not self.choices else 0
+        layout = Layout(self.widths, stds, self.activation)
+        loss = replace(LOSS, objective=self.objective)
+        self.learner = fits.Learner(
+            self.network, layout, loss, self.optimizer, self.max_norm, self.choices
+        )
+
+        def normal(*shape):
+            return rng.normal(size=shape).astype(np.float32)
+
+        drew, seen = 0.2 * normal(layout.size), normal(SAMPLES, self.widths[0])
+        self.start = drew + 0.05 * normal(layout.size)  # so that ratios reach their limits
+        self.samples = fits.CriticSamples(seen, normal(SAMPLES))
+        if self.network == "actor":
+            draws, masks = normal(SAMPLES, outputs), None
+            if self.choices:
+                draws = rng.integers(self.choices, size=(SAMPLES, len(self.choices)))
+            if self.masked:
+                masks = normal(SAMPLES, outputs) > 0
+                firsts = np.cumsum(self.choices) - self.choices
+                np.put_along_axis(masks, firsts + draws, True, 1)
+            drawn = fits.as_drawn(self.learner, drew, seen, draws, masks)
+            self.samples = fits.ActorSamples(seen, draws, normal(SAMPLES), *drawn, masks)
+        steering = Steering(3.0, 0.1 * normal(layout.size)) if self.steered else Steering()
+        self.descent = Descent(minibatches(rng, SAMPLES, self.batch_size, 2), 0.003, steering)
+
+    def fused(self):
+        assert kernel.covers(self.learner, self.samples)
+        return kernel.Fused(self.learner, self.samples, self.descent.batches.shape[1])
+
+    def check(self):
+        occasion = fits.Occasion(self.start, 1, np.uint32(0), BETA)
+        plain = fits.fit(self.learner, self.start, self.samples, self.descent, occasion)
+        moved, fused = plain - self.start, self.fused()
+        for _ in range(2):  # nothing is left over from the first call
+            ours = fused(self.start, self.descent, BETA) - self.start
+            np.testing.assert_allclose(ours, moved, atol=1e-3 * abs(moved).max())
+
+
+CASES = {
+    "the cars' critic": ("critic", (2, 64, 64, 1), {}),
+    "no hidden layer": ("critic", (5, 1), {"batch_size": 1}),
+    "a clipped gradient": ("critic", (9, 13, 1), {"max_norm": 0.1, "batch_size": 999}),
+    "steered Adam": ("critic", (3, 7, 1), {"optimizer": "adam", "steered": True, "batch_size": 50}),
+    "a deep actor": ("actor", (11, 20, 10, 5, 3), {"steered": True, "batch_size": 90}),
+    "a clipped ratio": ("actor", (3, 6, 2), {"objective": "clip", "activation": "tanh"}),
+    "one choice": ("actor", (4, 8, 3), {"choices": (3,), "objective": "clip", "batch_size": 32}),
+    "masked choices": ("actor", (4, 8, 7), {"choices": (2, 4, 1), "masked": True}),
+}
+
+
+@pytest.mark.parametrize(("network", "widths", "options"), CASES.values(), ids=CASES)
+def test_it_ends_where_the_plain_learner_does(network, widths, options):
+    Case(network, widths, **options).check()
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_and_with_any_cpus_vectors(lanes, monkeypatch):
+    features, _ = kernel._host()
+    monkeypatch.setattr(kernel, "_host", lambda: (features, lanes))
+    Case("actor", (3, 7, 2), optimizer="adam").check()
+
+
+@pytest.mark.parametrize("name", ["the cars' critic", "a clipped ratio", "masked choices"])
+def test_a_nan_shows_in_the_weights(name):
+    network, widths, options = CASES[name]
+    case = Case(network, widths, **options)
+    case.samples.observations[case.descent.batches[0, 0], 0] = np.nan
+    assert np.isnan(case.fused()(case.start, case.descent, BETA)).all()
+
+
+def test_a_users_loss_and_a_wide_network_are_left_to_the_plain_learner():
+    class Own(Loss):
+        pass
+
+    case = Case("critic", (2, 4, 1))
+    assert not kernel.covers(case.learner._replace(loss=Own(**vars(LOSS))), case.samples)
+    assert not kernel.covers(case.learner._replace(layout=Layout((2, 1024, 1))), case.samples)
+
+
+def test_a_setting_turns_it_off(tmp_path, monkeypatch):
+    fused = arrays(train_here(small(), tmp_path / "fused").folder)
+    monkeypatch.delattr(kernel, "Fused")
+    plain = arrays(train_here(small({"ppo.fused": False}), tmp_path / "plain").folder)
+    np.testing.assert_allclose(fused["critic"], plain["critic"], atol=1e-4)
+
+
+def test_damaged_machine_code_in_the_cache_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDRAC_CACHE", str(tmp_path))
+    case, results = Case("critic", (2, 1)), []
+    for _ in range(2):
+        kernel._compiled.cache_clear()
+        results.append(case.fused()(case.start, case.descent, BETA))
+        [entry] = (tmp_path / "kernels").iterdir()
+        entry.write_bytes(entry.read_bytes()[:-200])
+    np.testing.assert_array_equal(*results)
