@@ -14,6 +14,7 @@ from fedrac.config.wrappers import Wrappers
 from fedrac.core.errors import nearest
 
 MAX_CONTEXT = 100
+MAX_COPIES = 1024
 MAX_NAME = 80
 
 
@@ -86,6 +87,7 @@ class Population(Section):
     revoked: list[Annotated[int, Field(ge=0)]] = Field(default=[])
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     maps: PathText = None
+    envs_per_client: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
     keep_alive: bool = False
     fast_paths: bool = True
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0

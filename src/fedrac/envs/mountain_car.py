@@ -1,11 +1,21 @@
 """The paper's Mountain Car: Gymnasium's, with a constant added to every action."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import Continuous_MountainCarEnv
 
 from fedrac.core.errors import BadInput
+from fedrac.envs.stock import is_unchanged, unwrapped_limit
+
+if TYPE_CHECKING:
+    from fedrac.envs.functional.rules import Rules
+
+CONSTANTS = (
+    *("power", "max_speed", "min_action", "max_action"),
+    *("min_position", "max_position", "goal_position", "goal_velocity"),
+)
 
 
 class ShiftedMountainCar(gym.ActionWrapper):
@@ -24,3 +34,15 @@ class ShiftedMountainCar(gym.ActionWrapper):
 
     def action(self, action: Any) -> Any:
         return action + self.shift
+
+    def jax_rules(self) -> "Rules | None":
+        """The same car as pure functions, unless someone has changed what it does."""
+        from fedrac.envs.functional.car import FunctionalCar
+        from fedrac.envs.functional.rules import FuncEnvRules
+
+        car, limit = unwrapped_limit(self.env)
+        is_stock = type(car) is Continuous_MountainCarEnv and is_unchanged(car, ("reset", "step"))
+        if not (is_stock and is_unchanged(self, ["action"])):
+            return None
+        constants = {name: float(getattr(car, name)) for name in CONSTANTS}
+        return FuncEnvRules(FunctionalCar(constants | {"shift": float(self.shift)}), limit=limit)

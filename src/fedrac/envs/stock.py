@@ -7,10 +7,12 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from fedrac.core.plugins import PACKAGE
 
 HOMES = (f"{Path(gym.__file__).parent}/", f"{PACKAGE}/")
+MAKES_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 
 
 def is_stock(spec: object, entry_point: str, episode_steps: int) -> bool:
@@ -21,6 +23,15 @@ def is_stock(spec: object, entry_point: str, episode_steps: int) -> bool:
         and not (spec.kwargs or spec.additional_wrappers)
         and is_unchanged(load_env_creator(entry_point))
     )
+
+
+def unwrapped_limit(env: Any) -> tuple[Any, int | None]:
+    """What lies under the wrappers that `gymnasium.make` adds, and the time limit that they set."""
+    limits = []
+    while type(env) in MAKES_WRAPPERS and is_unchanged(env, ("reset", "step")):
+        limits += [env._max_episode_steps] if isinstance(env, TimeLimit) else []
+        env = env.env
+    return env, min(limits, default=None)
 
 
 def is_unchanged(kind: Any, methods: Iterable[str] | None = None) -> bool:

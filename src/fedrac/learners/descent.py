@@ -9,8 +9,7 @@ import numpy as np
 import optax
 
 from fedrac.learners.protocol import Steering
-
-ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
+from fedrac.models.kernel import ADAM
 
 
 class Descent(NamedTuple):

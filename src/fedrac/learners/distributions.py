@@ -1,4 +1,7 @@
-"""A batch of action distributions. Every method gives one number a sample."""
+"""A batch of action distributions. Every method gives one number a sample.
+
+The arrays may be JAX's or NumPy's.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,42 +11,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedrac.core.spaces.actions import option_grid
+from fedrac.models.kernel import IMPOSSIBLE
 from fedrac.models.networks import Network
 from fedrac.models.passes import batch_outputs
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
-IMPOSSIBLE = -1e9  # an illegal or padding option's score: finite, so that 0 · log 0 is 0
 
 
 class Gaussian(NamedTuple):
-    mean: jax.Array  # [batch, dimensions]
-    log_std: jax.Array  # [dimensions], or the mean's shape
+    mean: Any  # [batch, dimensions]
+    log_std: Any  # [dimensions], or the mean's shape
 
-    def log_prob(self, draws: jax.Array) -> jax.Array:
-        z = (draws - self.mean) * jnp.exp(-self.log_std)
+    def log_prob(self, draws: Any) -> Any:
+        z = (draws - self.mean) * _exp(-self.log_std)
         return -(z**2 / 2 + self.log_std + LOG_TWO_PI / 2).sum(-1)
 
-    def kl(self, new: "Gaussian") -> jax.Array:
+    def kl(self, new: "Gaussian") -> Any:
         """KL(self ‖ new)."""
-        spread = jnp.exp(2 * self.log_std) + (self.mean - new.mean) ** 2
-        return (new.log_std - self.log_std + (spread * jnp.exp(-2 * new.log_std) - 1) / 2).sum(-1)
+        spread = _exp(2 * self.log_std) + (self.mean - new.mean) ** 2
+        return (new.log_std - self.log_std + (spread * _exp(-2 * new.log_std) - 1) / 2).sum(-1)
 
-    def entropy(self) -> jax.Array:
+    def entropy(self) -> Any:
         return (self.log_std + (LOG_TWO_PI + 1) / 2).sum(-1)
 
 
 class Categorical(NamedTuple):
-    log_probs: jax.Array  # [batch, choices, options]
+    log_probs: Any  # [batch, choices, options]
 
-    def log_prob(self, draws: jax.Array) -> jax.Array:
-        chosen = draws[..., None] == jnp.arange(self.log_probs.shape[-1])
-        return jnp.where(chosen, self.log_probs, 0).sum((-2, -1))
+    def log_prob(self, draws: Any) -> Any:
+        chosen = draws[..., None] == np.arange(self.log_probs.shape[-1])
+        return _library(self.log_probs).where(chosen, self.log_probs, 0).sum((-2, -1))
 
-    def kl(self, new: "Categorical") -> jax.Array:
-        return (jnp.exp(self.log_probs) * (self.log_probs - new.log_probs)).sum((-2, -1))
+    def kl(self, new: "Categorical") -> Any:
+        return (_exp(self.log_probs) * (self.log_probs - new.log_probs)).sum((-2, -1))
 
-    def entropy(self) -> jax.Array:
-        return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
+    def entropy(self) -> Any:
+        return -(_exp(self.log_probs) * self.log_probs).sum((-2, -1))
 
 
 Distribution = Gaussian | Categorical
@@ -52,19 +55,41 @@ Distribution = Gaussian | Categorical
 def distribution(
     actor: Network, observations: jax.Array, choices: tuple[int, ...], masks: Any = None
 ) -> Distribution:
-    """The actor's policy at normalised observations. `choices` is empty for a Box.
+    """The actor's policy at normalised observations."""
+    return distribution_of(batch_outputs(actor, observations), actor.log_std, choices, masks)
+
+
+def distribution_of(
+    outputs: Any, log_std: Any, choices: tuple[int, ...], masks: Any
+) -> Distribution:
+    """`choices` is empty for a Box.
 
     An option that `masks` forbids has no probability, and its score gets no gradient.
     """
-    outputs = batch_outputs(actor, observations)
+    xp = _library(outputs)
     if not choices:
-        return Gaussian(outputs, jnp.broadcast_to(actor.log_std, outputs.shape))
+        return Gaussian(outputs, xp.broadcast_to(log_std, outputs.shape))
     if masks is not None:
-        outputs = jnp.where(masks, outputs, IMPOSSIBLE)
+        outputs = xp.where(masks, outputs, IMPOSSIBLE)
     places, real = option_grid(choices)
     if real.all():  # a reshape's gradient is far cheaper than a gather's
-        return Categorical(jax.nn.log_softmax(outputs.reshape(-1, *real.shape)))
-    return Categorical(jax.nn.log_softmax(jnp.where(real, outputs[:, places], IMPOSSIBLE)))
+        return Categorical(_log_softmax(outputs.reshape(-1, *real.shape)))
+    return Categorical(_log_softmax(xp.where(real, outputs[:, places], IMPOSSIBLE)))
+
+
+def _library(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray) else jnp
+
+
+def _exp(array: Any) -> Any:
+    return _library(array).exp(array)
+
+
+def _log_softmax(scores: Any) -> Any:
+    if not isinstance(scores, np.ndarray):
+        return jax.nn.log_softmax(scores)
+    shifted = scores - scores.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 @partial(jax.jit, static_argnums=3)

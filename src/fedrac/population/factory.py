@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from functools import lru_cache
 from typing import Any, TypeGuard
 
 import gymnasium as gym
@@ -16,12 +17,18 @@ from fedrac.config import Config
 from fedrac.config.sources import UNNAMED
 from fedrac.core.errors import BadInput, import_extra, nearest
 from fedrac.core.plugins import blaming, load_callable, load_module
+from fedrac.population.functional import as_gymnasium, creator_of, is_functional
 from fedrac.population.params import Params
 
 MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
 
 
 def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:
+    named = _named(config)
+    return creator_of(named) if is_functional(named) else named
+
+
+def _named(config: Config) -> Any:
     name = config.population.env
     if name is None:
         raise BadInput('population.env is missing. Give a Gymnasium id or "module:callable".')
@@ -98,7 +105,7 @@ def _make_bare(config: Config, arguments: Params) -> gym.Env:
         raise BadInput(f"The environment has no argument '{unknown[0]}'. {hint}")
     if isinstance(creator, EnvSpec):
         return _make_registered(creator, arguments)
-    return creator(**arguments)
+    return as_gymnasium(creator(**arguments))
 
 
 def _make_registered(spec: EnvSpec, arguments: Params) -> gym.Env:
@@ -121,6 +128,13 @@ def argument_names(config: Config) -> tuple[list[str], bool]:
 
 
 def _keywords(creator: Callable[..., Any]) -> tuple[list[str], bool]:
+    """Kept for a class or a function, as an environment is made for every task."""
+    is_plain = inspect.isclass(creator) or inspect.isfunction(creator)
+    return (_read_keywords if is_plain else _read_keywords.__wrapped__)(creator)
+
+
+@lru_cache(maxsize=64)
+def _read_keywords(creator: Any) -> tuple[list[str], bool]:
     try:
         parameters = inspect.signature(creator).parameters.values()
     except (TypeError, ValueError):

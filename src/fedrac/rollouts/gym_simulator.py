@@ -1,14 +1,14 @@
 """Run a policy in any Gymnasium environment."""
 
 import math
-from collections.abc import Callable
-from numbers import Real
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from fedrac.core.seeds import reset_seed
+from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
@@ -18,10 +18,8 @@ from fedrac.rollouts.masks import Mask, mask_reader, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.readings import flattener, needs_float64
 from fedrac.rollouts.stepper import stepper
-from fedrac.rollouts.steps import BadStep, Episode, Rollout, Steps
+from fedrac.rollouts.steps import BadStep, Episode, Rollout, Steps, tally_of
 from fedrac.rollouts.watchdog import watch
-
-RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
 
 
 class GymSimulator:
@@ -33,28 +31,29 @@ class GymSimulator:
         timeout: float,
         reseed: Callable[[int], None] | None = None,
         masks: bool = False,
+        spaces: Spaces | None = None,  # if they are known already
     ) -> None:
-        self.env, self.timeout, self._reseed = env, timeout, reseed
-        self.spaces = describe(env)
-        self._flatten = flattener(env.observation_space, self.spaces.observation)
+        self.env, self.timeout, self.reseed = env, timeout, reseed
+        self.spaces = spaces or describe(env)
+        self.flatten = flattener(env.observation_space, self.spaces.observation)
         self._ones = np.ones(self.spaces.observation_size, np.float32)
         self._observation: np.ndarray | None = None  # None until the first reset
-        self._total, self._age = 0.0, 0
+        self._total, self.age = 0.0, 0
         actions = self.spaces.actions
-        self._read_mask = (
+        self.read_mask = (
             mask_reader(env, actions) if masks and isinstance(actions, ChoiceActions) else None
         )
         self.mask: Mask = None  # for the next action
         self.seeds_every_reset = False  # some environments take a reset without one for a new draw
 
-    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
+    def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         """A step for each row of `noise`. A second call carries on where the first stopped."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         rows, episodes, masks = [], [], []
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
-            observation = self._reset(seed) if self._observation is None else self._observation
+            observation = self.reset(seed) if self._observation is None else self._observation
             for jitter in noise:
                 still_alive()
                 scores = outputs(observation.astype(precision, copy=False)) + jitter
@@ -64,8 +63,8 @@ class GymSimulator:
                 rows.append((observation, scores, reward, after, terminated, truncated))
                 observation = after
                 if terminated or truncated:
-                    episodes.append(Episode(self._total, _tally(info), self._age, terminated))
-                    observation = self._reset(self._later_seed(seed, len(episodes)))
+                    episodes.append(Episode(self._total, tally_of(info), self.age, terminated))
+                    observation = self.reset(self.later_seed(seed, len(episodes)))
         self._observation = observation
         steps = _stacked(rows, precision)
         steps = steps._replace(draws=self.spaces.actions.draws(steps.draws))
@@ -79,7 +78,7 @@ class GymSimulator:
         precision = policy.normalise.mean.dtype
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
-            observation = self._reset(seed)
+            observation = self.reset(seed)
             for _ in range(max_steps):
                 still_alive()
                 scores = outputs(observation.astype(precision, copy=False))
@@ -88,8 +87,8 @@ class GymSimulator:
                 scores = masked(scores, self.mask)
                 observation, _, terminated, truncated, info = self._step(decode(scores))
                 if terminated or truncated:
-                    return Episode(self._total, _tally(info), self._age, terminated)
-        return Episode(self._total, {"cut": 1}, self._age)
+                    return Episode(self._total, tally_of(info), self.age, terminated)
+        return Episode(self._total, {"cut": 1}, self.age)
 
     def start_over(self) -> None:
         """The next `collect` begins with a reset."""
@@ -99,22 +98,29 @@ class GymSimulator:
         with watch(self.timeout):
             getattr(self.env, "close", lambda: None)()
 
-    def _later_seed(self, first: int, episode: int) -> int | None:
+    def later_seed(self, first: int, episode: int) -> int | None:
         return reset_seed(first, "reset", episode, 0) if self.seeds_every_reset else None
 
-    def _reset(self, seed: int | None = None) -> np.ndarray:
-        if self._reseed and seed is not None:
-            self._reseed(seed)
+    def reset(self, seed: int | None = None) -> np.ndarray:
+        if self.reseed and seed is not None:
+            self.reseed(seed)
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise bad_reset(result)
-        self._total, self._age = 0.0, 0
-        if self._read_mask:
-            self.mask = self._read_mask(result[1])
+        self._total, self.age = 0.0, 0
+        if self.read_mask:
+            self.mask = self.read_mask(result[1])
         return self._checked(result[0], "reset")
 
     def _step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
-        result = self.env.step(action)
+        _, reward, terminated, truncated, info = result = self.checked_step(self.env.step(action))
+        self._total += reward
+        self.age += 1
+        if self.read_mask and not (terminated or truncated):  # at an end nothing need be legal
+            self.mask = self.read_mask(info)
+        return result
+
+    def checked_step(self, result: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
         try:
             observation, reward, terminated, truncated, info = result
             reward = reward.item() if isinstance(reward, np.ndarray) else float(reward)
@@ -124,16 +130,12 @@ class GymSimulator:
             raise bad_step(result) from None
         if not math.isfinite(reward):
             raise BadStep(f"step() returned a reward that is not finite: {reward}.")
-        self._total += reward
-        self._age += 1
-        if self._read_mask and not (terminated or truncated):  # at an end nothing need be legal
-            self.mask = self._read_mask(info)
         return self._checked(observation, "step"), reward, bool(terminated), bool(truncated), info
 
     def _checked(self, observation: Any, method: str) -> np.ndarray:
         """A flat copy. Checked at once, so that no machine is ever sent a NaN action."""
         try:
-            flat = self._flatten(observation)
+            flat = self.flatten(observation)
             finite = math.isfinite(flat.astype(np.float32, copy=False).dot(self._ones))
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise bad_observation(observation, self.env.observation_space, method) from error
@@ -148,13 +150,3 @@ def _stacked(rows: list[tuple[Any, ...]], precision: np.dtype) -> Steps:
     dtype = np.float64 if needs_float64(seen) else precision
     acted = np.array(seen, dtype), np.array(scores), np.array(rewards)
     return Steps(*acted, np.array(after, dtype), *map(np.array, ends))
-
-
-def _tally(info: Any) -> dict[str, float]:
-    """The finite numbers in info["tally"], but for names that fedrac's own scores have."""
-    counts = info.get("tally") if isinstance(info, dict) else None
-    return {
-        str(name): float(count)
-        for name, count in (counts.items() if isinstance(counts, dict) else ())
-        if isinstance(count, Real | np.bool_) and math.isfinite(count) and name not in RESERVED
-    }

@@ -30,7 +30,8 @@ def check_kind(env: Any) -> None:
     if not isinstance(env, gym.Env) and getattr(env, "num_envs", 1) != 1:
         raise BadInput(
             f"population.env gave a vector environment, {name}, of {env.num_envs} copies. "
-            "Return one environment, as gymnasium.make does, and set population.clients instead."
+            "Return one environment, as gymnasium.make does, "
+            "and set population.clients or population.envs_per_client instead."
         )
     has_spaces = isinstance(getattr(env, "action_space", None), gym.Space)
     if "pettingzoo" in libraries or (hasattr(env, "possible_agents") and not has_spaces):

@@ -27,6 +27,11 @@ def layers(env: Any) -> list[Any]:
     return found
 
 
+def time_limit(env: Any) -> int | None:
+    timers = [layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min((timer._max_episode_steps for timer in timers), default=None)
+
+
 def normaliser_warnings(env: Any) -> tuple[str, ...]:
     """One for each wrapper that scales by moments of its own, which no other client shares."""
     warnings = []

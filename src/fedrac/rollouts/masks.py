@@ -60,7 +60,7 @@ def _checked(actions: ChoiceActions, mask: Any, source: str) -> Mask:
 
 
 def stacked_masks(masks: Sequence[Mask]) -> Mask:
-    """A row for each step, or None if no step had a mask."""
+    """A row for each, or None if none is a mask."""
     if (one := next((mask for mask in masks if mask is not None), None)) is None:
         return None
     return np.array([np.ones_like(one) if mask is None else mask for mask in masks])

@@ -8,8 +8,8 @@ from fedrac.rollouts.watchdog import watch
 
 def notify(simulator: Any, event: Literal["on_pause", "on_resume"], timeout: float) -> None:
     """Call the method of that name, on the outermost wrapper or the environment that has one."""
-    for layer in layers(getattr(simulator, "env", None)):
-        if method := getattr(layer, event, None):
+    for member in getattr(simulator, "members", [simulator]):
+        methods = (getattr(layer, event, None) for layer in layers(member.env))
+        if method := next(filter(None, methods), None):
             with watch(timeout):
                 method()
-            return

@@ -45,7 +45,7 @@ def _joiner(parts: list[gym.Space], description: Description) -> Callable[[Any],
     )
 
 
-def needs_float64(rows: Sequence[np.ndarray]) -> bool:
+def needs_float64(rows: Sequence[np.ndarray] | np.ndarray) -> bool:
     """Whether float32 would blur a rollout's readings, as it does a clock's."""
     sample = np.array(rows[:: math.ceil(len(rows) / SAMPLED_ROWS)])
     if np.can_cast(sample.dtype, np.float32):

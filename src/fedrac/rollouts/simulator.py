@@ -12,8 +12,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed
 from fedrac.core.spaces import Spaces
-from fedrac.envs.mountain_car import ShiftedMountainCar
-from fedrac.envs.stock import is_stock, is_unchanged
+from fedrac.envs.stock import is_stock, unwrapped_limit
 from fedrac.models.policy import Policy
 from fedrac.population.arguments import environment_arguments
 from fedrac.population.factory import argument_names, find_creator, find_wrappers, make_env
@@ -27,8 +26,6 @@ from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.steps import Episode, Rollout
 from fedrac.rollouts.watchdog import watch
 
-CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
-STOCK_CAR = "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv"
 WALKERS = {
     "Hopper-v5": "gymnasium.envs.mujoco.hopper_v5:HopperEnv",
     "HalfCheetah-v5": "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv",
@@ -53,10 +50,6 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
     population = config.population
     arguments = environment_arguments(config, params)
     is_bare = population.fast_paths and not population.wrappers
-    if is_bare and _is_plain_car(config, arguments):
-        from fedrac.rollouts.compiled_car import CompiledCar
-
-        return CompiledCar(**arguments)
     env, reseed = make_for(config, client, arguments)
     try:
         check_kind(env)
@@ -64,6 +57,11 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
             from fedrac.rollouts.walkers import RULES, Walker
 
             return Walker(env, RULES[str(population.env)])
+        if population.fast_paths and _may_be_in_jax(env):
+            from fedrac.rollouts.compiled import compiled_simulator
+
+            if compiled := compiled_simulator(env, population.timeout, config.uses_masks):
+                return compiled
         if (mdp := own_mdp(env)) and not (config.uses_masks and masking_method(env)):
             kind = SolvedSimulator if population.fast_paths else TabularSimulator
             return kind(env, mdp, config.ppo.gamma, population.timeout)
@@ -87,14 +85,19 @@ def make_for(
     return env, None if global_state() == before else reseeder(env)
 
 
-def _is_plain_car(config: Config, arguments: Params) -> bool:
-    return (
-        config.population.env in (CAR, ShiftedMountainCar)
-        and not config.population.keep_alive
-        and all(key == "shift" and type(x) in (int, float) for key, x in arguments.items())
-        and is_stock(gym.registry.get("MountainCarContinuous-v0"), STOCK_CAR, 999)
-        and is_unchanged(ShiftedMountainCar)
-    )
+def more_like(one: GymSimulator, config: Config, client: int, params: Params) -> GymSimulator:
+    """Another of the same client's, without the checks that `one` has passed."""
+    arguments, reseed = environment_arguments(config, params), None
+    if one.reseed:
+        env, reseed = make_for(config, client, arguments)
+    else:
+        env = machine.opened(partial(make_env, config, arguments))
+    return GymSimulator(env, one.timeout, reseed, config.uses_masks, one.spaces)
+
+
+def _may_be_in_jax(env: gym.Env) -> bool:
+    inner, _ = unwrapped_limit(env)
+    return hasattr(type(inner), "jax_rules") or hasattr(inner, "func_env")
 
 
 def _is_plain_walker(config: Config, arguments: Params) -> bool:

@@ -1,5 +1,6 @@
 """Run a tabular environment: steps are sampled, but every return is exact."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -47,14 +48,14 @@ class TabularSimulator(GymSimulator):
         super().__init__(_Restarts(env, gamma), timeout)
         self.mdp, self.gamma = mdp, gamma
 
-    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
+    def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         return super().collect(policy, noise, seed)._replace(mdp=self.mdp)
 
 
 class SolvedSimulator(TabularSimulator):
     """Returns are exact."""
 
-    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
+    def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         rollout = super().collect(policy, noise, seed)
         return rollout._replace(episodes=[self.play(policy, seed, 0, None)])
 

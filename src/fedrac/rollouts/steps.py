@@ -1,8 +1,10 @@
 """What environments hand to learners. Only the simulated `pooled` reference sends it."""
 
+import math
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from fedrac.mdp import MDP
 
 MISFIT = "it does not follow Gymnasium's interface"  # begins a cause that no retry can mend
 LEGAL_ACTIONS = "legal_actions"  # the metric that only a rollout with masks has
+RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
 
 
 class BadStep(Exception):
@@ -25,6 +28,10 @@ class Steps(NamedTuple):
     next_observations: np.ndarray  # the true ones, also where an episode ended
     terminated: np.ndarray
     truncated: np.ndarray  # by a time limit, or by the rollout's end
+
+    @property
+    def ends(self) -> np.ndarray:
+        return (self.terminated | self.truncated).nonzero()[0]
 
     @classmethod
     def joined(cls, stretches: Iterable["Steps"]) -> "Steps":
@@ -45,6 +52,8 @@ class Rollout(NamedTuple):
     context: np.ndarray | None = None  # [steps, inputs]: each step's client's, as networks take it
     masks: np.ndarray | None = None  # [steps, options]: which were legal, if the environment says
     twins: np.ndarray | None = None  # for each step, the one that had the same luck
+    breaks: Sequence[int] = ()  # steps after which another copy's follow
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
@@ -57,7 +66,8 @@ class Rollout(NamedTuple):
             for first, each in zip(firsts, rollouts, strict=False)
         ]
         masks = _joined_masks(rollouts)
-        return cls(steps, episodes, rollouts[0].mdp, context, masks, _joined(twins))
+        joined = cls(steps, episodes, rollouts[0].mdp, context, masks, _joined(twins))
+        return joined._replace(breaks=firsts[1:-1] - 1, warnings=rollouts[0].warnings)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -82,6 +92,37 @@ def _joined_masks(rollouts: Sequence[Rollout]) -> np.ndarray | None:
     free = (np.ones((len(each.steps.rewards), widths[0]), bool) for each in rollouts)
     pairs = zip(rollouts, free, strict=True)
     return np.concatenate([ones if each.masks is None else each.masks for each, ones in pairs])
+
+
+class Scorekeeper:
+    """Finds the episodes in one environment's steps, which may come in several stretches."""
+
+    def __init__(self) -> None:
+        self._total, self._age = 0.0, 0
+
+    def episodes(self, steps: Steps, tallies: Iterable[dict[str, float]]) -> list[Episode]:
+        """`tallies` has one for each end."""
+        episodes, first = [], 0
+        for end, tally in zip(steps.ends.tolist(), tallies, strict=True):
+            self._add(steps.rewards[first : end + 1])
+            episodes.append(Episode(self._total, tally, self._age, bool(steps.terminated[end])))
+            first, self._total, self._age = end + 1, 0.0, 0
+        self._add(steps.rewards[first:])
+        return episodes
+
+    def _add(self, rewards: np.ndarray) -> None:
+        self._total += float(rewards.sum(dtype=np.float64))
+        self._age += len(rewards)
+
+
+def tally_of(info: Any) -> dict[str, float]:
+    """The finite numbers in info["tally"], but for names that fedrac's own scores have."""
+    counts = info.get("tally") if isinstance(info, dict) else None
+    return {
+        str(name): float(count)
+        for name, count in (counts.items() if isinstance(counts, dict) else ())
+        if isinstance(count, Real | np.bool_) and math.isfinite(count) and name not in RESERVED
+    }
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

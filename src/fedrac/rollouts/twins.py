@@ -10,7 +10,6 @@ from contextlib import closing
 
 import numpy as np
 
-from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.simulator import Simulator
 from fedrac.rollouts.steps import Rollout
 
@@ -27,7 +26,7 @@ def twinned(
 
     def play(goes_on: Callable[[Rollout], bool]) -> list[Rollout]:
         with closing(open_simulator()) as simulator:
-            if isinstance(simulator, GymSimulator):
+            if hasattr(simulator, "seeds_every_reset"):
                 simulator.seeds_every_reset = True
             half = collect(simulator, steps // 2)
             return [half, collect(simulator, steps // 2)] if goes_on(half) else [half]

@@ -7,9 +7,10 @@ import pytest
 from helpers import arrays, small, train_here
 
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo import fits, kernel
+from fedrac.learners.ppo import engines, fits
 from fedrac.learners.ppo.losses import Loss
 from fedrac.learners.protocol import Steering
+from fedrac.models import kernel
 from fedrac.models.networks import Layout
 
 SAMPLES, BETA = 300, 0.7
@@ -56,18 +57,30 @@ class Case:
             self.samples = fits.ActorSamples(seen, draws, normal(SAMPLES), *drawn, masks)
         steering = Steering(3.0, 0.1 * normal(layout.size)) if self.steered else Steering()
         self.descent = Descent(minibatches(rng, SAMPLES, self.batch_size, 2), 0.003, steering)
+        self.occasion = fits.Occasion(self.start, 1, np.uint32(0), BETA)
 
     def fused(self):
-        assert kernel.covers(self.learner, self.samples)
-        return kernel.Fused(self.learner, self.samples, self.descent.batches.shape[1])
+        assert engines.Fused.covers(self.learner)
+        engine = engines.Fused(self.learner, self.samples.observations)
+        return lambda: engine.fit(self.start, self.samples, self.descent, self.occasion)
 
     def check(self):
-        occasion = fits.Occasion(self.start, 1, np.uint32(0), BETA)
+        occasion = self.occasion
         plain = fits.fit(self.learner, self.start, self.samples, self.descent, occasion)
         moved, fused = plain - self.start, self.fused()
         for _ in range(2):  # nothing is left over from the first call
-            ours = fused(self.start, self.descent, BETA) - self.start
+            ours = fused() - self.start
             np.testing.assert_allclose(ours, moved, atol=1e-3 * abs(moved).max())
+        both = [
+            kind(self.learner, self.samples.observations) for kind in (engines.Fused, engines.Plain)
+        ]
+        ours, theirs = (e.measure(np.asarray(plain), self.samples, occasion) for e in both)
+        assert ours == pytest.approx({name: float(x) for name, x in theirs.items()}, rel=1e-3)
+        if self.network == "actor":
+            ours, theirs = (
+                e.as_drawn(self.start, self.samples.draws, self.samples.masks) for e in both
+            )
+            np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
 
 
 CASES = {
@@ -91,7 +104,9 @@ def test_it_ends_where_the_plain_learner_does(network, widths, options):
 def test_and_with_any_cpus_vectors(lanes, monkeypatch):
     features, _ = kernel._host()
     monkeypatch.setattr(kernel, "_host", lambda: (features, lanes))
+    kernel._compiled.cache_clear()
     Case("actor", (3, 7, 2), optimizer="adam").check()
+    kernel._compiled.cache_clear()
 
 
 @pytest.mark.parametrize("name", ["the cars' critic", "a clipped ratio", "masked choices"])
@@ -99,7 +114,7 @@ def test_a_nan_shows_in_the_weights(name):
     network, widths, options = CASES[name]
     case = Case(network, widths, **options)
     case.samples.observations[case.descent.batches[0, 0], 0] = np.nan
-    assert np.isnan(case.fused()(case.start, case.descent, BETA)).all()
+    assert np.isnan(case.fused()()).all()
 
 
 def test_a_users_loss_and_a_wide_network_are_left_to_the_plain_learner():
@@ -107,13 +122,13 @@ def test_a_users_loss_and_a_wide_network_are_left_to_the_plain_learner():
         pass
 
     case = Case("critic", (2, 4, 1))
-    assert not kernel.covers(case.learner._replace(loss=Own(**vars(LOSS))), case.samples)
-    assert not kernel.covers(case.learner._replace(layout=Layout((2, 1024, 1))), case.samples)
+    assert not engines.Fused.covers(case.learner._replace(loss=Own(**vars(LOSS))))
+    assert not engines.Fused.covers(case.learner._replace(layout=Layout((2, 1024, 1))))
 
 
 def test_a_setting_turns_it_off(tmp_path, monkeypatch):
     fused = arrays(train_here(small(), tmp_path / "fused").folder)
-    monkeypatch.delattr(kernel, "Fused")
+    monkeypatch.delattr(kernel, "fit")
     plain = arrays(train_here(small({"ppo.fused": False}), tmp_path / "plain").folder)
     np.testing.assert_allclose(fused["critic"], plain["critic"], atol=1e-4)
 
@@ -123,7 +138,7 @@ def test_damaged_machine_code_in_the_cache_is_made_again(tmp_path, monkeypatch):
     case, results = Case("critic", (2, 1)), []
     for _ in range(2):
         kernel._compiled.cache_clear()
-        results.append(case.fused()(case.start, case.descent, BETA))
+        results.append(case.fused()())
         [entry] = (tmp_path / "kernels").iterdir()
         entry.write_bytes(entry.read_bytes()[:-200])
     np.testing.assert_array_equal(*results)

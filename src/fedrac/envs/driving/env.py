@@ -59,7 +59,7 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         episode_steps: The time limit, in steps of half a second.
     """
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10, "one_per_process": True}  # noqa: RUF012
 
     def __init__(
         self,

@@ -17,13 +17,14 @@ from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
 from fedrac.rollouts.controlled import open_controlled
+from fedrac.rollouts.copies import Copies
 from fedrac.rollouts.pauses import notify
 from fedrac.rollouts.replays import Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.steps import Rollout, Steps
 from fedrac.rollouts.twins import twinned
 
-Work = tuple[Rollout, LocalUpdate]
+Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
 
 
 class Environments:
@@ -50,6 +51,13 @@ class Environments:
             raise BadInput(f"Its spaces differ from the policy's: {difference}.")
         return simulator
 
+    def open_copies(self, task: Task) -> Simulator:
+        """The same, as wide as `population.envs_per_client`."""
+        first = self.open(task)
+        if self.config.population.envs_per_client == 1:
+            return first
+        return Copies(first, self.config, task.client, self.clients[task.client])
+
     def rollout(self, task: Task, policy: Policy) -> Rollout:
         """The client's steps in the task's round. Only training moves a living environment on."""
         key = task.round, task.client
@@ -68,7 +76,7 @@ class Environments:
             with self._living(task) as simulator:
                 rollout = self._finished(collect(simulator, ppo.steps), task)
         else:
-            rollout = self.afresh(task, collect)
+            rollout = self.afresh(task, collect, self.open_copies)
         if not self.config.population.keep_alive:
             played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
             self.replays.add(task.client, seed, Steps(*(part[:played] for part in rollout.steps)))
@@ -77,7 +85,12 @@ class Environments:
             self._held[key] = rollout
         return rollout
 
-    def afresh(self, task: Task, collect: Callable[[Simulator, int], Rollout]) -> Rollout:
+    def afresh(
+        self,
+        task: Task,
+        collect: Callable[[Simulator, int], Rollout],
+        make: Callable[[Task], Simulator],
+    ) -> Rollout:
         """What `collect` gives in a new environment, for a number of steps: once, or as twins."""
         self._check_room(task)
         ppo = with_local_settings(self.config, task.settings).ppo
@@ -86,8 +99,8 @@ class Environments:
             return self._finished(collect(simulator, steps), task)
 
         if ppo.twins and not self.config.population.keep_alive:
-            return twinned(partial(self.open, task), finished, ppo.steps)
-        with closing(self.open(task)) as simulator:
+            return twinned(partial(make, task), finished, ppo.steps)
+        with closing(make(task)) as simulator:
             return finished(simulator, ppo.steps)
 
     def close(self) -> None:
@@ -109,7 +122,7 @@ class Environments:
         steps = rollout.steps
         if not self.config.ppo.bootstrap_time_limits:
             steps.terminated[:] |= steps.truncated
-        steps.truncated[-1] = True  # only now, as the rollout's end is no time limit
+        steps.truncated[[*rollout.breaks, -1]] = True  # only now, as these ends are no time limit
         if not (task.spaces and task.context):
             return rollout
         inputs = task.spaces.told.encode(task.context)
@@ -118,7 +131,7 @@ class Environments:
     @contextmanager
     def _living(self, task: Task) -> Iterator[Simulator]:
         kept = self._alive.pop(task.client, None)
-        simulator = kept or self.open(task)
+        simulator = kept or self.open_copies(task)
         try:
             if kept:
                 notify(simulator, "on_resume", self.config.population.timeout)

@@ -65,7 +65,7 @@ def _rollout(config: Config, environments: Environments, task: Task) -> Rollout:
             return simulator.collect(policy, policy.noise(rng, steps), seed)
         return demonstration(simulator, _silent(policy), task.exploration, steps, rng, seed)
 
-    return environments.afresh(task, collect)
+    return environments.afresh(task, collect, environments.open)
 
 
 def _silent(policy: Policy) -> Policy:

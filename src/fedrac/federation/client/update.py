@@ -30,10 +30,10 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
     The networks share no weights, so the sequence of the two fits changes nothing. The update
     order is only this: which critic gives the actor its advantages.
     """
-    rollout, update = _work_for(config, environments, task)
+    rollout, played, update = _work_for(config, environments, task)
     start, steering = task.weights, task.steering
 
-    fitted, metrics, critic = {}, rollout.metrics, update.received["critic"]
+    fitted, metrics, critic = {}, dict(played), update.received["critic"]
     if "critic" in steering:
         fitted["critic"], measured = update.fit_critic(
             start["critic"], steering["critic"], task.turn
@@ -49,6 +49,7 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
 
     report = task.answer(steps=len(rollout.steps.rewards), weights=fitted, metrics=metrics)
     if task.wants_moments:
+        report = replace(report, warnings=rollout.warnings)
         report = with_moments(config, task, rollout.steps, report)
     return transformed(config, task, report)
 
@@ -70,7 +71,8 @@ def _work_for(config: Config, environments: Environments, task: Task) -> Work:
         n: generator(config.seed, f"{n} shuffles", task.round, task.client) for n in task.steering
     }
     model, data = model_for(config, policy.spaces), scaled(config, task, policy, rollout)
-    work = rollout, LEARNERS[config.analysis.learner](model, received, data, task.round, rngs)
+    update = LEARNERS[config.analysis.learner](model, received, data, task.round, rngs)
+    work = rollout, rollout.metrics, update
     if not task.turn.last:
         environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}
         environments.work[key] = work
@@ -79,9 +81,9 @@ def _work_for(config: Config, environments: Environments, task: Task) -> Work:
 
 def calibrate(config: Config, environments: Environments, task: Task) -> Report:
     """Run the first policy, only to measure the moments."""
-    steps = environments.rollout(task, policy_in(config, task, 0)).steps
-    report = with_moments(config, task, steps, task.answer(steps=len(steps.rewards)))
-    return transformed(config, task, report)
+    rollout = environments.rollout(task, policy_in(config, task, 0))
+    report = task.answer(steps=len(rollout.steps.rewards), warnings=rollout.warnings)
+    return transformed(config, task, with_moments(config, task, rollout.steps, report))
 
 
 def collect(config: Config, environments: Environments, task: Task) -> Report:

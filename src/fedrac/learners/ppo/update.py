@@ -15,13 +15,14 @@ from fedrac.learners.advantages import (
     standardised,
 )
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo import fits, kernel
+from fedrac.learners.ppo import engines, fits
 from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.learners.twins import less_luck, twin_weight
 from fedrac.rollouts.steps import Rollout
 
+Engine = engines.Plain | engines.Fused
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
 
 
@@ -39,9 +40,9 @@ class PPOUpdate:
     ) -> None:
         self.model, self.settings = model, model.settings
         self.received, self.steps, self.round = received, rollout.steps, number
-        self._observations = jax.device_put(self.steps.observations)
         self._masks, self._twins = rollout.masks, rollout.twins
-        self._fitters = {name: _Fitter(self, name, rng) for name, rng in rngs.items()}
+        self._engines = {name: self._engine(name) for name in ("actor", "critic")}
+        self._fitters = {name: _Fitter(self, self._engines[name], rngs[name]) for name in rngs}
         self._values_as_received = self._values(received["critic"])
         self._as_received = self._advantages(self._values_as_received)
         # Turns that have the same critic and scale share the actor's samples.
@@ -69,6 +70,20 @@ class PPOUpdate:
         actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
         return actor, metrics | (measured if turn.last else {})
 
+    def _engine(self, network: str) -> Engine:
+        model, ppo = self.model, self.settings
+        learner = fits.Learner(
+            network,
+            getattr(model, network),
+            loss_of(model.config),
+            ppo.of(network, "optimizer"),
+            ppo.max_gradient_norm,
+            model.choices,
+        )
+        is_paired = network == "critic" and self._twins is not None
+        may_fuse = ppo.fused and engines.Fused.covers(learner) and not is_paired
+        return (engines.Fused if may_fuse else engines.Plain)(learner, self.steps.observations)
+
     def _actor_samples(
         self, critic: np.ndarray, fleets_scale: float | None
     ) -> tuple[fits.ActorSamples, dict[str, float]]:
@@ -81,7 +96,7 @@ class PPOUpdate:
             advantages = advantages / (scale + 1e-8)
         elif self.settings.standardises:
             advantages = standardised(advantages)
-        drawn = self._observations, self.steps.draws, advantages.astype(np.float32)
+        drawn = self._engines["actor"].observations, self.steps.draws, advantages.astype(np.float32)
         return fits.ActorSamples(*drawn, *self._as_drawn, self._masks), measured
 
     @cached_property
@@ -93,17 +108,22 @@ class PPOUpdate:
 
     @cached_property
     def _critic_samples(self) -> fits.CriticSamples:
-        targets, twins = self._targets, self._twins
+        observations, targets, twins = (
+            self._engines["critic"].observations,
+            self._targets,
+            self._twins,
+        )
         if twins is None:
-            return fits.CriticSamples(self._observations, targets)
+            return fits.CriticSamples(observations, targets)
         weights = np.full_like(targets, twin_weight(targets - self._values_as_received[0], twins))
         paired = targets - weights * targets[twins], self.steps.observations[twins], weights
-        return fits.CriticSamples(self._observations, *jax.device_put(paired))
+        return fits.CriticSamples(observations, *jax.device_put(paired))
 
     @cached_property
     def _as_drawn(self) -> tuple[Any, Any]:
-        learner, actor = self._fitters["actor"].learner, self.received["actor"]
-        return fits.as_drawn(learner, actor, self._observations, self.steps.draws, self._masks)
+        return self._engines["actor"].as_drawn(
+            self.received["actor"], self.steps.draws, self._masks
+        )
 
     def _advantages_by(self, critic: np.ndarray) -> np.ndarray:
         is_received = critic is self.received["critic"]
@@ -115,7 +135,7 @@ class PPOUpdate:
 
     def _values(self, critic: np.ndarray) -> Values:
         steps = self.steps
-        values = np.asarray(fits.state_values(self.model.critic, critic, self._observations))
+        values = self._engines["critic"].values(critic)
         # Within an episode, a step's next observation is the next step's own.
         next_values, ends = np.roll(values, -1), steps.terminated | steps.truncated
         last_seen = steps.next_observations[ends]
@@ -126,37 +146,19 @@ class PPOUpdate:
 class _Fitter:
     """One network's minibatches for the round, of which each turn takes its share."""
 
-    def __init__(self, update: PPOUpdate, network: str, rng: np.random.Generator) -> None:
-        model, ppo = update.model, update.settings
-        self.learner = fits.Learner(
-            network,
-            getattr(model, network),
-            loss_of(model.config),
-            ppo.of(network, "optimizer"),
-            ppo.max_gradient_norm,
-            model.choices,
-        )
+    def __init__(self, update: PPOUpdate, engine: Engine, rng: np.random.Generator) -> None:
+        self._engine, network, ppo = engine, engine.learner.network, update.settings
         samples, epochs = len(update.steps.rewards), ppo.of(network, "epochs")
         self._batches = minibatches(rng, samples, ppo.batch_size, epochs)
         self._rate = ppo.rate(network, update.round)
         seed = rng.integers(2**32, dtype=np.uint32)
         self._occasion = fits.Occasion(update.received[network], update.round, seed)
-        self._may_fuse = ppo.fused
-        self._fused: kernel.Fused | None = None
 
     def __call__(
         self, start: np.ndarray, samples: Any, steering: Steering, turn: Turn, beta: float = 0.0
     ) -> Fit:
         descent = Descent(self._batches[turn.share_of(len(self._batches))], self._rate, steering)
         occasion = self._occasion._replace(beta=beta)
-        if self._may_fuse and kernel.covers(self.learner, samples):
-            fitted = self._kernel_for(samples)(start, descent, beta)
-        else:
-            fitted = np.asarray(fits.fit(self.learner, start, samples, descent, occasion))
-        metrics = fits.measure(self.learner, fitted, samples, occasion) if turn.last else {}
+        fitted = self._engine.fit(start, samples, descent, occasion)
+        metrics = self._engine.measure(fitted, samples, occasion) if turn.last else {}
         return fitted, {name: float(value) for name, value in metrics.items()}
-
-    def _kernel_for(self, samples: Any) -> kernel.Fused:
-        if not (self._fused and self._fused.samples is samples):
-            self._fused = kernel.Fused(self.learner, samples, self._batches.shape[1])
-        return self._fused

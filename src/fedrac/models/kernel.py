@@ -1,8 +1,8 @@
-"""PPO's epochs on a small perceptron as one kernel: `fits.fit`, to rounding, and much sooner.
+"""A small perceptron's epochs and passes, as kernels for this very CPU.
 
-XLA runs a gradient step as dozens of operations, each a pass over memory. Here a step is its
-matrix products and little else. The code is written for the network's very shape, and llvmlite
-compiles it for this CPU, so that a user needs no compiler.
+XLA runs a gradient step as dozens of operations, each a pass over memory, and NumPy takes a dozen
+calls to choose one action. Here either is its matrix products and little else. The code is written
+for the network's shape and compiled by llvmlite, so a user needs no compiler.
 
 A sample is a column, as in `networks.forward`, and a minibatch passes in chunks of columns.
 Functions that take `code` compute nothing: they write the instructions that will.
@@ -12,7 +12,7 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial, partialmethod, reduce
+from functools import cache, cached_property, lru_cache, partial, partialmethod, reduce
 from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,93 +22,118 @@ import numpy as np
 from llvmlite import ir
 
 from fedrac.core.files import cached_bytes
-from fedrac.learners.descent import ADAM, Descent
-from fedrac.learners.distributions import IMPOSSIBLE, LOG_TWO_PI
-from fedrac.learners.ppo.fits import ActorSamples, CriticSamples, Learner
-from fedrac.learners.ppo.losses import Loss
+from fedrac.models.networks import Layers, Layout
 
-MOST_UNITS = 400  # in a layer. Wider ones outgrow the caches, and XLA is then as fast
-MOST_OUTPUTS = 32  # each has instructions of its own
 LINE = 16  # floats in a cache line, and in the widest vector
 SOURCE = Path(__file__).read_bytes()  # as it is on import, for the cache's key
 
-Samples = ActorSamples | CriticSamples
+ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
+IMPOSSIBLE = -1e9  # an illegal option's score: finite, so that 0 · log 0 is 0
+VECTORS = ("weights", "start", "decay", "correction", "mean", "square", "gradient")
 
 
-def covers(learner: Learner, samples: Samples) -> bool:
-    widths = learner.layout.widths
-    is_small = max(widths) <= MOST_UNITS and widths[-1] <= MOST_OUTPUTS
-    return is_small and type(learner.loss) is Loss and getattr(samples, "twins", None) is None
+class Numbers(NamedTuple):
+    rate: float
+    proximal: float
+    beta: float
+    entropy_bonus: float
+    max_norm: float
+    clip_range: float
+    max_log_ratio: float
 
 
-class Fused:
-    """Fits one network to these samples, in minibatches of `batch_size`."""
+def fit(
+    shape: "Shape", table: np.ndarray, batches: np.ndarray, numbers: Numbers, *vectors: Any
+) -> np.ndarray:
+    """The weights after a step on each row of `batches`, which names rows of `table`.
 
-    def __init__(self, learner: Learner, samples: Samples, batch_size: int) -> None:
-        layout, loss = learner.layout, learner.loss
-        self._learner, self.samples = learner, samples
-        self._table = _table(learner, samples, batch_size)
-        self._shape = _Shape(
-            layout.widths,
-            layout.activation,
-            learner.choices,
-            loss.objective if learner.network == "actor" else "critic",
-            learner.optimizer,
-            self._table.shape[1],
-            chunk=next((n for n in (128, 64, 32) if -batch_size % n <= batch_size / 4), LINE),
-            lanes=_host()[1],
-        )
-        self._memory = _aligned(self._shape.floats)
-        self._vectors = self._memory[: len(VECTORS) * self._shape.padded].reshape(len(VECTORS), -1)
-        for name, part in layout.parts.items():
-            if name.endswith("weights") and learner.network == "critic":
-                self._vectors[VECTORS.index("decay"), part.span] = 2 * loss.critic_l2
-
-    def __call__(self, start: np.ndarray, descent: Descent, beta: float) -> np.ndarray:
-        learner, shape, loss = self._learner, self._shape, self._learner.loss
-        batches, rate, (proximal, correction) = descent
-        width = _round_up(batches.shape[1], shape.chunk)
-        rows = np.full((len(batches), width), len(self._table) - 1, np.int32)
-        rows[:, : batches.shape[1]] = batches
-        vectors = self._vectors[:, : learner.layout.size]
-        vectors[:2], vectors[2], vectors[3:5] = start, 0 if correction is None else correction, 0
-        limits = learner.max_gradient_norm, loss.clip_range, math.log(loss.max_ratio)
-        numbers = np.array([rate, proximal or 0, beta, loss.entropy_bonus, *limits], np.float32)
-        arrays = self._memory, self._table, rows, numbers
-        _compiled(shape)(*(array.ctypes.data for array in arrays), len(batches), width)
-        return vectors[0].copy()
+    Args:
+        shape: Of the network, its loss and its optimiser.
+        table: A sample a row: its observation, its share of a minibatch's mean, and then a
+            critic's target, or an actor's advantage, old log probability and three blocks with a
+            column for each output. Those are a Gaussian's draws, old means and old log_stds, or
+            else which options were chosen, their old probabilities, and which were legal.
+            The last row has no share, and fills a minibatch's last chunk.
+        batches: [steps, samples]
+        numbers: Those that may change without a compile.
+        vectors: The starting weights, each one's decay, and what joins each step's direction.
+    """
+    if spare := -batches.shape[1] % shape.chunk:
+        batches = np.pad(batches, [(0, 0), (0, spare)], constant_values=len(table) - 1)
+    memory, (start, decay, correction) = _aligned(shape.floats), vectors
+    flat = memory[: len(VECTORS) * shape.padded].reshape(len(VECTORS), -1)
+    flat[:] = 0
+    weights = flat[:, : len(start)]
+    weights[:2], weights[2], weights[3] = start, decay, correction
+    rows = np.ascontiguousarray(batches, np.int32)
+    _bound(_write_kernel, shape, memory, table, rows, np.array(numbers, np.float32))()
+    return weights[0].copy()
 
 
-VECTORS = ("weights", "start", "correction", "mean", "square", "gradient", "decay")
-NUMBERS = ("rate", "proximal", "beta", "entropy_bonus", "max_norm", "clip_range", "max_log_ratio")
+def outputs(layout: Layout, weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
+    """`layout.unpack(weights)(observations)`."""
+    shape, count = Shape(layout.widths, layout.activation, layout.widths[0]), len(observations)
+    rows = np.minimum(np.arange(_round_up(count, shape.chunk), dtype=np.int32), count - 1)
+    memory, results = _aligned(shape.floats), np.empty((layout.widths[-1], len(rows)), np.float32)
+    memory[: layout.size] = weights
+    table = np.ascontiguousarray(observations, np.float32)
+    _bound(_write_kernel, shape, memory, table, rows[None], results)()
+    return results[:, :count].T
 
 
-class _Shape(NamedTuple):
+def actor(
+    layers: Layers, activation: str, copies: int, *normaliser: Any
+) -> tuple[np.ndarray, Callable[[], None], np.ndarray]:
+    """A place for a few inputs, a call that passes them forward, and the place of the outputs.
+
+    It first divides them by the `normaliser`'s scale, and clips them to its floor and ceiling.
+    """
+    widths = (layers[0][0].shape[1], *(len(biases) for _, biases in layers))
+    wide = [_round_up(width, LINE) for width in widths]
+    matrices = [np.ones((3, wide[0]), np.float32)]
+    matrices[0][:, : widths[0]] = np.broadcast_arrays(*normaliser)
+    for weights, biases in layers:
+        matrices.append(np.zeros((weights.shape[1] + 1, _round_up(len(biases), LINE)), np.float32))
+        matrices[-1][:-1, : len(biases)], matrices[-1][-1, : len(biases)] = weights.T, biases
+    constants = _aligned(sum(matrix.size for matrix in matrices))
+    np.concatenate(matrices, None, out=constants)
+    units = _aligned(copies * sum(wide)).reshape(copies, -1)
+    units[:] = 0
+    run = _bound(_write_actor, Shape(widths, activation, copies), constants, units, units, units)
+    return units[:, : widths[0]], run, units[:, -wide[-1] :][:, : widths[-1]]
+
+
+@dataclass(frozen=True)
+class Shape:
     """All that the instructions depend on."""
 
     widths: tuple[int, ...]
     activation: str
-    choices: tuple[int, ...]
-    objective: str  # "kl", "clip" or "critic"
-    optimizer: str
-    fields: int  # of a sample
-    chunk: int
-    lanes: int
+    fields: int  # of a sample; for `actor`, the copies
+    chunk: int = 128
+    objective: str | None = None  # "kl", "clip" or "critic". With none, it only passes forward
+    choices: tuple[int, ...] = ()
+    optimizer: str = "sgd"
 
     @property
     def stds(self) -> int:
-        return 0 if self.choices or self.objective == "critic" else self.widths[-1]
+        return self.widths[-1] if self.objective in ("kl", "clip") and not self.choices else 0
 
     @property
+    def starts(self) -> list[int]:
+        """Where each layer begins in a flat vector, and then where any log_std does."""
+        return list(accumulate(((i + 1) * o for i, o in pairwise(self.widths)), initial=0))
+
+    @cached_property
     def padded(self) -> int:
         """The length of each of VECTORS."""
-        return _round_up(sum((i + 1) * o for i, o in pairwise(self.widths)) + self.stds, LINE)
+        return _round_up(self.starts[-1] + self.stds, LINE)
 
     @property
     def stride(self) -> int:
         return self.chunk + LINE  # with a power of two, rows would evict each other
 
-    @property
+    @cached_property
     def heights(self) -> list[int]:
         """Rows of a chunk's samples, of each layer's units, and of each layer's errors."""
         return [self.fields, *self.widths[1:], *self.widths[1:-1], self.widths[-1] + self.stds]
@@ -118,30 +143,8 @@ class _Shape(NamedTuple):
         return len(VECTORS) * self.padded + sum(self.heights) * self.stride
 
 
-def _table(learner: Learner, samples: Samples, batch_size: int) -> np.ndarray:
-    """A sample a row: its observation, its share of the mean, and what its loss takes.
-
-    One more row has no share. It fills a minibatch's last chunk.
-    """
-    count = len(samples.observations)
-    if isinstance(samples, CriticSamples):
-        fields = [samples.targets]
-    elif not learner.choices:
-        fields = [samples.advantages, samples.old_log_probs, samples.draws, *samples.old]
-    else:
-        sizes, old = list(enumerate(learner.choices)), np.exp(samples.old.log_probs)
-        fields = [samples.advantages, samples.old_log_probs]
-        fields += [samples.draws[:, [choice]] == np.arange(size) for choice, size in sizes]
-        fields += [old[:, choice, :size] for choice, size in sizes]
-        fields += [
-            np.ones((count, sum(learner.choices))) if samples.masks is None else samples.masks
-        ]
-    table = np.column_stack([samples.observations, np.full(count, 1 / batch_size), *fields])
-    return np.concatenate([table, np.zeros_like(table[:1])], dtype=np.float32)
-
-
 def _aligned(floats: int) -> np.ndarray:
-    spare = np.zeros(floats + LINE, np.float32)
+    spare = np.empty(floats + LINE, np.float32)
     return spare[-spare.ctypes.data // 4 % LINE :][:floats]
 
 
@@ -152,67 +155,98 @@ def _round_up(number: int, step: int) -> int:
 # The gradient steps
 
 
-def _write_epochs(code: "_Code", shape: _Shape) -> None:
+def _write_kernel(code: "_Code", shape: Shape) -> None:
     memory, table, rows, numbers, steps, width = code.arguments
     vectors = {name: memory.at(i * shape.padded) for i, name in enumerate(VECTORS)}
-    number = {name: numbers.spread(i) for i, name in enumerate(NUMBERS)}
     tops = accumulate(shape.heights[:-1], initial=0)
     first = len(VECTORS) * shape.padded
     blocks = [memory.at(first + top * shape.stride, shape.stride) for top in tops]
     units, errors = blocks[: len(shape.widths)], blocks[len(shape.widths) :]
     decays = code.variables([0, 1], 1)  # Adam's two, each to the power of the step
+    number = {name: numbers.spread(i) for i, name in enumerate(Numbers._fields) if shape.objective}
 
     for step in code.loop(steps):
         for offset in code.loop(width, shape.chunk):
             for column in code.loop(shape.chunk):
                 sample = table.at(rows.whole(step * width + offset + column) * shape.fields)
-                for field in code.loop(shape.fields):
+                for field in (
+                    range(shape.fields) if shape.fields <= LINE else code.loop(shape.fields)
+                ):
                     units[0].at((field, column)).copy(sample.at(field))
-            _write_gradient(code, shape, vectors, number, units, errors)
-        _write_step(code, shape, vectors, number, decays)
+            _write_forward(code, shape, vectors["weights"], units)
+            if shape.objective:
+                _write_backward(code, shape, vectors, number, units, errors)
+                continue
+            for column in code.loop(shape.chunk, code.lanes):  # into the place of the numbers
+                for i in range(shape.widths[-1]):
+                    numbers[i * width + offset + column] = units[-1][i, column]
+        if shape.objective:
+            _write_step(code, shape, vectors, number, decays)
 
 
-def _write_gradient(
-    code: "_Code", shape: _Shape, vectors: Any, number: Any, units: Any, errors: Any
+def _write_forward(code: "_Code", shape: Shape, weights: "_Matrix", units: Any) -> None:
+    for depth, (inputs, outputs) in enumerate(pairwise(shape.widths)):
+        layer = weights.at(shape.starts[depth], inputs)
+        biases = layer.at((outputs, 0))
+        for place, unit in _product(code, layer, units[depth], outputs, inputs, shape.chunk):
+            units[depth + 1][place] = _activated(shape, depth, unit + biases.spread(place[0]))
+
+
+def _write_actor(code: "_Code", shape: Shape) -> None:
+    """With so few samples, each is a row, and the vectors run along a layer's units."""
+    wide = [_round_up(width, LINE) for width in shape.widths]
+    matrix, units = code.arguments[0].at(0, wide[0]), code.arguments[1].at(0, sum(wide))
+    for copy in code.loop(shape.fields):
+        for i in code.loop(wide[0], code.lanes):
+            scale, floor, ceiling = (matrix[row, i] for row in range(3))
+            units[copy, i] = (units[copy, i] / scale).at_least(floor).at_most(ceiling)
+    for depth, (above, inputs) in enumerate(
+        zip([2, *shape.widths], shape.widths[:-1], strict=False)
+    ):
+        matrix, after = matrix.at((above + 1, 0), wide[depth + 1]), units.at(wide[depth])
+        for place, unit in _product(code, units, matrix, shape.fields, inputs, wide[depth + 1]):
+            after[place] = _activated(shape, depth, unit + matrix[inputs, place[1]])
+        units = after
+
+
+def _activated(shape: Shape, depth: int, unit: "_Value") -> "_Value":
+    if depth == len(shape.widths) - 2:
+        return unit
+    return unit.at_least(0) if shape.activation == "relu" else 1 - 2 / (_exp(2 * unit) + 1)
+
+
+def _write_backward(
+    code: "_Code", shape: Shape, vectors: Any, number: Any, units: Any, errors: Any
 ) -> None:
-    """Add one chunk's part of the gradient: a pass forward, the loss's slopes, and a pass back."""
-    sizes, is_relu = list(pairwise(shape.widths)), shape.activation == "relu"
-    starts = list(accumulate(((inputs + 1) * outputs for inputs, outputs in sizes), initial=0))
-    layers = [vectors["weights"].at(start, i) for start, (i, _) in zip(starts, sizes, strict=False)]
-
-    for depth, (inputs, outputs) in enumerate(sizes):
-        biases = layers[depth].at((outputs, 0))
-        for place, unit in _product(code, shape, layers[depth], units[depth], outputs, inputs):
-            unit += biases.spread(place[0])
-            if depth < len(sizes) - 1:
-                unit = unit.at_least(0) if is_relu else 1 - 2 / (_exp(2 * unit) + 1)
-            units[depth + 1][place] = unit
-
+    """Add one chunk's part of the gradient."""
+    starts, is_relu = shape.starts, shape.activation == "relu"
     log_stds = [vectors["weights"].spread(starts[-1] + i) for i in range(shape.stds)]
-    for column in code.loop(shape.chunk, shape.lanes):
+    for column in code.loop(shape.chunk, code.lanes):
         share, *fields = (units[0][i, column] for i in range(shape.widths[0], shape.fields))
         scores = [units[-1][i, column] for i in range(shape.widths[-1])]
         for i, slope in enumerate(_slopes(shape, number, scores, log_stds, fields)):
             errors[-1][i, column] = share * slope
 
-    for depth, (inputs, outputs) in reversed(list(enumerate(sizes))):
+    for depth, (inputs, outputs) in reversed(list(enumerate(pairwise(shape.widths)))):
         gradient, error = vectors["gradient"].at(starts[depth], inputs), errors[depth]
         _add_inner_products(code, shape, gradient, error, outputs, units[depth], inputs)
         biases = outputs + shape.stds * (error is errors[-1])  # log_std follows the last biases
         _add_inner_products(code, shape, gradient.at((outputs, 0), 1), error, biases, None, 1)
-        back = _product(code, shape, layers[depth].transposed(), error, inputs, outputs)
-        for place, slope in back if depth else ():
+        back = vectors["weights"].at(starts[depth], inputs).transposed()
+        for place, slope in (
+            _product(code, back, error, inputs, outputs, shape.chunk) if depth else ()
+        ):
             unit = units[depth][place]
             errors[depth - 1][place] = (
                 (unit > 0).choose(slope, 0) if is_relu else slope * (1 - unit * unit)
             )
 
 
-def _write_step(code: "_Code", shape: _Shape, vectors: Any, number: Any, decays: Any) -> None:
+def _write_step(code: "_Code", shape: Shape, vectors: Any, number: Any, decays: Any) -> None:
     """The step of `descent.descend`. It leaves the gradient at zero."""
-    weights, start, correction, mean, square, gradient, decay = vectors.values()
+    weights, start, decay, correction, mean, square, gradient = vectors.values()
     norm = code.variables(["squared"])
-    for i in code.loop(shape.padded, shape.lanes):
+    for i in code.loop(shape.padded, code.lanes):
         slope = gradient[i] + decay[i] * weights[i] + number["proximal"] * (weights[i] - start[i])
         gradient[i] = slope
         norm["squared"] += slope * slope
@@ -220,7 +254,7 @@ def _write_step(code: "_Code", shape: _Shape, vectors: Any, number: Any, decays:
     shrink = (number["max_norm"] / total.sqrt()).at_most(1)
     decays[0], decays[1] = decays[0] * ADAM["b1"], decays[1] * ADAM["b2"]
     unbias = 1 / (1 - decays[0]), 1 / (1 - decays[1])
-    for i in code.loop(shape.padded, shape.lanes):
+    for i in code.loop(shape.padded, code.lanes):
         direction = shrink * gradient[i]
         if shape.optimizer == "adam":
             mean[i] = ADAM["b1"] * mean[i] + (1 - ADAM["b1"]) * direction
@@ -233,7 +267,7 @@ def _write_step(code: "_Code", shape: _Shape, vectors: Any, number: Any, decays:
 # The losses of `losses.Loss`, differentiated by hand
 
 
-def _slopes(shape: _Shape, number: Any, scores: Any, log_stds: Any, fields: Any) -> list["_Value"]:
+def _slopes(shape: Shape, number: Any, scores: Any, log_stds: Any, fields: Any) -> list["_Value"]:
     """The loss's derivative by each output, and then by each log_std."""
     if shape.objective == "critic":
         return [2 * (scores[0] - fields[0])]
@@ -263,7 +297,7 @@ def _gaussian(mean: Any, draw: Any, old_mean: Any, old_log_std: Any, log_std: An
     inverse = _exp(0 - log_std)
     z, moved = (draw - mean) * inverse, (mean - old_mean) * inverse
     spread = _exp(2 * (old_log_std - log_std)) + moved * moved
-    log_prob = -0.5 * z * z - log_std - LOG_TWO_PI / 2
+    log_prob = -0.5 * z * z - log_std - math.log(2 * math.pi) / 2
     return log_prob, [(z * inverse, moved * inverse, 0), (z * z - 1, 1 - spread, 1)]
 
 
@@ -294,13 +328,12 @@ def _exp(x: "_Value") -> "_Value":
 
 
 def _product(
-    code: "_Code", shape: _Shape, left: "_Matrix", right: "_Matrix", rows: int, depth: int
+    code: "_Code", left: "_Matrix", right: "_Matrix", rows: int, depth: int, columns: int
 ) -> Iterator[tuple[tuple[Any, Any], "_Value"]]:
     """Each place in left @ right, and the vector that belongs there."""
-    across = range(0, min(shape.chunk, (2 if shape.lanes == 8 else 4) * shape.lanes), shape.lanes)
-    for column in code.loop(shape.chunk, across.stop):
+    for column, span in _tiles(code, columns, (2 if code.lanes == 8 else 4) * code.lanes):
         for top, down in _tiles(code, rows, 6):
-            sums = code.variables(cells := list(product(down, across)))
+            sums = code.variables(cells := list(product(down, across := span[:: code.lanes])))
             for k in code.loop(depth):
                 vectors = {j: right[k, column + j] for j in across}
                 for i in down:
@@ -311,13 +344,13 @@ def _product(
 
 
 def _add_inner_products(
-    code: "_Code", shape: _Shape, out: Any, left: Any, rows: int, right: Any, columns: int
+    code: "_Code", shape: Shape, out: Any, left: Any, rows: int, right: Any, columns: int
 ) -> None:
     """out += left @ right.T. With no `right`, it is a row of ones."""
-    for top, down in _tiles(code, rows, 2 if shape.lanes == 8 else 4):
+    for top, down in _tiles(code, rows, 2 if code.lanes == 8 else 4):
         for first, across in _tiles(code, columns, 4):
             sums = code.variables(list(product(down, across)))
-            for k in code.loop(shape.chunk, shape.lanes):
+            for k in code.loop(shape.chunk, code.lanes):
                 vectors = [right[first + j, k] if right else 1 for j in across]
                 for i in down:
                     factor = left[top + i, k]
@@ -325,7 +358,7 @@ def _add_inner_products(
                         sums[i, j] += factor * vectors[j]
             totals = _lane_sums([sums[i, j % len(across)] for i in down for j in range(4)])
             for i in down:
-                which, lane = divmod(4 * i, shape.lanes)
+                which, lane = divmod(4 * i, code.lanes)
                 out.at((top + i, first)).add(totals[which].pick([lane + j for j in across]))
 
 
@@ -441,7 +474,7 @@ class _Matrix:
 
     def spread(self, place: Any) -> _Value:
         """One float, in every lane."""
-        return self.at(place)._load(ir.VectorType(FLOAT, 1)).pick([0] * self.code.vector.count)
+        return self.at(place)._load(ir.VectorType(FLOAT, 1)).pick([0] * self.code.lanes)
 
     def whole(self, place: Any) -> _Value:
         build = self.code.build
@@ -474,9 +507,9 @@ class _Code:
     """One function of four arrays and two whole numbers."""
 
     def __init__(self, lanes: int) -> None:
-        self.module, self.vector = ir.Module(), ir.VectorType(FLOAT, lanes)
+        self.module, self.lanes, self.vector = ir.Module(), lanes, ir.VectorType(FLOAT, lanes)
         signature = ir.FunctionType(ir.VoidType(), [ir.PointerType()] * 4 + [WHOLE] * 2)
-        function = ir.Function(self.module, signature, "epochs")
+        function = ir.Function(self.module, signature, "kernel")
         self.build = ir.IRBuilder(function.append_basic_block())
         arrays = [_Matrix(self, pointer) for pointer in function.args[:4]]
         self.arguments: list[Any] = arrays + [_Value(self.build, x) for x in function.args[4:]]
@@ -506,6 +539,8 @@ class _Code:
 
 # Compiling
 
+Writer = Callable[[_Code, Shape], None]
+
 
 @cache
 def _host() -> tuple[str, int]:
@@ -521,9 +556,9 @@ def _machine() -> llvm.TargetMachine:
     return target.create_target_machine(llvm.get_host_cpu_name(), features, jit=True)
 
 
-def _machine_code(shape: _Shape) -> bytes:
-    code, machine = _Code(shape.lanes), _machine()
-    _write_epochs(code, shape)
+def _machine_code(write: Writer, shape: Shape) -> bytes:
+    code, machine = _Code(_host()[1]), _machine()
+    write(code, shape)
     code.build.ret_void()
     module, passes = llvm.parse_assembly(str(code.module)), llvm.create_new_module_pass_manager()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -534,14 +569,21 @@ def _machine_code(shape: _Shape) -> bytes:
     return machine.emit_object(module)
 
 
-@lru_cache(maxsize=32)
-def _compiled(shape: _Shape) -> Callable[..., None]:
-    recipe = shape, ADAM, IMPOSSIBLE, SOURCE, _host(), llvm.llvm_version_info, _machine().triple
+def _bound(write: Writer, shape: Shape, *arrays: np.ndarray) -> Callable[[], None]:
+    """The kernel on these four arrays, and the third one's sizes. Each pointer holds its array."""
+    pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in arrays]
+    return partial(_compiled(write, shape), *pointers, *map(ctypes.c_int64, arrays[2].shape))
+
+
+@lru_cache(maxsize=64)
+def _compiled(write: Writer, shape: Shape) -> Callable[..., None]:
+    recipe = write.__name__, shape, SOURCE, _host(), llvm.llvm_version_info, _machine().triple
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    machine_code = cached_bytes("kernels", repr(recipe), partial(_machine_code, shape))
+    machine_code = cached_bytes("kernels", repr(recipe), partial(_machine_code, write, shape))
     engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)
-    function: Any = signature(engine.get_function_address("epochs"))
+    function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)(
+        engine.get_function_address("kernel")
+    )
     function.engine = engine  # which owns the instructions
     return function

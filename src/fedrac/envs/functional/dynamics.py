@@ -1,0 +1,156 @@
+"""Let clients that differ only in their numbers share their compiled code.
+
+JAX would make a constant of every attribute, and compile again for each client. So an
+environment is taken apart into its numbers, which become arguments, and a blueprint of the rest.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, is_dataclass
+from functools import lru_cache, partial
+from types import MethodType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium as gym
+import jax
+import numpy as np
+
+from fedrac.envs.functional.rules import Rules, Transition
+
+MOST_COMPILED = 64  # kept in memory, for each use
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All of an environment's rules but its numbers. Equal ones compile to the same code."""
+
+    tree: Any
+    digest: bytes
+    fixed: list[Any] = field(compare=False)  # the leaves, with None in the place of each number
+
+    def rules(self, numbers: list[Any]) -> Rules:
+        given = iter(numbers)
+        leaves = [next(given) if leaf is None else leaf for leaf in self.fixed]
+        rules: Rules = self.tree.unflatten(leaves)
+        return rules
+
+
+class Dynamics(NamedTuple):
+    blueprint: Blueprint
+    numbers: list[Any]
+    spaces: tuple[gym.Space, gym.Space]
+    info_keys: frozenset[str]
+
+
+def dynamics_of(rules: Rules) -> Dynamics:
+    """It raises what JAX does, if the rules cannot be compiled."""
+    leaves, tree = jax.tree.flatten(
+        rules._replace(env=_Object.of(rules.env), params=_opened(rules.params))
+    )
+    spaces = rules.spaces()
+
+    def split(is_number: Callable[[Any], bool]) -> Dynamics:
+        numbers = [leaf for leaf in leaves if is_number(leaf)]
+        fixed = [None if is_number(leaf) else leaf for leaf in leaves]
+        described = cloudpickle.dumps((fixed, [np.shape(number) for number in numbers]))
+        blueprint = Blueprint(tree, hashlib.sha256(described).digest(), fixed)
+        tried = _trials(blueprint)
+        if not tried:
+            tried.append(_trial(blueprint, numbers, spaces[1]))
+        if isinstance(tried[0], Exception):
+            raise tried[0]
+        return Dynamics(blueprint, numbers, spaces, tried[0])
+
+    try:
+        return split(_is_number)
+    except Exception:  # as when Python's `if` asks about a number, which must then be a constant
+        return split(lambda _: False)
+
+
+def next_keys(key: jax.Array) -> jax.Array:
+    """One to use and one to keep, as Gymnasium's FunctionalJaxEnv has them."""
+    return jax.random.split(key)
+
+
+def compiled_for_each_blueprint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(*static, rules, …)` as `compiled(blueprint, *static)(numbers, …)`.
+
+    A cache of JAX's own would keep thousands, where every client has a blueprint of its own.
+    """
+
+    @lru_cache(MOST_COMPILED)
+    def compiled(blueprint: Blueprint, *static: Any) -> Callable[..., Any]:
+        return jax.jit(lambda numbers, *rest: function(*static, blueprint.rules(numbers), *rest))
+
+    return compiled
+
+
+@lru_cache(MOST_COMPILED)
+def _trials(_blueprint: Blueprint) -> list[Any]:
+    """A place for what came of tracing it."""
+    return []
+
+
+def _trial(blueprint: Blueprint, numbers: list[Any], actions: Any) -> frozenset[str] | Exception:
+    """The keys of its infos, or why it cannot be traced."""
+    keys: set[str] = set()
+
+    def first_step(numbers: list[Any], action: Any) -> None:
+        rules, key = blueprint.rules(numbers), jax.random.PRNGKey(0)
+        state, _, info = rules.reset(key)
+        transition: Transition = rules.step(key, state, action)
+        keys.update(info, transition.info)
+
+    try:
+        jax.eval_shape(first_step, numbers, np.zeros(actions.shape or (), actions.dtype))
+    except Exception as error:
+        return error
+    return frozenset(keys)
+
+
+def _is_number(leaf: Any) -> bool:
+    """Not a whole number, which is often a size."""
+    is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array)
+    return isinstance(leaf, float) or (is_array and jax.numpy.issubdtype(leaf.dtype, np.floating))
+
+
+class _Method(NamedTuple):
+    function: Callable[..., Any]
+
+
+class _Object:
+    """Any object as a tree of its attributes. Put together again, it is of its own class."""
+
+    def __init__(self, kind: type, attributes: dict[str, Any]) -> None:
+        self.kind, self.attributes = kind, attributes
+
+    @classmethod
+    def of(cls, thing: Any) -> "_Object":
+        return cls(type(thing), {k: _opened(_unbound(x, thing)) for k, x in vars(thing).items()})
+
+
+def _opened(value: Any) -> Any:
+    """JAX looks into a dataclass only if it is registered."""
+    is_record = is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
+    return _Object.of(value) if is_record and jax.tree_util.all_leaves([value]) else value
+
+
+def _unbound(value: Any, owner: Any) -> Any:
+    """`transform(jax.jit)` leaves methods that are tied to the first object and its numbers."""
+    method = getattr(value, "__wrapped__", None) if isinstance(value, jax.stages.Wrapped) else value
+    return (
+        _Method(method.__func__)
+        if isinstance(method, MethodType) and method.__self__ is owner
+        else value
+    )
+
+
+def _rebuilt(kind: type, attributes: list[dict[str, Any]]) -> Any:
+    thing: Any = object.__new__(kind)
+    for name, value in attributes[0].items():
+        vars(thing)[name] = partial(value.function, thing) if isinstance(value, _Method) else value
+    return thing
+
+
+jax.tree_util.register_pytree_node(_Object, lambda x: ([x.attributes], x.kind), _rebuilt)

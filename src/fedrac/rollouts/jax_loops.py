@@ -1,0 +1,178 @@
+"""An environment's pure functions and the policy, as compiled loops."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fedrac.models.passes  # noqa: F401  # lets a Network into compiled code
+from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.actions import BoxActions, option_grid
+from fedrac.core.spaces.observations import Description
+from fedrac.envs.functional.dynamics import compiled_for_each_blueprint, next_keys
+from fedrac.envs.functional.rules import Rules
+from fedrac.models.networks import Network
+from fedrac.models.normaliser import Normaliser
+
+Actor = tuple[Network, Normaliser]
+
+
+class Fixed:
+    """What a loop is compiled for, beside the rules."""
+
+    def __init__(self, spaces: Spaces, limit: int | None, seeds_every_reset: bool) -> None:
+        self.spaces, self.limit, self.seeds_every_reset = spaces, limit, seeds_every_reset
+        self._key = repr((spaces.observation, spaces.action)), limit, seeds_every_reset
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self._key == other._key
+
+
+class Course(NamedTuple):
+    """Where one copy of the environment stands."""
+
+    key: Any
+    first_key: Any
+    episode: Any
+    age: Any
+    state: Any
+    observation: Any
+
+
+class Step(NamedTuple):
+    scores: Any
+    reward: Any
+    after: Any
+    terminated: Any
+    truncated: Any
+    tally: Any
+
+
+@compiled_for_each_blueprint
+def collect(
+    fixed: Fixed, rules: Rules, actor: Actor, courses: Any, starts: Any, noises: Any, counts: Any
+) -> Any:
+    """Each copy's `counts` steps, and its new course. One that has yet to begin is only a key.
+
+    `starts`, if there are any, are the first states of the episodes to come.
+    """
+
+    def one_copy(course: Any, starts: Any, noise: Any, count: Any) -> Any:
+        course, used = (course, 0) if isinstance(course, Course) else (begin(course, starts), 1)
+        offset = used - course.episode - 1
+
+        def advance(course: Course, row: Any) -> Any:
+            moved, step = _step(fixed, rules, actor, course, row[0])
+            ended = step.terminated | step.truncated
+            moved = jax.lax.cond(ended, restart, lambda same: same, moved)
+            kept = jax.tree.map(partial(jnp.where, row[1] < count), moved, course)
+            return kept if len(counts) > 1 else moved, (course.observation, step)
+
+        def restart(old: Course) -> Course:
+            episode = old.episode + 1
+            key = jax.random.fold_in(old.first_key, episode) if fixed.seeds_every_reset else old.key
+            fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[episode + offset], starts))
+            return _typed_as(old, fresh._replace(first_key=old.first_key, episode=episode))
+
+        return jax.lax.scan(advance, course, (noise, jnp.arange(len(noise))))
+
+    def begin(key: Any, starts: Any) -> Course:
+        fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[0], starts))
+        return _settled(fixed, rules, actor, fresh)
+
+    each = courses, starts, noises.swapaxes(0, 1), counts
+    if len(counts) > 1:
+        return jax.vmap(one_copy)(*each)
+    return jax.lax.map(lambda own: one_copy(*own), each)  # under vmap, every step pays for a reset
+
+
+@compiled_for_each_blueprint
+def play(fixed: Fixed, rules: Rules, actor: Actor, key: Any, start: Any, noise: Any) -> Any:
+    """Its length, its rewards, and its last step."""
+    course = _settled(fixed, rules, actor, _begin(fixed, rules, key, start))
+    _, shapes = jax.eval_shape(partial(_step, fixed, rules, actor), course, noise[0])
+
+    def goes_on(carry: Any) -> Any:
+        course, _, last = carry
+        return ~(last.terminated | last.truncated) & (course.age < len(noise))
+
+    def advance(carry: Any) -> Any:
+        course, rewards, _ = carry
+        moved, step = _step(fixed, rules, actor, course, noise[course.age])
+        return moved, rewards.at[course.age].set(step.reward), step
+
+    blank = course, jnp.zeros(len(noise)), jax.tree.map(jnp.zeros_like, shapes)
+    course, rewards, last = jax.lax.while_loop(goes_on, advance, blank)
+    return course.age, rewards, last
+
+
+def can_flatten(space: Description) -> bool:
+    return space["kind"] not in ("Text", "OneOf") and all(map(can_flatten, space.get("parts", ())))
+
+
+def _begin(fixed: Fixed, rules: Rules, key: Any, start: Any) -> Course:
+    used, kept = next_keys(key)
+    state, observation, _ = rules.reset(used, start)
+    zero = jnp.int32(0)
+    return Course(kept, key, zero, zero, state, _flat(fixed.spaces.observation, observation))
+
+
+def _step(
+    fixed: Fixed, rules: Rules, actor: Actor, course: Course, noise: Any
+) -> tuple[Course, Step]:
+    network, (mean, scale, limit) = actor
+    scores = network(((course.observation - mean) / scale).clip(-limit, limit)) + noise
+    used, kept = next_keys(course.key)
+    state, seen, reward, terminated, info = rules.step(
+        used, course.state, _action(fixed.spaces, scores)
+    )
+    after, age = _flat(fixed.spaces.observation, seen), course.age + 1
+    late = age >= fixed.limit if fixed.limit else jnp.bool_(False)
+    tally = info["tally"] if isinstance(info.get("tally"), dict) else {}
+    step = Step(scores, _one(reward, jnp.float32), after, _one(terminated, bool), late, tally)
+    return course._replace(key=kept, age=age, state=state, observation=after), step
+
+
+def _settled(fixed: Fixed, rules: Rules, actor: Actor, course: Course) -> Course:
+    """With the types that a step leaves, as where `initial` gives 0 for what is later a float."""
+    noise = jnp.zeros(fixed.spaces.actions.outputs)
+    return _typed_as(jax.eval_shape(partial(_step, fixed, rules, actor), course, noise)[0], course)
+
+
+def _typed_as(model: Course, course: Course) -> Course:
+    def typed(like: Any, leaf: Any) -> Any:
+        return jnp.asarray(leaf, like.dtype).reshape(like.shape)
+
+    return jax.tree.map(typed, model, course)
+
+
+def _one(value: Any, dtype: Any) -> jax.Array:
+    return jnp.asarray(value, dtype).reshape(())
+
+
+def _flat(space: Description, observation: Any) -> jax.Array:
+    """As `core.spaces.observations.flatten`."""
+    if "parts" in space:
+        values = [observation[key] for key in space.get("keys", range(len(space["parts"])))]
+        return jnp.concatenate(list(map(_flat, space["parts"], values)))
+    numbers = jnp.asarray(observation).reshape(int(np.prod(space["shape"])))
+    if "sizes" in space:
+        choices = zip(numbers, space["starts"], space["sizes"], strict=True)
+        numbers = jnp.concatenate([x == start + jnp.arange(size) for x, start, size in choices])
+    return numbers.astype(jnp.float32)
+
+
+def _action(spaces: Spaces, scores: jax.Array) -> jax.Array:
+    """As `spaces.actions.decode`."""
+    actions = spaces.actions
+    if isinstance(actions, BoxActions):
+        action = (scores * actions.scale + actions.centre).clip(actions.low, actions.high)
+        action = jnp.rint(action) if actions.whole else action
+    else:
+        action = scores[option_grid(actions.choices)[0]].argmax(-1) + actions.starts
+    return action.astype(jax.dtypes.canonicalize_dtype(actions.dtype)).reshape(actions.shape)

@@ -1,0 +1,109 @@
+"""Step several copies of an environment, with one pass of the policy and one check for all."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fedrac.core.spaces.masks import masked
+from fedrac.models.policy import Policy
+from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.masks import stacked_masks
+from fedrac.rollouts.randomness import seed_global_generators
+from fedrac.rollouts.readings import needs_float64
+from fedrac.rollouts.stepper import stepper
+from fedrac.rollouts.steps import Rollout, Scorekeeper, Steps, tally_of
+from fedrac.rollouts.watchdog import watch
+
+LARGEST_SQUARE = 1e76  # of a number that float32 holds
+
+
+class Lockstep:
+    def __init__(self, copies: Sequence[GymSimulator]) -> None:
+        self.copies, self.spaces = copies, copies[0].spaces
+        self._keepers = [Scorekeeper() for _ in copies]
+        self._seen: np.ndarray | None = None  # where the last call stopped
+
+    def collect_each(
+        self, policy: Policy, noises: Sequence[np.ndarray], seeds: Sequence[int]
+    ) -> list[Rollout]:
+        """Each copy's rollout. The first ones may have one more row of noise than the others."""
+        copies, actions, counts = self.copies, self.spaces.actions, list(map(len, noises))
+        outputs, precision = stepper(policy, copies=len(copies)), policy.normalise.mean.dtype
+        scores, record = side_by_side(noises), _Record(counts, self.spaces.observation_size)
+        steps, may_mask = [copy.env.step for copy in copies], bool(copies[0].read_mask)
+        seed_global_generators(seeds[0])
+        with watch(copies[0].timeout) as still_alive:
+
+            def take(step: Any, action: Any) -> Any:
+                still_alive()
+                return step(action)
+
+            fresh = map(take, [copy.reset for copy in copies], seeds)
+            record.seen[0] = list(fresh) if self._seen is None else self._seen
+            for t, row in enumerate(scores):
+                row += outputs(record.seen[t].astype(precision))
+                if may_mask:
+                    record.masks.append(stacked_masks([copy.mask for copy in copies]))
+                    row[:] = masked(row, record.masks[-1])
+                stepping = steps if t < counts[-1] else steps[: counts.count(counts[0])]
+                results = list(map(take, stepping, actions.decode(row)))
+                if not self._took_at_once(record, t, results) or may_mask:
+                    self._take_each(record, t, results, seeds)
+        self._seen = record.seen[counts, range(len(copies))]
+        return record.rollouts(actions.draws(scores), precision, self._keepers)
+
+    def _took_at_once(self, record: "_Record", t: int, results: list[Any]) -> bool:
+        """The usual step, in which all are sound and none ends."""
+        with suppress(Exception):  # `_take_each` names any fault
+            seen, rewards, terminated, truncated, _ = zip(*results, strict=True)
+            if self.spaces.observation["kind"] != "Box":
+                seen = tuple(map(self.copies[0].flatten, seen))
+            after, paid = record.seen[t + 1], record.rewards[t]
+            after[:], paid[:] = np.array(seen).reshape(after.shape), rewards
+            is_sound = np.vdot(after, after) + paid.dot(paid) < LARGEST_SQUARE
+            return is_sound and not (any(terminated) or any(truncated))
+        return False
+
+    def _take_each(self, record: "_Record", t: int, results: list[Any], seeds: Any) -> None:
+        for n, (copy, result) in enumerate(zip(self.copies, results, strict=False)):
+            seen, record.rewards[t, n], *ends, info = copy.checked_step(result)
+            if any(ends):
+                record.ends[:, t, n], record.endings[n][t] = ends, (seen, tally_of(info))
+                seen = copy.reset(copy.later_seed(seeds[n], len(record.endings[n])))
+            elif copy.read_mask:
+                copy.mask = copy.read_mask(info)
+            record.seen[t + 1, n] = seen
+
+
+class _Record:
+    """Arrays of [steps, copies]."""
+
+    def __init__(self, counts: list[int], size: int) -> None:
+        self.counts, shape = counts, (counts[0], len(counts))
+        self.seen = np.zeros((counts[0] + 1, len(counts), size))
+        self.rewards, self.ends = np.zeros(shape), np.zeros((2, *shape), bool)
+        self.masks: list[Any] = []
+        self.endings: list[dict[int, Any]] = [{} for _ in counts]  # last observations and tallies
+
+    def rollouts(self, draws: Any, precision: Any, keepers: list[Scorekeeper]) -> list[Rollout]:
+        dtype = np.float64 if needs_float64(self.seen[:, 0]) else precision
+        masks, rollouts = stacked_masks(self.masks), []
+        for n, (count, endings) in enumerate(zip(self.counts, self.endings, strict=True)):
+            seen, own = self.seen[: count + 1, n].astype(dtype), (slice(count), n)
+            after, ends = seen[1:].copy(), self.ends[:, :count, n]
+            for t, (last, _) in endings.items():
+                after[t] = last
+            steps = Steps(seen[:-1], draws[own], self.rewards[own], after, *ends)
+            episodes = keepers[n].episodes(steps, [tally for _, tally in endings.values()])
+            rollouts.append(Rollout(steps, episodes, masks=None if masks is None else masks[own]))
+        return rollouts
+
+
+def side_by_side(noises: Sequence[np.ndarray]) -> np.ndarray:
+    """[steps, copies, outputs], with a spare row for a copy that has one step less."""
+    rows = np.zeros((len(noises[0]), len(noises), noises[0].shape[1]), np.float32)
+    for copy, noise in enumerate(noises):
+        rows[: len(noise), copy] = noise
+    return rows
