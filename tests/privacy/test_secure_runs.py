@@ -15,6 +15,7 @@ from fedrac.federation.messages import Failure, Report
 from fedrac.federation.privacy.fixed_point import unpack
 from fedrac.federation.privacy.summands import Summands
 from fedrac.report.run_page import write_run_report
+from fedrac.runs import check
 from fedrac.runs.train import carry_on, start
 from fedrac.store.journal import Journal
 from fedrac.store.metrics import read_metrics
@@ -186,3 +187,9 @@ def test_the_commands_work_on_real_workers(tmp_path):
     assert best["confirmed"]["summed"] == [0, 1, 2, 3, 4]
     assert "saw only sums" in write_run_report(run.folder).read_text()
     assert fedrac.evaluate(run.folder, workers=1)["mean_return"] == pytest.approx(run.mean_return)
+
+
+def test_check_passes_where_a_round_is_a_part_of_the_fleet(monkeypatch):
+    monkeypatch.setattr(check, "processes", lambda config, clients, _: inline(config, clients))
+    findings = "\n".join(check.check(small(SECURE | {"federation.clients_per_round": 3})))
+    assert "5 clients played" in findings and "only masked sums" in findings

@@ -49,7 +49,8 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         except RunFailed as error:
             raise BadInput(str(error)) from error
         tried = range(0, len(clients), -(-len(clients) // TRIED_CLIENTS))
-        coordinator.evaluate(first, tried[:per_round])  # compiles too
+        # This compiles too. It plays another policy, as no score may enter two masked sums.
+        coordinator.evaluate(state, tried[:per_round])
         started = perf_counter()
         reports, _ = coordinator.evaluate(first, tried)
         evaluation_seconds = (perf_counter() - started) * len(clients) / len(tried)
@@ -62,6 +63,8 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     if "noise_multiplier" in record:
         budget = f"ε = {config.privacy.epsilon:g} at δ = {config.privacy.delta:g}"
         yield f"Privacy      {budget} takes a noise multiplier of {record['noise_multiplier']:.3g}"
+    if config.privacy.secure_aggregation:
+        yield "Privacy      secure aggregation: the coordinator got only masked sums"
     for advice in sorted(advice_on(config, record | evaluation_record(reports))):
         yield f"Warning      {advice}"
     evaluations = -(-rounds // every) + len(config.references) + 1 if every else 0  # 1 confirms
