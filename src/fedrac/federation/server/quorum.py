@@ -18,12 +18,17 @@ class Quorum:
     """Of one round, through all its exchanges."""
 
     def __init__(self, config: Config, size: int, fewest: int) -> None:
-        """`fewest` is what the mode needs. With 0, a round of one or two may come to nothing."""
+        """`fewest` is how many reports the mode needs."""
         self._config, self._size, self._fewest, self._excused = config, size, fewest, 0
 
     @property
     def needed(self) -> int:
         return quorum(self._config, self._size) - self._excused
+
+    @property
+    def _may_be_empty(self) -> bool:
+        """A mode that draws by chance meets rounds so small that one failure would end the run."""
+        return self._fewest == 0 and self.needed <= 1
 
     def worth_asking(self, drawn: Sequence[int], absent: Collection[int]) -> list[int]:
         """Those that are present or, if they would not do, all."""
@@ -33,7 +38,7 @@ class Quorum:
     def require(self, exchange: Exchange) -> None:
         self._size -= sum(failure.revoked for failure in exchange.failures)
         self._excused += sum(failure.excused for failure in exchange.failures)
-        if len(exchange.clients) >= (self.needed if self.needed > 1 else min(1, self._fewest)):
+        if self._may_be_empty or len(exchange.clients) >= max(1, self.needed):
             return
         number = exchange.tasks[0].round
         for failure in exchange.failures:
