@@ -10,7 +10,7 @@ from helpers import SMALL, arrays, assert_same_arrays, cli, flags, resume_here, 
 
 import fedrac
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Failure
+from fedrac.federation.messages import Failure, Oddity
 from fedrac.federation.privacy import gaussian, votes
 from fedrac.federation.privacy.accounting import (
     CALIBRATION_SPANS,
@@ -56,14 +56,15 @@ def test_sampling_is_poisson_and_follows_the_key():
 class Fleet:
     """Answers with made-up reports, through the real coordinator."""
 
-    def __init__(self, settings, answer):
+    def __init__(self, settings, answer, amend=lambda report: report):
         config, clients = resolve(small(PRIVATE | settings))
         self.ledger = Ledger(KEY, Terms(2.0, 1.0, 20, 8))
         self.answer, self.spaces = answer, open_simulator(config, 0, {}).spaces
+        self.amend = amend
         self.coordinator = Coordinator(config, clients, self.backend, self.ledger)
 
     def backend(self, tasks):
-        return [self.report(task) for task in tasks]
+        return [self.amend(self.report(task)) for task in tasks]
 
     def report(self, task):
         if task.kind == "describe":
@@ -187,3 +188,14 @@ def test_check_says_that_a_fleet_is_too_small():
     result = cli("check", "mountain-cars", *flags(SMALL | PRIVATE), "--workers=1")
     assert "too few to learn anything at ε = 4" in result.stdout, result.stderr
     assert "noise multiplier" in result.stdout
+
+
+def test_a_client_in_other_units_is_named_and_still_counts(caplog):
+    def amend(report):
+        return replace(report, oddities=(Oddity("rewards"),) * (report.client == 3))
+
+    coordinator = Fleet({}, lambda task: (0, 1e6 if task.client == 3 else 1.0), amend).coordinator
+    _, record = coordinator.run_round(initial_state(coordinator.send))
+    assert record["clients"] == list(range(20))
+    assert "in other units. It counts all the same" in caplog.text
+    assert "left out" not in caplog.text and "per-client" not in caplog.text

@@ -36,7 +36,7 @@ class Coordinator:
         self.absent: frozenset[int] = frozenset()
         self.send = Dispatcher(config, clients, backend)
         self.regroup(config, clients)
-        self._inspector = Inspector(self.send)
+        self._inspector = Inspector(self.send, self.mode.leaves_out_odd)
         selects = overrides(config, "select_participants")
         self._keeps_history = selects or config.federation.selection != "uniform"
 

@@ -28,6 +28,7 @@ NOT_COVERED = "ε covers the policy, and not this file, which names clients and 
 
 class Private(Mode):
     fewest = 0
+    leaves_out_odd = False  # or one client could decide whether another counts
 
     def __init__(self, config: Config, ledger: Ledger) -> None:
         assert ledger.terms

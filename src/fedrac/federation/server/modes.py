@@ -35,6 +35,7 @@ class Mode:
 
     federates = has_policy = True
     fewest = 1  # clients in a round
+    leaves_out_odd = True  # clients, as judged by the others' reports
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
         return scales.calibrated(send, state)

@@ -1,6 +1,6 @@
 """Name the clients whose samples are odd, and say what to do."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,18 +16,24 @@ CURE = (
     "Where that holds for half of its readings, its updates are left out too. "
     f"Convert it in the environment, {PER_CLIENT}."
 )
-ADVICE = {
-    "glitch": "reading {} of its observations took a value far from all its others. Such values "
-    "are kept out of the scale, and the policy sees them clipped. Check that sensor.",
-    "far": "reading {} of its observations lies far from the other clients', as if in other units. "
-    f"It is kept out of the shared scale, and the policy sees it clipped. {CURE}",
+FINDINGS = {
+    "glitch": "reading {} of its observations took a value far from all its others.",
+    "far": "reading {} of its observations lies far from the other clients', as if in other units.",
     "tiny": "reading {} of its observations is far smaller than the other clients', as if in other "
-    f"units, so the policy can hardly see it. {CURE}",
-    "rewards": "its rewards are far larger than the other clients', as if in other units. They are "
-    "kept out of the shared scale, and its updates are left out. "
+    "units, so the policy can hardly see it.",
+    "rewards": "its rewards are far larger than the other clients', as if in other units.",
+}
+ADVICE = {
+    "glitch": "Such values are kept out of the scale, and the policy sees them clipped. "
+    "Check that sensor.",
+    "far": f"It is kept out of the shared scale, and the policy sees it clipped. {CURE}",
+    "tiny": CURE,
+    "rewards": "They are kept out of the shared scale, and its updates are left out. "
     f"Convert them in the environment, {PER_CLIENT}.",
 }
-
+STILL_COUNTED = dict.fromkeys(
+    FINDINGS, "It counts all the same. If its units do differ, convert them in the environment."
+)
 
 LEFT_OUT = "its rewards, or half of its readings, are in other units"
 
@@ -39,8 +45,10 @@ class Inspector:
     A reading that starts to vary everywhere then accuses nobody.
     """
 
-    def __init__(self, send: Dispatcher) -> None:
-        self.send = send
+    def __init__(self, send: Dispatcher, leaves_out: bool) -> None:
+        """Unless it `leaves_out` such clients, it only names them."""
+        self.send, self._leaves_out = send, leaves_out
+        self._advice = ADVICE if leaves_out else STILL_COUNTED
         self._suspects: dict[int, list[Oddity]] = {}  # of the last round; only ever named
 
     def exchange(self, state: State, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
@@ -51,12 +59,11 @@ class Inspector:
             return reports, failures
         earlier, self._suspects = self._suspects, _suspects(self.send.config, state, reports)
         for client, oddities in [*earlier.items(), *self._suspects.items()]:
-            _name(self.send, client, _confirmed(client, oddities, reports))
+            _name(self.send, client, _confirmed(client, oddities, reports), self._advice)
         blind = [
             c for c, odd in self._suspects.items() if _blinds(state, _confirmed(c, odd, reports))
         ]
-        # Under differential privacy, no client may decide whether another counts.
-        if len(blind) == len(reports) or self.send.config.privacy.epsilon:
+        if len(blind) == len(reports) or not self._leaves_out:
             return reports, failures
         failures += [Failure(client, LEFT_OUT, excused=True) for client in blind]
         return [report for report in reports if report.client not in blind], failures
@@ -90,7 +97,7 @@ def _blinds(state: State, oddities: Sequence[Oddity]) -> bool:
 
 def name_glitches(send: Dispatcher, reports: Sequence[Report]) -> None:
     for report in reports:
-        _name(send, report.client, (odd for odd in report.oddities if odd.kind == "glitch"))
+        _name(send, report.client, (o for o in report.oddities if o.kind == "glitch"), ADVICE)
 
 
 def _holds(oddity: Oddity, verdict: Bounded, widest: np.ndarray) -> bool:
@@ -103,7 +110,9 @@ def _holds(oddity: Oddity, verdict: Bounded, widest: np.ndarray) -> bool:
     return oddity.kind == "rewards" and verdict.returns
 
 
-def _name(send: Dispatcher, client: int, oddities: Iterable[Oddity]) -> None:
+def _name(
+    send: Dispatcher, client: int, oddities: Iterable[Oddity], advice: Mapping[str, str]
+) -> None:
     """The first reading of each kind is enough."""
     for kind, reading in dict(reversed(list(oddities))).items():
-        send.warn(client, ADVICE[kind].format(reading))
+        send.warn(client, f"{FINDINGS[kind].format(reading)} {advice[kind]}")
