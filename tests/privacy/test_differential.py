@@ -24,6 +24,7 @@ from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
+from fedrac.rollouts.steps import LEGAL_ACTIONS
 from fedrac.runs.resolve import resolve
 from fedrac.store.metrics import read_metrics
 
@@ -199,3 +200,24 @@ def test_a_client_in_other_units_is_named_and_still_counts(caplog):
     assert record["clients"] == list(range(20))
     assert "in other units. It counts all the same" in caplog.text
     assert "left out" not in caplog.text and "per-client" not in caplog.text
+
+
+@pytest.mark.parametrize(("with_masks", "is_said"), [(1, False), (20, True)])
+def test_the_policy_tells_of_action_masks_only_by_a_vote(with_masks, is_said, monkeypatch, caplog):
+    def amend(report):
+        legal = {LEGAL_ACTIONS: 0.5} if report.client < with_masks else {}
+        return replace(report, metrics=report.metrics | legal)
+
+    def spy(mechanism, number, label, vectors, size, share):
+        budgets[number] += share
+        return mean(mechanism, number, label, vectors, size, share)
+
+    mean, budgets = Mechanism.mean, {1: 0, 2: 0}
+    monkeypatch.setattr(Mechanism, "mean", spy)
+    fleet = Fleet({"federation.rounds": 2}, lambda task: (0, 1.0), amend)
+    two = {"kind": "Discrete", "shape": [], "sizes": [2], "starts": [0], "dtype": "int64"}
+    fleet.spaces, coordinator = replace(fleet.spaces, action=two), fleet.coordinator
+    coordinator.mode.mechanism = Mechanism(fleet.ledger, Terms(0.25, 1.0, 20, 0))
+    state, _ = coordinator.run_round(coordinator.run_round(initial_state(coordinator.send))[0])
+    assert state.spaces.masked == is_said != ("does not ask for a mask" in caplog.text)
+    assert budgets == pytest.approx({1: 1, 2: 1})

@@ -21,7 +21,6 @@ from fedrac.federation.server.transitions import Round, plan_to_act, stages
 from fedrac.federation.server.user_strategy import load_strategy, overrides
 from fedrac.federation.state import State
 from fedrac.population.params import Params
-from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 
 class Coordinator:
@@ -82,14 +81,12 @@ class Coordinator:
             reports = [report for exchange in exchanges for report in exchange.samples]
             history = state.history or blank_history(len(state.betas))
             state = replace(state, history=extended(history, state.round + 1, reports))
-        met_masks = any(LEGAL_ACTIONS in report.metrics for report in last.samples)
         if state.imitation:  # its statistics stay: its actions would shift by more than its noise
             state = with_imitations_scale(self.config.ppo, state, last.reports)
         else:
             state = self.mode.with_moments(self.config, state, last.samples)
         return replace(
-            state,
-            spaces=replace(state.spaces, masked=state.spaces.masked or met_masks),
+            self.mode.with_action_masks(state, last.samples),
             round=state.round + 1,
             env_steps=state.env_steps + sum(report.steps for report in last.samples),
         )

@@ -1,5 +1,6 @@
 """Federation under differential privacy: nothing reaches the state but means with noise."""
 
+import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -19,10 +20,19 @@ from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.holdout import count_trained, trainable
+from fedrac.rollouts.steps import LEGAL_ACTIONS
+
+log = logging.getLogger("fedrac")
 
 SPAN = 1.5  # of a round's votes on the scales and on the KL, in natural logarithms
 LEAST_STEP = 0.05  # of the scales towards their vote
 DOUBTFUL, HOPELESS = 0.4, 1.0  # a run's noise, over the farthest that its clients could move it
+MASKS_SHARE = SHARES["statistics"] / 2  # taken from those, while action masks may yet be met
+CONVINCING = 5  # deviations of the noise
+UNMARKED = (
+    "Clients have action masks, but too few to stand out from the noise. So the policy does not "
+    "ask for a mask, and its ONNX model takes none. Still give one to act()."
+)
 NOT_COVERED = "ε covers the policy, and not this file, which names clients and gives their returns"
 
 
@@ -72,11 +82,23 @@ class Private(Mode):
         return at_one_pace(config, state, target * math.exp(SPAN * above))
 
     def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
-        number, share = state.round + 1, SHARES["statistics"]
+        number = state.round + 1
+        share = SHARES["statistics"] - MASKS_SHARE * self._may_meet_masks(state)
         step = max(LEAST_STEP, 1 / (number + 1))  # as in a running mean
         return replace(
             state, statistics=self._voted(state, number, "statistics", samples, SPAN, share, step)
         )
+
+    def with_action_masks(self, state: State, samples: Sequence[Report]) -> State:
+        """By a vote, or the policy's file would give away a single client that has them."""
+        if not self._may_meet_masks(state):
+            return state
+        met = [np.ones(1) for report in samples if LEGAL_ACTIONS in report.metrics]
+        [share] = self.mechanism.mean(state.round + 1, "masks", met, 1, MASKS_SHARE)
+        masked = bool(share > CONVINCING * self.mechanism.deviation(MASKS_SHARE))
+        if met and not masked and state.round + 1 == self.config.federation.rounds:
+            log.warning(UNMARKED)
+        return replace(state, spaces=replace(state.spaces, masked=masked))
 
     def record(self, state: State) -> dict[str, object]:
         spent = self.terms.spent(state.round, self.config.privacy.delta)
@@ -102,6 +124,10 @@ class Private(Mode):
         if self.config.start_from:
             found.append("ε covers this run alone, and not the one that start_from names.")
         return found
+
+    def _may_meet_masks(self, state: State) -> bool:
+        spaces = state.spaces
+        return self.config.uses_masks and bool(spaces.actions.choices) and not spaces.masked
 
     def _sample(self, config: Config, label: str) -> list[int]:
         population = config.population

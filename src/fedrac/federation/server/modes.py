@@ -10,7 +10,7 @@ from fedrac.federation.server import pacing, scales
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.transitions import Round
 from fedrac.federation.state import State
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.steps import LEGAL_ACTIONS, Rollout
 
 Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
 
@@ -65,6 +65,11 @@ class Mode:
         if apart := config.federation.statistics == "per-client":
             state = scales.with_own(state, samples)
         return scales.with_witnesses(state, samples, keep_all=apart)
+
+    def with_action_masks(self, state: State, samples: Sequence[Report]) -> State:
+        """The policy says whether its training has met any."""
+        met = any(LEGAL_ACTIONS in report.metrics for report in samples)
+        return replace(state, spaces=replace(state.spaces, masked=state.spaces.masked or met))
 
     def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
         pace = pacing.coordinated if config.federation.coordinates else pacing.each_by_itself
