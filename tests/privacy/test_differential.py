@@ -221,3 +221,14 @@ def test_the_policy_tells_of_action_masks_only_by_a_vote(with_masks, is_said, mo
     state, _ = coordinator.run_round(coordinator.run_round(initial_state(coordinator.send))[0])
     assert state.spaces.masked == is_said != ("does not ask for a mask" in caplog.text)
     assert budgets == pytest.approx({1: 1, 2: 1})
+
+
+def test_the_wait_for_one_site_does_not_depend_on_the_others():
+    def answer(task):
+        quorums.add((task.kind, task.quorum))
+        return 0, 1.0
+
+    quorums, coordinator = set(), Fleet({}, answer).coordinator
+    state = coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
+    coordinator.run_round(state)
+    assert quorums == {("calibrate", 20), ("train", 20)}

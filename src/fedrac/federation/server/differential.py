@@ -14,6 +14,7 @@ from fedrac.federation.privacy import votes
 from fedrac.federation.privacy.accounting import CALIBRATION_SPANS
 from fedrac.federation.privacy.gaussian import SHARES, Mechanism
 from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.attendance import attendance_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, Mode, Send
 from fedrac.federation.server.pacing import at_one_pace
@@ -47,8 +48,9 @@ class Private(Mode):
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
         for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
-            drawn = self._sample(send.config, label := f"calibration-{step}")
-            reports = send(plan_to_act("calibrate", state, drawn))[0] if drawn else []
+            absent = attendance_of(send.backend).roll().absent
+            drawn = self._sample(send.config, label := f"calibration-{step}", absent)
+            reports = self.exchange(send, plan_to_act("calibrate", state, drawn)).reports
             state = replace(
                 state,
                 statistics=self._voted(state, 0, label, reports, span, share=1.0, step=1.0),
@@ -57,12 +59,12 @@ class Private(Mode):
         return state
 
     def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
-        """Nobody stands in for an absent client, or one's chance would depend on another."""
-        drawn = self._sample(this_round.config, str(state.round + 1))
-        return [client for client in drawn if client not in absent]
+        return self._sample(this_round.config, str(state.round + 1), absent)
 
     def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
-        return super().exchange(send, tasks) if tasks else Exchange([], [], [], [])
+        """Each site gets the whole deadline, or one's report could end the wait for another's."""
+        awaited = [replace(task, quorum=len(tasks)) for task in tasks]
+        return super().exchange(send, awaited) if tasks else Exchange([], [], [], [])
 
     def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
         clip, turn = self.config.privacy.clip, this_round.stage.turn
@@ -129,9 +131,10 @@ class Private(Mode):
         spaces = state.spaces
         return self.config.uses_masks and bool(spaces.actions.choices) and not spaces.masked
 
-    def _sample(self, config: Config, label: str) -> list[int]:
-        population = config.population
-        return trainable(population, self.mechanism.sample(label, population.clients or 0))
+    def _sample(self, config: Config, label: str, absent: Collection[int]) -> list[int]:
+        """Nobody stands in for an absent client, or one's chance would depend on another."""
+        drawn = self.mechanism.sample(label, config.population.clients or 0)
+        return [client for client in trainable(config.population, drawn) if client not in absent]
 
     def _voted(
         self,
