@@ -25,7 +25,9 @@ from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.steps import LEGAL_ACTIONS
+from fedrac.runs.homecoming import Homes
 from fedrac.runs.resolve import resolve
+from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
 PRIVATE = {"population.clients": 20, "privacy.epsilon": 4.0}
@@ -232,3 +234,14 @@ def test_the_wait_for_one_site_does_not_depend_on_the_others():
     state = coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
     coordinator.run_round(state)
     assert quorums == {("calibrate", 20), ("train", 20)}
+
+
+def test_a_key_that_comes_home_or_is_copied_stays_its_owners(tmp_path):
+    config, secret = resolve(small(PRIVATE))[0], tmp_path / "secret"
+    Homes({0: (config, tmp_path)}).finish(0, {"secret/1.kl.safetensors": b""})
+    assert stat.S_IMODE(secret.stat().st_mode) == 0o700
+    Homes({0: (config, tmp_path)}).finish(0, {"metrics.jsonl": b""})
+    assert not list(secret.iterdir())
+    secret.chmod(0o755)
+    ledger = open_ledger(tmp_path, config, has_begun=False)
+    assert stat.S_IMODE(secret.stat().st_mode) == 0o700 and "key=" not in repr(ledger)

@@ -1,5 +1,6 @@
 """Bring the folders of runs back from a cluster's workers: as they go, and when they end."""
 
+import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from fedrac.backends.dask.cluster import Cluster
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.files import write_whole
+from fedrac.store import ledger
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import TABLE_COPY, RunFolder, locked
 from fedrac.store.metrics import CURVES_FOLDER
@@ -125,6 +127,9 @@ def _write_back(files: Files, config: Config, folder: RunFolder) -> None:
         folder.write_config(config)
         for stale in (folder.path / CURVES_FOLDER).glob("events.out.tfevents.*.fedrac"):
             stale.unlink()
+        if config.privacy.name:
+            ledger.make_secret_folder(folder.path)
+            ledger.forget_sums(folder.path, math.inf)  # they may be of a lost worker's attempt
         for name in sorted(files, key=lambda name: late.index(name) if name in late else -1):
             (folder.path / name).parent.mkdir(exist_ok=True)
             write_whole(folder.path / name, files[name])

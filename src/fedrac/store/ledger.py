@@ -17,7 +17,7 @@ from fedrac.federation.privacy.accounting import Terms, check_budget
 from fedrac.federation.privacy.ledger import Ledger
 
 FORMAT_VERSION = 1
-FOLDER, KEY_FILE = "secret", "key.json"
+FOLDER, KEY_FILE, SUMS = "secret", "key.json", "[0-9]*.safetensors"
 
 
 class _Key(BaseModel):
@@ -56,7 +56,7 @@ def open_ledger(run: Path, config: Config, has_begun: bool) -> Ledger | None:
         )
     if not config.privacy.name:
         return None
-    folder.mkdir(mode=0o700, exist_ok=True)
+    make_secret_folder(run)
     if not config.privacy.epsilon:
         return StoredLedger(folder=folder)
     if not has_key:
@@ -69,9 +69,19 @@ def open_ledger(run: Path, config: Config, has_begun: bool) -> Ledger | None:
     return StoredLedger(bytes.fromhex(stored.key), stored.terms, folder)
 
 
-def forget_sums(run: Path, up_to: int) -> None:
+def make_secret_folder(run: Path) -> None:
+    """One that is there already may be a copy, which anyone can open."""
+    (run / FOLDER).mkdir(mode=0o700, exist_ok=True)
+    (run / FOLDER).chmod(0o700)
+
+
+def has_sums(run: Path) -> bool:
+    return any((run / FOLDER).glob(SUMS))
+
+
+def forget_sums(run: Path, up_to: float) -> None:
     """Those of the rounds that the checkpoint holds."""
-    for path in (run / FOLDER).glob("[0-9]*.safetensors"):
+    for path in (run / FOLDER).glob(SUMS):
         if int(path.name.partition(".")[0]) <= up_to:
             path.unlink()
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from fedrac.config import Config
@@ -14,7 +14,7 @@ from fedrac.federation.privacy.accounting import Terms, terms_for
 class Ledger:
     """This one remembers nothing, which will do for work that is never resumed."""
 
-    key: bytes = b""  # draws the clients and the noise, under differential privacy
+    key: bytes = field(default=b"", repr=False)  # draws the clients and the noise
     terms: Terms | None = None
 
     @classmethod
