@@ -2,6 +2,7 @@
 
 import shutil
 import stat
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -27,6 +28,7 @@ from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.steps import LEGAL_ACTIONS
 from fedrac.runs.homecoming import Homes
 from fedrac.runs.resolve import resolve
+from fedrac.runs.serve import coordinate
 from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
@@ -245,3 +247,25 @@ def test_a_key_that_comes_home_or_is_copied_stays_its_owners(tmp_path):
     secret.chmod(0o755)
     ledger = open_ledger(tmp_path, config, has_begun=False)
     assert stat.S_IMODE(secret.stat().st_mode) == 0o700 and "key=" not in repr(ledger)
+
+
+def test_serving_again_before_round_1_releases_nothing_new(tmp_path):
+    def scales_sent(size):
+        """Sites whose readings are of `size` report on two samples, and then the run is stopped."""
+        sent = []
+
+        def answer(task):
+            if task.client == 0:
+                sent.append(task.statistics.observations.mean.tolist())
+            if len(sent) == 3:
+                raise KeyboardInterrupt
+            return 0, size
+
+        backend = Fleet({}, answer).backend
+        with pytest.raises(KeyboardInterrupt):
+            coordinate(config, tmp_path, lambda *_: nullcontext(backend))
+        return sent
+
+    config = small(PRIVATE | {"federation.clients_per_round": 20})
+    first = scales_sent(1.0)
+    assert first[0] != first[2] and scales_sent(50.0) == first

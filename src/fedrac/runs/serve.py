@@ -23,6 +23,7 @@ from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import Run, carry_on, start
 from fedrac.store.folder import RunFolder, locked
+from fedrac.store.ledger import has_sums
 
 log = logging.getLogger("fedrac")
 
@@ -54,12 +55,17 @@ def coordinate(
     folder = RunFolder(path)
     config, _ = resolve(_with_stored_fleet(_without_environments(underived(config)), folder))
     check_options(config)
-    if folder.checkpoint.exists():
+    if _has_begun(folder):
         return carry_on(path, _changes(config, folder), backend, callback, progress)
     if is_served(path) or (folder.config.exists() and not folder.read_config().population.env):
         with locked(path):  # nothing was trained, so any setting may still change
             folder.config.unlink(missing_ok=True)
     return start(config, path, backend, callback, progress)
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    """A protected run has from its first sum on, which must not be asked for a second time."""
+    return folder.checkpoint.exists() or (folder.config.exists() and has_sums(folder.path))
 
 
 def _without_environments(config: Config) -> Config:
@@ -95,7 +101,7 @@ def _without_environments(config: Config) -> Config:
 
 def _with_stored_fleet(config: Config, folder: RunFolder) -> Config:
     """The command that began a run also resumes it, however its fleet has changed since."""
-    if not folder.checkpoint.exists():
+    if not _has_begun(folder):
         return config
     stored = folder.read_config()
     if config.population.clients not in (stored.population.clients, stored.population.founders):
