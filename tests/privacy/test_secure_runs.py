@@ -14,10 +14,14 @@ from fedrac.federation.client.host import Host
 from fedrac.federation.messages import Failure, Report
 from fedrac.federation.privacy.fixed_point import unpack
 from fedrac.federation.privacy.summands import Summands
+from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
 from fedrac.runs import check
+from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on, start
 from fedrac.store.journal import Journal
+from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
 FIVE = {"population.clients": 5, "federation.clients_per_round": 5}
@@ -193,3 +197,13 @@ def test_check_passes_where_a_round_is_a_part_of_the_fleet(monkeypatch):
     monkeypatch.setattr(check, "processes", lambda config, clients, _: inline(config, clients))
     findings = "\n".join(check.check(small(SECURE | {"federation.clients_per_round": 3})))
     assert "5 clients played" in findings and "only masked sums" in findings
+
+
+def test_a_stored_sum_still_says_who_is_not_in_it(tmp_path):
+    config, clients = resolve(small(SECURE))
+    with tapped([], lambda task: (task.client, task.step) == (2, "mask"))(config, clients) as run:
+        coordinator = Coordinator(config, clients, run, open_ledger(tmp_path, config, False))
+        state = initial_state(coordinator.send)
+        (asked, lost), (stored, absent) = (coordinator.evaluate(state) for _ in range(2))
+    assert asked == stored
+    assert [failure.client for failure in lost] == [failure.client for failure in absent] == [2]

@@ -23,6 +23,8 @@ from fedrac.federation.state import State
 
 log = logging.getLogger("fedrac")
 
+UNCOUNTED = "it is not in the masked sum"  # as its parcels were misshapen, or before a resume
+
 
 class Unsummed(RunFailed):
     def __init__(self, task: Task, cause: object, failures: list[Failure]) -> None:
@@ -62,7 +64,9 @@ class Summed(Mode):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
         samples = [task.answer() for task in tasks if task.client in counted] or [first.answer()]
         samples[0] = total = replace(total, client=samples[0].client)
-        absent = [failure for failure in failures if failure.client not in counted]
+        causes = {failure.client: failure for failure in failures}
+        missing = (task.client for task in tasks if task.client not in counted)
+        absent = [causes.get(client, Failure(client, UNCOUNTED)) for client in missing]
         return Exchange(tasks, [total], absent, samples, *summed["traffic"].tolist())
 
     def play(self, send: Send, tasks: list[Task]) -> tuple[list[Report], list[Failure]]:
