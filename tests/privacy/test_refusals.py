@@ -4,6 +4,7 @@ import pytest
 from helpers import small, train_here
 
 import fedrac
+from fedrac.report.privacy import privacy_in_words
 
 PRIVATE, SECURE = {"privacy.epsilon": 2.0}, {"privacy.secure_aggregation": True}
 
@@ -58,3 +59,17 @@ def test_a_presets_selection_gives_way_and_false_turns_the_noise_off():
     assert fedrac.Config(preset="fleet", privacy={"epsilon": 1}).federation.selection == "uniform"
     off = small({"privacy.epsilon": False, "privacy.clip": 0.3}, "mountain-cars-private")
     assert off.privacy == fedrac.Config().privacy
+
+
+@pytest.mark.parametrize(
+    ("protection", "entries", "words"),
+    [
+        (SECURE, [{}, {"privacy": ""}], "1 of the 2 rounds ran without it"),
+        (PRIVATE, [{}, {"privacy": ""}], "2 of the 2 rounds ran without it"),
+        (PRIVATE, [], "May spend ε = 2,"),
+        (PRIVATE, [{"privacy": "", "epsilon": 1.2341}], "Spent ε = 1.235 of 2,"),
+    ],
+)
+def test_no_protection_is_claimed_for_rounds_that_had_none(protection, entries, words):
+    records = [{"clients": []} | each for each in entries]
+    assert words in privacy_in_words(small(protection), records)[0]

@@ -8,20 +8,36 @@ from fedrac.federation.server.records import Record
 
 
 def privacy_in_words(config: Config, records: Iterable[Record]) -> list[str]:
-    privacy = config.privacy
-    if privacy.secure_aggregation:
+    """The settings may have changed since a round, so its own line has to bear them out."""
+    if not config.privacy.name:
+        return []
+    rounds = [record for record in records if "clients" in record]  # a site's own lines have none
+    if bare := sum(not _is_protected(config, record) for record in rounds):
+        return [
+            f"{config.privacy.name} is set, but {bare:,} of the {len(rounds):,} rounds ran without "
+            "it, so it does not protect this run."
+        ]
+    if config.privacy.secure_aggregation:
         return [
             "Secure aggregation: the coordinator saw only sums of changes, moments and metrics.",
-            "So no client's own score is known. Who took part, and the sums, are not hidden.",
+            "So it knows no client's own score. Who took part, and the sums, are not hidden.",
         ]
-    if not privacy.epsilon:
-        return []
-    spent = max((record.get("epsilon", 0) for record in records), default=0)
     return [
-        f"Spent ε = {math.ceil(1000 * spent) / 1000:g} of {privacy.epsilon:g}, at δ = "
-        f"{privacy.delta:g}, on whether a whole client took part.",
+        f"{_spending(config, rounds)}, on whether a whole client took part.",
         "That covers policy.safetensors and its exports"
         + ", but not the run in start_from" * bool(config.start_from)
         + ".",
         "It covers no other file, no score and no report, and the coordinator is trusted.",
     ]
+
+
+def _is_protected(config: Config, record: Record) -> bool:
+    return "privacy" in record and ("epsilon" in record) == bool(config.privacy.epsilon)
+
+
+def _spending(config: Config, rounds: list[Record]) -> str:
+    budget = f"{config.privacy.epsilon:g}, at δ = {config.privacy.delta:g}"
+    if not rounds:  # the first scales have had their part
+        return f"May spend ε = {budget}"
+    spent = max(record["epsilon"] for record in rounds)
+    return f"Spent ε = {math.ceil(1000 * spent) / 1000:g} of {budget}"

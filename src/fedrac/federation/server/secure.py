@@ -23,6 +23,7 @@ from fedrac.federation.state import State
 
 log = logging.getLogger("fedrac")
 
+ONLY_SUMS = "the coordinator saw only sums"
 UNCOUNTED = "it is not in the masked sum"  # as its parcels were misshapen, or before a resume
 
 
@@ -91,6 +92,9 @@ class Summed(Mode):
     def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
         metrics = reports[0].metrics
         return at_one_pace(config, state, metrics["kl"], metrics.get("advantage_rms"))
+
+    def record(self, state: State) -> dict[str, object]:
+        return {"privacy": ONLY_SUMS}
 
 
 def _summed(send: Send, tasks: list[Task], summands: Summands, failures: list[Failure]) -> Arrays:
