@@ -16,11 +16,13 @@ from fedrac.federation.privacy import gaussian, votes
 from fedrac.federation.privacy.accounting import (
     CALIBRATION_SPANS,
     Terms,
+    check_budget,
     epsilon_of,
     multiplier_for,
 )
 from fedrac.federation.privacy.gaussian import SHARES, Mechanism
 from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.attendance import fitted
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
@@ -269,3 +271,13 @@ def test_serving_again_before_round_1_releases_nothing_new(tmp_path):
     config = small(PRIVATE | {"federation.clients_per_round": 20})
     first = scales_sent(1.0)
     assert first[0] != first[2] and scales_sent(50.0) == first
+
+
+def test_a_fleet_that_grows_keeps_its_terms_and_its_one_beta():
+    terms = Terms(50.0, 1.0, 3, 8)
+    check_budget(resolve(small(PRIVATE | {"federation.clients_per_round": None}))[0], terms)
+    with pytest.raises(fedrac.BadInput, match="clients_per_round = 3"):
+        check_budget(resolve(small(PRIVATE | {"federation.clients_per_round": 4}))[0], terms)
+    state = initial_state(Fleet({}, None).coordinator.send)
+    grown = fitted(small(PRIVATE), replace(state, betas=np.full(3, 8.0)))
+    assert grown.betas.tolist() == [8.0] * 20

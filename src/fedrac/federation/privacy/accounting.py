@@ -34,7 +34,8 @@ def terms_for(config: Config) -> Terms:
     assert config.privacy.epsilon and config.federation.clients_per_round
     per_round, ppo = config.federation.clients_per_round, config.ppo
     calibrates = (ppo.normalise_observations or ppo.normalise_rewards) and not config.start_from
-    rate, before = per_round / count_trained(config.population), len(CALIBRATION_SPANS) * calibrates
+    before = len(CALIBRATION_SPANS) * calibrates
+    rate = per_round / max(per_round, count_trained(config.population))  # some may be revoked
     steps = before + config.federation.rounds
     multiplier = multiplier_for(config.privacy.epsilon, rate, steps, config.privacy.delta)
     return Terms(multiplier, rate, per_round, before)
@@ -42,7 +43,8 @@ def terms_for(config: Config) -> Terms:
 
 def check_budget(config: Config, terms: Terms) -> None:
     privacy, federation = config.privacy, config.federation
-    if federation.clients_per_round != terms.per_round:
+    follows_the_fleet = "federation.clients_per_round" in config.derived
+    if federation.clients_per_round != terms.per_round and not follows_the_fleet:
         raise BadInput(
             f"This run's noise was set for federation.clients_per_round = {terms.per_round}, "
             "so that cannot change."

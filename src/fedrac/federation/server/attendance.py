@@ -35,7 +35,8 @@ def attendance_of(backend: Backend) -> Attendance:
 def fitted(config: Config, state: State) -> State:
     """`state` for the clients that `config` has now. A second call changes nothing."""
     if newcomers := (config.population.clients or 0) - len(state.betas):
-        beta = state.betas[0] if config.federation.coordinates else config.ppo.initial_beta
+        has_one_beta = config.federation.coordinates or config.privacy.name
+        beta = state.betas[0] if has_one_beta else config.ppo.initial_beta
         blank, unknown = blank_history(newcomers), np.full(newcomers, np.nan)
         history = {k: np.append(old, blank.get(k, unknown)) for k, old in state.history.items()}
         state = replace(state, betas=np.append(state.betas, [beta] * newcomers), history=history)
