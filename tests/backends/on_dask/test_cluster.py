@@ -119,6 +119,14 @@ def test_a_study_on_a_cluster_writes_a_local_studys_tables(cluster, tmp_path):
         assert (tmp_path / "dask" / table).read_text() == (tmp_path / "local" / table).read_text()
 
 
+def test_masked_sums_find_their_keys_again_on_a_cluster(cluster, tmp_path):
+    config = small({"privacy.secure_aggregation": True, "federation.rounds": 1})
+    run = fedrac.train(config, tmp_path / "dask", scheduler=cluster.client, progress=False)
+    local = train_here(config, tmp_path / "local")
+    assert_same_arrays(run.folder, local.folder)
+    assert run.mean_return == local.mean_return and not run.metrics[0]["left_out"]
+
+
 def test_an_interrupted_study_keeps_the_progress_of_its_runs(cluster, tmp_path):
     settings = SMALL | {"study.seeds": 1, "federation.rounds": 100_000}
     where = f"--scheduler={cluster.address}", f"--out={tmp_path / 'study'}"
