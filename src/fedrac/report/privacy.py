@@ -20,11 +20,12 @@ def privacy_in_words(config: Config, records: Iterable[Record]) -> list[str]:
     if config.privacy.secure_aggregation:
         return [
             "Secure aggregation: the coordinator saw only sums of changes, moments and metrics.",
-            "So it knows no client's own score. Who took part, and the sums, are not hidden.",
+            "Who took part is not hidden, nor is a return that only one client had to add.",
         ]
     return [
         f"{_spending(config, rounds)}, on whether a whole client took part.",
         "That covers policy.safetensors and its exports"
+        + " without a client's context" * bool(config.population.context)
         + ", but not the run in start_from" * bool(config.start_from)
         + ".",
         "It covers no other file, no score and no report, and the coordinator is trusted.",
