@@ -2,6 +2,7 @@
 
 import shutil
 import stat
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -10,21 +11,27 @@ from helpers import SMALL, arrays, assert_same_arrays, cli, flags, resume_here, 
 
 import fedrac
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Failure
+from fedrac.federation.messages import Failure, Oddity
 from fedrac.federation.privacy import gaussian, votes
 from fedrac.federation.privacy.accounting import (
     CALIBRATION_SPANS,
     Terms,
+    check_budget,
     epsilon_of,
     multiplier_for,
 )
 from fedrac.federation.privacy.gaussian import SHARES, Mechanism
 from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.attendance import fitted
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
+from fedrac.rollouts.steps import LEGAL_ACTIONS
+from fedrac.runs.homecoming import Homes
 from fedrac.runs.resolve import resolve
+from fedrac.runs.serve import coordinate
+from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
 PRIVATE = {"population.clients": 20, "privacy.epsilon": 4.0}
@@ -56,14 +63,15 @@ def test_sampling_is_poisson_and_follows_the_key():
 class Fleet:
     """Answers with made-up reports, through the real coordinator."""
 
-    def __init__(self, settings, answer):
+    def __init__(self, settings, answer, amend=lambda report: report):
         config, clients = resolve(small(PRIVATE | settings))
         self.ledger = Ledger(KEY, Terms(2.0, 1.0, 20, 8))
         self.answer, self.spaces = answer, open_simulator(config, 0, {}).spaces
+        self.amend = amend
         self.coordinator = Coordinator(config, clients, self.backend, self.ledger)
 
     def backend(self, tasks):
-        return [self.report(task) for task in tasks]
+        return [self.amend(self.report(task)) for task in tasks]
 
     def report(self, task):
         if task.kind == "describe":
@@ -187,3 +195,89 @@ def test_check_says_that_a_fleet_is_too_small():
     result = cli("check", "mountain-cars", *flags(SMALL | PRIVATE), "--workers=1")
     assert "too few to learn anything at ε = 4" in result.stdout, result.stderr
     assert "noise multiplier" in result.stdout
+
+
+def test_a_client_in_other_units_is_named_and_still_counts(caplog):
+    def amend(report):
+        return replace(report, oddities=(Oddity("rewards"),) * (report.client == 3))
+
+    coordinator = Fleet({}, lambda task: (0, 1e6 if task.client == 3 else 1.0), amend).coordinator
+    _, record = coordinator.run_round(initial_state(coordinator.send))
+    assert record["clients"] == list(range(20))
+    assert "in other units. It counts all the same" in caplog.text
+    assert "left out" not in caplog.text and "per-client" not in caplog.text
+
+
+@pytest.mark.parametrize(("with_masks", "is_said"), [(1, False), (20, True)])
+def test_the_policy_tells_of_action_masks_only_by_a_vote(with_masks, is_said, monkeypatch, caplog):
+    def amend(report):
+        legal = {LEGAL_ACTIONS: 0.5} if report.client < with_masks else {}
+        return replace(report, metrics=report.metrics | legal)
+
+    def spy(mechanism, number, label, vectors, size, share):
+        budgets[number] += share
+        return mean(mechanism, number, label, vectors, size, share)
+
+    mean, budgets = Mechanism.mean, {1: 0, 2: 0}
+    monkeypatch.setattr(Mechanism, "mean", spy)
+    fleet = Fleet({"federation.rounds": 2}, lambda task: (0, 1.0), amend)
+    two = {"kind": "Discrete", "shape": [], "sizes": [2], "starts": [0], "dtype": "int64"}
+    fleet.spaces, coordinator = replace(fleet.spaces, action=two), fleet.coordinator
+    coordinator.mode.mechanism = Mechanism(fleet.ledger, Terms(0.25, 1.0, 20, 0))
+    state, _ = coordinator.run_round(coordinator.run_round(initial_state(coordinator.send))[0])
+    assert state.spaces.masked == is_said != ("does not ask for a mask" in caplog.text)
+    assert budgets == pytest.approx({1: 1, 2: 1})
+
+
+def test_the_wait_for_one_site_does_not_depend_on_the_others():
+    def answer(task):
+        quorums.add((task.kind, task.quorum))
+        return 0, 1.0
+
+    quorums, coordinator = set(), Fleet({}, answer).coordinator
+    state = coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
+    coordinator.run_round(state)
+    assert quorums == {("calibrate", 20), ("train", 20)}
+
+
+def test_a_key_that_comes_home_or_is_copied_stays_its_owners(tmp_path):
+    config, secret = resolve(small(PRIVATE))[0], tmp_path / "secret"
+    Homes({0: (config, tmp_path)}).finish(0, {"secret/1.kl.safetensors": b""})
+    assert stat.S_IMODE(secret.stat().st_mode) == 0o700
+    Homes({0: (config, tmp_path)}).finish(0, {"metrics.jsonl": b""})
+    assert not list(secret.iterdir())
+    secret.chmod(0o755)
+    ledger = open_ledger(tmp_path, config, has_begun=False)
+    assert stat.S_IMODE(secret.stat().st_mode) == 0o700 and "key=" not in repr(ledger)
+
+
+def test_serving_again_before_round_1_releases_nothing_new(tmp_path):
+    def scales_sent(size):
+        """Sites whose readings are of `size` report on two samples, and then the run is stopped."""
+        sent = []
+
+        def answer(task):
+            if task.client == 0:
+                sent.append(task.statistics.observations.mean.tolist())
+            if len(sent) == 3:
+                raise KeyboardInterrupt
+            return 0, size
+
+        backend = Fleet({}, answer).backend
+        with pytest.raises(KeyboardInterrupt):
+            coordinate(config, tmp_path, lambda *_: nullcontext(backend))
+        return sent
+
+    config = small(PRIVATE | {"federation.clients_per_round": 20})
+    first = scales_sent(1.0)
+    assert first[0] != first[2] and scales_sent(50.0) == first
+
+
+def test_a_fleet_that_grows_keeps_its_terms_and_its_one_beta():
+    terms = Terms(50.0, 1.0, 3, 8)
+    check_budget(resolve(small(PRIVATE | {"federation.clients_per_round": None}))[0], terms)
+    with pytest.raises(fedrac.BadInput, match="clients_per_round = 3"):
+        check_budget(resolve(small(PRIVATE | {"federation.clients_per_round": 4}))[0], terms)
+    state = initial_state(Fleet({}, None).coordinator.send)
+    grown = fitted(small(PRIVATE), replace(state, betas=np.full(3, 8.0)))
+    assert grown.betas.tolist() == [8.0] * 20

@@ -1,5 +1,6 @@
 """Federation under differential privacy: nothing reaches the state but means with noise."""
 
+import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -13,21 +14,32 @@ from fedrac.federation.privacy import votes
 from fedrac.federation.privacy.accounting import CALIBRATION_SPANS
 from fedrac.federation.privacy.gaussian import SHARES, Mechanism
 from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.attendance import attendance_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, Mode, Send
 from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.holdout import count_trained, trainable
+from fedrac.rollouts.steps import LEGAL_ACTIONS
+
+log = logging.getLogger("fedrac")
 
 SPAN = 1.5  # of a round's votes on the scales and on the KL, in natural logarithms
 LEAST_STEP = 0.05  # of the scales towards their vote
 DOUBTFUL, HOPELESS = 0.4, 1.0  # a run's noise, over the farthest that its clients could move it
+MASKS_SHARE = SHARES["statistics"] / 2  # taken from those, while action masks may yet be met
+CONVINCING = 5  # deviations of the noise
+UNMARKED = (
+    "Clients have action masks, but too few to stand out from the noise. So the policy does not "
+    "ask for a mask, and its ONNX model takes none. Still give one to act()."
+)
 NOT_COVERED = "ε covers the policy, and not this file, which names clients and gives their returns"
 
 
 class Private(Mode):
     fewest = 0
+    leaves_out_odd = False  # or one client could decide whether another counts
 
     def __init__(self, config: Config, ledger: Ledger) -> None:
         assert ledger.terms
@@ -36,8 +48,9 @@ class Private(Mode):
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
         for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
-            drawn = self._sample(send.config, label := f"calibration-{step}")
-            reports = send(plan_to_act("calibrate", state, drawn))[0] if drawn else []
+            absent = attendance_of(send.backend).roll().absent
+            drawn = self._sample(send.config, label := f"calibration-{step}", absent)
+            reports = self.exchange(send, plan_to_act("calibrate", state, drawn)).reports
             state = replace(
                 state,
                 statistics=self._voted(state, 0, label, reports, span, share=1.0, step=1.0),
@@ -46,12 +59,12 @@ class Private(Mode):
         return state
 
     def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
-        """Nobody stands in for an absent client, or one's chance would depend on another."""
-        drawn = self._sample(this_round.config, str(state.round + 1))
-        return [client for client in drawn if client not in absent]
+        return self._sample(this_round.config, str(state.round + 1), absent)
 
     def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
-        return super().exchange(send, tasks) if tasks else Exchange([], [], [], [])
+        """Each site gets the whole deadline, or one's report could end the wait for another's."""
+        awaited = [replace(task, quorum=len(tasks)) for task in tasks]
+        return super().exchange(send, awaited) if tasks else Exchange([], [], [], [])
 
     def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
         clip, turn = self.config.privacy.clip, this_round.stage.turn
@@ -71,11 +84,23 @@ class Private(Mode):
         return at_one_pace(config, state, target * math.exp(SPAN * above))
 
     def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
-        number, share = state.round + 1, SHARES["statistics"]
+        number = state.round + 1
+        share = SHARES["statistics"] - MASKS_SHARE * self._may_meet_masks(state)
         step = max(LEAST_STEP, 1 / (number + 1))  # as in a running mean
         return replace(
             state, statistics=self._voted(state, number, "statistics", samples, SPAN, share, step)
         )
+
+    def with_action_masks(self, state: State, samples: Sequence[Report]) -> State:
+        """By a vote, or the policy's file would give away a single client that has them."""
+        if not self._may_meet_masks(state):
+            return state
+        met = [np.ones(1) for report in samples if LEGAL_ACTIONS in report.metrics]
+        [share] = self.mechanism.mean(state.round + 1, "masks", met, 1, MASKS_SHARE)
+        masked = bool(share > CONVINCING * self.mechanism.deviation(MASKS_SHARE))
+        if met and not masked and state.round + 1 == self.config.federation.rounds:
+            log.warning(UNMARKED)
+        return replace(state, spaces=replace(state.spaces, masked=masked))
 
     def record(self, state: State) -> dict[str, object]:
         spent = self.terms.spent(state.round, self.config.privacy.delta)
@@ -102,9 +127,14 @@ class Private(Mode):
             found.append("ε covers this run alone, and not the one that start_from names.")
         return found
 
-    def _sample(self, config: Config, label: str) -> list[int]:
-        population = config.population
-        return trainable(population, self.mechanism.sample(label, population.clients or 0))
+    def _may_meet_masks(self, state: State) -> bool:
+        spaces = state.spaces
+        return self.config.uses_masks and bool(spaces.actions.choices) and not spaces.masked
+
+    def _sample(self, config: Config, label: str, absent: Collection[int]) -> list[int]:
+        """Nobody stands in for an absent client, or one's chance would depend on another."""
+        drawn = self.mechanism.sample(label, config.population.clients or 0)
+        return [client for client in trainable(config.population, drawn) if client not in absent]
 
     def _voted(
         self,
