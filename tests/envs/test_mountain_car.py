@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedrac.envs.mountain_car import ShiftedMountainCar
-from fedrac.rollouts.compiled_car import CompiledCar, physics
+from fedrac.rollouts.compiled import compiled_simulator
 from fedrac.rollouts.gym_simulator import GymSimulator
 
-compiled = jax.jit(physics)
+compiled = jax.jit(ShiftedMountainCar().jax_rules().step)
 
 
 @given(st.floats(-1.2, 0.6), st.floats(-0.07, 0.07), st.floats(-4, 4))
@@ -23,7 +23,7 @@ def test_a_compiled_step_is_gymnasiums(position, velocity, push):
     env, state = gym.make("MountainCarContinuous-v0").unwrapped, np.float32([position, velocity])
     env.state = state
     expected, reward, terminated, _, _ = env.step(np.float32([push]))
-    after, paid, arrived = compiled(state, np.float32(push))
+    after, _, paid, arrived, _ = compiled(None, state, np.float32([push]))
     np.testing.assert_allclose(after, expected, atol=2e-7)
     assert (float(paid), bool(arrived)) == (pytest.approx(reward, abs=1e-5), terminated)
 
@@ -37,8 +37,12 @@ def test_the_shift_is_added_before_any_clipping():
 
 
 @pytest.mark.parametrize("swings", [False, True])
-def test_compiled_rollouts_and_episodes_are_the_plain_ones(swings):
-    fast, plain = CompiledCar(0.2), GymSimulator(ShiftedMountainCar(0.2), timeout=600)
+@pytest.mark.parametrize("power", [0.0015, 0.002])
+def test_compiled_rollouts_and_episodes_are_the_plain_ones(swings, power):
+    cars = ShiftedMountainCar(0.2), ShiftedMountainCar(0.2)
+    for car in cars:
+        car.unwrapped.power = power
+    fast, plain = compiled_simulator(cars[0], 600, False), GymSimulator(cars[1], timeout=600)
     policy = random_policy(fast.spaces)
     noise = np.float32(swings * 2 * np.sin(np.arange(2048) / 13))[:, None]
     (steps, episodes, *_), (expected, expected_episodes, *_) = (

@@ -97,7 +97,7 @@ print(fedrac.load_policy({str(cars)!r}).act({seen.tolist()}).tolist())
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     folder = RunFolder(cars)
     trainer = stepper(policy_in(folder.read_config(), folder.read_state(folder.read_config())))
-    np.testing.assert_allclose(loaded, [trainer(observation) for observation in seen], atol=1e-5)
+    np.testing.assert_allclose(loaded, [[*trainer(observation)] for observation in seen], atol=1e-5)
 
 
 @pytest.mark.parametrize("observation", [[1, 2, 3], [np.nan, 0], {"a": 1}, None])

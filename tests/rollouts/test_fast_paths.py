@@ -14,9 +14,10 @@ import fedrac
 from fedrac.envs.robots import STOCK_MODELS
 from fedrac.envs.tabular import RandomMDP
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.simulator import CAR, open_simulator
+from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.solved import SolvedSimulator
 
+CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
 HOPPER = STOCK_MODELS / "hopper.xml"
 
 
