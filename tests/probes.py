@@ -160,3 +160,16 @@ class Launcher(Faulty):
         script = 'trap "" TERM; ' * (fault == "deaf") + 'sleep 600 & touch "$0/$!"'
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run(["sh", "-c", script, pids], start_new_session=True, **quiet)
+
+
+def obeying():
+    """For a pool's worker. A job is how many naps to take, or "die"."""
+
+    def answer(job):
+        if job == "die":
+            os._exit(3)
+        for _ in range(job):
+            time.sleep(0.01)
+        return os.getpid()
+
+    return answer

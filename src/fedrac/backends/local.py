@@ -23,14 +23,15 @@ def processes(
     config: Config, clients: Sequence[Params], workers: int | None = None
 ) -> Iterator[Backend]:
     """Even one worker is a process of its own, so that no environment can take the run down."""
-    size = count_workers(workers, config.federation.clients_per_round or len(clients))
-    with pool_for(config, size, partial(make_host, config, clients)) as pool:
+    useful = config.federation.clients_per_round or len(clients)
+    size, build = count_workers(workers, useful), partial(make_host, config, clients)
+    with pool_for(config, size, build, most=0 if workers else useful) as pool:
         yield routed(pool.run)
 
 
 @contextmanager
 def pool_for(
-    config: Config, size: int, build: Callable[[], Callable[[Any], Any]]
+    config: Config, size: int, build: Callable[[], Callable[[Any], Any]], most: int = 0
 ) -> Iterator[Pool]:
     """At a site there is one worker, for one command at a time, and it closes what it opened."""
     build = with_users_ids(build, [config])
@@ -40,7 +41,7 @@ def pool_for(
         with holding(folder), Pool(1, build, config.population.timeout) as pool:
             yield pool
     else:
-        with Pool(size, build) as pool:
+        with Pool(size, build, most=most) as pool:
             yield pool
 
 

@@ -4,7 +4,7 @@ import os
 import pickle
 import signal
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ import cloudpickle
 import loky
 
 from fedrac.backends.reaper import BY_SIGNAL
+from fedrac.backends.waiting import Usage
 from fedrac.backends.worker import serve
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
@@ -61,42 +62,50 @@ class Pool:
     """Each worker calls `build` once, and then calls its result on every job.
 
     With a `closing_time`, a worker that is ended gets that long to close its environment.
+    The pool grows, up to `most` workers, if they mostly wait.
     """
 
     def __init__(
-        self, size: int, build: Callable[[], Callable[[Any], Any]], closing_time: float = 0
+        self,
+        size: int,
+        build: Callable[[], Callable[[Any], Any]],
+        closing_time: float = 0,
+        most: int = 0,
     ) -> None:
         self._new_worker = partial(_Worker, pickled(build), closing_time)
         self._workers = [self._new_worker() for _ in range(size)]
         self._closing_time, self._abandoned = closing_time, False
+        self._most, self._usage = most, Usage()
 
     def run(
         self, jobs: Sequence[Any], homes: Mapping[int, int] | None = None
     ) -> Iterator[tuple[int, int, Any]]:
         """Yield (job's index, worker, result) as jobs end. `homes` ties some jobs to a worker."""
-        queues: dict[int | None, deque[int]] = {
-            w: deque() for w in (None, *range(len(self._workers)))
-        }
+        queues: defaultdict[int | None, deque[int]] = defaultdict(deque)
         for job in range(len(jobs)):
             queues[(homes or {}).get(job)].append(job)
-        running: dict[int, int] = {}
+        running: dict[int, deque[int]] = {}
         deaths: Counter[int] = Counter()
         paused = False  # as by Ctrl-Z, after which every busy worker seems to have hung
         while running or any(queues.values()):
+            self._grow(len(running) + len(queues[None]))
             for place, worker in enumerate(self._workers):
-                if place not in running and (queue := queues[place] or queues[None]):
-                    running[place] = queue.popleft()
-                    worker.send(jobs[running[place]])
+                if place not in running and (queues[place] or queues[None]):
+                    # Its own jobs go together: it never waits for the next, and they share arrays.
+                    running[place] = queues.pop(place) or deque([queues[None].popleft()])
+                    worker.send([jobs[job] for job in running[place]])
             # A process that an environment forked can hold a dead worker's pipe open, so poll too.
             waited_from = monotonic()
             ready = wait([self._workers[place].jobs for place in running], timeout=POLL_SECONDS)
             paused |= monotonic() - waited_from > 2 * POLL_SECONDS
-            for place, job in list(running.items()):
+            for place, batch in list(running.items()):
                 worker = self._workers[place]
                 if worker.jobs not in ready and (ready or worker.process.is_alive()):
                     continue
-                del running[place]
-                result = worker.receive()
+                job, (result, usage) = batch.popleft(), worker.receive(worker.jobs in ready)
+                self._usage = self._usage.plus(usage)
+                if isinstance(result, Crash) or not batch:
+                    queues[place] = running.pop(place)
                 if isinstance(result, Crash) and not self._abandoned:
                     self._workers[place] = self._new_worker()
                     deaths[job] += 1
@@ -104,6 +113,12 @@ class Pool:
                         queues[place].appendleft(job)
                         continue
                 yield job, place, result
+
+    def _grow(self, jobs: int) -> None:
+        if len(self._workers) < min(jobs, self._most):
+            size = min(jobs, self._most, self._usage.workers_kept_busy())
+            while len(self._workers) < size:
+                self._workers.append(self._new_worker())
 
     def abandon(self) -> None:
         """From another thread: end the running jobs, each of which then gives a Crash."""
@@ -117,7 +132,7 @@ class Pool:
     def __exit__(self, error_type: object, *_: object) -> None:
         with _ignoring(STOPS if self._closing_time else ()):  # a machine is seen safely closed
             for worker in self._workers:
-                worker.send(None) if error_type is None else worker.kill()
+                worker.send([]) if error_type is None else worker.kill()
             try:
                 for worker in self._workers:
                     worker.stop(SECONDS_TO_CLOSE)
@@ -142,21 +157,22 @@ class _Worker:
         their_last_words.close()
         self._build: bytes | None = build
 
-    def send(self, job: Any) -> None:
+    def send(self, batch: list[Any]) -> None:
         with suppress(OSError):  # `receive` finds the death
             if self._build is not None:  # only now, so that workers start side by side
                 self.jobs.send_bytes(self._build)
                 self._build = None
-            self.jobs.send_bytes(pickle.dumps(job, pickle.HIGHEST_PROTOCOL))
+            self.jobs.send_bytes(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
 
-    def receive(self) -> Any:
+    def receive(self, is_ready: bool) -> tuple[Any, Usage]:
         with suppress(EOFError, OSError):
-            if self.jobs.poll():
-                return self.jobs.recv()
+            if is_ready or self.jobs.poll():
+                reply: tuple[Any, Usage] = self.jobs.recv()
+                return reply
         self.process.join(1)
         words = os.read(self._last_words.fileno(), 65536) if self._last_words.poll() else b""
         self.stop(0)
-        return _crash(words.decode(errors="replace"), self.process.exitcode)
+        return _crash(words.decode(errors="replace"), self.process.exitcode), Usage()
 
     def kill(self) -> None:
         if self.process.is_alive():

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from fedrac.backends.reaper import fork_worker
+from fedrac.backends.waiting import with_usage
 from fedrac.rollouts.machine import guarded
 from fedrac.rollouts.watchdog import report_to
 
@@ -24,7 +25,7 @@ SPARE_SECONDS = 10  # to reach `close`, after which the reaper counts the closin
 
 
 def serve(jobs: Connection, last_words: Connection, parent: int, closing_time: float) -> None:
-    """The first message builds the function that answers the others. None ends the loop.
+    """The first message builds what answers the others: lists of jobs, of which the last is empty.
 
     With a `closing_time`, the open environment is closed even if this process is told to stop.
     """
@@ -50,10 +51,11 @@ def _answer_jobs(jobs: Connection) -> None:
         answer = jobs.recv()()
         gc.freeze()
         gc.enable()
-        while (job := jobs.recv()) is not None:
-            result = answer(job)
-            sys.stdout.flush()
-            jobs.send(result)
+        while batch := jobs.recv():
+            for job in batch:
+                reply = with_usage(answer, job)
+                sys.stdout.flush()
+                jobs.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
         getattr(answer, "close", lambda: None)()
 
 

@@ -15,7 +15,10 @@ Env = Annotated[
     str | None, Option(metavar="ID|MODULE:CALLABLE", help="The environment, for a policy file.")
 ]
 Workers = Annotated[
-    int | None, Option(metavar="N", help="Worker processes.", show_default="the usable cores")
+    int | None,
+    Option(
+        metavar="N", help="Worker processes.", show_default="the usable cores, or more if they wait"
+    ),
 ]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")

@@ -1,11 +1,12 @@
 """All that passes between the coordinator and a client. A backend turns tasks into outcomes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
@@ -72,7 +73,7 @@ class Task:
         return self.last or (self.turn.number == 0 and not self.turn.last)
 
     def without_anchor(self) -> "Task":
-        return replace(self, anchor={}) if self.anchor else self
+        return changed(self, anchor={}) if self.anchor else self
 
     def answer(self, **contents: Any) -> "Report":
         return Report(self.kind, self.round, self.client, **contents)

@@ -138,7 +138,7 @@ class Shape:
         """Rows of a chunk's samples, of each layer's units, and of each layer's errors."""
         return [self.fields, *self.widths[1:], *self.widths[1:-1], self.widths[-1] + self.stds]
 
-    @property
+    @cached_property
     def floats(self) -> int:
         return len(VECTORS) * self.padded + sum(self.heights) * self.stride
 
@@ -570,9 +570,10 @@ def _machine_code(write: Writer, shape: Shape) -> bytes:
 
 
 def _bound(write: Writer, shape: Shape, *arrays: np.ndarray) -> Callable[[], None]:
-    """The kernel on these four arrays, and the third one's sizes. Each pointer holds its array."""
-    pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in arrays]
-    return partial(_compiled(write, shape), *pointers, *map(ctypes.c_int64, arrays[2].shape))
+    """The kernel on these four arrays, and the third one's sizes."""
+    call = partial(_compiled(write, shape), *(x.ctypes.data for x in arrays), *arrays[2].shape)
+    vars(call)["arrays"] = arrays  # which must live as long
+    return call
 
 
 @lru_cache(maxsize=64)

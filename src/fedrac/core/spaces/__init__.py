@@ -35,6 +35,10 @@ class Spaces:
     def actions(self) -> BoxActions | ChoiceActions:
         return (BoxActions if self.action["kind"] == "Box" else ChoiceActions)(self.action)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the cached properties, which would weigh on every task."""
+        return Spaces, (self.observation, self.action, self.context, self.masked)
+
     def to_json(self) -> dict[str, Any]:
         newer: dict[str, Any] = {"context": self.context} if self.context else {}
         newer |= {"masked": True} if self.masked else {}

@@ -65,11 +65,12 @@ class Host:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             return Failure(task.client, cause, users_traceback(error))
         noticed = self.environments.replays.warnings(task.client)
-        noticed += tuple(task.spaces.told.warnings(task.context) if task.spaces else ())
-        return replace(report, warnings=report.warnings + noticed)
+        if task.spaces and task.context:
+            noticed += tuple(task.spaces.told.warnings(task.context))
+        return replace(report, warnings=report.warnings + noticed) if noticed else report
 
     def _with_context(self, task: Task) -> Task:
-        if not task.spaces:
+        if not (task.spaces and task.spaces.context):
             return task
         params = self.environments.clients[task.client]
         return replace(task, context=context_of(self.config, task.spaces.told.names, params))

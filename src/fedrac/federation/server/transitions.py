@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.federation.messages import NETWORKS, Kind, Report, Task, with_local_settings
@@ -63,7 +63,7 @@ class Round:
 
     def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Task]:
         """Ask each of `clients` to fit the stage's networks to its own steps."""
-        self.stage, self.scope = stage, replace(self.scope, exchange=stage.turn.number)
+        self.stage, self.scope = stage, changed(self.scope, exchange=stage.turn.number)
         return [self._task(state, client, stage, needed) for client in clients]
 
     def commit(self, state: State, tasks: Sequence[Task], reports: Sequence[Report]) -> State:
@@ -84,7 +84,7 @@ class Round:
             federation, share * (actor_share(federation, state) if network == "actor" else 1)
         )
         weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
-        return replace(
+        return changed(
             state,
             weights=state.weights | {network: weights.astype(np.float32)},
             optimizer=state.optimizer | {network: moments},
@@ -104,7 +104,7 @@ class Round:
         now |= {"last": stage.last, "quorum": needed}
         if turn.number:
             first = self._first_tasks[client]
-            return replace(first, anchor=first.weights, pinned=True, **now)
+            return changed(first, anchor=first.weights, pinned=True, **now)
         own = self._ask("settings", client=client).local_settings(client, memory)
         self._first_tasks[client] = Task(
             "train",
@@ -141,7 +141,7 @@ class Round:
                 f"In round {self.scope.round}, the strategy gave a misshapen "
                 f"or non-finite {network}."
             )
-        state = replace(state, memory=state.memory | {network: memory})
+        state = changed(state, memory=state.memory | {network: memory})
         return self.step(state, network, aggregate)
 
     def _with_personal_parts(self, state: State, network: str, updates: list[Update]) -> State:
@@ -152,10 +152,10 @@ class Round:
             return state
         own = state.own_weights
         own = own | {u.client: own.get(u.client, {}) | {network: u.weights} for u in updates}
-        return replace(state, own_weights=own, personal=state.personal | {network: mask})
+        return changed(state, own_weights=own, personal=state.personal | {network: mask})
 
     def _ask(self, purpose: str, **about: Any) -> FedAvg:
-        self._strategy.scope = replace(self.scope, purpose=purpose, **about)
+        self._strategy.scope = changed(self.scope, purpose=purpose, **about)
         return self._strategy
 
 

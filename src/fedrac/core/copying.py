@@ -1,0 +1,15 @@
+"""A quick `dataclasses.replace`, for what is copied for each client in each exchange."""
+
+from typing import Any, TypeVar
+
+Record = TypeVar("Record")
+
+
+def changed(record: Record, **changes: Any) -> Record:
+    """It skips `__init__`, in which a frozen dataclass sets each field by a call of its own."""
+    copy, old = object.__new__(type(record)), vars(record)
+    new = vars(copy)
+    for name in record.__dataclass_fields__:  # type: ignore[attr-defined]
+        new[name] = old[name]  # and no cached property
+    new.update(changes)
+    return copy
