@@ -1,6 +1,6 @@
 """A round's least possible time, and where fedrac's own goes.
 
-Usage: floor.py PRESET ROUNDS [KEY=VALUE]... Takes turns as timing.py describes. The floor is a
+Usage: floor.py SOURCE ROUNDS [KEY=VALUE]... Takes turns as timing.py describes. The floor is a
 round's matrix products at this core's peak, plus the simulator's bare time on the same steps.
 """
 
@@ -13,21 +13,21 @@ from time import perf_counter
 from timeit import repeat
 from unittest.mock import patch
 
+import gymnasium as gym
 import mujoco
 import numpy as np
 
 from fedrac.backends.local import inline
 from fedrac.config import load_config
 from fedrac.config.sources import parse_assignments
-from fedrac.envs.robots import profiler_clock
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
+from fedrac.rollouts.simulator import WALKERS
 from fedrac.runs.loop import first_state
 from fedrac.runs.resolve import resolve
 
-STOCK_CLOCK = profiler_clock().value
 spent = Counter()
 
 
@@ -72,28 +72,39 @@ def clock(owner, name, label):
 
 
 def bare_mujoco(run_round):
-    """Note the state before every mj_step, and then time the same calls with nothing between.
+    """Note the state before every step, and then time mj_step on those with nothing between.
 
-    "simulator" is mj_step as MuJoCo's bindings give it, and "tuned simulator" as fedrac runs it.
+    The plain path is noted, as it plays the same episodes from Python.
     """
     step, calls = mujoco.mj_step, []
     fields = "qpos", "qvel", "ctrl", "qacc_warmstart"
 
-    def noting(model, data, frames):
-        calls.append((model, data, frames, [getattr(data, name).copy() for name in fields]))
-        step(model, data, frames)
+    def noting(model, data, nstep):
+        calls.append((model, data, nstep, [getattr(data, name).copy() for name in fields]))
+        step(model, data, nstep)
 
-    with patch.object(mujoco, "mj_step", noting):
+    with patch.object(mujoco, "mj_step", noting), patch.dict(WALKERS, clear=True):
         run_round()
-    seconds = Counter()
-    for name, clock_address in (("simulator", STOCK_CLOCK), ("tuned simulator", None)):
-        profiler_clock().value = clock_address
-        for model, data, frames, state in calls:
-            data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state
-            started = perf_counter()
-            step(model, data, frames)
-            seconds[name] += perf_counter() - started
+    seconds = 0
+    for model, data, frames, state in calls:
+        data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state
+        started = perf_counter()
+        step(model, data, frames)
+        seconds += perf_counter() - started
     return seconds
+
+
+def bare_steps(config):
+    """As many steps as a round has, of one environment, on actions that are drawn beforehand."""
+    env = gym.make(config.population.env, disable_env_checker=True)
+    actions = [env.action_space.sample() for _ in range(config.ppo.steps)]
+    env.reset(seed=0)
+    started = perf_counter()
+    for action in actions * config.federation.clients_per_round:
+        _, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            env.reset()
+    return perf_counter() - started
 
 
 def clock_sumo():
@@ -104,13 +115,13 @@ def clock_sumo():
     clock(libsumo.simulation, "step", "simulator")
 
 
-def main(preset, rounds, assignments):
-    config, clients = resolve(load_config(preset, parse_assignments(assignments)))
-    clock(Environments, "_collect", "rollouts")
+def main(source, rounds, assignments):
+    config, clients = resolve(load_config(source, parse_assignments(assignments)))
+    clock(Environments, "rollout", "rollouts")
     clock(PPOUpdate, "fit_critic", "critic")
     clock(PPOUpdate, "fit_actor", "actor")
     clock(Coordinator, "run_round", "whole")
-    if preset == "hong-kong":
+    if source == "hong-kong":
         clock_sumo()
     with inline(config, clients) as backend:
         coordinator = Coordinator(config, clients, backend)
@@ -119,9 +130,11 @@ def main(preset, rounds, assignments):
             spent.clear()
             run_round = partial(coordinator.run_round, state)
             state, _ = run_round()
-            found = dict.fromkeys(["simulator", "tuned simulator"], spent["simulator"]) | spent
-            if preset in ("hoppers", "half-cheetahs"):
-                found |= bare_mujoco(run_round)
+            found = {"simulator": 0} | spent
+            if config.population.env in WALKERS:
+                found["simulator"] = bare_mujoco(run_round)
+            elif config.population.env in gym.registry:
+                found["simulator"] = bare_steps(config)
             found |= {"flops": round_flops(config, state.spaces), "peak": peak_flops()}
             print("round", json.dumps(found), flush=True)
             sys.stdin.readline()

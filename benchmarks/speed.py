@@ -4,24 +4,25 @@ Run it with `make bench`, on Linux, with nothing else running.
 """
 
 import argparse
+import math
 import sys
+from itertools import product
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from timing import CORES, HERE, Program, fedrac, take_turns
 
 from fedrac.config import load_config
 from fedrac.core.runtime import XLA_FLAGS
 
-CARS = "mountain-cars"
-TURNS = {CARS: 60, "hoppers": 6, "half-cheetahs": 8, "hong-kong": 12}
-FLOOR_TARGETS = {
-    CARS: "aim 1.5",
-    "hoppers": "≤ 1.4",
-    "half-cheetahs": "≤ 1.7",
-    "hong-kong": "≤ 1.5",
-}
+CARS, PENDULUMS = "mountain-cars", HERE / "pendulums.toml"
+EIGHT = "population.envs_per_client=8"
+# On the peers' terms: a compiled Pendulum, and PPO's clipped ratio under Adam.
+IN_JAX = "population.env=gymnax.environments.classic_control.pendulum:Pendulum"
+CLIPPED = "ppo.objective=clip"
 BATCHINGS = ("vmap", "map", "loop")
+GOALS = {"pendulum": ("Pendulum-v1", -250, 10), "half-cheetah": ("HalfCheetah-v5", 2000, 3)}
+MOST_ROUNDS = 150  # on the way to a goal
 
 
 def row(*cells):
@@ -41,78 +42,131 @@ def compare(what, times, target=""):
     row(what, shown, f"{first / second:.2f}", target)
 
 
-def presets(options):
-    """Each preset that can run here, with the settings that it needs."""
-    maps = {"hong-kong": [f"population.maps={options.maps.resolve()}"]} if options.maps else {}
-    return {preset: [] for preset in TURNS if preset != "hong-kong"} | maps
+def hong_kong(options):
+    return ["hong-kong", f"population.maps={options.maps.resolve()}"]
 
 
-def steady(preset, rounds, *settings, cores=1):
+def steady(source, rounds, *settings, cores=1):
     return fedrac(
-        preset, "evaluation.every=0", f"federation.rounds={rounds}", *settings, cores=cores
+        source, "evaluation.every=0", f"federation.rounds={rounds}", *settings, cores=cores
     )
 
 
 def floors(options):
-    columns = "Round", "Floor", "Ratio", "Target", "Ratio to the tuned floor"
-    header("One core", *columns, "Rollouts (simulator)", "Fitting (products)", "Rest")
+    columns = "Round", "Floor", "Ratio", "Target", "Rollouts (simulator)", "Fitting (products)"
+    header("One core", *columns, "Rest")
+    cases = [
+        ("Pendulum-v1, 8 copies", [PENDULUMS, EIGHT], 30, "≤ 1.6"),
+        ("Pendulum-v1, 1 copy", [PENDULUMS], 15, ""),
+        (CARS, [CARS], 40, ""),
+        ("hoppers", ["hoppers"], 5, "≤ 1.35"),
+        ("half-cheetahs", ["half-cheetahs"], 10, "≤ 1.35"),
+        *([("hong-kong", hong_kong(options), 12, "≤ 1.5")] if options.maps else []),
+    ]
     peaks = []
-    for preset, settings in presets(options).items():
-        rounds = TURNS[preset] + 1
-        floor = Program(sys.executable, HERE / "floor.py", preset, rounds, *settings)
-        ours, _ = take_turns([steady(preset, rounds, *settings), floor], TURNS[preset])
+    for name, (source, *settings), turns, target in cases:
+        floor = Program(sys.executable, HERE / "floor.py", source, turns + 1, *settings)
+        ours, _ = take_turns([steady(source, turns + 1, *settings), floor], turns)
         records = floor.records[1:]
         part = {name: fmean(record[name] for record in records) for name in records[0]}
         peaks.append(max(record["peak"] for record in records))
         products, fitting = part["flops"] / peaks[-1], part["actor"] + part["critic"]
         row(
-            preset,
+            name,
             f"{ours:.3f} s",
             f"{part['simulator'] + products:.3f} s",
             f"{ours / (part['simulator'] + products):.2f}",
-            FLOOR_TARGETS[preset],
-            f"{ours / (part['tuned simulator'] + products):.2f}",
-            f"{part['rollouts']:.3f} ({part['tuned simulator']:.3f})",
+            target,
+            f"{part['rollouts']:.3f} ({part['simulator']:.3f})",
             f"{fitting:.3f} ({products:.3f})",
             f"{part['whole'] - part['rollouts'] - fitting:.3f}",
         )
     print(f"\nThe core's peak: {max(peaks) / 1e9:.0f} GFLOP/s in float32.")
 
 
-def against_rejax(options):
-    """Only rejax's best batching is shown: as it comes, and then with our flags for XLA."""
-    turns, warm_up = TURNS[CARS], 3
-    kinds = {"rejax": "", "rejax with fedrac's XLA flags": " ".join(XLA_FLAGS)}
-    command = options.peers, HERE / "peers/rejax_loop.py"
-    rivals = {
-        (kind, way): Program(*command, way, turns + warm_up, variables={"XLA_FLAGS": flags})
-        for kind, flags in kinds.items()
-        for way in BATCHINGS
-    }
-    ours, *theirs = take_turns([steady(CARS, turns + warm_up), *rivals.values()], turns, warm_up)
-    times = dict(zip(rivals, theirs, strict=True))
-    for kind, target in zip(kinds, ("≥ 1.25", ""), strict=True):
-        time, way = min((times[kind, way], way) for way in BATCHINGS)
-        compare(f"{CARS}, a round", {f"{kind} ({way})": time, "fedrac": ours}, target)
+def compiled_peers(options):
+    """Only rejax's best is shown: of its batchings, with and without our flags for XLA."""
+    header("Against compiled peers, a round on one core", "Measured", "Ratio", "Target")
+    turns, rounds, peers = 40, 43, HERE / "peers"
+    for name, task, copies, (source, *settings) in (
+        ("Pendulum in JAX, 8 copies", "pendulum", 8, [PENDULUMS, IN_JAX, CLIPPED, EIGHT]),
+        (CARS, "cars", 1, [CARS]),
+    ):
+        rivals = {"fedrac": steady(source, rounds, *settings)}
+        if task == "pendulum":
+            rivals["RLtools"] = Program(options.peers, peers / "rltools_loop.py", rounds, copies)
+        for way, flags in product(BATCHINGS, ("", " ".join(XLA_FLAGS))):
+            command = options.peers, peers / "rejax_loop.py", task, way, copies, rounds
+            label = f"rejax ({way}{', our flags' * bool(flags)})"
+            rivals[label] = Program(*command, variables={"XLA_FLAGS": flags})
+        times = dict(zip(rivals, take_turns(rivals.values(), turns, rounds - turns), strict=True))
+        best = min((label for label in times if label.startswith("rejax")), key=times.get)
+        for label in sorted({best, "RLtools"} & times.keys()):
+            compare(name, {label: times[label], "fedrac": times["fedrac"]}, "≥ 1.4")
 
 
-def peers(options):
-    header("Against peers, one core", "Measured", "Ratio", "Target")
-    against_rejax(options)
-    for preset, turns in ((CARS, 3), ("hoppers", 1), ("half-cheetahs", 1)):
-        sb3 = Program(options.peers, HERE / "peers/sb3_loop.py", preset, turns + 1)
-        ours = steady(preset, turns + 1)
-        times = dict(zip(("SB3", "fedrac"), take_turns([sb3, ours], turns), strict=True))
-        compare(f"{preset}, a round", times, "≥ 30" if preset == CARS else "")
-        if preset == CARS:
-            launches = {"SB3": sb3.seconds[0], "fedrac": ours.seconds[0]}
-            compare(f"{preset}, from launch to the end of round 1", launches, "≥ 3")
+def sb3(options):
+    header("Against Stable-Baselines3, one core", "Measured", "Ratio", "Target")
+    for name, task, copies, (source, *settings) in (
+        ("Pendulum-v1, 1 copy, a round", "pendulum", 1, [PENDULUMS]),
+        ("Pendulum-v1, 8 copies, a round", "pendulum", 8, [PENDULUMS, EIGHT]),
+        (f"{CARS}, a round", CARS, 1, [CARS]),
+    ):
+        theirs = Program(options.peers, HERE / "peers/sb3_loop.py", task, 3, copies)
+        ours = steady(source, 3, *settings)
+        times = dict(zip(("SB3", "fedrac"), take_turns([theirs, ours], 2), strict=True))
+        compare(name, times, "≥ 30" * (task == CARS))
+    launches = {"SB3": theirs.seconds[0], "fedrac": ours.seconds[0]}
+    compare(f"{CARS}, from launch to the end of round 1", launches, "≥ 3")
+
+
+def seconds_to(goal, program):
+    """From launch to the end of the first evaluation that reaches it."""
+    program.may_finish = False
+    with program:
+        while program.records[-1]["eval_return"] < goal:
+            if len(program.records) == MOST_ROUNDS:
+                return math.inf
+            program.run()
+    return sum(program.seconds)
+
+
+def goals(options):
+    header("From launch to a result, one core", "SB3, by seed", "fedrac", "Ratio of the medians")
+    for task, (env, goal, episodes) in GOALS.items():
+        settings = [f"population.env={env}", f"evaluation.episodes={math.ceil(episodes / 6)}"]
+        settings += [f"federation.rounds={MOST_ROUNDS}", *[EIGHT] * (task == "pendulum")]
+        times = [], []
+        for seed in range(options.seeds[task == "half-cheetah"]):
+            theirs = Program(options.peers, HERE / "peers/sb3_goal.py", task, seed)
+            ours = fedrac(HERE / "stock.toml", *settings, f"seed={seed}")
+            for found, program in zip(times, (theirs, ours), strict=True):
+                found.append(seconds_to(goal, program))
+        shown = (", ".join(f"{time:.0f} s" for time in found) for found in times)
+        row(f"{goal:,} on {env}", *shown, f"{median(times[0]) / median(times[1]):.1f}")
+
+
+def workers(_options):
+    header("Local workers, a round on two cores", "Measured", "Ratio", "Target")
+    for name, source, turns in (
+        ("Pendulum-v1", PENDULUMS, 20),
+        (CARS, CARS, 30),
+        ("half-cheetahs", "half-cheetahs", 12),
+        ("hoppers", "hoppers", 5),
+    ):
+        runs = [steady(source, turns + 2, f"federation.exchanges={n}", cores=2) for n in (32, 1)]
+        many, one = take_turns(runs, turns, 2)
+        compare(name, {"32 exchanges": many, "one": one}, "≤ 1.3")
+    waits = "population.env=waiting:Waiting", "ppo.steps=512"
+    runs = [steady(PENDULUMS, 3, *waits, *given, cores=2) for given in (["workers=1"], [])]
+    in_turn, together = take_turns(runs, 2)
+    times = {"one client at a time": in_turn, "by default": together}
+    compare("512 steps that each wait 5 ms", times, "≥ 5")
 
 
 def scaling(_options):
     header("Scaling", "Measured", "Ratio", "Target")
-    for preset in (CARS, "hoppers") if len(CORES) > 1 else ():
-        turns = 2 * TURNS[preset]
+    for preset, turns in ((CARS, 80), ("hoppers", 6)) if len(CORES) > 1 else ():
         one, two = take_turns([steady(preset, turns + 2, cores=n) for n in (1, 2)], turns, 2)
         compare(f"{preset}, a round", {"one core": one, "two": two}, "≥ 1.7")
 
@@ -141,7 +195,8 @@ def scaling(_options):
 
 def evaluations(options):
     header("A whole preset, two cores", "Rounds", "Time", "Evaluation's share", "Target")
-    for preset, settings in (presets(options) | {"mountain-cars-600": []}).items():
+    presets = [[CARS], ["mountain-cars-600"], ["hoppers"], ["half-cheetahs"]]
+    for preset, *settings in presets + ([hong_kong(options)] if options.maps else []):
         rounds = load_config(preset).federation.rounds
         with fedrac(preset, *settings, cores=2) as run:
             run.run(rounds - 1)
@@ -150,12 +205,20 @@ def evaluations(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (floors, peers, scaling, evaluations)}
+    parts = floors, compiled_peers, sb3, goals, workers, scaling, evaluations
+    parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--peers", type=Path, default=".venv-peers/bin/python", help="the peers' Python"
     )
     parser.add_argument("--maps", type=Path, help="a folder of street maps, to include Hong Kong")
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        nargs=2,
+        default=(3, 1),
+        help="for the goals: Pendulum's, Half Cheetah's",
+    )
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     for name in options.only:

@@ -22,11 +22,12 @@ CORES = sorted(os.sched_getaffinity(0))
 
 
 class Program:
-    """Launched by `with`, which ends by letting it finish."""
+    """Launched by `with`, which ends by letting it finish, or else by closing its input."""
 
     def __init__(self, *command, cores=1, variables=None):
         self.command, self.cores, self.variables = list(map(str, command)), cores, variables or {}
         self.seconds, self.records = [], []  # for each round. The first includes the launch
+        self.may_finish = True
 
     def __enter__(self):
         # A forced BLAS kernel, or no cache of bytecode, would hold everyone back.
@@ -45,7 +46,7 @@ class Program:
         return self
 
     def __exit__(self, *_):
-        self._process.communicate()
+        self._process.communicate("\n" * self.may_finish)
         self.whole = perf_counter() - self._launched
         if self._process.returncode:
             sys.exit(f"{self.command} failed")
@@ -84,5 +85,5 @@ def take_turns(programs, turns, warm_up=1):
     return [fmean(program.seconds[warm_up:]) for program in programs]
 
 
-def fedrac(preset, *settings, cores=1):
-    return Program(sys.executable, HERE / "fedrac_loop.py", preset, *settings, cores=cores)
+def fedrac(source, *settings, cores=1):
+    return Program(sys.executable, HERE / "fedrac_loop.py", source, *settings, cores=cores)

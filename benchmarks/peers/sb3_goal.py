@@ -1,7 +1,7 @@
 """One ordinary Stable-Baselines3 PPO, with RL Baselines3 Zoo's tuned settings, to time a result.
 
-Usage: sb3_goal.py pendulum|half-cheetah SEED [THREADS]. Takes turns as timing.py describes. A round
-is 12,288 steps, their updates and an evaluation. The caller ends it once the return is good enough.
+Usage: sb3_goal.py pendulum|half-cheetah SEED. Takes turns as timing.py describes. A round
+is 12,288 steps, their updates and an evaluation. It ends with its input.
 """
 
 import json
@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
-ROUND, LIMIT = 12_288, 2_000_000
+ROUND = 12_288
 EVALUATION_SEED = 1_000_000
 
 # From the Zoo's hyperparams/ppo.yml, less what is SB3's default.
@@ -65,15 +65,16 @@ def evaluate(model, testing):
     return float(mean)
 
 
-def main(task, seed, threads=1):
-    torch.set_num_threads(threads)
+def main(task, seed):
+    torch.set_num_threads(1)
     model, testing = {"pendulum": pendulum, "half-cheetah": half_cheetah}[task](seed)
-    while model.num_timesteps < LIMIT:
+    while True:
         model.learn(ROUND, reset_num_timesteps=False)
         started = perf_counter()
         record = {"eval_return": evaluate(model, testing), "steps": model.num_timesteps}
         print("round", json.dumps(record | {"eval_seconds": perf_counter() - started}), flush=True)
-        sys.stdin.readline()
+        if not sys.stdin.readline():
+            return
 
 
-main(sys.argv[1], *map(int, sys.argv[2:]))
+main(sys.argv[1], int(sys.argv[2]))
