@@ -13,7 +13,7 @@ from fedrac.core.seeds import generator
 from fedrac.models.policy import Policy
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import layers, time_limit
+from fedrac.rollouts.layers import is_one_per_process, time_limit
 from fedrac.rollouts.lockstep import Lockstep
 from fedrac.rollouts.native import Native, open_native
 from fedrac.rollouts.simulator import LEAST_SECONDS_TO_MAKE, Simulator, more_like, open_simulator
@@ -76,7 +76,7 @@ class Copies:
         steps = len(noise) - length * len(pilot)
         self._width = max(1, min(population.envs_per_client, steps // length))
         self._warnings = (TOO_LONG,) * (self._width < population.envs_per_client)
-        if any(getattr(x, "metadata", {}).get("one_per_process") for x in layers(first.env)):
+        if is_one_per_process(first.env):
             self._width, self._warnings = 1, (ONE_AT_A_TIME,)
         self._collector = self._collector_for(first)
         return pilot

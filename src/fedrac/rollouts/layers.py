@@ -32,6 +32,10 @@ def time_limit(env: Any) -> int | None:
     return min((timer._max_episode_steps for timer in timers), default=None)
 
 
+def is_one_per_process(env: Any) -> bool:
+    return any((getattr(x, "metadata", None) or {}).get("one_per_process") for x in layers(env))
+
+
 def normaliser_warnings(env: Any) -> tuple[str, ...]:
     """One for each wrapper that scales by moments of its own, which no other client shares."""
     warnings = []
@@ -53,6 +57,16 @@ def normaliser_warnings(env: Any) -> tuple[str, ...]:
                 "Remove it: ppo.normalise_rewards does this, and reports raw returns."
             )
     return tuple(dict.fromkeys(warnings))
+
+
+def compiling_warnings(env: Any) -> tuple[str, ...]:
+    """For an environment of pure functions that JAX could not trace."""
+    causes = (_attributes(layer).get("why_not_compiled") for layer in layers(env))
+    return tuple(
+        f"JAX cannot compile its functions, so they are called step by step, which is slow. {cause}"
+        for cause in causes
+        if cause
+    )
 
 
 def remembers_by_design(env: Any) -> bool:

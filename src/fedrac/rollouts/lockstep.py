@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.masks import stacked_masks
+from fedrac.rollouts.masks import masking_method, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.readings import needs_float64
 from fedrac.rollouts.stepper import stepper
@@ -23,6 +23,7 @@ class Lockstep:
     def __init__(self, copies: Sequence[GymSimulator]) -> None:
         self.copies, self.spaces = copies, copies[0].spaces
         self._keepers = [Scorekeeper() for _ in copies]
+        self._asks = any(masking_method(copy.env) for copy in copies)
         self._seen: np.ndarray | None = None  # where the last call stopped
 
     def collect_each(
@@ -49,10 +50,18 @@ class Lockstep:
                     row[:] = masked(row, record.masks[-1])
                 stepping = steps if t < counts[-1] else steps[: counts.count(counts[0])]
                 results = list(map(take, stepping, actions.decode(row)))
-                if not self._took_at_once(record, t, results) or may_mask:
+                has_masks = may_mask and self._has_masks(results)
+                if has_masks or not self._took_at_once(record, t, results):
                     self._take_each(record, t, results, seeds)
         self._seen = record.seen[counts, range(len(copies))]
         return record.rollouts(actions.draws(scores), precision, self._keepers)
+
+    def _has_masks(self, results: list[Any]) -> bool:
+        """Now, or in the step before, as that mask must then be cleared."""
+        with suppress(Exception):  # `_take_each` names any fault
+            is_told = any("action_mask" in result[4] for result in results)
+            return self._asks or is_told or any(copy.mask is not None for copy in self.copies)
+        return True
 
     def _took_at_once(self, record: "_Record", t: int, results: list[Any]) -> bool:
         """The usual step, in which all are sound and none ends."""

@@ -84,6 +84,8 @@ def _without_environments(config: Config) -> Config:
         raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")
     if population.wrappers:
         log.warning("population.wrappers never travel to a site. Each must join with --wrapper.")
+    if population.envs_per_client > 1:
+        log.warning("population.envs_per_client is not used: a site runs one environment.")
     ranges = {name: _context_range(name, population) for name in population.context}
     bare = Population(
         clients=count,

@@ -1,10 +1,12 @@
 """Try a client's environment for mistakes that would train without an error, and wrongly.
 
-Each trial makes the environment anew and closes it, so that two are never open at once.
+Each trial makes the environment anew and closes it, so that two are never open at once, unless
+the run steps copies.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -17,13 +19,19 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.holdout import trainable
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import remembers_by_design, used_state
+from fedrac.rollouts.layers import (
+    compiling_warnings,
+    is_one_per_process,
+    remembers_by_design,
+    used_state,
+)
 from fedrac.rollouts.randomness import next_draws
 from fedrac.rollouts.replays import REPLAYS, SEED_CURE
+from fedrac.rollouts.sharing import SHARES_STATE, is_disturbed
 from fedrac.rollouts.simulator import make_for
 
 SEED, OTHER_SEED = 7919, 104729
-FEW_STEPS, MANY_STEPS = 8, 256
+FEW_STEPS, SHARING_STEPS, MANY_STEPS = 8, 32, 256
 SECONDS_FOR_ARGUMENTS = 10  # no further argument is tried after this
 SCANNED_CLIENTS, TRIED_VALUES = 1000, 3
 
@@ -41,7 +49,9 @@ def probe(config: Config, environments: Environments, task: Task) -> Report:
     trials = _Trials(config, task, environments.clients[task.client])
     others = trainable(config.population, range(len(environments.clients)))
     idle = trials.idle([environments.clients[client] for client in others])
-    return task.answer(warnings=(*trials.seed_warnings(), *idle))
+    about_seeds = tuple(trials.seed_warnings())
+    about_copies = () if UNREPEATABLE in about_seeds else trials.copy_warnings()
+    return task.answer(warnings=(*about_seeds, *about_copies, *idle))
 
 
 class _Trials:
@@ -53,6 +63,7 @@ class _Trials:
     def seed_warnings(self) -> Iterator[str]:
         with self._opened(self.params) as simulator:
             self._states.append(used_state(simulator.env))
+            yield from compiling_warnings(simulator.env)
             excused = remembers_by_design(simulator.env)
             first, *again = (self._trace(simulator, SEED, FEW_STEPS) for _ in range(3))
         with self._opened(self.params) as simulator:
@@ -64,6 +75,15 @@ class _Trials:
                 yield REPLAYS
             elif self._has_own_seed(simulator, next_draws(simulator.env) - unused):
                 yield OWN_SEED
+
+    def copy_warnings(self) -> Iterator[str]:
+        if self.config.population.envs_per_client == 1:
+            return
+        noise = self.policy.noise(generator(0, "probe"), SHARING_STEPS)
+        with suppress(Exception), self._opened(self.params) as one:  # training names any fault
+            another = partial(self._opened, self.params)
+            if not is_one_per_process(one.env) and is_disturbed(one, another, self.policy, noise):
+                yield SHARES_STATE
 
     def _has_own_seed(self, simulator: GymSimulator, draws: set[int]) -> bool:
         """Unlike one fixed start, this leaves a generator in the same state under any seed."""

@@ -91,4 +91,5 @@ def collect(config: Config, environments: Environments, task: Task) -> Report:
     rollout = environments.rollout(task, policy_in(config, task, task.round - 1))
     metrics, steps = rollout.metrics, rollout.steps
     report = task.answer(steps=len(steps.rewards), metrics=metrics, rollout=rollout)
+    report = replace(report, warnings=rollout.warnings)
     return with_moments(config, task, steps, report)
