@@ -1,12 +1,13 @@
 """Step an environment's own vector form: the `vector_entry_point` of its Gymnasium id."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers.vector import DictInfoToList
 
 from fedrac.config import Config
@@ -22,6 +23,7 @@ from fedrac.rollouts.lockstep import side_by_side
 from fedrac.rollouts.masks import mask_reader, masking_method, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.readings import needs_float64
+from fedrac.rollouts.simulator import LEAST_SECONDS_TO_MAKE
 from fedrac.rollouts.stepper import stepper
 from fedrac.rollouts.steps import BadStep, Rollout, Scorekeeper, Steps, tally_of
 from fedrac.rollouts.watchdog import watch
@@ -32,18 +34,44 @@ def open_native(config: Config, params: Params, one: GymSimulator, width: int) -
     population, spec, kind = config.population, find_creator(config), type(one.env.unwrapped)
     if not (isinstance(spec, EnvSpec) and spec.vector_entry_point and population.fast_paths):
         return None
-    is_patched = kind.__module__.startswith("gymnasium.") and not is_unchanged(kind)
     is_wrapped = population.wrappers or spec.additional_wrappers
     needs_each = population.keep_alive or one.seeds_every_reset or masking_method(one.env)
-    if is_patched or is_wrapped or needs_each:
+    if is_wrapped or needs_each or one.reseed:  # with `reseed`, it draws its own parameters
         return None
-    with suppress(TypeError), watch(one.timeout):  # it may take fewer arguments
-        arguments = environment_arguments(config, params)
+    arguments = environment_arguments(config, params)
+    with suppress(TypeError, ImportError), watch(max(one.timeout, LEAST_SECONDS_TO_MAKE)):
+        if not _is_its_twin(spec, kind, arguments):
+            return None
         env = gym.make_vec(spec, width, "vector_entry_point", **arguments)
-        if _autoreset(env) in ("NextStep", "SameStep"):
+        if _is_alike(env, one, width):
             return Native(env, one, config.uses_masks)
         env.close()
     return None
+
+
+def _is_its_twin(spec: EnvSpec, kind: type, arguments: Params) -> bool:
+    """Not if it could drop an argument in its **kwargs, or was written for another class."""
+    single, vector = map(_loaded, (spec.entry_point, spec.vector_entry_point))
+    is_stock = getattr(vector, "__module__", "").startswith("gymnasium.")
+    if is_stock and not (single is kind and kind.__module__ == vector.__module__):
+        return False
+    if kind.__module__.startswith("gymnasium.") and not is_unchanged(kind):
+        return False
+    limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
+    named = {"max_episode_steps", *inspect.signature(single).parameters}
+    needed = named & (limit | spec.kwargs | arguments).keys()
+    return needed <= inspect.signature(vector).parameters.keys()
+
+
+def _loaded(entry_point: Any) -> Any:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def _is_alike(env: gym.vector.VectorEnv, one: GymSimulator, width: int) -> bool:
+    """Some prepare their observations, as by stacking frames, where the single form does not."""
+    spaces = (getattr(env, f"single_{kind}_space", None) for kind in ("observation", "action"))
+    has_its_spaces = tuple(spaces) == (one.env.observation_space, one.env.action_space)
+    return has_its_spaces and env.num_envs == width and _autoreset(env) in ("NextStep", "SameStep")
 
 
 def _autoreset(env: gym.vector.VectorEnv) -> str:
