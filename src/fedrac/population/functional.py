@@ -3,7 +3,10 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
+from inspect import Parameter
+from keyword import iskeyword
 from numbers import Real
 from typing import Any
 
@@ -11,7 +14,6 @@ import gymnasium as gym
 import numpy as np
 
 from fedrac.core.errors import BadInput, nearest
-from fedrac.core.plugins import blaming
 from fedrac.population.params import Params
 
 FUNC_ENV = "gymnasium.experimental.functional.FuncEnv"
@@ -25,24 +27,56 @@ def is_functional(kind: Any) -> bool:
 
 @lru_cache(maxsize=64)
 def creator_of(kind: type) -> Callable[..., gym.Env]:
-    """An argument goes to the class if it names it, else to its params, else to an attribute."""
+    """An argument goes to the class if it names it, else to its params, else to a constant."""
     parameters = inspect.signature(kind).parameters.values()
-    own = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    own = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_others = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    constants = {LIMIT: None} | _constants(kind)
+    usual = _usual_fields(kind)
 
     def create(render_mode: str | None = None, **arguments: Any) -> gym.Env:
-        env = kind(**{name: arguments.pop(name) for name in own if name in arguments})
-        params = _default_params(env)
-        fields = _fields(params)
-        constants = [n for n in dir(env) if n[0] != "_" and _is_constant(env, n)] + [LIMIT]
+        others = arguments.keys() - {*constants, *(usual or ())} if takes_others else ()
+        given = {name: arguments.pop(name) for name in [*own, *others] if name in arguments}
+        changed = {k: _as(constants[k], x) for k, x in arguments.items() if k in constants}
+        env = _made(kind, given, changed)
+        fields = _fields(params := _default_params(env))
         if unknown := sorted(arguments.keys() - {*fields, *constants}):
             hint = nearest(unknown[0], [*own, *fields, *constants])
             raise BadInput(f"The environment has no argument '{unknown[0]}'. {hint}")
-        changes = {k: _as(fields[k], arguments.pop(k)) for k in fields if k in arguments}
-        vars(env).update({k: _as(getattr(env, k, None), x) for k, x in arguments.items()})
+        changes = {k: _as(fields[k], x) for k, x in arguments.items() if k in fields}
         return as_gymnasium((env, _changed(params, changes)), render_mode)
 
     create.__name__ = kind.__name__
+    defaults = {"render_mode": None} | constants | (usual or {})
+    create.__signature__ = _signature(own, defaults, takes_others or usual is None)  # type: ignore[attr-defined]
     return create
+
+
+def _made(kind: type, arguments: Params, constants: Params) -> Any:
+    """The constants are set first too, as __init__ may work out others from them."""
+    env: Any = object.__new__(kind)
+    vars(env).update(constants)
+    env.__init__(**arguments)
+    vars(env).update(constants)
+    return env
+
+
+def _usual_fields(kind: type) -> Params | None:
+    """Those of its params. None if only an environment with its arguments can tell."""
+    with suppress(Exception):
+        return _fields(_default_params(kind()))
+    return None
+
+
+def _signature(own: dict[str, Parameter], defaults: Params, is_open: bool) -> inspect.Signature:
+    """So that tables and dotted names see its arguments, as they see any environment's."""
+    names = (name for name in defaults if str(name).isidentifier() and not iskeyword(name))
+    added = {
+        name: Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in names
+    }
+    named = added | {name: p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items()}
+    others = [Parameter("_others", Parameter.VAR_KEYWORD)] * is_open
+    return inspect.Signature([*named.values(), *others])
 
 
 def as_gymnasium(made: Any, render_mode: str | None = None) -> Any:
@@ -59,14 +93,32 @@ def as_gymnasium(made: Any, render_mode: str | None = None) -> Any:
     from fedrac.envs.functional.env import JaxEnv
     from fedrac.envs.functional.rules import FuncEnvRules, GymnaxRules
 
-    params, limit = made[1] if is_pair else _default_params(env), getattr(env, LIMIT, None)
-    with blaming(f"{type(env).__name__}, compiled by JAX,"):
-        if FUNC_ENV in _lineage(type(env)):
-            return JaxEnv(FuncEnvRules(env, params, limit), render_mode)
-        if type(env).step.__module__ != GYMNAX.rpartition(".")[0]:
-            raise TypeError("fedrac calls step_env() and reset_env(), so its step() would be lost.")
-        limits = [int(n) for n in (limit, getattr(params, "max_steps_in_episode", None)) if n]
-        return JaxEnv(GymnaxRules(env, params, min(limits, default=None)))
+    params, limit = made[1] if is_pair else _default_params(env), _limit_of(env)
+    if FUNC_ENV in _lineage(type(env)):
+        return JaxEnv(FuncEnvRules(env, params, limit), render_mode)
+    _check_overrides(type(env))
+    limits = [int(n) for n in (limit, getattr(params, "max_steps_in_episode", None)) if n]
+    return JaxEnv(GymnaxRules(env, params, min(limits, default=None)))
+
+
+def _limit_of(env: Any) -> int | None:
+    limit: Any = getattr(env, LIMIT, None)
+    if limit is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError):
+        if limit == int(limit) > 0:
+            return int(limit)
+    raise BadInput(f"{LIMIT} is {limit!r:.80}, but it should be a whole number above 0.")
+
+
+def _check_overrides(kind: type) -> None:
+    for name in ("reset", "step", "is_truncated"):
+        owner = next((base for base in kind.__mro__ if name in vars(base)), None)
+        if owner and f"{owner.__module__}.{owner.__name__}" != GYMNAX:
+            raise BadInput(
+                f"{kind.__name__} has its own {name}(), which would be lost: fedrac calls "
+                "reset_env() and step_env(), and ends an episode at max_steps_in_episode."
+            )
 
 
 def _lineage(kind: type) -> set[str]:
@@ -79,8 +131,10 @@ def _default_params(env: Any) -> Any:
     return env.default_params if hasattr(env, "default_params") else env.get_default_params()
 
 
-def _is_constant(env: Any, name: str) -> bool:
-    return isinstance(inspect.getattr_static(env, name), Real | str)
+def _constants(kind: type) -> Params:
+    """The class's own. What __init__ sets is left alone, as it may have derived others from it."""
+    members = {name: inspect.getattr_static(kind, name) for name in dir(kind) if name[0] != "_"}
+    return {k: x for k, x in members.items() if isinstance(x, Real | str) or hasattr(x, "dtype")}
 
 
 def _fields(params: Any) -> Params:

@@ -1,11 +1,11 @@
 """An environment's pure functions and the policy, as compiled loops."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import fedrac.models.passes  # noqa: F401  # lets a Network into compiled code
 from fedrac.core.spaces import Spaces
@@ -15,6 +15,7 @@ from fedrac.envs.functional.dynamics import compiled_for_each_blueprint, next_ke
 from fedrac.envs.functional.rules import Rules
 from fedrac.models.networks import Network
 from fedrac.models.normaliser import Normaliser
+from fedrac.rollouts.steps import MISFIT, BadStep
 
 Actor = tuple[Network, Normaliser]
 
@@ -134,7 +135,9 @@ def _step(
     after, age = _flat(fixed.spaces.observation, seen), course.age + 1
     late = age >= fixed.limit if fixed.limit else jnp.bool_(False)
     tally = info["tally"] if isinstance(info.get("tally"), dict) else {}
-    step = Step(scores, _one(reward, jnp.float32), after, _one(terminated, bool), late, tally)
+    reward = _shaped(reward, (), "a reward").astype(jnp.float32)
+    terminated = _shaped(terminated, (), "a termination").astype(bool)
+    step = Step(scores, reward, after, terminated, late, tally)
     return course._replace(key=kept, age=age, state=state, observation=after), step
 
 
@@ -151,8 +154,11 @@ def _typed_as(model: Course, course: Course) -> Course:
     return jax.tree.map(typed, model, course)
 
 
-def _one(value: Any, dtype: Any) -> jax.Array:
-    return jnp.asarray(value, dtype).reshape(())
+def _shaped(value: Any, shape: tuple[int, ...], what: str) -> jax.Array:
+    array, size = jnp.asarray(value), math.prod(shape)
+    if array.size != size:
+        raise BadStep(f"{MISFIT}: it gave {what} of {array.size} numbers, and not of {size}.")
+    return array.reshape(shape)
 
 
 def _flat(space: Description, observation: Any) -> jax.Array:
@@ -160,10 +166,11 @@ def _flat(space: Description, observation: Any) -> jax.Array:
     if "parts" in space:
         values = [observation[key] for key in space.get("keys", range(len(space["parts"])))]
         return jnp.concatenate(list(map(_flat, space["parts"], values)))
-    numbers = jnp.asarray(observation).reshape(int(np.prod(space["shape"])))
+    numbers = _shaped(observation, (math.prod(space["shape"]),), "an observation")
     if "sizes" in space:
         choices = zip(numbers, space["starts"], space["sizes"], strict=True)
         numbers = jnp.concatenate([x == start + jnp.arange(size) for x, start, size in choices])
+        numbers = jnp.where(numbers.sum() == len(space["sizes"]), numbers, jnp.nan)  # to be refused
     return numbers.astype(jnp.float32)
 
 

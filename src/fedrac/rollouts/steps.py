@@ -121,8 +121,14 @@ def tally_of(info: Any) -> dict[str, float]:
     return {
         str(name): float(count)
         for name, count in (counts.items() if isinstance(counts, dict) else ())
-        if isinstance(count, Real | np.bool_) and math.isfinite(count) and name not in RESERVED
+        if _is_number(count) and math.isfinite(count) and name not in RESERVED
     }
+
+
+def _is_number(count: Any) -> bool:
+    """JAX has no scalars, only arrays without axes."""
+    has_no_axes = getattr(count, "shape", None) == () and hasattr(count, "__array__")
+    return isinstance(count, Real) or (has_no_axes and np.asarray(count).dtype.kind in "biuf")
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -6,7 +6,7 @@ environment is taken apart into its numbers, which become arguments, and a bluep
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import lru_cache, partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 
+from fedrac.envs.functional.purity import unless_a_generator, without_side_effects
 from fedrac.envs.functional.rules import Rules, Transition
 
 MOST_COMPILED = 64  # kept in memory, for each use
@@ -48,12 +49,12 @@ def dynamics_of(rules: Rules) -> Dynamics:
     leaves, tree = jax.tree.flatten(
         rules._replace(env=_Object.of(rules.env), params=_opened(rules.params))
     )
-    spaces = rules.spaces()
+    spaces, shared = rules.spaces(), _class_numbers(type(rules.env))
 
     def split(is_number: Callable[[Any], bool]) -> Dynamics:
         numbers = [leaf for leaf in leaves if is_number(leaf)]
         fixed = [None if is_number(leaf) else leaf for leaf in leaves]
-        described = cloudpickle.dumps((fixed, [np.shape(number) for number in numbers]))
+        described = cloudpickle.dumps((fixed, [np.shape(x) for x in numbers], shared))
         blueprint = Blueprint(tree, hashlib.sha256(described).digest(), fixed)
         tried = _trials(blueprint)
         if not tried:
@@ -95,11 +96,13 @@ def _trials(_blueprint: Blueprint) -> list[Any]:
 def _trial(blueprint: Blueprint, numbers: list[Any], actions: Any) -> frozenset[str] | Exception:
     """The keys of its infos, or why it cannot be traced."""
     keys: set[str] = set()
+    guarded = replace(blueprint, fixed=list(map(unless_a_generator, blueprint.fixed)))
 
     def first_step(numbers: list[Any], action: Any) -> None:
-        rules, key = blueprint.rules(numbers), jax.random.PRNGKey(0)
-        state, _, info = rules.reset(key)
-        transition: Transition = rules.step(key, state, action)
+        rules, key = guarded.rules(numbers), jax.random.PRNGKey(0)
+        with without_side_effects(rules.env):
+            state, _, info = rules.reset(key)
+            transition: Transition = rules.step(key, state, action)
         keys.update(info, transition.info)
 
     try:
@@ -113,6 +116,12 @@ def _is_number(leaf: Any) -> bool:
     """Not a whole number, which is often a size."""
     is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array)
     return isinstance(leaf, float) or (is_array and jax.numpy.issubdtype(leaf.dtype, np.floating))
+
+
+def _class_numbers(kind: type) -> str:
+    """They are compiled in, and a function that makes a client's environment may have set them."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return repr([member for member in members if isinstance(member, int | float)])
 
 
 class _Method(NamedTuple):
