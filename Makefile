@@ -13,6 +13,8 @@ TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models test
 SITE_TESTS ?= $(patsubst %,tests/backends/sites/test_%.py,faults fleet guards machines networks real_sites)
 NEWEST := 3.15
 FLOWER := flwr==1.42.0
+# For the tests, with what it imports. It pins gymnasium<1.4, so it is installed with --no-deps.
+GYMNAX := gymnax==1.1.0 flax==0.12.8 seaborn==0.13.2 pandas==3.1.2
 
 .PHONY: run test lint lowest newest flower bench pins
 
@@ -57,6 +59,7 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --no-deps $(GYMNAX)
 	@touch $@ .venv/.core
 
 .venv-lowest/.ready: pyproject.toml .ci/lower_bounds.py
