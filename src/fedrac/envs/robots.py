@@ -86,10 +86,16 @@ def profiler_clock() -> ctypes.c_void_p:
     The Python bindings always set it, and MuJoCo then reads the clock hundreds of times in a
     step, for a profiler that nobody looks at. Their own `set_mjcb_time(None)` leaves it set.
     """
-    for library in Path(mujoco.__file__).parent.glob("libmujoco.*"):
-        with suppress(OSError, ValueError):
-            return ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "mjcb_time")
+    with suppress(AttributeError, ValueError):
+        return ctypes.c_void_p.in_dll(mujoco_library(), "mjcb_time")
     return ctypes.c_void_p()  # another build of MuJoCo, which keeps its clock
+
+
+@functools.cache
+def mujoco_library() -> Any:
+    """The C library beneath the Python bindings, or None if they keep it elsewhere."""
+    found = next(Path(mujoco.__file__).parent.glob("libmujoco.*"), None)
+    return found and ctypes.CDLL(str(found))
 
 
 @functools.lru_cache(maxsize=128)

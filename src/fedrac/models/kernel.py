@@ -83,7 +83,7 @@ def outputs(layout: Layout, weights: np.ndarray, observations: np.ndarray) -> np
 
 def actor(
     layers: Layers, activation: str, copies: int, *normaliser: Any
-) -> tuple[np.ndarray, Callable[[], None], np.ndarray]:
+) -> tuple[np.ndarray, partial[None], np.ndarray]:
     """A place for a few inputs, a call that passes them forward, and the place of the outputs.
 
     It first divides them by the `normaliser`'s scale, and clips them to its floor and ceiling.
@@ -347,15 +347,15 @@ def _add_inner_products(
     code: "_Code", shape: Shape, out: Any, left: Any, rows: int, right: Any, columns: int
 ) -> None:
     """out += left @ right.T. With no `right`, it is a row of ones."""
-    for top, down in _tiles(code, rows, 2 if code.lanes == 8 else 4):
+    for top, down in _tiles(code, rows, 3 if code.lanes == 8 else 4):
         for first, across in _tiles(code, columns, 4):
             sums = code.variables(list(product(down, across)))
             for k in code.loop(shape.chunk, code.lanes):
-                vectors = [right[first + j, k] if right else 1 for j in across]
-                for i in down:
-                    factor = left[top + i, k]
-                    for j in across:
-                        sums[i, j] += factor * vectors[j]
+                factors = [left[top + i, k] for i in down]
+                for j in across:
+                    vector = right[first + j, k] if right else 1
+                    for i in down:
+                        sums[i, j] += factors[i] * vector
             totals = _lane_sums([sums[i, j % len(across)] for i in down for j in range(4)])
             for i in down:
                 which, lane = divmod(4 * i, code.lanes)
@@ -551,13 +551,13 @@ def _host() -> tuple[str, int]:
     return features.flatten(), 16 if features.get("avx512f") else 8 if features.get("avx") else 4
 
 
-def _machine() -> llvm.TargetMachine:
+def this_machine() -> llvm.TargetMachine:
     features, target = _host()[0], llvm.Target.from_default_triple()
     return target.create_target_machine(llvm.get_host_cpu_name(), features, jit=True)
 
 
 def _machine_code(write: Writer, shape: Shape) -> bytes:
-    code, machine = _Code(_host()[1]), _machine()
+    code, machine = _Code(_host()[1]), this_machine()
     write(code, shape)
     code.build.ret_void()
     module, passes = llvm.parse_assembly(str(code.module)), llvm.create_new_module_pass_manager()
@@ -569,7 +569,7 @@ def _machine_code(write: Writer, shape: Shape) -> bytes:
     return machine.emit_object(module)
 
 
-def _bound(write: Writer, shape: Shape, *arrays: np.ndarray) -> Callable[[], None]:
+def _bound(write: Writer, shape: Shape, *arrays: np.ndarray) -> partial[None]:
     """The kernel on these four arrays, and the third one's sizes."""
     call = partial(_compiled(write, shape), *(x.ctypes.data for x in arrays), *arrays[2].shape)
     vars(call)["arrays"] = arrays  # which must live as long
@@ -578,8 +578,8 @@ def _bound(write: Writer, shape: Shape, *arrays: np.ndarray) -> Callable[[], Non
 
 @lru_cache(maxsize=64)
 def _compiled(write: Writer, shape: Shape) -> Callable[..., None]:
-    recipe = write.__name__, shape, SOURCE, _host(), llvm.llvm_version_info, _machine().triple
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    recipe = write.__name__, shape, SOURCE, _host(), llvm.llvm_version_info, this_machine().triple
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), this_machine())
     machine_code = cached_bytes("kernels", repr(recipe), partial(_machine_code, write, shape))
     engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()

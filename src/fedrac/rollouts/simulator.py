@@ -104,7 +104,11 @@ def _is_plain_walker(config: Config, arguments: Params) -> bool:
     name = config.population.env
     if not (isinstance(name, str) and name in WALKERS):
         return False
-    from fedrac.envs.robots import is_edit
+    from fedrac.envs.robots import is_edit, mujoco_library
 
-    changes_rules = not all(map(is_edit, arguments))
-    return not changes_rules and is_stock(find_creator(config), WALKERS[name], 1000)
+    keeps_rules = all(map(is_edit, arguments))
+    return (
+        keeps_rules
+        and bool(mujoco_library())
+        and is_stock(find_creator(config), WALKERS[name], 1000)
+    )

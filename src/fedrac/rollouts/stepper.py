@@ -1,6 +1,7 @@
 """The policy's forward pass for one step at a time, where a call costs more than its arithmetic."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +16,8 @@ def stepper(
 
     With `copies`, it takes and gives a row for each. The next call overwrites what it gives.
     """
-    (mean, scale, _), network, subtract = policy.normalise, policy.network, np.subtract
-    limits = policy.normalise(-sight), policy.normalise(sight)
-    centred, run, results = kernel.actor(
-        network.layers, network.activation, copies or 1, scale, *limits
-    )
+    mean, subtract = policy.normalise.mean, np.subtract
+    centred, run, results = actor_kernel(policy, sight, copies or 1)
     if not copies:
         centred, results = centred[0], results[0]
 
@@ -29,3 +27,12 @@ def stepper(
         return results
 
     return outputs
+
+
+def actor_kernel(
+    policy: Policy, sight: np.ndarray | float, copies: int
+) -> tuple[np.ndarray, partial[None], np.ndarray]:
+    """A place for observations less their mean, the call, and the place of its outputs."""
+    network, normalise = policy.network, policy.normalise
+    limits = normalise(-sight), normalise(sight)
+    return kernel.actor(network.layers, network.activation, copies, normalise.scale, *limits)
