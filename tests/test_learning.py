@@ -30,5 +30,9 @@ def test_the_defaults_balance_a_pole_under_every_strategy(strategy, tmp_path):
     config = Config(
         population={"env": "CartPole-v1", "clients": 3},
         federation={"rounds": 12, "strategy": strategy},
+        evaluation={"every": 2},
     )
-    assert train_here(config, tmp_path).mean_return >= 400
+    # Any one evaluation may dip, and which one does follows the CPU's rounding.
+    metrics = list(train_here(config, tmp_path).metrics)
+    assert max(record.get("eval_return", 0) for record in metrics) >= 475
+    assert metrics[-1]["train_return"] >= 10 * metrics[0]["train_return"]

@@ -7,7 +7,6 @@ from fedrac.runs.resolve import resolve
 
 def test_sites_that_are_told_their_context_give_the_simulated_arrays(world):
     settings = {"population.clients": 2, "federation.clients_per_round": 2}
-    settings |= {"population.fast_paths": False}
     config, clients = resolve(small(settings | {"population.context": ["shift"]}))
     run, env = world.serve_config(config), f"--env={config.population.env}"
     world.join(0, env).ends(2, "Add --kwarg shift=VALUE or")

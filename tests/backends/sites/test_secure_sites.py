@@ -13,6 +13,7 @@ import fedrac
 from fedrac.backends.sites.sessions import Sessions
 from fedrac.federation.privacy import masks
 from fedrac.runs.resolve import resolve
+from fedrac.store.checkpoint import load_checkpoint
 
 SECURE = {"privacy.secure_aggregation": True}
 LIGHT = SECURE | {"evaluation.every": 0, "sites.deadline": 8}
@@ -99,14 +100,16 @@ def test_a_late_number_gives_nothing_away_and_its_site_goes_on(world, monkeypatc
 def test_sites_train_under_differential_privacy(world):
     private = {"privacy.epsilon": 8.0, "evaluation.every": 0, "federation.rounds": 2}
     wide = {"ppo.actor_hidden": [64, 64], "federation.exchanges": 2}
-    actors = []
-    run = world.serve(2, private | wide, lambda _: actors.append(arrays(world.run)["actor"]))
+    states, checkpoint = [], world.run / "checkpoint.safetensors"
+    run = world.serve(2, private | wide, lambda _: states.append(load_checkpoint(checkpoint)))
     sites = [world.light_site(site) for site in range(2)]
     *_, last = run.result(200).metrics
     assert last["clients"] == [0, 1] and 7.9 < last["epsilon"] <= 8
     noise = 0.1 * last["noise_multiplier"] * (2 / 0.45) ** 0.5 / 2 * 2**0.5
-    assert np.std(actors[1] - actors[0]) == pytest.approx(noise, rel=0.07)
-    assert abs(np.mean(actors[1] - actors[0])) < 0.05  # though each site added 1 to every weight
+    change = states[1].weights["actor"] - states[0].weights["actor"]
+    rate = states[0].pace.rate_share  # it follows the KL, whose noise is secret
+    assert np.std(change) == pytest.approx(rate * noise, rel=0.07)
+    assert abs(np.mean(change)) < 0.05  # though each site added 1 to every weight
     for site in sites:
         site.ends()
         assert site.policy.read_bytes() == (world.run / "policy.safetensors").read_bytes()
