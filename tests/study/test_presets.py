@@ -17,7 +17,7 @@ ARMS = {
     "fleet-targets": 4,
     "fleet-tasks": 14,
     "fleet-traffic": 7,
-    "private-cars": 5,
+    "private-cars": 4,
     "theory": 50,
     "trial-cars": 8,
     "trial-depth": 4,
