@@ -131,19 +131,25 @@ def seconds_to(goal, program):
     return sum(program.seconds)
 
 
+def spelled(seconds):
+    return f"{seconds:.0f} s" if seconds < math.inf else "not reached"
+
+
 def goals(options):
     header("From launch to a result, one core", "SB3, by seed", "fedrac", "Ratio of the medians")
     for task, (env, goal, episodes) in GOALS.items():
         settings = [f"population.env={env}", f"evaluation.episodes={math.ceil(episodes / 6)}"]
         settings += [f"federation.rounds={MOST_ROUNDS}", *[EIGHT] * (task == "pendulum")]
         times = [], []
-        for seed in range(options.seeds[task == "half-cheetah"]):
+        for seed in range(options.seeds):
             theirs = Program(options.peers, HERE / "peers/sb3_goal.py", task, seed)
             ours = fedrac(HERE / "stock.toml", *settings, f"seed={seed}")
             for found, program in zip(times, (theirs, ours), strict=True):
                 found.append(seconds_to(goal, program))
-        shown = (", ".join(f"{time:.0f} s" for time in found) for found in times)
-        row(f"{goal:,} on {env}", *shown, f"{median(times[0]) / median(times[1]):.1f}")
+        shown = (", ".join(map(spelled, found)) for found in times)
+        theirs, ours = map(median, times)
+        ratio = f"{theirs / ours:.1f}" if max(theirs, ours) < math.inf else ""
+        row(f"{goal:,}".replace("-", "−") + f" on {env}", *shown, ratio)
 
 
 def workers(_options):
@@ -212,13 +218,7 @@ def main():
         "--peers", type=Path, default=".venv-peers/bin/python", help="the peers' Python"
     )
     parser.add_argument("--maps", type=Path, help="a folder of street maps, to include Hong Kong")
-    parser.add_argument(
-        "--seeds",
-        type=int,
-        nargs=2,
-        default=(3, 1),
-        help="for the goals: Pendulum's, Half Cheetah's",
-    )
+    parser.add_argument("--seeds", type=int, default=3, help="for each goal")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     for name in options.only:
