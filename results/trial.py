@@ -1,0 +1,102 @@
+"""Draw the trial's figures in docs/results.md, and rewrite the tables under them.
+
+Usage: trial.py [STUDY...], where the default is all. Each is judged as its own preset says.
+"""
+
+import sys
+import tomllib
+from importlib.resources import files
+
+from matplotlib.figure import Figure
+from panels import arms_of, draw, panels_of, put_under_figure
+from tables import column, save
+
+from fedrac.report.drawing import COLOURS, house_style
+from fedrac.study.statistics import judge, paired_difference
+
+# What, beside the population, makes a comparison.
+STUDIES = {
+    "trial-cars": [],
+    "trial-strategies": ["federation.strategy"],
+    "trial-learner": ["name"],
+    "trial-depth": ["ppo.critic_hidden"],
+    "trial-robots": [],
+    "trial-driving": [],
+}
+SECONDARY = {"area": "Over the run", "median": "Median client", "worst": "Worst client"}
+CONCLUSIONS = {
+    "better": COLOURS[0],
+    "worse": COLOURS[1],
+    "equivalent": COLOURS[2],
+    "inconclusive": "grey",
+}
+
+
+def plan_of(name):
+    preset = files("fedrac") / "presets" / "studies" / f"{name}.toml"
+    return tomllib.loads(preset.read_text("utf-8"))["study"]
+
+
+def both(rows, measure):
+    arms = arms_of(rows)
+    return column(arms["actor-first"], measure), column(arms["critic-first"], measure)
+
+
+def judged(panels, plan):
+    """Each comparison's corrected difference, and what it lets us conclude."""
+    for title, rows in panels.items():
+        gap = paired_difference(*both(rows, plan["primary"]), len(panels))
+        if gap.seeds != plan["seeds"]:
+            sys.exit(f"{', '.join(title)} has {gap.seeds} of the plan's {plan['seeds']} seeds.")
+        yield title, gap, judge(gap, len(panels), plan["margin"])
+
+
+def spelled(gap, digits):
+    mean, low, high = (f"{value:+,.{digits}f}".replace("-", "−") for value in gap[:3])
+    return f"{mean} [{low}, {high}]"
+
+
+def table(panels, plan):
+    heads = "At the end", "Difference", "Verdict", *SECONDARY.values(), "Correlation"
+    yield "Actor-first v. critic-first", *heads
+    yield ["---"] * (1 + len(heads))
+    digits = 0 if plan["margin"] >= 100 else 1
+    for title, gap, found in judged(panels, plan):
+        rows = panels[title]
+        needed = f"; {found.seeds_needed:,} seeds would do" if found.seeds_needed else ""
+        yield (
+            ", ".join(title),
+            " v. ".join(f"{ends.mean():,.{digits}f}" for ends in both(rows, plan["primary"])),
+            spelled(gap, digits),
+            found.conclusion + needed,
+            *(spelled(paired_difference(*both(rows, name)), digits) for name in SECONDARY),
+            f"{column(rows, 'advantage_correlation').mean():.2f}",
+        )
+
+
+def forest(studies):
+    """Every comparison on one axis, whose unit is its margin."""
+    lines = [(*line, plan) for panels, plan in studies for line in judged(panels, plan)]
+    figure = Figure(figsize=(8, 1.2 + 0.26 * len(lines)))
+    axes = figure.subplots()
+    axes.axvspan(-1, 1, color="grey", alpha=0.12, lw=0)
+    axes.axvline(0, color="grey", lw=0.8)
+    marks = {}
+    for y, (_, gap, found, plan) in enumerate(lines):
+        mean, _, high = (value / plan["margin"] for value in gap[:3])
+        colour = CONCLUSIONS[found.conclusion]
+        marks[found.conclusion] = axes.errorbar(mean, y, xerr=high - mean, fmt="o", color=colour)
+    axes.set_yticks(range(len(lines)), [", ".join(line[0]) for line in lines])
+    axes.invert_yaxis()
+    axes.set_xlabel("actor-first − critic-first at the end, in margins of equivalence")
+    figure.legend(marks.values(), marks, loc="outside upper center", ncols=4)
+    return figure
+
+
+names = sys.argv[1:] or STUDIES
+studies = {name: (panels_of(name, STUDIES[name]), plan_of(name)) for name in names}
+with house_style():
+    for name, (panels, plan) in studies.items():
+        put_under_figure(name, table(panels, plan))
+        save(draw(panels), name)
+    save(forest(studies.values()), "trial")
