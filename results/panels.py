@@ -29,6 +29,11 @@ def named(setting, value):
     return f"λ = {value}" if setting == "ppo.gae_lambda" else value
 
 
+def spelled(gap, digits):
+    mean, low, high = (f"{value:+,.{digits}f}".replace("-", "−") for value in gap[:3])
+    return f"{mean} [{low}, {high}]"
+
+
 def put_under_figure(name, rows):
     page, lines = HERE.parent / "docs/results.md", (f"| {' | '.join(row)} |\n" for row in rows)
     old_table = rf"(?<=\(images/{name}\.png\)\n\n)(\|.*\n)+"

@@ -2,7 +2,7 @@
 
 import sys
 
-from panels import arms_of, draw, panels_of, put_under_figure
+from panels import arms_of, draw, panels_of, put_under_figure, spelled
 from tables import column, save
 
 from fedrac.report.drawing import house_style
@@ -27,9 +27,8 @@ def contrast(arm, baseline, measure, comparisons):
     ours, theirs = column(arm, measure), column(baseline, measure)
     gap = paired_difference(ours, theirs, comparisons)
     digits = 0 if abs(theirs).max() > 300 else 1
-    means = f"{ours.mean():,.{digits}f} v. {theirs.mean():,.{digits}f}"
-    mean, low, high = (f"{value:+,.{digits}f}" for value in gap[:3])
-    return f"{means} | {mean} [{low}, {high}]".replace("-", "−"), verdict(gap)
+    means = f"{ours.mean():,.{digits}f} v. {theirs.mean():,.{digits}f}".replace("-", "−")
+    return f"{means} | {spelled(gap, digits)}", verdict(gap)
 
 
 def table(panels, baseline, pairs):

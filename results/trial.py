@@ -4,14 +4,13 @@ Usage: trial.py [STUDY...], where the default is all. Each is judged as its own 
 """
 
 import sys
-import tomllib
-from importlib.resources import files
 
 from matplotlib.figure import Figure
-from panels import arms_of, draw, panels_of, put_under_figure
+from panels import arms_of, draw, panels_of, put_under_figure, spelled
 from tables import column, save
 
 from fedrac.report.drawing import COLOURS, house_style
+from fedrac.study.spec import read_spec
 from fedrac.study.statistics import judge, paired_difference
 
 # What, beside the population, makes a comparison.
@@ -32,11 +31,6 @@ CONCLUSIONS = {
 }
 
 
-def plan_of(name):
-    preset = files("fedrac") / "presets" / "studies" / f"{name}.toml"
-    return tomllib.loads(preset.read_text("utf-8"))["study"]
-
-
 def both(rows, measure):
     arms = arms_of(rows)
     return column(arms["actor-first"], measure), column(arms["critic-first"], measure)
@@ -45,28 +39,23 @@ def both(rows, measure):
 def judged(panels, plan):
     """Each comparison's corrected difference, and what it lets us conclude."""
     for title, rows in panels.items():
-        gap = paired_difference(*both(rows, plan["primary"]), len(panels))
-        if gap.seeds != plan["seeds"]:
-            sys.exit(f"{', '.join(title)} has {gap.seeds} of the plan's {plan['seeds']} seeds.")
-        yield title, gap, judge(gap, len(panels), plan["margin"])
-
-
-def spelled(gap, digits):
-    mean, low, high = (f"{value:+,.{digits}f}".replace("-", "−") for value in gap[:3])
-    return f"{mean} [{low}, {high}]"
+        gap = paired_difference(*both(rows, plan.primary), len(panels))
+        if gap.seeds != plan.seeds:
+            sys.exit(f"{', '.join(title)} has {gap.seeds} of the plan's {plan.seeds} seeds.")
+        yield title, gap, judge(gap, len(panels), plan.margin)
 
 
 def table(panels, plan):
     heads = "At the end", "Difference", "Verdict", *SECONDARY.values(), "Correlation"
     yield "Actor-first v. critic-first", *heads
     yield ["---"] * (1 + len(heads))
-    digits = 0 if plan["margin"] >= 100 else 1
+    digits = 0 if plan.margin >= 100 else 1
     for title, gap, found in judged(panels, plan):
         rows = panels[title]
         needed = f"; {found.seeds_needed:,} seeds would do" if found.seeds_needed else ""
         yield (
             ", ".join(title),
-            " v. ".join(f"{ends.mean():,.{digits}f}" for ends in both(rows, plan["primary"])),
+            " v. ".join(f"{ends.mean():,.{digits}f}" for ends in both(rows, plan.primary)),
             spelled(gap, digits),
             found.conclusion + needed,
             *(spelled(paired_difference(*both(rows, name)), digits) for name in SECONDARY),
@@ -83,7 +72,7 @@ def forest(studies):
     axes.axvline(0, color="grey", lw=0.8)
     marks = {}
     for y, (_, gap, found, plan) in enumerate(lines):
-        mean, _, high = (value / plan["margin"] for value in gap[:3])
+        mean, _, high = (value / plan.margin for value in gap[:3])
         colour = CONCLUSIONS[found.conclusion]
         marks[found.conclusion] = axes.errorbar(mean, y, xerr=high - mean, fmt="o", color=colour)
     axes.set_yticks(range(len(lines)), [", ".join(line[0]) for line in lines])
@@ -94,7 +83,7 @@ def forest(studies):
 
 
 names = sys.argv[1:] or STUDIES
-studies = {name: (panels_of(name, STUDIES[name]), plan_of(name)) for name in names}
+studies = {name: (panels_of(name, STUDIES[name]), read_spec(name).design) for name in names}
 with house_style():
     for name, (panels, plan) in studies.items():
         put_under_figure(name, table(panels, plan))
