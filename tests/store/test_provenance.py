@@ -7,7 +7,7 @@ from helpers import resume_here, small, train_here
 
 import fedrac
 from fedrac.store import provenance
-from fedrac.store.provenance import read_stages, source_hash
+from fedrac.store.provenance import cpu_type, read_stages, source_hash
 
 
 def test_a_run_records_what_made_it_and_a_resume_elsewhere_adds_to_that(tmp_path, monkeypatch):
@@ -24,6 +24,13 @@ def test_a_run_records_what_made_it_and_a_resume_elsewhere_adds_to_that(tmp_path
         (1, first.cpu),
         (3, "another"),
     ]
+
+
+def test_two_generations_of_one_name_are_told_apart():
+    cpuinfo = "processor\t: 0\ncpu family\t: 25\nmodel\t\t: {}\nmodel name\t: AMD EPYC\n\n"
+    assert cpu_type(cpuinfo.format(1) * 2) == "AMD EPYC, cpu family 25, model 1"
+    assert cpu_type(cpuinfo.format(17)) == "AMD EPYC, cpu family 25, model 17"
+    assert cpu_type("model name\t: ARMv7 Processor rev 4\n") == "ARMv7 Processor rev 4"
 
 
 def test_the_source_counts_where_it_can_change_a_result(tmp_path):

@@ -79,8 +79,14 @@ def source_hash(package: Path) -> str:
 
 
 def _cpu() -> str:
-    with suppress(OSError):  # on Linux, `platform` knows only the architecture
-        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    with suppress(OSError, KeyError):  # on Linux, `platform` knows only the architecture
+        return cpu_type(Path("/proc/cpuinfo").read_text(encoding="utf-8"))
     return platform.processor() or platform.machine()
+
+
+def cpu_type(cpuinfo: str) -> str:
+    """A virtual machine may give one name to generations that round differently."""
+    lines = (line.partition(":") for line in cpuinfo.splitlines())
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    numbers = (f"{name} {fields[name]}" for name in ("cpu family", "model") if name in fields)
+    return ", ".join([fields["model name"], *numbers])
