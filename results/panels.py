@@ -4,7 +4,7 @@ import re
 import sys
 
 from matplotlib.figure import Figure
-from tables import HERE, LOOKS, ORDER, curves, grouped, plot_band, read_rows
+from tables import HERE, LOOKS, ORDER, column, curves, grouped, plot_band, read_rows
 
 from fedrac.report.drawing import count_along_x
 
@@ -20,6 +20,11 @@ def arms_of(rows):
     """By their order or, in a study that does not vary it, by their name."""
     groups = grouped(rows, "reference", ORDER if ORDER in rows[0] else "name")
     return {reference or arm: own for (reference, arm), own in groups.items()}
+
+
+def both(rows, measure):
+    arms = arms_of(rows)
+    return column(arms["actor-first"], measure), column(arms["critic-first"], measure)
 
 
 def named(setting, value):

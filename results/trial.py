@@ -6,7 +6,7 @@ Usage: trial.py [STUDY...], where the default is all. Each is judged as its own 
 import sys
 
 from matplotlib.figure import Figure
-from panels import arms_of, draw, panels_of, put_under_figure, spelled
+from panels import both, draw, panels_of, put_under_figure, spelled
 from tables import column, save
 
 from fedrac.report.drawing import COLOURS, house_style
@@ -29,11 +29,6 @@ CONCLUSIONS = {
     "equivalent": COLOURS[2],
     "inconclusive": "grey",
 }
-
-
-def both(rows, measure):
-    arms = arms_of(rows)
-    return column(arms["actor-first"], measure), column(arms["critic-first"], measure)
 
 
 def judged(panels, plan):
