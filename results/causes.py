@@ -1,11 +1,14 @@
-"""Print the differences between the trial's comparisons that docs/results.md quotes.
+"""Print what docs/results.md quotes beside the trial's tables. No interval here is corrected."""
 
-Each is taken seed by seed within one study, and has a plain 95% interval.
-"""
-
+import numpy as np
 from panels import both, panels_of, spelled
+from scipy.stats import permutation_test
 
 from fedrac.study.statistics import paired_difference
+
+
+def actor_first(rows):
+    return both(rows, "final")[0]
 
 
 def gain(rows):
@@ -22,8 +25,18 @@ def show(measure, panels, title, other, digits):
     print(f"{measure.__name__}, {title[-1]} − {other[-1]}: {spelled(gap, digits)}")
 
 
+def show_sign_flips(panels):
+    """A check on t, which assumes normal differences. The cars' are skewed."""
+    for title, rows in panels.items():
+        test = permutation_test([gain(rows)], np.mean, permutation_type="samples", rng=0)
+        print(f"{', '.join(title)}: p = {test.pvalue:.4f}, median {np.median(gain(rows)):+.1f}")
+
+
 cars = panels_of("trial-cars", [])
+strategies = panels_of("trial-strategies", ["federation.strategy"])
+show_sign_flips(cars | strategies)
 for population in "mountain-cars", "mountain-cars-high":
+    show(actor_first, strategies, (population, "scaffold"), (population, "fedprox"), 1)
     show(gain, cars, (population,), ("mountain-cars-low",), 1)
 
 depths = panels_of("trial-depth", ["ppo.critic_hidden"])

@@ -1,4 +1,4 @@
-"""A study on docs/results.md: its runs by comparison, their curves, and the table below."""
+"""A study in the manual: its runs by comparison, their curves, and the table below."""
 
 import re
 import sys
@@ -39,8 +39,9 @@ def spelled(gap, digits):
     return f"{mean} [{low}, {high}]"
 
 
-def put_under_figure(name, rows):
-    page, lines = HERE.parent / "docs/results.md", (f"| {' | '.join(row)} |\n" for row in rows)
+def put_under_figure(topic, name, rows):
+    page = HERE.parent / "docs" / f"{topic}.md"
+    lines = (f"| {' | '.join(row)} |\n" for row in rows)
     old_table = rf"(?<=\(images/{name}\.png\)\n\n)(\|.*\n)+"
     text, found = re.subn(old_table, "".join(lines), page.read_text("utf-8"))
     if not found:
@@ -48,20 +49,27 @@ def put_under_figure(name, rows):
     page.write_text(text, "utf-8")
 
 
+def lines_of(panels):
+    """A line of titles for each population, or one for all if each has a single panel."""
+    populations = dict.fromkeys(title[0] for title in panels)
+    lines = [[title for title in panels if title[0] == name] for name in populations]
+    return [list(panels)] if len(lines) == len(panels) else lines
+
+
 def draw(panels):
-    populations = grouped([{"population": key[0], "key": key} for key in panels], "population")
-    across = max(map(len, populations.values()))
-    figure = Figure(figsize=(min(10.5, 3 + 3 * across), 0.5 + 2.3 * len(populations)))
-    grid = figure.subplots(len(populations), across, squeeze=False, sharey="row")
-    for line, members in zip(grid, populations.values(), strict=True):
-        for axes, member in zip(line, members, strict=False):
-            for name, rows in arms_of(panels[member["key"]]).items():
+    lines = lines_of(panels)
+    across = max(map(len, lines))
+    figure = Figure(figsize=(min(10.5, 3 + 3 * across), 0.5 + 2.3 * len(lines)))
+    grid = figure.subplots(len(lines), across, squeeze=False)
+    for line, titles in zip(grid, lines, strict=True):
+        for axes, title in zip(line, titles, strict=True):
+            for name, rows in arms_of(panels[title]).items():
                 rounds, returns = curves(rows)
                 plot_band(axes, rounds, returns.T, label=name, marker="o", ms=3, **LOOKS[name])
-            axes.set_title(", ".join(member["key"]))
+            axes.set_title(", ".join(title))
             count_along_x(axes, "round")
-        for axes in line[len(members) :]:
-            axes.set_axis_off()
+            if title[0] == titles[0][0]:
+                axes.sharey(line[0])
         line[0].set_ylabel("evaluation return")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     return figure

@@ -1,4 +1,4 @@
-"""Draw a figure of docs/results.md, and rewrite the table under it. Usage: paper.py NAME..."""
+"""Draw an exploratory figure, and rewrite the table under it. Usage: paper.py NAME..."""
 
 import sys
 
@@ -6,7 +6,7 @@ from panels import arms_of, draw, panels_of, put_under_figure, spelled
 from tables import column, save
 
 from fedrac.report.drawing import house_style
-from fedrac.study.statistics import paired_difference, verdict
+from fedrac.study.statistics import judge, paired_difference
 
 MEASURES = ("area", "final")
 VERDICTS = 3  # for each pair, as in a study's own report, which also judges the worst client
@@ -28,7 +28,7 @@ def contrast(arm, baseline, measure, comparisons):
     gap = paired_difference(ours, theirs, comparisons)
     digits = 0 if abs(theirs).max() > 300 else 1
     means = f"{ours.mean():,.{digits}f} v. {theirs.mean():,.{digits}f}".replace("-", "−")
-    return f"{means} | {spelled(gap, digits)}", verdict(gap)
+    return f"{means} | {spelled(gap, digits)}", judge(gap, comparisons).conclusion
 
 
 def table(panels, baseline, pairs):
@@ -46,6 +46,6 @@ def table(panels, baseline, pairs):
 for name in sys.argv[1:]:
     columns, baseline, pairs = STUDIES[name]
     panels = panels_of(name, columns)
-    put_under_figure(name, table(panels, baseline, pairs))
+    put_under_figure("exploratory", name, table(panels, baseline, pairs))
     with house_style():
         save(draw(panels), name)

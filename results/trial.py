@@ -81,6 +81,6 @@ names = sys.argv[1:] or STUDIES
 studies = {name: (panels_of(name, STUDIES[name]), read_spec(name).design) for name in names}
 with house_style():
     for name, (panels, plan) in studies.items():
-        put_under_figure(name, table(panels, plan))
+        put_under_figure("results", name, table(panels, plan))
         save(draw(panels), name)
     save(forest(studies.values()), "trial")
