@@ -39,6 +39,10 @@ def spelled(gap, digits):
     return f"{mean} [{low}, {high}]"
 
 
+def side_by_side(samples, digits):
+    return " v. ".join(f"{sample.mean():,.{digits}f}" for sample in samples).replace("-", "−")
+
+
 def put_under_figure(topic, name, rows):
     page = HERE.parent / "docs" / f"{topic}.md"
     lines = (f"| {' | '.join(row)} |\n" for row in rows)

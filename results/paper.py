@@ -2,7 +2,7 @@
 
 import sys
 
-from panels import arms_of, draw, panels_of, put_under_figure, spelled
+from panels import arms_of, draw, panels_of, put_under_figure, side_by_side, spelled
 from tables import column, save
 
 from fedrac.report.drawing import house_style
@@ -27,7 +27,7 @@ def contrast(arm, baseline, measure, comparisons):
     ours, theirs = column(arm, measure), column(baseline, measure)
     gap = paired_difference(ours, theirs, comparisons)
     digits = 0 if abs(theirs).max() > 300 else 1
-    means = f"{ours.mean():,.{digits}f} v. {theirs.mean():,.{digits}f}".replace("-", "−")
+    means = side_by_side((ours, theirs), digits)
     return f"{means} | {spelled(gap, digits)}", judge(gap, comparisons).conclusion
 
 

@@ -6,7 +6,7 @@ Usage: trial.py [STUDY...], where the default is all. Each is judged as its own 
 import sys
 
 from matplotlib.figure import Figure
-from panels import both, draw, panels_of, put_under_figure, spelled
+from panels import both, draw, panels_of, put_under_figure, side_by_side, spelled
 from tables import column, save
 
 from fedrac.report.drawing import COLOURS, house_style
@@ -47,10 +47,10 @@ def table(panels, plan):
     digits = 0 if plan.margin >= 100 else 1
     for title, gap, found in judged(panels, plan):
         rows = panels[title]
-        needed = f"; {found.seeds_needed:,} seeds would do" if found.seeds_needed else ""
+        needed = f", needs {found.seeds_needed:,} seeds" if found.seeds_needed else ""
         yield (
             ", ".join(title),
-            " v. ".join(f"{ends.mean():,.{digits}f}" for ends in both(rows, plan.primary)),
+            side_by_side(both(rows, plan.primary), digits),
             spelled(gap, digits),
             found.conclusion + needed,
             *(spelled(paired_difference(*both(rows, name)), digits) for name in SECONDARY),
