@@ -12,8 +12,7 @@ def actor_first(rows):
 
 
 def gain(rows):
-    actor_first, critic_first = both(rows, "final")
-    return actor_first - critic_first
+    return np.subtract(*both(rows, "final"))
 
 
 def correlation(rows):

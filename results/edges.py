@@ -40,12 +40,14 @@ def split(shifts, returns):
 
 
 rows = [row for folder in sys.argv[1:] for row in read_rows(Path(folder) / "clients.csv")]
+by_population = grouped(rows, "population")
 with house_style():
     figure = Figure(figsize=(9, 3.2))
     for axes, population in zip(figure.subplots(1, 2), POPULATIONS, strict=True):
-        cars = grouped(rows, "population")[population,]
-        plot(axes, *returns_by_shift(cars))
+        cars = by_population[population,]
+        shifts, returns = returns_by_shift(cars)
+        plot(axes, shifts, returns)
         axes.set(title=population, ylabel="mean return at the end")
-        print(population, len(grouped(cars, "seed")), "seeds:", split(*returns_by_shift(cars)))
+        print(population, len(grouped(cars, "seed")), "seeds:", split(shifts, returns))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
     save(figure, "trial-edges")
