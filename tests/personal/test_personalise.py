@@ -12,6 +12,8 @@ from levers import Lever
 
 import fedrac
 from fedrac.backends.local import inline
+from fedrac.config.tags import with_values
+from fedrac.federation.messages import Failure
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
 from fedrac.models.policy import save_policy
@@ -92,6 +94,33 @@ def test_a_policy_that_won_by_luck_is_not_reported_as_better(monkeypatch):
         lucky = [c for c in choose(send, shared, tuned, range(80), ()) if c.policy == "own"]
     assert 10 < len(lucky) < 30  # one in four, by about 0.5
     assert abs(np.mean([choice.after - choice.before for choice in lucky])) < 0.25
+
+
+def test_a_policy_that_wins_and_then_fails_is_not_deployed():
+    config, clients = resolve(small_on("levers:Lever", {"population.kwargs": {"target": 1.0}}))
+    config = with_values(config, {"evaluation.episodes": 6})
+    with inline(config, clients) as backend:
+
+        def fails_when_measured(tasks):
+            trips = [t.client == 0 and not t.fresh and t.weights["actor"][-2] == 1 for t in tasks]
+            outcomes = zip(trips, backend(tasks), strict=True)
+            return [Failure(0, "it tripped") if trip else outcome for trip, outcome in outcomes]
+
+        shared = initial_state(Dispatcher(config, clients, backend))
+        bold = shared.weights["actor"].copy()
+        bold[-2] = 1  # the output's bias
+        tuned = replace(shared, weights=shared.weights | {"actor": bold})
+        send = Dispatcher(config, clients, fails_when_measured)
+        tripped, sound = choose(send, shared, tuned, [0, 1], ())
+    assert (tripped.policy, sound.policy) == ("shared", "own")
+    assert tripped.after == tripped.before == pytest.approx(-1, abs=0.1)
+
+
+def test_what_a_personalisation_cannot_do_is_said(run, tmp_path, caplog):
+    personalised(run, tmp_path, rounds=1, settings={"ppo.initial_std": 0.001})
+    assert "ppo.initial_std has no effect" in caplog.text
+    with pytest.raises(fedrac.BadInput, match="is no run"):
+        policy_for(tmp_path, 0, best=True)
 
 
 @pytest.mark.parametrize("stop_at", [("train", 2, 0), ("score", 0, 2)])

@@ -22,19 +22,19 @@ from fedrac.store.personal import Choice, Summary
 def choose(
     send: Dispatcher, shared: State, tuned: State, clients: Sequence[int], held_out: Collection[int]
 ) -> list[Choice]:
-    """A client takes its own policy only if that wins by more than luck."""
+    """A client takes its own policy only if that wins by more than luck, and never fails."""
     old, new = (_play(send, state, clients, fresh=True) for state in (shared, tuned))
     winners = [c for c in old if c in new and _gain(new[c], old[c]).verdict == "wins"]
     before, won = _play(send, shared, clients), _play(send, tuned, winners)
     choices = []
     for client in clients:
-        params, after = send.clients[client], won if client in winners else before
+        params, after = send.clients[client], won if client in won else before
         choice = Choice(
             id=client,
             name=client_name(send.config.population, client, params),
             params=params,
             held_out=client in held_out,
-            policy="own" if client in winners else "shared",
+            policy="own" if client in won else "shared",
         )
         if client in before and client in after:
             choice.episodes = {"before": list(before[client]), "after": list(after[client])}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from fedrac.federation.state import State
 from fedrac.population.params import Params
 from fedrac.runs.resolve import resolve
 from fedrac.store.personal import Choice
+
+log = logging.getLogger("fedrac")
 
 MAX_WEIGHTS = 250_000_000  # of all clients together, which are in memory at once
 EPISODES = 20
@@ -47,6 +50,11 @@ def tuning_config(
         raise BadInput("Fine-tuning goes on with PPO, and this run used the analysed learner.")
     if fixed := changes.keys() & set(OF_THE_POLICY):
         raise BadInput(f"{min(fixed)} is a part of the trained policy, so it cannot change.")
+    if "ppo.initial_std" in changes:
+        log.warning(
+            "ppo.initial_std has no effect here: fine-tuning goes on with the policy's own noise. "
+            "To cap that, set site.max_noise."
+        )
     table = {key: value for key, value in plain(underived(trained)).items() if key in KEPT_SECTIONS}
     table["federation"] = {"order": "critic-first", "options": trained.federation.options}
     table |= {"seed": trained.seed, "ppo": table.get("ppo", {}) | _learner(trained)}

@@ -15,7 +15,9 @@ from fedrac.store.personal import PersonalFolder
 def policy_for(path: Path, client: int | None, best: bool = False) -> Policy:
     """The last or the best policy of the run at `path`. A `client`'s has its context built in."""
     folder = RunFolder(path)
-    if (personal := PersonalFolder(path)).manifest.is_file() and not best:
+    if (personal := PersonalFolder(path)).manifest.is_file():
+        if best:
+            raise BadInput(f"--best chooses among a run's evaluations, and {path} is no run.")
         if client is None:
             raise BadInput(f"{path} has a policy for each client. Choose one with --client ID.")
         return load_policy(personal.policy(client))

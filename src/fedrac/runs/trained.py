@@ -78,7 +78,10 @@ def _open_run(
         own_context(state.spaces.told.names, config.population.kwargs | clients[0], told)
     if any(key.startswith("population") and key not in SAME_CLIENTS for key in overrides):
         if not state.has_one_policy:
-            raise BadInput("A run in mode 'alone' has no policy for other clients than its own.")
+            raise BadInput(
+                "A personalisation, or a run in mode 'alone', has no policy for other clients "
+                "than its own."
+            )
         state = replace(state, own_statistics={}, own_weights={})
         own, fleet = folder.read_config(unused).population, own_fleet(folder, overrides | unused)
         if fleet and own.env in (config.population.env, UNNAMED):
