@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedrac.config.schema import Config
-from fedrac.config.tags import with_values
+from fedrac.config.tags import values_of, with_values
 
 EXCHANGES = 8
 
@@ -12,14 +12,23 @@ def with_start_defaults(config: Config) -> Config:
     """They take the place of the usual ones, and never of a preset's or the user's settings."""
     if config.federation.start != "controller":
         return config
+    defaults = _start_defaults(config)
+    return with_values(config, {k: x for k, x in defaults.items() if not _is_given(config, k)})
+
+
+def keeps_usual_defaults(config: Config) -> bool:
+    """As it does if it comes from an earlier run's config.toml, which spells every one out."""
+    usual = values_of(Config(), [key for key in _start_defaults(config) if key.startswith("ppo.")])
+    return values_of(config, usual) == usual
+
+
+def _start_defaults(config: Config) -> dict[str, Any]:
     ppo = config.ppo
     defaults: dict[str, Any] = {
         "ppo.twins": ppo.steps > 1 and not config.population.keep_alive,
         "ppo.gae_lambda": 0.8,
         "ppo.kl_target": 0.06,
-        "ppo.min_beta": min(
-            0.25, ppo.max_beta
-        ),  # or with nothing to learn, noise would fill the KL
+        "ppo.min_beta": min(0.25, ppo.max_beta),  # or with nothing to learn, noise fills the KL
         "ppo.initial_beta": 2.0,  # while the critic settles
         "ppo.standardise_advantages": True,
         "ppo.observation_clip": 10.0,
@@ -27,7 +36,7 @@ def with_start_defaults(config: Config) -> Config:
     if config.federation.mode == "federated":
         steps = (ppo.gradient_steps(ppo.steps, network) for network in ("actor", "critic"))
         defaults["federation.exchanges"] = min(EXCHANGES, *steps)
-    return with_values(config, {k: x for k, x in defaults.items() if not _is_given(config, k)})
+    return defaults
 
 
 def _is_given(config: Config, key: str) -> bool:

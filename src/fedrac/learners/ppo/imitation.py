@@ -71,14 +71,18 @@ class Imitator:
         return {name: np.asarray(network) for name, network in both.items()}
 
     def error(self, actor: np.ndarray) -> float:
-        """On unseen steps: the share of other choices, or of the actions' variance unexplained."""
+        """On unseen steps: the share with another choice, or the variance left unexplained.
+
+        One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
+        """
         rows, choices = self._unseen if len(self._unseen) else self._seen, self.model.choices
         steps, masks = self.rollout.steps, self.rollout.masks
         outputs = self.model.actor.unpack(actor)(steps.observations[rows])
         if not choices:
-            return float(np.mean((outputs - self._targets[rows]) ** 2))
+            return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
         outputs = masked(outputs, None if masks is None else masks[rows])
-        return float(np.mean(outputs[:, option_grid(choices)[0]].argmax(-1) != steps.draws[rows]))
+        chosen = outputs[:, option_grid(choices)[0]].argmax(-1)
+        return float((chosen != steps.draws[rows]).any(-1).mean())
 
 
 def returns_to_go(steps: Steps, gamma: float) -> np.ndarray:
