@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 from doors import TAXI, Doors, strict_taxi
 from helpers import arrays, assert_same_arrays, random_policy, resume_here, small_on, train_here
+from tanks import Switch
 
 import fedrac
 from fedrac.models.export import export_onnx
@@ -175,3 +176,12 @@ def test_a_model_with_a_context_and_masks_describes_and_takes_all_three_inputs(t
     assert (
         policy.given(open=1).act(seen, mask=(mask[:, :3], mask[:, 3:])).tolist() == actions.tolist()
     )
+
+
+@pytest.mark.parametrize("kind", [property, lambda method: method])
+def test_action_masks_that_is_no_method_is_pointed_out(tmp_path, caplog, kind):
+    class Slip(Switch):
+        action_masks = kind(lambda self: [True, True, False])
+
+    train_here(small_on(Slip, {"federation.rounds": 1}), tmp_path)
+    assert ("is not a method" in caplog.text) == (kind is property)

@@ -30,6 +30,19 @@ def open_controlled(config: Config, client: int, params: Params) -> GymSimulator
     return simulator
 
 
+def controller_warnings(config: Config, env: Any) -> tuple[str, ...]:
+    """One written for the bare environment may run on, and lose through no fault of its own."""
+    if not (config.population.controller and config.population.wrappers):
+        return ()
+    bare = getattr(env, "unwrapped", env)
+    return tuple(
+        f"Wrappers change the {kind}s, and the controller takes the policy's place outside them. "
+        f"Check that it is written for the outermost wrapper's {kind}s."
+        for kind in ("observation", "action")
+        if getattr(env, f"{kind}_space") != getattr(bare, f"{kind}_space", None)
+    )
+
+
 def minding_masks(make: Callable[[], Act], simulator: GymSimulator) -> Callable[[], Act]:
     """An `act` that names `mask` is given it, flat. No controller may take an illegal action."""
     actions = simulator.spaces.actions

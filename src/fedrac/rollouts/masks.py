@@ -14,6 +14,11 @@ from fedrac.rollouts.steps import BadStep
 
 Mask = np.ndarray | None  # a boolean for each of the network's outputs. None allows everything
 
+NO_METHOD = (
+    "The environment's action_masks is not a method, so it masks nothing. "
+    'Write action_masks(), or put the mask in info["action_mask"].'
+)
+
 
 def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
     """From the `info` of a reset or a step to the next action's mask. Of two, both hold."""
@@ -35,12 +40,21 @@ def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
 
 
 def masking_method(env: Any) -> Callable[[], Any] | None:
-    """The outermost `action_masks`. Gymnasium's wrappers do not pass it on."""
-    method = getattr(env, "action_masks", None)
-    if method is None:
+    return method if callable(method := _action_masks(env)) else None
+
+
+def mask_warnings(env: Any) -> tuple[str, ...]:
+    found = _action_masks(env)
+    return () if found is None or callable(found) else (NO_METHOD,)
+
+
+def _action_masks(env: Any) -> Any:
+    """The outermost. Gymnasium's wrappers do not pass it on."""
+    found = getattr(env, "action_masks", None)
+    if found is None:
         with suppress(AttributeError):
-            method = env.get_wrapper_attr("action_masks")
-    return method if callable(method) else None
+            found = env.get_wrapper_attr("action_masks")
+    return found
 
 
 def _checked(actions: ChoiceActions, mask: Any, source: str) -> Mask:

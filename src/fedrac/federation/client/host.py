@@ -20,7 +20,9 @@ from fedrac.federation.messages import Failure, Outcome, Report, Task, with_loca
 from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
 from fedrac.population.params import Params
+from fedrac.rollouts.controlled import controller_warnings
 from fedrac.rollouts.layers import normaliser_warnings
+from fedrac.rollouts.masks import mask_warnings
 from fedrac.rollouts.steps import BadStep
 
 if TYPE_CHECKING:
@@ -82,7 +84,10 @@ def _describe(config: Config, environments: Environments, task: Task) -> Report:
     elif config.federation.start == "controller" and not config.start_from:
         raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
-        warnings = normaliser_warnings(getattr(simulator, "env", None))
+        env = getattr(simulator, "env", None)
+        warnings = normaliser_warnings(env) + controller_warnings(config, env)
+        if config.uses_masks and simulator.spaces.actions.choices:
+            warnings += mask_warnings(env)
         return task.answer(spaces=simulator.spaces, warnings=warnings)
 
 
