@@ -17,6 +17,7 @@ from fedrac.report.formulas import for_latex
         (r"$\frac{$", r"\$\textbackslash{}frac\{\$"),
         (r"$\input{a}$", r"\$\textbackslash{}input\{a\}\$"),
         (r"$\text{\input a}$", r"\$\textbackslash{}text\{\textbackslash{}input a\}\$"),
+        ("λ≤1, $x_β$", r"{\ensuremath{\lambda}}{\ensuremath{\le}}1, $x_{\ensuremath{\beta}}$"),
         ("a\n\nb", "a  b"),
     ],
 )
@@ -28,6 +29,10 @@ def test_a_label_wraps_round_its_formulas():
     assert typeset(r"costs $5 when $a + b = \pi$ holds", 14, 3) == (
         "costs \\$5 when\n$a + b = \\pi$\nholds"
     )
+
+
+def test_a_setting_that_is_too_long_for_a_line_breaks_before_its_value():
+    assert typeset("critic_target=monte-carlo, a=1", 18, 3) == "critic_target=\nmonte-carlo, a=1"
 
 
 @settings(max_examples=40, deadline=None)

@@ -7,10 +7,15 @@ import matplotlib.image
 import pytest
 from scipy import stats
 
+from fedrac.core.errors import BadInput
 from fedrac.population.draw import draw_clients
 from fedrac.report.drawing import DPI
+from fedrac.store.folder import RunFolder
 from fedrac.study import outputs
+from fedrac.study.figures import draw_panel
+from fedrac.study.findings import find
 from fedrac.study.folder import StudyFolder
+from fedrac.study.results import read_results
 
 ARMS = [
     {"name": "$5 & 10%"},
@@ -75,6 +80,7 @@ def test_the_long_tables_hold_every_evaluation_and_each_seeds_own_clients(write_
     ]
     clients = read_csv(out.clients)
     assert len(clients) == 4 * 5 * 4
+    assert {row["arm_name"] for row in clients} == {arm["name"] for arm in ARMS}
     for seed in range(5):
         shifts = [float(r["params.shift"]) for r in clients[4 * seed : 4 * seed + 4]]
         assert shifts == [params["shift"] for params in draw_clients(jobs[4 * seed].config)]
@@ -101,3 +107,63 @@ def test_the_latex_table_and_narrow_figures_keep_text_and_math_apart(write_up):
     assert rf"{row} & better \\" in out.latex.read_text(encoding="utf-8").splitlines()
     widths = [matplotlib.image.imread(png).shape[1] for png in out.figures.glob("*.png")]
     assert widths == 3 * [3.25 * DPI]
+
+
+def caveats(study, out):
+    """Each arm's, which the page and the LaTeX table must give too."""
+    found = {row["arm"]: row["caveat"] for row in study.differences if row["caveat"]}
+    for file in (out.report, out.latex):
+        assert file.read_text(encoding="utf-8").count("Caveat:") == len(found)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "primary", "is_unlike"),
+    [
+        ("population.holdout", 0.5, "final", True),
+        ("population.wrappers", ["gymnasium.wrappers:ClipAction"], "final", True),
+        ("evaluation.max_steps", 7, "final", True),
+        ("evaluation.every", 1, "area", True),
+        ("evaluation.every", 1, "final", False),
+    ],
+)
+def test_arms_that_are_scored_otherwise_get_a_caveat(write_up, key, value, primary, is_unlike):
+    study, out, _ = write_up(arms=[*ARMS[:3], ARMS[3] | {key: value}], primary=primary)
+    words = f"the arms differ in {key}, which may itself change the score"
+    assert caveats(study, out) == ({"noisy": words} if is_unlike else {})
+
+
+def test_ties_on_every_seed_say_how_little_they_show(write_up):
+    study, out, _ = write_up(primary="failing", fail_below=-99.0)
+    assert "up to 45% of others" in caveats(study, out)["near"]  # 0.55⁵ is 5%
+
+
+def test_runs_that_lack_the_primary_measure_are_counted(write_up):
+    _, out, jobs = write_up(primary="median", margin=2.0)
+    resumed = RunFolder(jobs[0].path)
+    resumed.write_evaluation(resumed.read_evaluation() | {"round": 5})
+    found = caveats(outputs.write_outputs(out), out)
+    assert found["near"] == "1 of 10 finished runs have no 'median'"
+    table = out.latex.read_text(encoding="utf-8")
+    assert all(words in table for words in ("4 of 5", "on 4 of the seeds", "margin of $2$"))
+
+
+def test_a_primary_measure_that_cannot_work_is_pointed_out(plan, caplog):
+    with pytest.raises(BadInput, match="For 5%, write"):
+        plan("", {"study": {"primary": "failing", "fail_below": 0.0, "margin": 5.0}})
+    plan("privacy.secure_aggregation = true", {"study.primary": "median"})
+    assert "no verdict on 'median'" in caplog.text
+
+
+def test_a_narrow_figure_tells_its_arms_apart(plan, pretend, tmp_path):
+    grid = {"ppo.critic_target": ["lambda", "monte-carlo"], "ppo.critic_epochs": [10, 30]}
+    grid |= {"federation.order": ["critic-first", "actor-first"]}
+    study = {"grid": grid, "seeds": 1, "primary": "final", "figure_width": 3.3}
+    manifest, jobs = plan("federation.rounds = 1", {"study": study})
+    for job in jobs:
+        pretend(job, [1.0])
+    [panel] = find(manifest, read_results(StudyFolder(tmp_path / "out"), manifest))
+    figures = dict(draw_panel(panel, manifest.reporting))
+    for kind, rungs in (("differences", 4), ("scores", 8)):
+        [axes] = figures[kind].axes
+        assert len({label.get_text() for label in axes.get_yticklabels()}) == rungs

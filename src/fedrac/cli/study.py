@@ -63,6 +63,8 @@ def _verdicts(differences: list[dict[str, Any]]) -> Iterator[str]:
         if heading != last_heading:
             last_heading = heading
             yield f"{heading} ({row['coverage']})" if row["coverage"] else heading
+            if row["caveat"]:
+                yield f"  Caveat: {row['caveat']}"
         mean, low, high = (number(row[name], signed=True) for name in ("difference", "low", "high"))
         interval = "no interval" if row["low"] is None else f"[{low}, {high}]"
         needs = f", needs about {row['seeds_needed']:,} seeds" if row["seeds_needed"] else ""

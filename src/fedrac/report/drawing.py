@@ -74,6 +74,7 @@ def typeset(label: str, width: int, lines: int = 2) -> str:
     """Like `fitted`, with formulas as math. No line breaks inside one."""
     formulas = [part for part, is_math in pieces(label) if is_math]
     masked = "".join(_stand_in(part) if is_math else part for part, is_math in pieces(label))
+    masked = re.sub(rf"\S{{{width + 1},}}", lambda word: word[0].replace("=", "= "), masked)
     wrapped = textwrap.fill(masked, width, max_lines=lines, placeholder="…", break_on_hyphens=False)
     return re.sub("\0", lambda _: formulas.pop(0), wrapped.replace("$", r"\$").replace("\1", ""))
 

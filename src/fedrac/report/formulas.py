@@ -15,6 +15,17 @@ LATEX_TEXT = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 )
+# pdfTeX takes none of these as it is typed, in text or in math.
+COMMANDS = {
+    "αβγδεζηθικλμ": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu",
+    "νξπρστυφχψω": "nu xi pi rho sigma tau upsilon varphi chi psi omega",
+    "ΓΔΘΛΞΠΣΦΨΩ≤≥≈≠∞": "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega le ge approx ne infty",
+}
+LATEX_SYMBOLS = {ord("−"): r"{\ensuremath{-}}"} | {
+    ord(symbol): rf"{{\ensuremath{{\{name}}}}}"
+    for symbols, names in COMMANDS.items()
+    for symbol, name in zip(symbols, names.split(), strict=True)
+}
 
 
 def pieces(label: str) -> list[tuple[str, bool]]:
@@ -27,7 +38,7 @@ def pieces(label: str) -> list[tuple[str, bool]]:
 def for_latex(label: str) -> str:
     return "".join(
         part if is_math else part.translate(LATEX_TEXT) for part, is_math in pieces(label)
-    )
+    ).translate(LATEX_SYMBOLS)
 
 
 @functools.cache

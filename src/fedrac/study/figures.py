@@ -31,8 +31,9 @@ REFERENCE_DASHES = {"alone": ":", "pooled": "--"}
 FEW_ARMS = 4  # more bands than this hide each other
 ROWS_PER_FIGURE = 4
 MAX_MARKED_POINTS = 15
-FOR_ALL_COSTS = 9  # inches. A narrower figure has its curves against rounds only
+WIDE = 9  # inches. A narrower figure has curves against rounds only, and only the judged measures
 LETTERS_AN_INCH = 10
+RUNG_LETTERS = 44  # in a line of a label, at most
 
 
 def draw_panel(panel: Panel, reporting: Reporting) -> Iterator[tuple[str, Figure]]:
@@ -47,7 +48,8 @@ def draw_panel(panel: Panel, reporting: Reporting) -> Iterator[tuple[str, Figure
     for first in range(0, len(rows), ROWS_PER_FIGURE):
         some = rows[first : first + ROWS_PER_FIGURE]
         yield "curves", _draw_curves(panel.title, some, limits, width)
-    yield "scores", _draw_scores(panel, reporting.measures, width)
+    measures = reporting.measures if width >= WIDE else reporting.judged
+    yield "scores", _draw_scores(panel, measures, width)
 
 
 def curve_rows(panel: Panel) -> list[list[ArmResults]]:
@@ -68,7 +70,7 @@ def _draw_curves(
     title: str, rows: Sequence[list[ArmResults]], limits: tuple[float, float], width: float
 ) -> Figure:
     """The legend stands beside a row's curves or, in a narrow figure, under them."""
-    if width >= FOR_ALL_COSTS:
+    if width >= WIDE:
         figure, letters = _titled(title, width, 0.3 + 2.6 * len(rows)), 26
         grid = figure.subplots(len(rows), 4, squeeze=False, width_ratios=[1, 1, 1, 0.8])
     else:
@@ -122,7 +124,7 @@ def _return_limits(outcomes: Sequence[ArmResults]) -> tuple[float, float]:
 
 
 def _draw_scores(panel: Panel, measures: Sequence[str], width: float) -> Figure:
-    labels = [typeset(outcome.name, _label_letters(width), 3) for outcome in panel.outcomes]
+    labels = [_rung_label(outcome.name, width, 3) for outcome in panel.outcomes]
     figure, panels = _ladders(panel.title, labels, measures, width)
     for measure, axes in panels.items():
         for rung, outcome in enumerate(panel.outcomes):
@@ -136,7 +138,7 @@ def _draw_scores(panel: Panel, measures: Sequence[str], width: float) -> Figure:
 def _draw_differences(panel: Panel, reporting: Reporting, width: float) -> Figure:
     labels = [
         "\n".join(
-            typeset(words, _label_letters(width))
+            _rung_label(words, width, 2)
             for words in (pair.outcome.arm.label, f"against {pair.against}")
         )
         for pair in panel.comparisons
@@ -174,8 +176,10 @@ def _ladders(
     return figure, panels
 
 
-def _label_letters(width: float) -> int:
-    return min(44, int(0.55 * LETTERS_AN_INCH * width))
+def _rung_label(words: str, width: float, lines: int) -> str:
+    """A narrow figure takes more `lines`, so that it cuts off no more than a wide one."""
+    letters = min(RUNG_LETTERS, int(0.55 * LETTERS_AN_INCH * width))
+    return typeset(words, letters, math.ceil(lines * RUNG_LETTERS / letters))
 
 
 def _plot_interval(axes: Axes, rung: int, interval: Interval, colour: str) -> None:

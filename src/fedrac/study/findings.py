@@ -8,6 +8,7 @@ import numpy as np
 
 from fedrac.report.pages import coverage
 from fedrac.study.arms import label
+from fedrac.study.caveats import missing_measures, only_ties, unlike_scoring
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.results import Result, scores
 from fedrac.study.statistics import Interval, Judgement, judge, mean_interval, paired_difference
@@ -55,6 +56,7 @@ class Comparison:
     against: str  # the baseline's label, less what the arm's own says already
     differences: dict[str, Interval]  # by measure
     judgements: dict[str, Judgement]  # for the measures that get a verdict
+    caveat: str
 
     @property
     def coverage(self) -> str:
@@ -107,4 +109,9 @@ def _compare(outcome: ArmResults, baseline: ArmResults, manifest: Manifest) -> C
     }
     axis = None if outcome.arm.reference else manifest.compare
     against = label(baseline.arm.place, [axis]) if axis else baseline.arm.label
-    return Comparison(outcome, baseline, against, differences, judgements)
+    caveats = (
+        *unlike_scoring(outcome.arm, baseline.arm, reporting.judged),
+        *missing_measures(outcome.results + baseline.results, reporting.judged),
+        *only_ties({measure: differences[measure] for measure in reporting.judged}),
+    )
+    return Comparison(outcome, baseline, against, differences, judgements, "; ".join(caveats))

@@ -16,7 +16,8 @@ HEADS = ("Arm", "Seeds", "Mean", "Against", "Difference", "Verdict")
 def to_latex(manifest: Manifest, panels: Sequence[Panel]) -> str:
     """A row for each arm, in a block for each population and each measure that has verdicts."""
     lines = [
-        rf"% fedrac table, format version {FORMAT_VERSION}. It needs \usepackage{{booktabs}}.",
+        f"% fedrac table, format version {FORMAT_VERSION}.",
+        r"% It needs \usepackage{booktabs}, and for some math in labels amsmath and amssymb.",
         "% Means have plain 95% intervals. Those of the paired differences hold together at 95%,",
         f"% by Bonferroni's correction over {count_verdicts(manifest)} verdicts.",
         r"\begin{tabular}{lrrlrl}",
@@ -26,7 +27,7 @@ def to_latex(manifest: Manifest, panels: Sequence[Panel]) -> str:
             line
             for panel in panels
             for measure in manifest.reporting.judged
-            for line in _block(panel, measure)
+            for line in _block(panel, measure, manifest.reporting.margin)
         ),
         r"\bottomrule",
         r"\end{tabular}",
@@ -34,25 +35,33 @@ def to_latex(manifest: Manifest, panels: Sequence[Panel]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _block(panel: Panel, measure: str) -> Iterator[str]:
+def _block(panel: Panel, measure: str, margin: float | None) -> Iterator[str]:
     title = f"{for_latex(panel.title)}: {MEASURES[measure].lower()}"
+    if margin:
+        title += f", with a margin of ${margin:g}$"
     yield r"\midrule"
     yield _row(rf"\multicolumn{{{len(HEADS)}}}{{l}}{{\emph{{{title}}}}}")
     pairs = {pair.outcome: pair for pair in panel.comparisons}
     for outcome in panel.outcomes:
-        yield _row(*_own(outcome, measure), *_against(pairs.get(outcome), measure))
+        yield _row(*_own(outcome, measure), *_against(pair := pairs.get(outcome), measure))
+        if pair and pair.caveat:
+            note = rf"\footnotesize Caveat: {for_latex(pair.caveat)}"
+            yield _row("", rf"\multicolumn{{{len(HEADS) - 1}}}{{p{{28em}}}}{{{note}}}")
 
 
 def _own(outcome: ArmResults, measure: str) -> list[str]:
-    mean = outcome.interval(measure)
-    return [for_latex(outcome.name), str(mean.seeds), _interval(mean)]
+    mean, planned = outcome.interval(measure), len(outcome.results)
+    seeds = f"{mean.seeds} of {planned}" if mean.seeds < planned else str(planned)
+    return [for_latex(outcome.name), seeds, _interval(mean)]
 
 
 def _against(pair: Comparison | None, measure: str) -> list[str]:
     if pair is None:
         return ["", "", ""]
-    difference = _interval(pair.differences[measure], signed=True)
-    return [for_latex(pair.against), difference, pair.judgements[measure].conclusion]
+    difference, against = pair.differences[measure], for_latex(pair.against)
+    if difference.seeds < len(pair.outcome.results):
+        against += f", on {difference.seeds} of the seeds"
+    return [against, _interval(difference, signed=True), pair.judgements[measure].conclusion]
 
 
 def _interval(interval: Interval, signed: bool = False) -> str:

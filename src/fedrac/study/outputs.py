@@ -44,7 +44,7 @@ def write_outputs(folder: StudyFolder) -> Study:
         (folder.summary, summary, run),
         (folder.differences, differences, tables.DIFFERENCE_COLUMNS),
         (folder.curves, tables.curve_rows(manifest, results), [*run, *tables.CURVE_COLUMNS]),
-        (folder.clients, tables.client_rows(manifest, results), [*run, *tables.CLIENT_COLUMNS]),
+        (folder.clients, tables.client_rows(manifest, results), tables.client_columns(manifest)),
     ):
         write_whole(path, tables.to_csv(rows, columns))
     write_whole(folder.latex, to_latex(manifest, panels))

@@ -1,5 +1,6 @@
 """Settle a study before anything runs: its arms, their folders, and who is compared with whom."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from fedrac.study.arms import Variant, as_text, expand, label, reference_to, tex
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.identity import folder_name, settings_of
 from fedrac.study.spec import ARMS, Design, Reporting, Spec
+
+log = logging.getLogger("fedrac")
 
 MAX_RUNS = 10_000
 ORDER = "federation.order"
@@ -44,6 +47,7 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
             "study.vary_population: no client is drawn at random, so every seed would have the "
             "same ones. Give population.vary a uniform or log_uniform range, or leave this out."
         )
+    _check_primary(spec.design, variants)
     arms: list[Arm] = []
     configs: list[list[Config]] = []
     pairs: list[tuple[int, int]] = []
@@ -90,6 +94,17 @@ def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
 def full_name(arm: Arm, arms: Sequence[Arm]) -> str:
     alone = arm.label == arm.population or all(a.population == arm.population for a in arms)
     return arm.label if alone else f"{arm.population}: {arm.label}"
+
+
+def _check_primary(design: Design, variants: Sequence[Variant]) -> None:
+    if design.primary == "failing" and (design.margin or 0) >= 1:
+        raise BadInput("study.margin: 'failing' is a share from 0 to 1. For 5%, write 0.05.")
+    is_summed = any(variant.config.privacy.secure_aggregation for variant in variants)
+    if is_summed and design.primary in ("worst", "median", "failing"):
+        log.warning(
+            "Secure aggregation hides each client's return, so an arm that uses it gets no verdict "
+            f"on '{design.primary}'. Set study.primary to 'final' or 'area'."
+        )
 
 
 def _seeds(design: Design, variants: Sequence[Variant]) -> list[int]:

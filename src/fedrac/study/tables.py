@@ -19,7 +19,7 @@ NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
 
 DIFFERENCE_COLUMNS = (
     *("population", "arm", "baseline", "measure", "seeds", "difference", "low", "high"),
-    *("verdict", "comparisons", "conclusion", "margin", "seeds_needed", "coverage"),
+    *("verdict", "comparisons", "conclusion", "margin", "seeds_needed", "coverage", "caveat"),
 )
 CURVE_COLUMNS = ("round", "steps", "bytes", "return", "worst", "clients_scored")
 CLIENT_COLUMNS = ("client", "return", "left_out", "name", "stderr", "held_out")
@@ -31,6 +31,10 @@ Results = Sequence[Sequence[Result]]
 def run_columns(manifest: Manifest) -> list[str]:
     """Those that say which run a row belongs to."""
     return ["population", "arm", *("name" if a == ARMS else a for a in manifest.axes), "seed"]
+
+
+def client_columns(manifest: Manifest) -> list[str]:
+    return [*map(_beside_clients, run_columns(manifest)), *CLIENT_COLUMNS]
 
 
 def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
@@ -61,7 +65,7 @@ def curve_rows(manifest: Manifest, results: Results) -> list[Row]:
 
 def client_rows(manifest: Manifest, results: Results) -> list[Row]:
     return [
-        run
+        {_beside_clients(column): cell for column, cell in run.items()}
         | {"client": client["id"], "return": client.get("return")}
         | {column: client.get(column) for column in ("left_out", "name", "stderr", "held_out")}
         | {f"params.{name}": as_text(value) for name, value in client.get("params", {}).items()}
@@ -79,6 +83,11 @@ def difference_rows(manifest: Manifest, panels: Sequence[Panel]) -> list[Row]:
     ]
 
 
+def _beside_clients(column: str) -> str:
+    """There, `name` is the client's."""
+    return "arm_name" if column == "name" else column
+
+
 def _difference_row(manifest: Manifest, pair: Comparison, measure: str) -> Row:
     difference = pair.differences[measure]
     row = {
@@ -90,6 +99,7 @@ def _difference_row(manifest: Manifest, pair: Comparison, measure: str) -> Row:
         "difference": difference.mean if difference.seeds else None,
         "comparisons": 1,
         "coverage": pair.coverage or None,
+        "caveat": pair.caveat or None,
     }
     if difference.bounded:
         row |= {"low": difference.low, "high": difference.high}
