@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from fedrac.envs.robots import mujoco_library
-from fedrac.models.kernel import this_machine
+from fedrac.models.kernel.compiling import this_machine
 from fedrac.models.policy import Policy
 from fedrac.rollouts.stepper import actor_kernel
 

@@ -11,6 +11,7 @@ from fedrac.learners.ppo import engines, fits
 from fedrac.learners.ppo.losses import Loss
 from fedrac.learners.protocol import Steering
 from fedrac.models import kernel
+from fedrac.models.kernel import compiling
 from fedrac.models.networks import Layout
 
 SAMPLES, BETA = 300, 0.7
@@ -102,11 +103,11 @@ def test_it_ends_where_the_plain_learner_does(network, widths, options):
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_and_with_any_cpus_vectors(lanes, monkeypatch):
-    features, _ = kernel._host()
-    monkeypatch.setattr(kernel, "_host", lambda: (features, lanes))
-    kernel._compiled.cache_clear()
+    features, _ = compiling._host()
+    monkeypatch.setattr(compiling, "_host", lambda: (features, lanes))
+    compiling._compiled.cache_clear()
     Case("actor", (3, 7, 2), optimizer="adam").check()
-    kernel._compiled.cache_clear()
+    compiling._compiled.cache_clear()
 
 
 @pytest.mark.parametrize("name", ["the cars' critic", "a clipped ratio", "masked choices"])
@@ -137,7 +138,7 @@ def test_damaged_machine_code_in_the_cache_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDRAC_CACHE", str(tmp_path))
     case, results = Case("critic", (2, 1)), []
     for _ in range(2):
-        kernel._compiled.cache_clear()
+        compiling._compiled.cache_clear()
         results.append(case.fused()())
         [entry] = (tmp_path / "kernels").iterdir()
         entry.write_bytes(entry.read_bytes()[:-200])

@@ -1,0 +1,122 @@
+"""Write the passes, forward and backward, and the optimiser's step."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+from fedrac.models.kernel.code import Code, Matrix, Value
+from fedrac.models.kernel.products import add_inner_products, lane_sums, matrix_product
+from fedrac.models.kernel.shape import LINE, VECTORS, Numbers, Shape, round_up
+from fedrac.models.kernel.slopes import exp, loss_slopes
+
+ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
+
+
+def write_kernel(code: Code, shape: Shape) -> None:
+    memory, table, rows, numbers, steps, width = code.arguments
+    vectors = {name: memory.at(i * shape.padded) for i, name in enumerate(VECTORS)}
+    tops = accumulate(shape.heights[:-1], initial=0)
+    first = len(VECTORS) * shape.padded
+    blocks = [memory.at(first + top * shape.stride, shape.stride) for top in tops]
+    units, errors = blocks[: len(shape.widths)], blocks[len(shape.widths) :]
+    decays = code.variables([0, 1], 1)  # Adam's two, each to the power of the step
+    number = {name: numbers.spread(i) for i, name in enumerate(Numbers._fields) if shape.objective}
+
+    for step in code.loop(steps):
+        for offset in code.loop(width, shape.chunk):
+            for column in code.loop(shape.chunk):
+                sample = table.at(rows.whole(step * width + offset + column) * shape.fields)
+                for field in (
+                    range(shape.fields) if shape.fields <= LINE else code.loop(shape.fields)
+                ):
+                    units[0].at((field, column)).copy(sample.at(field))
+            _write_forward(code, shape, vectors["weights"], units)
+            if shape.objective:
+                _write_backward(code, shape, vectors, number, units, errors)
+                continue
+            for column in code.loop(shape.chunk, code.lanes):  # into the place of the numbers
+                for i in range(shape.widths[-1]):
+                    numbers[i * width + offset + column] = units[-1][i, column]
+        if shape.objective:
+            _write_step(code, shape, vectors, number, decays)
+
+
+def _write_forward(code: Code, shape: Shape, weights: Matrix, units: Any) -> None:
+    for depth, (inputs, outputs) in enumerate(pairwise(shape.widths)):
+        layer = weights.at(shape.starts[depth], inputs)
+        biases = layer.at((outputs, 0))
+        for place, unit in matrix_product(code, layer, units[depth], outputs, inputs, shape.chunk):
+            units[depth + 1][place] = _activated(shape, depth, unit + biases.spread(place[0]))
+
+
+def write_actor(code: Code, shape: Shape) -> None:
+    """With so few samples, each is a row, and the vectors run along a layer's units."""
+    wide = [round_up(width, LINE) for width in shape.widths]
+    matrix, units = code.arguments[0].at(0, wide[0]), code.arguments[1].at(0, sum(wide))
+    for copy in code.loop(shape.fields):
+        for i in code.loop(wide[0], code.lanes):
+            scale, floor, ceiling = (matrix[row, i] for row in range(3))
+            units[copy, i] = (units[copy, i] / scale).at_least(floor).at_most(ceiling)
+    for depth, (above, inputs) in enumerate(
+        zip([2, *shape.widths], shape.widths[:-1], strict=False)
+    ):
+        matrix, after = matrix.at((above + 1, 0), wide[depth + 1]), units.at(wide[depth])
+        for place, unit in matrix_product(
+            code, units, matrix, shape.fields, inputs, wide[depth + 1]
+        ):
+            after[place] = _activated(shape, depth, unit + matrix[inputs, place[1]])
+        units = after
+
+
+def _activated(shape: Shape, depth: int, unit: Value) -> Value:
+    if depth == len(shape.widths) - 2:
+        return unit
+    return unit.at_least(0) if shape.activation == "relu" else 1 - 2 / (exp(2 * unit) + 1)
+
+
+def _write_backward(
+    code: Code, shape: Shape, vectors: Any, number: Any, units: Any, errors: Any
+) -> None:
+    """Add one chunk's part of the gradient."""
+    starts, is_relu = shape.starts, shape.activation == "relu"
+    log_stds = [vectors["weights"].spread(starts[-1] + i) for i in range(shape.stds)]
+    for column in code.loop(shape.chunk, code.lanes):
+        share, *fields = (units[0][i, column] for i in range(shape.widths[0], shape.fields))
+        scores = [units[-1][i, column] for i in range(shape.widths[-1])]
+        for i, slope in enumerate(loss_slopes(shape, number, scores, log_stds, fields)):
+            errors[-1][i, column] = share * slope
+
+    for depth, (inputs, outputs) in reversed(list(enumerate(pairwise(shape.widths)))):
+        gradient, error = vectors["gradient"].at(starts[depth], inputs), errors[depth]
+        add_inner_products(code, shape, gradient, error, outputs, units[depth], inputs)
+        biases = outputs + shape.stds * (error is errors[-1])  # log_std follows the last biases
+        add_inner_products(code, shape, gradient.at((outputs, 0), 1), error, biases, None, 1)
+        back = vectors["weights"].at(starts[depth], inputs).transposed()
+        for place, slope in (
+            matrix_product(code, back, error, inputs, outputs, shape.chunk) if depth else ()
+        ):
+            unit = units[depth][place]
+            errors[depth - 1][place] = (
+                (unit > 0).choose(slope, 0) if is_relu else slope * (1 - unit * unit)
+            )
+
+
+def _write_step(code: Code, shape: Shape, vectors: Any, number: Any, decays: Any) -> None:
+    """The step of `descent.descend`. It leaves the gradient at zero."""
+    weights, start, decay, correction, mean, square, gradient = vectors.values()
+    norm = code.variables(["squared"])
+    for i in code.loop(shape.padded, code.lanes):
+        slope = gradient[i] + decay[i] * weights[i] + number["proximal"] * (weights[i] - start[i])
+        gradient[i] = slope
+        norm["squared"] += slope * slope
+    (total,) = lane_sums([norm["squared"]])
+    shrink = (number["max_norm"] / total.sqrt()).at_most(1)
+    decays[0], decays[1] = decays[0] * ADAM["b1"], decays[1] * ADAM["b2"]
+    unbias = 1 / (1 - decays[0]), 1 / (1 - decays[1])
+    for i in code.loop(shape.padded, code.lanes):
+        direction = shrink * gradient[i]
+        if shape.optimizer == "adam":
+            mean[i] = ADAM["b1"] * mean[i] + (1 - ADAM["b1"]) * direction
+            square[i] = ADAM["b2"] * square[i] + (1 - ADAM["b2"]) * direction * direction
+            direction = mean[i] * unbias[0] / ((square[i] * unbias[1]).sqrt() + ADAM["eps"])
+        weights[i] -= number["rate"] * (direction + correction[i])
+        gradient[i] = direction.like(0)
