@@ -76,6 +76,15 @@ def test_neither_a_missing_client_nor_a_held_out_one_makes_a_policy_the_best():
     assert bests.improves(evaluation(-900, 5, -99), best)
 
 
+def test_a_best_that_can_no_longer_be_compared_gives_way():
+    def on(client):
+        return {"clients": [{"id": client, "return": 0}]}
+
+    assert bests.improves(on(1), on(0)) and not bests.improves({"clients": []}, on(0))
+    whole, part = {"summed": [0, 1], "mean_return": 5}, {"summed": [0], "mean_return": 9}
+    assert bests.improves(part, whole, revoked=[1]) and not bests.improves(part, whole)
+
+
 def test_a_run_without_evaluations_has_no_best(tmp_path):
     train_here(config(every=0), tmp_path)
     with pytest.raises(fedrac.BadInput, match="has no best policy"):

@@ -21,6 +21,7 @@ from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.store.provenance import read_stages
+from fedrac.store.site import as_a_runs, read_membership
 
 LISTED_CLIENTS = 200
 
@@ -39,6 +40,8 @@ def write_run_report(path: Path) -> Path:
     if not folder.config.is_file():
         raise BadInput(f"{path} holds no run and no study. Give the folder that --out named.")
     config, records = folder.read_config(), list(read_metrics(path))
+    if is_site := read_membership(path) is not None:
+        records = list(as_a_runs(records))
     evaluation = folder.read_evaluation()
     clients = verdicts.in_order(evaluation) if evaluation else []
     best, rounds = read_best_evaluation(folder), records[-1]["round"] if records else 0
@@ -56,6 +59,7 @@ def write_run_report(path: Path) -> Path:
         "run.html",
         title=path.resolve().name,
         folder=folder,
+        is_site=is_site,
         config=config,
         settings=to_table(config),
         rounds=rounds,

@@ -31,5 +31,8 @@ def policy_for(path: Path, client: int | None, best: bool = False) -> Policy:
     state = read_best_state(folder, config) if best else folder.read_state(config)
     policy = policy_in(config, state, client)
     if policy.needs and is_served(path):
-        raise BadInput(f"Only a site knows its context. Give it: --context {policy.needs[0]}=VALUE")
+        raise BadInput(
+            "Only a site knows its context. "
+            f"Leave --client out, and give it: --context {policy.needs[0]}=VALUE"
+        )
     return policy.given(**context_of(config, policy.needs, clients[client]))

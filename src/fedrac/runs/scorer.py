@@ -39,9 +39,10 @@ class Scorer:
         """Write evaluation.json, and return the entries for the round's line of metrics."""
         started, config, clients = perf_counter(), self.config, self.coordinator.clients
         reports, failures = self.coordinator.evaluate(state)
-        if config.population.env is None and state.round == config.federation.rounds:
-            self.references.ask_again()  # a real site's episodes never repeat, and may drift
-        if self.references.complete(state, [report.client for report in reports]):
+        # A real site's episodes never repeat, and may drift.
+        if replays := config.population.env is None and self._is_last(state, reports):
+            self.references.forget()
+        if self.references.complete(state, [report.client for report in reports]) or replays:
             write_references(self.folder, config, self.references.returns)
         summary = summarise(config, clients, reports, failures, self.references.returns)
         self.latest = summary | {"round": state.round}
@@ -55,11 +56,17 @@ class Scorer:
         missed = {"eval_left_out": records.left_out(failures)} if failures else {}
         return record | missed | {"eval_seconds": perf_counter() - started}
 
+    def _is_last(self, state: State, reports: list[Report]) -> bool:
+        """Whether the run ends with the evaluation that brought `reports`."""
+        summary = summarise(self.config, self.coordinator.clients, reports, [], {})
+        gives_up = self.stops_early(state) and not bests.improves(summary, self.best)
+        return gives_up or state.round == self.config.federation.rounds
+
     def has_new_best(self, state: State) -> bool:
         latest = self.latest or {}
         # An evaluation from before there was a best policy has no comparisons either.
         is_of_state = "comparisons" in latest and latest["round"] == state.round > 0
-        return is_of_state and bests.improves(latest, self.best)
+        return is_of_state and bests.improves(latest, self.best, self.config.population.revoked)
 
     def keep_as_best(self, state: State) -> None:
         assert self.latest
@@ -76,7 +83,8 @@ class Scorer:
         send, state = self.coordinator.send, bests.read_best_state(self.folder, self.config)
         tasks = plan_to_act("score", state, [client["id"] for client in self.best["clients"]])
         answers, failures = send([replace(task, fresh=True) for task in tasks])
-        reports = [report for report in answers if report.returns]
+        if not (reports := [report for report in answers if report.returns]):
+            return  # a resumed run tries again
         controlled = self.references.returns.get("controller", {})
         clients = [report.client for report in reports if report.client in controlled]
         references = {"controller": play_reference(send, state, "controller", clients, fresh=True)}

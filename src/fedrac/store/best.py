@@ -1,5 +1,6 @@
 """The policy of a run's best evaluation, and the rule that stops a run which no longer beats it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -51,16 +52,23 @@ def require_best(folder: RunFolder) -> None:
         )
 
 
-def improves(evaluation: Evaluation, best: Evaluation | None) -> bool:
-    """Only clients that train count, and only those in both: a missing one is no improvement."""
+def improves(
+    evaluation: Evaluation, best: Evaluation | None, revoked: Collection[int] = ()
+) -> bool:
+    """Only clients that train count, and only those in both: a missing one is no improvement.
+
+    A best that can no longer be compared gives way, or it would stand for good.
+    """
     if summed := evaluation.get("summed"):  # two means compare only if of the same clients
         if best is None or set(summed) > set(best["summed"]):
             return True
+        if set(best["summed"]).difference(summed).intersection(revoked):
+            return True
         return bool(summed == best["summed"] and evaluation["mean_return"] > best["mean_return"])
     new = _trained_returns(evaluation)
-    if best is None:
+    old = _trained_returns(best) if best else {}
+    if old.keys().isdisjoint(new):
         return bool(new)
-    old = _trained_returns(best)
     return sum(new[client] - old[client] for client in new if client in old) > 0
 
 

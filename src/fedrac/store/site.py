@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -111,7 +111,8 @@ class SiteMetrics:
         self._rewrite(list(metrics.read_metrics(path)))  # without any half line that a kill left
 
     def add(self, number: int, entries: Record) -> None:
-        if number < self._last["round"]:
+        trains_again = number == self._last["round"] and "steps" in entries.keys() & self._last
+        if number < self._last["round"] or trains_again:
             self._set_aside_from(number)
         is_same = number == self._last["round"]
         self._last = (self._last if is_same else {}) | entries | {"round": number}
@@ -134,6 +135,19 @@ class SiteMetrics:
             records[-1] if records else {"round": 0},
             sum(map(len, lines[:-1])),
         )
+
+
+def as_a_runs(records: Iterable[Record]) -> Iterator[Record]:
+    """A site's lines, with its steps and its failures where a coordinator's have them."""
+    steps = 0
+    for record in records:
+        steps += record.get("steps", 0)
+        failures = {
+            name: [{"client": 0, "cause": record[own]}]
+            for own, name in (("train_failure", "left_out"), ("evaluate_failure", "eval_left_out"))
+            if own in record
+        }
+        yield record | failures | {"env_steps": steps}
 
 
 def _line(record: dict[str, Any]) -> bytes:

@@ -13,6 +13,7 @@ from helpers import children_of, wait_for
 from safetensors.numpy import load_file
 
 import fedrac
+from fedrac.report.run_page import write_run_report
 from fedrac.store.metrics import read_metrics
 from fedrac.store.site import SiteMetrics
 
@@ -191,6 +192,21 @@ def test_a_sites_metrics_survive_a_kill_and_a_coordinator_that_goes_back(tmp_pat
     assert [(x["round"], x["train_return"]) for x in read_metrics(tmp_path)] == [(1, 1), (3, 2)]
     aside = map(json.loads, (tmp_path / "superseded.jsonl").read_text().splitlines())
     assert [(x["round"], x.get("eval_return")) for x in aside] == [(3, None), (4, 5)]
+
+
+def test_a_round_that_a_site_trains_twice_is_kept_and_its_report_is_its_own(world):
+    run = world.serve(1, {"federation.rounds": 1, "federation.order": "two-stage"})
+    world.light_site(0).ends()
+    run.result(200)
+    [folder] = world.folder.glob("*site-0")
+    assert not (folder / "superseded.jsonl").exists()
+
+    metrics = SiteMetrics(folder)
+    metrics.add(1, {"steps": 70})
+    metrics.add(2, {"train_failure": "it jammed"})
+    assert json.loads((folder / "superseded.jsonl").read_text())["train_return"] == 1
+    page = write_run_report(folder).read_text()
+    assert "it jammed" in page and ">70<" in page and "fedrac resume" not in page
 
 
 def test_a_site_caps_its_own_noise_and_no_other_sites(world, rig):

@@ -21,6 +21,7 @@ from fedrac.federation.messages import Backend, Outcome, Task
 from fedrac.federation.server.attendance import Attendance, Roll
 from fedrac.federation.state import State
 from fedrac.population.params import Params
+from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
@@ -57,7 +58,15 @@ def at_sites(
     listener, roster = _open(folder, endpoint or Endpoint(), config.population, bool(state))
     sessions = Sessions(config, rosters.Members(folder), trained.spaces if trained else None)
     certificate, key = folder / roster.certificate_file, folder / roster.key_file
-    status = StatusFile(folder, config.federation.rounds, state.round if state else 0)
+    total, done, best = (
+        config.federation.rounds,
+        state.round if state else 0,
+        read_best_evaluation(run),
+    )
+    is_over = done >= total or stops_early(config, done, best)
+    status = StatusFile(folder, total, done, is_over)
+    for client in status.finished:
+        sessions.sites[client].has_policy = True
     with (
         listener,
         serving_lock(folder),
@@ -69,8 +78,10 @@ def at_sites(
             _tell(f"Give each of the {count} sites its file in {folder / INVITES_FOLDER}")
             _tell("There, run: fedrac join FILE --env ENV")
             call(sessions.gather(config.sites.wait))
-        elif state.round < config.federation.rounds:
+        elif not is_over:
             call(sessions.gather(config.sites.deadline))
+        elif best and "confirmed" not in best:
+            call(sessions.await_unfinished())
         yield _Sites(sessions, call)
         _tell(f"Handing out the final policy, for up to {config.sites.deadline:g} s")
         call(sessions.hand_out(run.policy.read_bytes()))

@@ -74,7 +74,8 @@ class Keeper:
         elif task.kind == "evaluate":
             entries |= records.evaluation_record([outcome])
         elif task.turn.last:
-            entries |= {"steps": outcome.steps} | records.training_record([outcome])
+            entries |= {"steps": outcome.steps} if task.last else {}
+            entries |= records.training_record([outcome])
         else:
             return
         self._metrics.add(task.round, entries)

@@ -36,6 +36,7 @@ log = logging.getLogger("fedrac")
 
 SECONDS_BETWEEN_LOOKS = 0.5  # at the roster and the clock, which change without a word
 SHOWN_SITES = 10
+SET_BY_FIRST = "The first site to join set them. If that one is wrong, revoke it or serve anew."
 
 
 class Sessions:
@@ -55,10 +56,11 @@ class Sessions:
 
     def admit(self, client: int, spaces: Spaces) -> None:
         """Refuse spaces that are not the run's. The first ones settle what else a site needs."""
-        others = (site.spaces for c, site in self.sites.items() if site.spaces and c != client)
-        if spaces != (rule := self.spaces or next(others, spaces)):
-            difference = spaces.contrast(rule)
-            raise Refusal(protocol.OTHER_SPACES, f"its spaces are not the run's: {difference}.")
+        if spaces != (rule := self.spaces or self._described(but=client) or spaces):
+            words = f"its spaces are not the run's: {spaces.contrast(rule)}."
+            raise Refusal(
+                protocol.OTHER_SPACES, words if self.spaces else f"{words} {SET_BY_FIRST}"
+            )
         self.features |= {MANY_CRITICS} if needs_many_critics(self.config, spaces) else set()
 
     def join(self, client: int, spaces: Spaces, knows: Iterable[str]) -> str:
@@ -66,6 +68,7 @@ class Sessions:
         if site.is_present:
             log.warning(f"{self.label(client)} has joined again, and replaces its older process.")
         site.key, site.spaces, site.knows = secrets.token_hex(16), spaces, frozenset(knows)
+        site.has_policy = False  # one that had finished has come for it again
         site.wake()
         self.hear_from(site)
         return site.key
@@ -140,6 +143,14 @@ class Sessions:
         if missing():
             log.warning(f"Going on without sites {self._listed(missing())}, which can still join.")
         self.spaces = self._described()
+
+    async def await_unfinished(self) -> None:
+        """After the last round no quorum is needed, and those with the policy have gone."""
+
+        def awaited() -> list[int]:
+            return self._invited(lambda site: not (site.key or site.has_policy))
+
+        await self._until(lambda: not awaited(), self.config.sites.deadline)
 
     async def roll(self) -> Roll:
         """Wait until enough sites are present for a round's quorum."""
@@ -223,8 +234,9 @@ class Sessions:
         site.late = True
         return Failure(client, f"it missed sites.deadline = {self.config.sites.deadline:g} s")
 
-    def _described(self) -> Spaces | None:
-        return next((site.spaces for site in self.sites.values() if site.spaces), None)
+    def _described(self, but: int | None = None) -> Spaces | None:
+        others = self.members.invited() - {but}
+        return next((x.spaces for c, x in self.sites.items() if x.spaces and c in others), None)
 
     def _invited(self, condition: Callable[[Session], bool]) -> list[int]:
         return sorted(client for client in self.members.invited() if condition(self.sites[client]))

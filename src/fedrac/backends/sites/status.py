@@ -37,16 +37,21 @@ def serving_lock(folder: Path) -> FileLock:
 
 
 class StatusFile:
-    def __init__(self, folder: Path, rounds: int, rounds_done: int) -> None:
+    def __init__(self, folder: Path, rounds: int, rounds_done: int, is_over: bool) -> None:
         self._path, self._rounds, self._written = _file(folder), rounds, ""
         self._earlier, self._first = _Status(), rounds_done
         with suppress(BadInput):  # it is only a note
             self._earlier = _read(folder)
+        same_policy = is_over and self._earlier.round == rounds_done
+        earlier = self._earlier.sites.items() if same_policy else ()
+        self.finished = {client for client, site in earlier if site.state == "finished"}
 
     def text(self, sites: dict[int, Session], rounds_done: int | None) -> str:
         """A site that this coordinator has not heard keeps the time that the last one knew."""
         known = {
-            client: _Site(state="away", last_heard=site.last_heard)
+            client: site
+            if client in self.finished
+            else _Site(state="away", last_heard=site.last_heard)
             for client, site in self._earlier.sites.items()
         }
         known |= {client: _entry(site, site.heard) for client, site in sites.items() if site.heard}

@@ -25,8 +25,10 @@ class References:
         self.send, self.returns = send, known or {}
         self._asked = {(name, c) for name, returns in self.returns.items() for c in returns}
 
-    def ask_again(self) -> None:
+    def forget(self) -> None:
+        """All are asked again, and one that does not answer keeps no old score."""
         self._asked.clear()
+        self.returns.clear()
 
     def complete(self, state: State, clients: Sequence[int]) -> bool:
         """Ask those of `clients` that were never asked. Whether that brought anything."""
