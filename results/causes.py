@@ -11,6 +11,10 @@ def actor_first(rows):
     return both(rows, "final")[0]
 
 
+def critic_first(rows):
+    return both(rows, "final")[1]
+
+
 def gain(rows):
     return np.subtract(*both(rows, "final"))
 
@@ -39,5 +43,5 @@ for population in "mountain-cars", "mountain-cars-high":
     show(gain, cars, (population,), ("mountain-cars-low",), 1)
 
 depths = panels_of("trial-depth", ["ppo.critic_hidden"])
-for measure, digits in (correlation, 3), (gain, 0):
+for measure, digits in (correlation, 3), (gain, 0), (actor_first, 0), (critic_first, 0):
     show(measure, depths, ("hoppers", "critic 4"), ("hoppers", "critic 2"), digits)

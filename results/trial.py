@@ -22,6 +22,7 @@ STUDIES = {
     "trial-robots": [],
     "trial-driving": [],
 }
+RETITLED = {"critic 4": "authors' critic, deep", "critic 2": "authors' critic, shallow"}
 SECONDARY = {"area": "Over the run", "median": "Median client", "worst": "Worst client"}
 CONCLUSIONS = {
     "better": COLOURS[0],
@@ -29,6 +30,10 @@ CONCLUSIONS = {
     "equivalent": COLOURS[2],
     "inconclusive": "grey",
 }
+
+
+def retitled(panels):
+    return {tuple(RETITLED.get(word, word) for word in title): x for title, x in panels.items()}
 
 
 def judged(panels, plan):
@@ -73,12 +78,25 @@ def forest(studies):
     axes.set_yticks(range(len(lines)), [", ".join(line[0]) for line in lines])
     axes.invert_yaxis()
     axes.set_xlabel("actor-first − critic-first at the end, in margins of equivalence")
-    figure.legend(marks.values(), marks, loc="outside upper center", ncols=4)
+    shown = [name for name in CONCLUSIONS if name in marks]
+    figure.legend(map(marks.get, shown), shown, loc="outside upper center", ncols=4)
     return figure
 
 
-names = sys.argv[1:] or STUDIES
-studies = {name: (panels_of(name, STUDIES[name]), read_spec(name).design) for name in names}
+def show_as_one_family(studies):
+    """The plan corrects each study by itself. These verdicts outlast a correction over all."""
+    lines = [(title, x, plan) for panels, plan in studies for title, x in panels.items()]
+    for title, rows, plan in lines:
+        gap = paired_difference(*both(rows, plan.primary), len(lines))
+        if (found := judge(gap, len(lines), plan.margin).conclusion) != "inconclusive":
+            print(f"{', '.join(title)}: {found}, {spelled(gap, 1)}")
+
+
+studies = {
+    name: (retitled(panels_of(name, STUDIES[name])), read_spec(name).design)
+    for name in sys.argv[1:] or STUDIES
+}
+show_as_one_family(studies.values())
 with house_style():
     for name, (panels, plan) in studies.items():
         put_under_figure("results", name, table(panels, plan))
