@@ -58,15 +58,18 @@ class Scorer:
 
     def _is_last(self, state: State, reports: list[Report]) -> bool:
         """Whether the run ends with the evaluation that brought `reports`."""
-        summary = summarise(self.config, self.coordinator.clients, reports, [], {})
-        gives_up = self.stops_early(state) and not bests.improves(summary, self.best)
-        return gives_up or state.round == self.config.federation.rounds
+        if not self.stops_early(state):
+            return state.round == self.config.federation.rounds
+        return not self._improves(summarise(self.config, self.coordinator.clients, reports, [], {}))
+
+    def _improves(self, evaluation: Record) -> bool:
+        return bests.improves(evaluation, self.best, self.config.population.revoked)
 
     def has_new_best(self, state: State) -> bool:
         latest = self.latest or {}
         # An evaluation from before there was a best policy has no comparisons either.
         is_of_state = "comparisons" in latest and latest["round"] == state.round > 0
-        return is_of_state and bests.improves(latest, self.best, self.config.population.revoked)
+        return is_of_state and self._improves(latest)
 
     def keep_as_best(self, state: State) -> None:
         assert self.latest

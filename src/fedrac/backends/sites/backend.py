@@ -58,11 +58,8 @@ def at_sites(
     listener, roster = _open(folder, endpoint or Endpoint(), config.population, bool(state))
     sessions = Sessions(config, rosters.Members(folder), trained.spaces if trained else None)
     certificate, key = folder / roster.certificate_file, folder / roster.key_file
-    total, done, best = (
-        config.federation.rounds,
-        state.round if state else 0,
-        read_best_evaluation(run),
-    )
+    done, total = state.round if state else 0, config.federation.rounds
+    best = read_best_evaluation(run)
     is_over = done >= total or stops_early(config, done, best)
     status = StatusFile(folder, total, done, is_over)
     for client in status.finished:
