@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedrac.config.base import Section
+from fedrac.config.checks import Allowed
 from fedrac.config.layers import DRAWS
 from fedrac.config.numbers import Clients, Range, Seed
 from fedrac.config.tags import Code, PathText, Shared, SharedIfUsed, names_a_class
@@ -95,6 +96,7 @@ class Population(Section):
     vary: dict[str, Draw] = Field(default_factory=dict)
     wrappers: Wrappers = Field(default=[])
     action_masks: bool = True
+    allow: SharedIfUsed[Allowed] = Field(default=[])
     context: SharedIfUsed[Annotated[list[str], Field(max_length=MAX_CONTEXT)]] = Field(default=[])
     context_ranges: SharedIfUsed[dict[str, Draw]] = Field(default={})
 
