@@ -1,6 +1,6 @@
 """What a release stored must open in every later one. Never write these folders again.
 
-served-1's key and tokens were made for this test, and guard nothing.
+The keys and tokens in them were made for these tests, and guard nothing.
 """
 
 import csv
