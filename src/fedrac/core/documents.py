@@ -100,8 +100,9 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: dict[str, Any], version: int) -> None:
-    write_whole(path, json.dumps(content | {"format_version": version}, allow_nan=False))
+def write_json(path: Path, content: dict[str, Any], version: int, private: bool = False) -> None:
+    text = json.dumps(content | {"format_version": version}, allow_nan=False)
+    write_whole(path, text, private)
 
 
 def checked(path: Path, content: dict[str, Any], schema: type[Stored]) -> Stored:

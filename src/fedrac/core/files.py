@@ -12,6 +12,7 @@ from pathlib import Path
 from fedrac.core.errors import BadInput
 
 PARTIAL_SUFFIX = ".partial"
+OWNER_ONLY = 0o600
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
 
@@ -23,13 +24,16 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds.
 
-    A reader, or a process that was killed half way, finds the old file or the new one.
+    Only its owner can read a `private` file. A reader, or a process that was killed half way,
+    finds the old file or the new one.
     """
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
+        if private:
+            scratch.touch(OWNER_ONLY)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
@@ -43,8 +47,14 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def write_whole(path: Path, content: bytes | str) -> None:
-    with replacing(path) as scratch:
+def remove_scratch_files(folder: Path) -> None:
+    """Delete what `replacing` left in `folder` when its process was killed."""
+    for leftover in folder.glob(f".*.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"):
+        leftover.unlink()
+
+
+def write_whole(path: Path, content: bytes | str, private: bool = False) -> None:
+    with replacing(path, private) as scratch:
         # Under an ASCII locale, what was typed on the command line arrives as escaped bytes.
         raw = content.encode(errors="surrogateescape") if isinstance(content, str) else content
         scratch.write_bytes(raw)

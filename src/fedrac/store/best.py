@@ -38,6 +38,12 @@ def read_best_evaluation(folder: RunFolder) -> Evaluation | None:
     return evaluation
 
 
+def kept_state(folder: RunFolder, config: Config, last: bool = False) -> State:
+    """The state that a user takes away: the best one, or the last if there is no other."""
+    has_best = folder.best_checkpoint.is_file() and not last
+    return folder.read_state(config, folder.best_checkpoint if has_best else None)
+
+
 def read_best_state(folder: RunFolder, config: Config) -> State:
     require_best(folder)
     return folder.read_state(config, folder.best_checkpoint)

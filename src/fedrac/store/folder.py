@@ -16,7 +16,7 @@ from fedrac.config import Config, load_config
 from fedrac.config.sources import to_table, to_toml
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import PARTIAL_SUFFIX, write_whole
+from fedrac.core.files import remove_scratch_files, write_whole
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import Imitation, State
 from fedrac.learners.models import model_for, policy_of
@@ -158,8 +158,7 @@ def locked(folder: Path) -> Iterator[None]:
             raise BadInput(f"There is no permission to write {folder}. {cure}") from None
         raise RunFailed(f"Cannot write {folder}: {error.strerror}.") from error
     try:
-        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+        remove_scratch_files(folder)
         yield
     finally:
         lock.release()
