@@ -101,6 +101,7 @@ class Report:
     oddities: tuple[Oddity, ...] = ()  # what the client found strange in its own samples
     reminded: bool = False  # its task had to be sent again, with the anchor
     parcels: Parcels = field(default_factory=dict)
+    summed: tuple[int, ...] = ()  # the clients that it stands for, if it is made of masked sums
 
 
 @dataclass(frozen=True)

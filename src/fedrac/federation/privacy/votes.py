@@ -7,7 +7,7 @@ the shared moments move by the votes' mean. So they settle near the typical clie
 
 import numpy as np
 
-from fedrac.core.moments import TINY_VARIANCE, Moments, Statistics
+from fedrac.core.moments import Moments, Statistics
 
 FARTHEST = 2.0  # deviations that a vote can move the mean
 
@@ -16,7 +16,8 @@ def vote(shared: Statistics, own: Statistics, span: float) -> np.ndarray:
     """Numbers from −1 to 1. `span` caps the logarithm."""
     (centre, scale), (mean, spread) = _scales(shared), _joined(own)
     reach = np.hypot(spread, mean - centre)
-    at_rest = (spread**2 <= TINY_VARIANCE) & (reach <= scale)  # it has no say in the scale
+    varies = np.append(own.observations.has_scale, own.returns.has_scale)
+    at_rest = ~varies & (reach <= scale)  # it has no say in the scale
     wider = np.where(at_rest, 0, np.log(np.maximum(reach, 1e-300) / scale))
     return np.concatenate([(mean - centre) / scale / FARTHEST, wider / span]).clip(-1, 1)
 
@@ -25,7 +26,7 @@ def moved(shared: Statistics, votes: np.ndarray, span: float) -> Statistics:
     """A count here is of votes taken, since the true number of samples would tell who took part."""
     (centre, scale), (shift, wider) = _scales(shared), np.split(votes.clip(-1, 1), 2)
     mean = centre + FARTHEST * shift * scale
-    variance = (scale * np.exp(span * wider)).clip(2 * TINY_VARIANCE**0.5, 1e17) ** 2
+    variance = (scale * np.exp(span * wider)).clip(1e-17, 1e17) ** 2
     count = shared.observations.count + 1
     return Statistics(
         Moments(count, mean[:-1], variance[:-1]),

@@ -64,7 +64,7 @@ class Summed(Mode):
         if not (total := summands.report(summed["total"].tobytes(), len(counted))):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
         samples = [task.answer() for task in tasks if task.client in counted] or [first.answer()]
-        samples[0] = total = replace(total, client=samples[0].client)
+        samples[0] = total = replace(total, client=samples[0].client, summed=tuple(counted))
         causes = {failure.client: failure for failure in failures}
         missing = (task.client for task in tasks if task.client not in counted)
         absent = [causes.get(client, Failure(client, UNCOUNTED)) for client in missing]
