@@ -112,6 +112,7 @@ class Failure:
     bad_input: bool = False  # no retry and no other round can mend it
     excused: bool = False  # it did report, so it counts towards the quorum
     revoked: bool = False  # it has left the fleet, so the quorum is a share of the others
+    absent: bool = False  # the site gave no answer at all: an outage, and no fault of the policy
 
 
 FORGOT = "it no longer holds the round's rollout"  # the cause of a Failure that asks for the anchor
