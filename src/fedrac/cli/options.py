@@ -6,7 +6,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Source = Annotated[str, Argument(metavar="PRESET|FILE", help="A preset's name or a settings file.")]
-Best = Annotated[bool, Option("--best", help="The best evaluation's policy, not the last.")]
+Best = Annotated[bool, Option("--best", help="The best policy, even before the run has ended.")]
+Last = Annotated[bool, Option("--last", help="The last policy, not the best.")]
+Client = Annotated[
+    str | None, Option("--client", metavar="NAME|N", help="One client, by its name or its number.")
+]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run's folder.")]
 Trained = Annotated[
     Path, Argument(metavar="DIR|FILE", help="A run's or a site's folder, or a policy file.")
