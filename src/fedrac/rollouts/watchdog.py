@@ -16,6 +16,7 @@ _destination = 2  # standard error
 _due = math.inf  # when the present step counts as a hang
 _delay = 0.0  # from then to the process's end
 _stopping = False
+_steps = 0
 
 
 class Stopped(BaseException):
@@ -32,7 +33,8 @@ def report_to(descriptor: int) -> None:
 @contextmanager
 def watch(seconds: float) -> Iterator[Callable[[], None]]:
     """Yield a function that must be called at least once every `seconds`."""
-    global _due
+    global _due, _steps
+    _steps += 1
     slack = seconds / 10  # setting the timer starts a thread, which is too dear for every step
     next_reset = 0.0
 
@@ -43,6 +45,8 @@ def watch(seconds: float) -> Iterator[Callable[[], None]]:
         faulthandler.dump_traceback_later(seconds + slack + _delay, exit=True, file=_destination)
 
     def still_alive() -> None:
+        global _steps
+        _steps += 1
         if _stopping:
             raise Stopped
         if monotonic() >= next_reset:
@@ -54,6 +58,11 @@ def watch(seconds: float) -> Iterator[Callable[[], None]]:
     finally:
         _due = math.inf
         faulthandler.cancel_dump_traceback_later()
+
+
+def steps_seen() -> int:
+    """Return a count that grows with every step of an environment in this process."""
+    return _steps
 
 
 # For a guard that closes the environment first: see machine.py
