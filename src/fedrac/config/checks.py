@@ -12,6 +12,7 @@ Check = Literal[
     "ignored-seed",
     "long-episodes",
     "shared-state",
+    "missing-wrappers",
 ]
 CHECKS: tuple[str, ...] = get_args(Check)
 
