@@ -26,6 +26,7 @@ Kind = Literal[
     "score",
     "sum",
 ]
+Ending = Literal["terminated", "truncated", "cut"]  # by its own rules, at its time limit, by fedrac
 Player = Literal["policy", "controller", "untrained", "random"]
 Step = Literal["advertise", "share", "mask", "unmask"]  # of secure aggregation
 Parcels = dict[int, bytes]  # its keys, shares or masked numbers, by the client that each is about
@@ -94,6 +95,8 @@ class Report:
     statistics: Statistics | None = None  # of this task's samples only
     metrics: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...] = ()  # of each evaluation episode; a released site sends none
+    endings: tuple[Ending, ...] = ()  # of each of those episodes
+    lengths: tuple[int, ...] = ()  # of each, in steps; 0 where a return is worked out, not played
     spaces: Spaces | None = None  # only to describe
     actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
     rollout: Rollout | None = None  # only to collect, which no real site does

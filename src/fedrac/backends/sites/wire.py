@@ -20,6 +20,7 @@ from fedrac.federation.messages import (
     FORGOT,
     MOST_ODDITIES,
     NETWORKS,
+    Ending,
     Failure,
     Oddity,
     Outcome,
@@ -45,10 +46,10 @@ FULLER_METRICS = (
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
-RETURNS_BYTES = 26 * MAX_EPISODES  # as JSON
+RETURNS_BYTES = 52 * MAX_EPISODES  # as JSON, with their endings and lengths
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 LATER_FACTS = (
-    *("settings", "turn", "oddities", "forgot", "player", "fresh", "returns"),
+    *("settings", "turn", "oddities", "forgot", "player", "fresh", "returns", "endings", "lengths"),
     *("exploration", "step"),
 )
 SITE_FAILED = "it failed at the site, whose own log says why"
@@ -83,6 +84,8 @@ class _ReportFacts(Section):
     steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     metrics: dict[str, float] = Field(default_factory=dict)
     returns: tuple[float, ...] = ()
+    endings: tuple[Ending, ...] = ()
+    lengths: tuple[Annotated[int, Field(ge=0, le=2**31)], ...] = ()
     oddities: Annotated[tuple[Oddity, ...], Field(max_length=MOST_ODDITIES)] = ()
 
 
@@ -149,7 +152,8 @@ def encode_outcome(outcome: Outcome, fuller: bool = True) -> bytes:
         return _encode(_ReportFacts(), masked, {})
     names = FULLER_METRICS if fuller else METRICS
     metrics = {name: float(outcome.metrics[name]) for name in names if name in outcome.metrics}
-    more = {"oddities": outcome.oddities, "returns": outcome.returns} if fuller else {}
+    later = ("oddities", "returns", "endings", "lengths") if fuller else ()
+    more = {name: getattr(outcome, name) for name in later}
     facts = _ReportFacts.model_validate({"steps": outcome.steps, "metrics": metrics} | more)
     return _encode(facts, outcome, {})
 
@@ -163,11 +167,14 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
         return task.answer(parcels=_parcels(arrays))
     if not facts.metrics.keys() <= set(FULLER_METRICS):
         raise Malformed("it holds an unknown metric")
+    if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
+        raise Malformed("its episodes' endings or lengths do not match their returns")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
     weights, statistics = under("weights", arrays), _statistics(arrays)
     report = task.answer(steps=facts.steps, weights=weights, statistics=statistics, metrics=metrics)
     returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in facts.returns)
-    return replace(report, oddities=facts.oddities, returns=returns, actions=_actions(arrays))
+    report = replace(report, returns=returns, endings=facts.endings, lengths=facts.lengths)
+    return replace(report, oddities=facts.oddities, actions=_actions(arrays))
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
