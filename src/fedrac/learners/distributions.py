@@ -29,7 +29,8 @@ class Gaussian(NamedTuple):
     def kl(self, new: "Gaussian") -> Any:
         """KL(self ‖ new)."""
         spread = _exp(2 * self.log_std) + (self.mean - new.mean) ** 2
-        return (new.log_std - self.log_std + (spread * _exp(-2 * new.log_std) - 1) / 2).sum(-1)
+        terms = new.log_std - self.log_std + (spread * _exp(-2 * new.log_std) - 1) / 2
+        return _never_negative(terms.sum(-1))
 
     def entropy(self) -> Any:
         return (self.log_std + (LOG_TWO_PI + 1) / 2).sum(-1)
@@ -43,7 +44,9 @@ class Categorical(NamedTuple):
         return _library(self.log_probs).where(chosen, self.log_probs, 0).sum((-2, -1))
 
     def kl(self, new: "Categorical") -> Any:
-        return (_exp(self.log_probs) * (self.log_probs - new.log_probs)).sum((-2, -1))
+        """KL(self ‖ new)."""
+        terms = _exp(self.log_probs) * (self.log_probs - new.log_probs)
+        return _never_negative(terms.sum((-2, -1)))
 
     def entropy(self) -> Any:
         return -(_exp(self.log_probs) * self.log_probs).sum((-2, -1))
@@ -75,6 +78,15 @@ def distribution_of(
     if real.all():  # a reshape's gradient is far cheaper than a gather's
         return Categorical(_log_softmax(outputs.reshape(-1, *real.shape)))
     return Categorical(_log_softmax(xp.where(real, outputs[:, places], IMPOSSIBLE)))
+
+
+def _never_negative(divergence: Any) -> Any:
+    """Set to 0 what rounding has made 0 or less.
+
+    A divergence is at its minimum there, so its gradient is 0 too. Selecting, unlike clipping,
+    keeps it so under a square root, whose own slope at 0 is infinite. NaN stays NaN.
+    """
+    return _library(divergence).where(divergence <= 0, 0, divergence)
 
 
 def _library(array: Any) -> Any:

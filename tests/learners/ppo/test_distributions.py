@@ -1,11 +1,12 @@
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special, stats
 
-from fedrac.learners.distributions import Gaussian, distribution
+from fedrac.learners.distributions import Categorical, Gaussian, distribution
 from fedrac.learners.ppo.losses import Loss
 from fedrac.models.networks import Network
 
@@ -21,6 +22,19 @@ def test_gaussian_against_known_answers():
     assert narrow.kl(wide)[0] == pytest.approx(0.443147, abs=1e-6)
     assert wide.log_prob(3 * ONE)[0] == pytest.approx(stats.norm(1, 2).logpdf(3))
     assert wide.entropy()[0] == pytest.approx(stats.norm(1, 2).entropy())
+
+
+def test_a_divergence_is_never_negative_and_its_root_has_a_gradient():
+    log_std = jnp.linspace(-3, 1, 500)[:, None]
+    gaussian = Gaussian(0 * log_std, log_std)
+    assert (gaussian.kl(gaussian) >= 0).all()
+    choice = Categorical(jax.nn.log_softmax(jnp.stack([log_std, -log_std], -1)))
+    assert (choice.kl(Categorical(choice.log_probs + 1e-7)) >= 0).all()
+
+    def root(log_std):
+        return jnp.sqrt(gaussian.kl(Gaussian(0 * log_std, log_std))).sum()
+
+    assert jnp.isfinite(jax.grad(root)(log_std)).all()
 
 
 def test_choices_of_different_sizes_are_independent_softmaxes():
