@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import jax
+import llvmlite
 from helpers import resume_here, small, train_here
 
 import fedrac
@@ -14,6 +15,7 @@ def test_a_run_records_what_made_it_and_a_resume_elsewhere_adds_to_that(tmp_path
     folder = train_here(small({"federation.rounds": 1}), tmp_path).folder
     [first] = read_stages(resume_here(folder, rounds=2).folder)
     assert first.cpu and first.versions["jax"] == jax.__version__
+    assert first.versions["llvmlite"] == llvmlite.__version__
     assert first.versions["fedrac"].startswith(f"{fedrac.__version__}+")
 
     monkeypatch.setattr(provenance, "_cpu", lambda: "another")

@@ -15,7 +15,10 @@ from fedrac.core.version import __version__
 
 FORMAT_VERSION = 1
 PROVENANCE_FILE = "provenance.json"
-LIBRARIES = ("jax", "jaxlib", "optax", "numpy", "scipy", "gymnasium", "mujoco", "libsumo")
+LIBRARIES = (
+    *("jax", "jaxlib", "llvmlite", "optax", "numpy", "scipy"),
+    *("gymnasium", "mujoco", "libsumo"),
+)
 OUTSIDE_A_RUN = ("cli", "study", "report")  # no edit to these can change a run's result
 
 

@@ -13,7 +13,7 @@ from fedrac.core.errors import BadInput, import_extra
 DEFAULT_PORT = 8786
 SECONDS_TO_REACH = 5
 SECONDS_TO_GREET = 20
-MATCHED = ("fedrac", "distributed", "jax", "jaxlib", "optax", "numpy", "gymnasium")
+MATCHED = ("fedrac", "distributed", "jax", "jaxlib", "llvmlite", "optax", "numpy", "gymnasium")
 
 
 @contextmanager
