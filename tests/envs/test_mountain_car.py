@@ -36,6 +36,12 @@ def test_the_shift_is_added_before_any_clipping():
     assert reward == pytest.approx(-0.1 * 2**2)
 
 
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64])
+def test_the_shift_may_be_a_numpy_number(kind):
+    action = ShiftedMountainCar(shift=kind(-2)).action(np.float32([0.5]))
+    assert (action.tolist(), action.dtype) == ([-1.5], np.float32)
+
+
 @pytest.mark.parametrize("swings", [False, True])
 @pytest.mark.parametrize("power", [0.0015, 0.002])
 def test_compiled_rollouts_and_episodes_are_the_plain_ones(swings, power):

@@ -1,5 +1,6 @@
 """The paper's Mountain Car: Gymnasium's, with a constant added to every action."""
 
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -23,14 +24,14 @@ class ShiftedMountainCar(gym.ActionWrapper):
     push the other way. Gymnasium clips the force, and charges for the unclipped sum."""
 
     def __init__(self, shift: float = 0.0, render_mode: str | None = None) -> None:
-        if type(shift) not in (int, float):
+        if isinstance(shift, bool) or not isinstance(shift, Real):
             raise BadInput(f"shift is {shift!r}, but it should be a number.")
         stock = gym.make(
             "MountainCarContinuous-v0", render_mode=render_mode, disable_env_checker=True
         )
         super().__init__(stock)
         self.action_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float32)
-        self.shift = shift
+        self.shift = float(shift)  # a NumPy double would make every action a double too
 
     def action(self, action: Any) -> Any:
         return action + self.shift
