@@ -2,17 +2,35 @@
 
 import codecs
 import errno
+import functools
 import io
+import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
 
 from fedrac.cli import inspect, maps, personalise, sites, study, train
 from fedrac.core.errors import BadInput, RunFailed
+from fedrac.core.terminal import EscapingStream, escape_controls, escape_record
 from fedrac.core.version import __version__
+
+
+def _printing_text(command: Callable[..., None]) -> Callable[..., None]:
+    """Return `command`, made to spell out any control code in a name or a cell that it prints."""
+
+    @functools.wraps(command)
+    def escaping(**options: Any) -> None:
+        stream: Any = EscapingStream(sys.stdout)
+        with redirect_stdout(stream):
+            command(**options)
+
+    return escaping
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,7 +55,7 @@ for command in (
     sites.revoke,
     sites.status,
 ):
-    app.command()(command)
+    app.command()(_printing_text(command))
 app.add_typer(maps.app, name="maps")
 
 
@@ -67,11 +85,12 @@ def run() -> None:
         codecs.register_error("fedrac", _spelled_out)
         sys.stdout.reconfigure(errors="fedrac")
     os.environ.setdefault("PYTHONIOENCODING", ":backslashreplace")  # and so in the workers
+    logging.getLogger("fedrac").addFilter(escape_record)
     try:
         app(prog_name="fedrac")
     except (BadInput, RunFailed, OSError, UnicodeEncodeError) as error:
         message, code = _ending(error)
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {escape_controls(message)}", file=sys.stderr)
         sys.exit(code)
 
 

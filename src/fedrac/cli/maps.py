@@ -9,6 +9,7 @@ import typer
 
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.files import cache_folder, write_whole
+from fedrac.core.terminal import escape_controls
 from fedrac.envs.driving.areas import HONG_KONG, parse_area
 from fedrac.envs.driving.maps import CREDIT, fetched_maps_folder, find_maps, map_name
 
@@ -101,7 +102,7 @@ def show(
         network = load_network(path, side)
         networks.append((map_name(path), network))
         typer.echo(
-            f"{number}. {map_name(path)}: {len(network.lengths)} edges, "
+            f"{number}. {escape_controls(map_name(path))}: {len(network.lengths)} edges, "
             f"{sum(network.lengths.values()) / 1000:.1f} km, "
             f"room for {len(starting_places(network))} cars"
         )
@@ -124,4 +125,4 @@ def _maps_setting(folder: Path) -> str:
 
 
 def _tell(message: str) -> None:
-    typer.echo(message, err=True)
+    typer.echo(escape_controls(message), err=True)

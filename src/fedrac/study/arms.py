@@ -14,6 +14,7 @@ from fedrac.config.layers import Table, nested
 from fedrac.config.sources import anchored
 from fedrac.config.tags import off_default, with_values
 from fedrac.core.errors import BadInput
+from fedrac.core.terminal import escape_controls
 from fedrac.runs.resolve import resolve
 from fedrac.study.identity import changed_settings, contents_of, digest, settings_of
 from fedrac.study.spec import ARMS, Spec, assignments
@@ -109,7 +110,7 @@ def label(place: Place, axes: Sequence[str] | None = None) -> str:
         for (axis, value), tail in zip(place.items(), tails, strict=True)
         if axes is None or axis in axes
     ]
-    return ", ".join(parts)
+    return escape_controls(", ".join(parts))
 
 
 def variant_of(spec: Spec, place: Place, changes: Table) -> Variant:
