@@ -42,9 +42,9 @@ def clients(tmp_path):
     return read
 
 
-def column(clients, env, cells):
+def column(clients, env, cells, **population):
     rows = "".join(f"{cell};1,5\n" for cell in cells)
-    return [client["x"] for client in clients(f"x;power\n{rows}", env)]
+    return [client["x"] for client in clients(f"x;power\n{rows}", env, **population)]
 
 
 TEXTS = ["0042", "2.10", "NO", "NA", "3 kg", "[1", "1.234", "#FF0000"]
@@ -84,14 +84,24 @@ def test_the_annotation_types_the_cells(clients, annotation, cells, values):
 @pytest.mark.parametrize(
     ("annotation", "cells", "values", "rule"),
     [
-        (int, ["2", "2,5"], [2.0, 2.5], "integer"),
+        (int, ["2", "2,5"], [2, 2.5], "integer"),
+        (Literal[1, 3], ["1", "33"], [1, 33], "1 or 3"),
         (tuple[float], ["[1]", "[1, 2]"], [[1], [1, 2]], "at most 1"),
         (Annotated[float, Field(gt=0)], ["1", "-1"], [1, -1], "greater than 0"),
     ],
 )
-def test_numbers_outweigh_a_loose_annotation(clients, annotation, cells, values, rule, caplog):
-    assert repr(column(clients, taking(annotation), cells)) == repr(values)
-    assert "row 3" in caplog.text and rule in caplog.text
+def test_a_misfit_is_refused_unless_allowed(clients, annotation, cells, values, rule):
+    with pytest.raises(BadInput, match=f"row 3, column 'x'.*{rule}.*argument-type"):
+        column(clients, taking(annotation), cells)
+    allowed = column(clients, taking(annotation), cells, allow=["argument-type"])
+    assert repr(allowed) == repr(values)
+
+
+def test_a_text_default_means_text(clients):
+    def boiler(firmware="", country="DE", gain="auto", loose: int = 0.5): ...
+
+    rows = clients("firmware,country,gain,loose\n2.1,NO,3,1.5\n2.10,NO,4,2.5\n", boiler)
+    assert rows[1] == {"firmware": "2.10", "country": "NO", "gain": 4, "loose": 2.5}
 
 
 @pytest.mark.parametrize(
@@ -166,6 +176,10 @@ def test_a_dotted_column_is_typed_by_its_part(clients):
         ("city,power\nGRAND TOTAL,7\nLeeds,3\nYork,4\n", 2),
         ("city,power\nLeeds,3\nYork,4\nNorth total,7\nBath,2\nSouth total,2\n", 4),
         ("power,age\n3,1\n4,2\nSum,3\n", 4),
+        ("city,power\nLeeds,3\nYork,4\nTotal,6\n", 4),  # out of date
+        ("city,power\nLeeds,3\nTOTAL,20\nYork,4\n", 3),  # and then sorted
+        ("city,power\nLeeds,3\nYork,4\nAverage,9\n", 4),
+        (",power\n0,3\n1,4\nTotal,7\n", 4),  # as pandas adds one
     ],
 )
 def test_a_row_of_totals_is_refused_by_its_number(clients, content, row):
@@ -174,20 +188,48 @@ def test_a_row_of_totals_is_refused_by_its_number(clients, content, row):
 
 
 @pytest.mark.parametrize(
-    ("content", "doubted"),
+    "content",
     [
-        ("brand,pumps\nShell,4\nTotal,4\nEsso,8\n", False),
-        ("driver,speed\nCautious,1\nAverage,2\nBold,3\n", False),
-        ("driver,speed,mass\nCautious,1,9\nBold,5,9\nAverage,2,9\n", True),
-        ("reduction,gain\nmax,2\nsum,2\nmean,3\n", False),
-        ("city,power\nLeeds,3\nYork,4\nSumatra,7\n", False),
-        ("brand,pumps\nShell,4\nEsso,8\nTotal,6\n", True),
-        ("reduction,gain\nmin,1\nmax,2\nsum,3\n", True),
+        "driver,speed\nCautious,1\nAverage,2\nBold,3\n",
+        "reduction,gain\nmax,2\nsum,2\nmean,3\n",
+        "city,power\nLeeds,3\nYork,4\nSumatra,7\n",
+        "cost,power\ntotal,3\ntotal,4\npeak,9\n",
     ],
 )
-def test_a_client_may_have_such_a_name(clients, content, doubted, caplog):
+def test_a_client_may_have_such_a_name(clients, content):
     assert len(clients(content)) == 3
-    assert ("row 4" in caplog.text) == doubted
+
+
+def test_a_client_may_be_called_total_if_the_user_says_so(clients):
+    table = "x,power\nShell,4\nEsso,8\nTotal,6\n"
+    assert len(clients(table, allow=["total-row"])) == 3
+    assert len(clients(table, taking(Literal["Shell", "Esso", "Total"]))) == 3
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",x\n0,0.1\n1,-0.2\n2,0.3\n",  # pandas
+        ",x\nOslo,0.1\nBath,-0.2\nYork,0.3\n",
+        ",,x\n0,0,0.1\n0,1,-0.2\n1,0,0.3\n",
+        ",Unnamed: 0,x\n0,4,0.1\n1,7,-0.2\n2,9,0.3\n",  # read back, and saved again
+        '"","x"\n"1",0.1\n"2",-0.2\n"3",0.3\n',  # R's write.csv
+        '"";"x"\n"1";0,1\n"2";-0,2\n"3";0,3\n',  # write.csv2
+        '"x"\n"1",0.1\n"2",-0.2\n"3",0.3\n',  # write.table
+    ],
+)
+@pytest.mark.parametrize("env", [untyped, taking(float)])
+def test_row_labels_are_no_arguments(clients, content, env):
+    assert clients(content, env) == [{"x": 0.1}, {"x": -0.2}, {"x": 0.3}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [",x\n0.5,1\n0.7,2\n", ",x\ngas,1\ngas,2\n", ",x\n0,1\n,1\n", 'x,power\n"a",1,5\n'],
+)
+def test_values_that_lack_their_header_are_not_taken_for_row_labels(clients, content):
+    with pytest.raises(BadInput, match="Name the column"):
+        clients(content)
 
 
 def test_a_guessed_encoding_is_named_and_a_stated_one_is_used(clients, caplog):
@@ -196,7 +238,9 @@ def test_a_guessed_encoding_is_named_and_a_stated_one_is_used(clients, caplog):
     for sure in (b"BMI\n20\n", "ID3\né\n".encode(), "city\né\n".encode("utf-16")):
         assert len(clients(sure)) == 1
     assert not caplog.records
-    clients(table)
+    with pytest.raises(BadInput, match=r"not UTF-8.*table_encoding"):
+        clients(table)
+    assert clients("city\nKöln\n".encode("cp1252")) == [{"city": "Köln"}]
     [(_, level, line)] = caplog.record_tuples
     assert level == logging.WARNING and "Windows-1252" in line and "table_encoding" in line
 

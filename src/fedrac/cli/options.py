@@ -53,11 +53,26 @@ def wrappers_in(texts: list[str] | None) -> list[Any]:
     return [overrides([f"wrapper={text}"])["wrapper"] for text in texts or []]
 
 
+def kwargs_in(assignments: list[str] | None) -> dict[str, Any]:
+    """Read --kwarg. Its numbers keep their spelling until `with_text_arguments` settles them."""
+    from fedrac.config.layers import KWARGS
+    from fedrac.config.sources import parse_assignments
+
+    return parse_assignments(assignments or [], KWARGS)
+
+
+def context_in(assignments: list[str] | None) -> dict[str, Any]:
+    """Read --context as text. The policy knows which values are numbers."""
+    from fedrac.config.sources import CONTEXT, parse_assignments
+
+    return parse_assignments(assignments or [], CONTEXT)
+
+
 def own_environment(
     kwargs: list[str] | None, wrappers: list[str] | None, context: list[str] | None
 ) -> dict[str, Any]:
     """The settings that --kwarg, --wrapper and --context stand for."""
-    given = {"population.kwargs": overrides(kwargs), "site.context": overrides(context)}
+    given = {"population.kwargs": kwargs_in(kwargs), "site.context": context_in(context)}
     return {k: x for k, x in (given | {"population.wrappers": wrappers_in(wrappers)}).items() if x}
 
 

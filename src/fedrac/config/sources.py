@@ -12,8 +12,9 @@ import tomli_w
 
 from fedrac.config.base import plain
 from fedrac.config.derived import still_derived
-from fedrac.config.layers import Table, nested, overlay
+from fedrac.config.layers import KWARGS, Table, nested, overlay
 from fedrac.config.schema import FORMAT_VERSION, Config, over_preset
+from fedrac.config.spelling import with_spelling
 from fedrac.config.tags import Tag, tagged, tagged_values, with_values
 from fedrac.core.documents import PastLimit, parse_toml, read_toml
 from fedrac.core.errors import BadInput, nearest
@@ -23,6 +24,7 @@ from fedrac.presets import preset_names, preset_text
 Source = str | os.PathLike[str] | Config
 
 MAX_FILE_BYTES = 10_000_000
+CONTEXT = "site.context."
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -46,6 +48,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
 def build_config(
     table: Table, overrides: Mapping[str, Any] | None = None, home: Path = Path()
 ) -> Config:
+    """Lay the dotted `overrides` over a file's `table`. `home` is the file's folder."""
     above = anchored(nested(plain(overrides or {})), Path())
     preset = above.get("preset", table.get("preset"))
     merged = over_preset(_presets(table.get("preset"), preset), table, above)
@@ -73,11 +76,13 @@ def _presets(first: Any, last: Any) -> Table:
 
 def _import_path(config: Config, folders: list[Any]) -> str | None:
     """The first of `folders` with all of the user's modules. So a project may have moved."""
-    names = [name for name in all_code(config) if ":" in str(name)]
+    names = [name for name in all_code(config) if isinstance(name, str) and ":" in name]
     places = [
         Path(folder).resolve() for folder in folders if folder and isinstance(folder, str | Path)
     ]
-    local = [n for n in names if isinstance(n, str) and any(_holds_module(p, n) for p in places)]
+    local = [name for name in names if any(_holds_module(place, name) for place in places)]
+    # A folder with no __init__.py, such as motors/ seen from above, never hides motors/motors.py.
+    places.sort(key=lambda place: not all(_holds_source(place, name) for name in local))
     if not local:
         return config.import_path
     for place in places:
@@ -143,8 +148,22 @@ def _holds_module(folder: Path, name: str) -> bool:
     return False
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """KEY=VALUE pairs, each VALUE read as TOML, or else as text."""
+def _holds_source(folder: Path, name: str) -> bool:
+    """Return whether `folder` has the very file or package that "module:name" imports."""
+    module = folder.joinpath(*name.partition(":")[0].split("."))
+    with suppress(OSError):
+        return Path(f"{module}.py").is_file() or (module / "__init__.py").is_file()
+    return False
+
+
+def parse_assignments(assignments: Iterable[str], prefix: str = "") -> dict[str, Any]:
+    """Read KEY=VALUE pairs, each VALUE as TOML or else as text.
+
+    Args:
+        assignments: The pairs, as typed.
+        prefix: The table that the keys belong to, such as "population.kwargs.". The keys that are
+            returned do not have it.
+    """
     parsed = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -156,7 +175,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise BadInput(f"{key:.80}: {error}") from None
         except tomllib.TOMLDecodeError:
             value = text
-        parsed[key.strip().replace('"', "")] = value
+        key = key.strip().replace('"', "")
+        if f"{prefix}{key}".startswith(KWARGS):
+            value = with_spelling(value, text.strip())
+        elif f"{prefix}{key}".startswith(CONTEXT) and not isinstance(value, str):
+            value = text.strip()  # the policy knows whether it is a number or a category
+        parsed[key] = value
     return parsed
 
 

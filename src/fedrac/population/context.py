@@ -1,14 +1,17 @@
 """Which values `population.context` takes in a population, and in each of its clients."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
 from fedrac.config import Config, Population
+from fedrac.config.checks import refusal
 from fedrac.config.parts import parts_of, wholes_of
 from fedrac.config.population import Draw
 from fedrac.core.errors import BadInput, nearest
+from fedrac.core.spaces.context import Context
 from fedrac.core.spaces.observations import Description
 from fedrac.population.params import MAP, Params, shown
 
@@ -17,8 +20,55 @@ DECADE = 10
 
 
 def describe_context(population: Population, clients: Sequence[Params]) -> list[Description]:
-    """Each parameter's range or its categories, as `Spaces.context` holds them."""
-    return [_described(name, range_of(name, population, clients)) for name in population.context]
+    """Return each parameter's range or its categories, as `Spaces.context` holds them.
+
+    Raises BadInput if a client is far outside a stated range, or two categories look like one.
+    """
+    described = [
+        _described(name, range_of(name, population, clients)) for name in population.context
+    ]
+    for each in described:
+        if clients and "similar-categories" not in population.allow:
+            _check_categories(each["name"], each.get("categories", []))
+        if each["name"] in population.context_ranges:
+            _check_stated_range(population, Context([each]), clients)
+    return described
+
+
+def _check_categories(name: str, categories: Sequence[Any]) -> None:
+    """Refuse two texts that differ only in letter case or spaces."""
+    spellings: dict[str, str] = {}
+    for text in categories:
+        if not isinstance(text, str):
+            continue
+        key = "".join(unicodedata.normalize("NFC", text).casefold().split())
+        other = spellings.setdefault(key, text)
+        if other != text:
+            raise refusal(
+                "similar-categories",
+                f"In the context '{name}', {other!r:.80} and {text!r:.80} differ only in letter "
+                "case or spaces, but would be two categories. Spell them alike.",
+            )
+
+
+def _check_stated_range(
+    population: Population, context: Context, clients: Sequence[Params]
+) -> None:
+    [name] = context.names
+    for params in clients:
+        arguments = population.kwargs | params
+        if _has_part(arguments, name):  # a site keeps its own value to itself
+            check_context(population, context, context_values([name], arguments))
+
+
+def check_context(population: Population, context: Context, values: Params) -> None:
+    """Raise BadInput if the policy cannot be told a client's `values`."""
+    context.read(values)
+    if "context-range" not in population.allow:
+        try:
+            context.check(values)
+        except BadInput as error:
+            raise refusal("context-range", str(error)) from None
 
 
 def range_of(name: str, population: Population, clients: Sequence[Params]) -> Draw:
@@ -58,14 +108,20 @@ def own_context(names: Sequence[str], kwargs: Params, flagged: Params) -> Params
         hint = nearest(unused[0], names) if names else "It has no context."
         raise BadInput(f"--context: the policy is not told '{unused[0]}'. {hint}")
     for name in names:
-        try:
-            _part(kwargs | flagged, name)
-        except LookupError:
+        if not _has_part(kwargs | flagged, name):
             raise BadInput(
                 f"The policy is told each site's '{name}'. Add --kwarg {name}=VALUE or, if the "
                 f"environment does not take it, --context {name}=VALUE."
-            ) from None
+            )
     return context_values(names, kwargs | flagged)
+
+
+def _has_part(arguments: Params, name: str) -> bool:
+    try:
+        _part(arguments, name)
+    except LookupError:
+        return False
+    return True
 
 
 def _part(whole: Any, name: str) -> Any:
@@ -81,7 +137,7 @@ def _described(name: str, draw: Draw) -> Description:
     if ends := draw.uniform or draw.evenly_spaced or draw.log_uniform:
         return {"name": name, "low": ends[0], "high": ends[1], "log": bool(draw.log_uniform)}
     values = draw.values or []
-    if all(type(value) in (int, float) for value in values):
+    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
         low, high = float(min(values)), float(max(values))
         return {"name": name, "low": low, "high": high, "log": _spans_decades(values)}
     if odd := [value for value in values if not isinstance(value, str | bool)]:

@@ -108,6 +108,7 @@ def table_rows(config: Config, by_looks: bool = False) -> list[Params]:
         annotation_of,
         population.table_encoding,
         by_looks,
+        population.allow,
     )
 
 

@@ -4,15 +4,17 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from functools import partial
-from types import CodeType, NoneType, SimpleNamespace, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from types import CodeType, NoneType, SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
 
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fedrac.config import Config
+from fedrac.population.annotations import adapter_for, alternatives, broken_rule, is_text
 from fedrac.population.factory import argument_names, find_creator
+
+NOT_ONLY_TEXT = ("auto",)  # as a default, it stands for a number that is worked out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,18 +30,37 @@ class Signature:
         """Whether it names `argument`, or looks it up in its **kwargs."""
         return argument in self.names or (self.takes_others and argument in self.words)
 
-    def default_of(self, argument: str) -> Any:
-        """A value of its own, or None."""
+    def default_of(self, name: str) -> Any:
+        """Return the default of an argument, or of a part of one. None if it has none."""
+        argument, *parts = name.split(".")
         default: Any = self.defaults.get(argument)
-        is_made = isinstance(default, dataclasses.Field) and callable(default.default_factory)
-        return default.default_factory() if is_made else deepcopy(default)
+        if isinstance(default, dataclasses.Field) and callable(default.default_factory):
+            default = default.default_factory()
+        for part in parts:
+            is_table = isinstance(default, Mapping)
+            default = default.get(part) if is_table else getattr(default, part, None)
+        return default
 
     def annotation_of(self, name: str) -> Any:
-        """Any, if there is none. A dotted name has that of its part of a nested argument."""
+        """Return the type of an argument, or of a part of one. Any if nothing tells.
+
+        Without an annotation, a text default means text.
+        """
+        if (declared := self.declared(name)) is not Any:
+            return Any if _contradicts(declared, self.default_of(name)) else declared
+        default = self.default_of(name)
+        return str if type(default) is str and default not in NOT_ONLY_TEXT else Any
+
+    def takes_text(self, name: str) -> bool:
+        """Return whether the argument takes text and no numbers."""
+        return is_text(self.annotation_of(name))
+
+    def declared(self, name: str) -> Any:
+        """Return the annotation in the environment's code, or Any if there is none."""
         argument, *parts = name.split(".")
-        annotation = (
-            _evaluated(*self.annotations[argument]) if argument in self.annotations else Any
-        )
+        if argument not in self.annotations:
+            return Any
+        annotation = _evaluated(*self.annotations[argument])
         for part in parts:
             annotation = _annotation_of_part(annotation, part)
         return annotation
@@ -100,14 +121,23 @@ def _evaluated(annotation: Any, owner: Any) -> Any:
 
 
 def _annotation_of_part(whole: Any, part: str) -> Any:
-    inner = [kind for kind in get_args(whole) if kind is not NoneType]
-    if get_origin(whole) in (Union, UnionType) and len(inner) == 1:
-        return _annotation_of_part(inner[0], part)
+    kinds = [kind for kind in alternatives(whole) if kind is not NoneType]
+    if len(kinds) != 1:
+        return Any
+    whole, inner = kinds[0], get_args(kinds[0])
     if get_origin(whole) in (dict, Mapping, list, Sequence) and inner:
         return inner[-1]
-    with suppress(Exception):  # a dataclass, a TypedDict or a pydantic model
-        return get_type_hints(whole)[part]
+    with suppress(Exception):  # a pydantic model keeps a field's constraints apart
+        return whole.model_fields[part].rebuild_annotation()
+    with suppress(Exception):  # a dataclass or a TypedDict
+        return get_type_hints(whole, include_extras=True)[part]
     return Any
+
+
+def _contradicts(annotation: Any, default: Any) -> bool:
+    """Return whether a plain default breaks its own annotation, as in `gain: int = 0.5`."""
+    adapter = adapter_for(annotation) if type(default) in (int, float, str) else None
+    return bool(adapter and broken_rule(adapter, default, strict=isinstance(default, str)))
 
 
 def _texts(constant: Any) -> Iterator[str]:

@@ -23,9 +23,14 @@ MAX_LINES = 1_100_000  # a whole sheet, as a spreadsheet may save its empty rows
 MAX_COLUMNS = 100_000
 MAX_CELLS = 10_000_000
 MAX_LINE_LENGTH = 1_000_000
+DELIMITERS = ";,\t|"
 HEADER_DEPTH = 30  # how many filled rows may hold the header
 NAME = re.compile(r"[^\W\d][\w .+*-]*")
 MODEL_PART = re.compile(r"(geom|body)\.(.+)\.(\w+)", re.IGNORECASE)
+UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")  # an index, and one that was read back
+FRACTION = re.compile(r"[+-]?\d*[.,]\d+([eE][+-]?\d+)?|-\d+")
+# No Western language has four accented letters in a row, or such a sign inside a word.
+GARBLED = re.compile(r"[^\x00-\x7f\s–—…]{4,}|[^\W\d]+[£¥³¹¼½¾¿¡±×÷¤¦¨¯¸¶§ˆ˜][a-z]+")
 INVISIBLE = re.compile("[\0\ufeff\u200b\u200e\u200f]")
 
 Row = tuple[int, list[str]]  # the number that a spreadsheet shows, and the cells
@@ -38,30 +43,31 @@ def read_table(
     annotation_of: Callable[[str], Any] = lambda name: Any,
     encoding: str | None = None,
     by_looks: bool = False,
+    allow: Collection[str] = (),
 ) -> list[dict[str, Any]]:
-    """Each row's arguments.
+    """Return each row's arguments.
 
-    `known` names the environment's arguments, which find the header and fix its spelling.
-    `by_looks` takes every row and cell for what it looks like, as runs without clients.json did.
+    Args:
+        path: The CSV file.
+        known: The environment's arguments, which find the header and fix its spelling.
+        takes_others: Whether a column may have any other name.
+        annotation_of: Gives the type of a column, or Any.
+        encoding: The file's, if the user has named it.
+        by_looks: Take every row and cell for what it looks like, as runs without clients.json did.
+        allow: The checks that the user overrules.
     """
-    cure = "Save it as CSV in UTF-8, or name its encoding in population.table_encoding."
-    text, used = read_text(path, MAX_BYTES, encoding, cure)
-    if not (encoding or used.startswith("utf") or text.isascii()):
-        log.warning(
-            f"{path} is not UTF-8, so it is read as Windows-1252 ({used}). If its letters come "
-            'out wrong, set population.table_encoding, such as "cp1251", or save it as UTF-8.'
-        )
+    text = _read_text(path, encoding, by_looks)
     try:
-        delimiter, rows, cells = _cells(INVISIBLE.sub("", text), known, takes_others)
+        delimiter, rows, cells, labels = _cells(INVISIBLE.sub("", text), known, takes_others)
         columns = [
             Column(name, rows, column, Any if by_looks else annotation_of(name), codes=not by_looks)
             for name, column in cells.items()
         ]
         figures = (text for each in columns if not each.is_text for text in each.distinct)
         mark = decimal_mark(figures, delimiter)
-        if not by_looks:
-            check_for_totals(path, columns, mark)
-        values = [column.values(mark) for column in columns]
+        if not (by_looks or "total-row" in allow):
+            check_for_totals([*labels, *columns], mark)
+        values = [column.values(mark, allow) for column in columns]
     except BadCell as error:
         raise BadInput(f"{path}, {error}") from None
     except csv.Error as error:
@@ -69,15 +75,43 @@ def read_table(
     return [dict(zip(cells, row, strict=True)) for row in zip(*values, strict=True)]
 
 
+def _read_text(path: Path, encoding: str | None, by_looks: bool) -> str:
+    cure = "Save it as CSV in UTF-8, or name its encoding in population.table_encoding."
+    text, used = read_text(path, MAX_BYTES, encoding, cure)
+    if encoding or used.startswith("utf") or text.isascii():
+        return text
+    if not by_looks and (garbled := GARBLED.search(text)):
+        raise BadInput(
+            f"{path} is not UTF-8, and as Windows-1252 it has the letters {garbled[0]!r:.40}. "
+            f'{cure} Examples are "cp1250", "cp1251" and "shift_jis".'
+        )
+    log.warning(
+        f"{path} is not UTF-8, so it is read as Windows-1252 ({used}). If its letters come "
+        'out wrong, set population.table_encoding, such as "cp1250", or save it as UTF-8.'
+    )
+    return text
+
+
 def _cells(
     text: str, known: Collection[str], takes_others: bool
-) -> tuple[str, list[int], dict[str, list[str]]]:
-    """The delimiter (none for one column), the clients' row numbers, and each column's cells."""
+) -> tuple[str, list[int], dict[str, list[str]], list[Column]]:
+    """Split a table into its parts.
+
+    Returns:
+        The delimiter (empty for one column), the clients' row numbers, each argument's cells, and
+        the columns of row labels, which are no arguments.
+    """
     if text.count("\n") > MAX_LINES:
         raise csv.Error(f"it has over {MAX_LINES:,} lines. The limit is {MAX_CLIENTS:,} clients")
     spellings = {_loosely(name): name for name in known} | {name: name for name in known}
     delimiter, start, header = _find_header(text, spellings)
-    names = _column_names(header, start, spellings, takes_others)
+    headings = header
+    for candidate in delimiter if len(header) > 1 else DELIMITERS:  # one heading shows none
+        if _lacks_first_heading(text, candidate, start, header):
+            delimiter = candidate
+            headings = ["", *header]
+    labelled = len(list(itertools.takewhile(UNNAMED.fullmatch, headings)))
+    names = _column_names([""] * labelled + headings[labelled:], start, spellings, takes_others)
 
     def body() -> Iterator[Row]:
         return (row for row in _rows(text, delimiter) if row[0] > start and row[1] != header)
@@ -90,14 +124,41 @@ def _cells(
     rows = dict(body())
     for row, cells in rows.items():
         for place, cell in enumerate(cells):
-            if cell and place not in names:
+            if cell and place >= labelled and place not in names:
                 problem = f"'{cell:.80}' is under no header. Name the column, or remove the cell."
                 raise BadCell(row, str(place + 1), problem)
     columns = {
         name: [cells[place] if place < len(cells) else "" for cells in rows.values()]
         for place, name in names.items()
     }
-    return delimiter if len(header) > 1 else "", list(rows), columns
+    labels = [_labels(place, headings[place], rows) for place in range(labelled)]
+    return delimiter if len(headings) > 1 else "", list(rows), columns, labels
+
+
+def _lacks_first_heading(text: str, delimiter: str, start: int, header: list[str]) -> bool:
+    """Return whether R's write.table saved it, which gives its quoted row labels no heading."""
+    if not re.search(f'"{re.escape(header[-1])}"\n"[^"\n]*"{re.escape(delimiter)}', text):
+        return False
+    first = next((cells for row, cells in _rows(text, delimiter) if row > start), [])
+    return len(first) == len(header) + 1
+
+
+def _labels(place: int, heading: str, rows: dict[int, list[str]]) -> Column:
+    """Return a column of row labels. Refuse one that looks like an argument without its heading."""
+    cells = [cells[place] if place < len(cells) else "" for cells in rows.values()]
+    name = heading or str(place + 1)
+    is_used = any(cells)
+    seen = set()
+    for row, cell in zip(rows, cells, strict=True):
+        if is_used and not cell:
+            problem = "the row has no label, unlike others, and the column names no argument."
+            raise BadCell(row, name, f"{problem} Name the column, or remove it or the row.")
+        is_repeated_text = cell in seen and not cell.isdecimal()  # pandas' concat repeats numbers
+        if is_used and (is_repeated_text or FRACTION.fullmatch(cell)):
+            problem = f"'{cell:.80}' is no row label, and its column names no argument."
+            raise BadCell(row, name, f"{problem} Name the column, or remove it.")
+        seen.add(cell)
+    return Column(name, list(rows), cells, str, codes=False)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
@@ -125,7 +186,7 @@ def _lines(text: str) -> Iterator[str]:
 def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[str]]:
     """The row, under any delimiter, that names the most arguments. Titles above it lose."""
     best, best_score = None, (0, 0)
-    for delimiter in ";,\t|":
+    for delimiter in DELIMITERS:
         for number, cells in itertools.islice(_rows(text, delimiter), HEADER_DEPTH):
             names = [cell for cell in cells if NAME.fullmatch(cell)]
             score = sum(bool(_spelling(name, spellings)) for name in names), len(names)
