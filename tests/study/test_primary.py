@@ -33,12 +33,12 @@ def read_csv(path):
 
 @pytest.fixture
 def write_up(plan, pretend, tmp_path, monkeypatch):
-    def write(figures=False, **study):
+    def write(figures=False, absence=True, **study):
         study = {"arms": ARMS, "primary": "final", "vary_population": True} | study
         manifest, jobs = plan("population.clients = 4\nfederation.rounds = 2", {"study": study})
         for n, job in enumerate(jobs):
             seed, arm = divmod(n, 4)
-            last = None if (seed, arm) == (0, 3) else 40
+            last = None if absence and (seed, arm) == (0, 3) else 40
             pretend(job, [0, 100 * seed + GAINS[arm][seed]], [-30 + 20 * arm, 1, 5, last])
         (out := StudyFolder(tmp_path / "out")).write_manifest(manifest)
         if not figures:
@@ -128,7 +128,9 @@ def caveats(study, out):
     ],
 )
 def test_arms_that_are_scored_otherwise_get_a_caveat(write_up, key, value, primary, is_unlike):
-    study, out, _ = write_up(arms=[*ARMS[:3], ARMS[3] | {key: value}], primary=primary)
+    study, out, _ = write_up(
+        absence=False, arms=[*ARMS[:3], ARMS[3] | {key: value}], primary=primary
+    )
     words = f"the arms differ in {key}, which may itself change the score"
     assert caveats(study, out) == ({"noisy": words} if is_unlike else {})
 
@@ -148,11 +150,11 @@ def test_runs_that_lack_the_primary_measure_are_counted(write_up):
     assert all(words in table for words in ("4 of 5", "on 4 of the seeds", "margin of $2$"))
 
 
-def test_a_primary_measure_that_cannot_work_is_pointed_out(plan, caplog):
+def test_a_primary_measure_that_cannot_work_is_refused(plan):
     with pytest.raises(BadInput, match="For 5%, write"):
         plan("", {"study": {"primary": "failing", "fail_below": 0.0, "margin": 5.0}})
-    plan("privacy.secure_aggregation = true", {"study.primary": "median"})
-    assert "no verdict on 'median'" in caplog.text
+    with pytest.raises(BadInput, match="no verdict on 'median'"):
+        plan("privacy.secure_aggregation = true", {"study.primary": "median"})
 
 
 def test_a_narrow_figure_tells_its_arms_apart(plan, pretend, tmp_path):

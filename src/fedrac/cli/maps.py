@@ -1,5 +1,7 @@
 """`fedrac maps`: download street maps, and draw them."""
 
+import itertools
+import os
 import re
 import shlex
 from pathlib import Path
@@ -72,13 +74,19 @@ def show(
         typer.Argument(help="A folder of maps, or one map. Left out: the paper's areas."),
     ] = None,
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The picture: .png, .svg or .pdf.")
-    ] = Path("maps.png"),
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="The picture: .png, .svg or .pdf.",
+            show_default="maps.png, or maps-2.png if that exists",
+        ),
+    ] = None,
     side: Annotated[
         str, typer.Option(metavar="left|right", help="The side of the road that cars keep to.")
     ] = "left",
 ) -> None:
     """Draw the roads that cars will drive, every map on one sheet."""
+    out = out or _unused_picture()
     file_format = out.suffix.lower().removeprefix(".")
     if file_format not in PICTURE_FORMATS:
         raise BadInput(f"--out {out}: the name must end in .png, .svg or .pdf.")
@@ -112,6 +120,12 @@ def show(
     except OSError as error:
         raise BadInput(f"--out {out}: {error.strerror}.") from error
     _tell(f"Wrote {out}")
+
+
+def _unused_picture() -> Path:
+    """Return maps.png, or maps-2.png and so on. Only a file that the user names is replaced."""
+    names = itertools.chain(["maps.png"], (f"maps-{number}.png" for number in itertools.count(2)))
+    return next(Path(name) for name in names if not os.path.lexists(name))
 
 
 def _file_name(name: str) -> str:

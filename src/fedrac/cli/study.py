@@ -47,9 +47,11 @@ def tune(
     """Search for better settings, confirm the winner on fresh seeds, and write DIR/best.toml."""
     tuned = fedrac.tune(source, out, trials=trials, settings=overrides(settings), workers=workers)
     print("Winner  ", ", ".join(f"{key} = {value}" for key, value in tuned.settings.items()))
-    if tuned.difference["seeds"]:
+    if "measure" in tuned.difference:  # else the winner has the starting settings
         print(*list(_verdicts([tuned.difference]))[:-1], sep="\n")
-    held = "the winner" if tuned.kept else "the starting settings, as the winner did not beat them"
+    held = "the winner"
+    if not tuned.kept:
+        held = "the starting settings, as the winner was not shown to beat them"
     print(f"Best     {tuned.folder / 'best.toml'} holds {held}")
     print(f"Report   {tuned.folder / 'report.html'}")
 

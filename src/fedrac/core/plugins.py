@@ -4,7 +4,7 @@ import importlib
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +22,10 @@ def load_module(name: str, import_path: str | None) -> ModuleType:
     if import_path and not name.startswith("fedrac."):
         _prefer(import_path, name.partition(".")[0])
     try:
-        with redirect_stdout(sys.stderr):  # a banner must not mix with the command's results
+        if name in sys.modules:
+            return importlib.import_module(name)
+        # A banner must not mix with the command's results, nor a chdir move its relative paths.
+        with redirect_stdout(sys.stderr), chdir("."):
             return importlib.import_module(name)
     except BadInput:
         raise

@@ -1,9 +1,10 @@
-"""What a reader must know before trusting the verdict on a pair of arms."""
+"""What a reader must know of a pair of arms, and when it can have no verdict."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from fedrac.study.flattery import Endings, paired_evaluations
 from fedrac.study.folder import Arm
 from fedrac.study.results import Result, scores
 from fedrac.study.statistics import ALPHA, Interval
@@ -14,8 +15,37 @@ SCORING = ("population.holdout", "population.seed", "population.wrappers", "eval
 
 def unlike_scoring(arm: Arm, baseline: Arm, judged: Sequence[str]) -> Iterator[str]:
     keys = [*SCORING, "evaluation.every"] if "area" in judged else SCORING
-    if unlike := [key for key in keys if arm.settings.get(key) != baseline.settings.get(key)]:
+    if unlike := [key for key in keys if _differ(arm, baseline, key)]:
         yield f"the arms differ in {' and '.join(unlike)}, which may itself change the score"
+
+
+def are_incomparable(arm: Arm, baseline: Arm, measure: str, any_cut: bool) -> bool:
+    """Return whether the arms' `measure` is over other clients, rounds or lengths of time."""
+    keys = ["population.holdout"]
+    if arm.settings.get("population.holdout"):
+        keys.append("population.seed")  # which chooses the held-out clients
+    if measure == "area":
+        keys.append("evaluation.every")
+    if any_cut:
+        keys.append("evaluation.max_steps")
+    return any(_differ(arm, baseline, key) for key in keys)
+
+
+def _differ(arm: Arm, baseline: Arm, key: str) -> bool:
+    return bool(arm.settings.get(key) != baseline.settings.get(key))
+
+
+def unlike_endings(own: Sequence[Result], baseline: Sequence[Result]) -> Iterator[str]:
+    """Say so if the last evaluations' episodes were cut off, or ended early to one side's gain."""
+    mine, theirs = paired_evaluations(own, baseline, "final")
+    if not mine:
+        return
+    endings = Endings.of(mine)
+    rival = Endings.of(theirs)
+    if endings.ends_sooner_than(rival) or rival.ends_sooner_than(endings):
+        yield f"{endings.early:.0%} of episodes end early, and {rival.early:.0%} of the baseline's"
+    if endings.cut or rival.cut:
+        yield "the returns count only the first evaluation.max_steps steps of some episodes"
 
 
 def missing_measures(results: Sequence[Result], measures: Sequence[str]) -> Iterator[str]:

@@ -7,11 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrac.report.pages import coverage
+from fedrac.study import caveats
 from fedrac.study.arms import label
-from fedrac.study.caveats import missing_measures, only_ties, unlike_scoring
+from fedrac.study.flattery import paired_evaluations, unfair_advantages
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.results import Result, scores
 from fedrac.study.statistics import Interval, Judgement, judge, mean_interval, paired_difference
+
+# The sides that each conclusion speaks well of.
+FAVOURED = {
+    "better": ["arm"],
+    "worse": ["baseline"],
+    "equivalent": ["arm", "baseline"],
+    "inconclusive": [],
+}
+NO_VERDICT = Judgement("not distinguishable", "inconclusive", None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +67,7 @@ class Comparison:
     differences: dict[str, Interval]  # by measure
     judgements: dict[str, Judgement]  # for the measures that get a verdict
     caveat: str
+    flattered: dict[str, list[str]]  # by measure: "arm", "baseline", both or neither
 
     @property
     def coverage(self) -> str:
@@ -103,15 +114,35 @@ def _compare(outcome: ArmResults, baseline: ArmResults, manifest: Manifest) -> C
         )
         for measure in reporting.compared
     }
-    judgements = {
-        measure: judge(differences[measure], verdicts, reporting.margin, measure == "failing")
-        for measure in reporting.judged
-    }
+    judgements = {}
+    flattered = {}
+    notes = [*caveats.unlike_scoring(outcome.arm, baseline.arm, reporting.judged)]
+    for measure in reporting.judged:
+        advantages = _unfair_advantages(outcome, baseline, measure)
+        flattered[measure] = list(advantages)
+        notes += [note for own in advantages.values() for note in own]
+        found = judge(differences[measure], verdicts, reporting.margin, measure == "failing")
+        is_unearned = not advantages.keys().isdisjoint(FAVOURED[found.conclusion])
+        judgements[measure] = NO_VERDICT if is_unearned else found
+    notes += caveats.unlike_endings(outcome.results, baseline.results)
+    notes += caveats.missing_measures(outcome.results + baseline.results, reporting.judged)
+    notes += caveats.only_ties({measure: differences[measure] for measure in reporting.judged})
     axis = None if outcome.arm.reference else manifest.compare
     against = label(baseline.arm.place, [axis]) if axis else baseline.arm.label
-    caveats = (
-        *unlike_scoring(outcome.arm, baseline.arm, reporting.judged),
-        *missing_measures(outcome.results + baseline.results, reporting.judged),
-        *only_ties({measure: differences[measure] for measure in reporting.judged}),
-    )
-    return Comparison(outcome, baseline, against, differences, judgements, "; ".join(caveats))
+    caveat = "; ".join(dict.fromkeys(notes))
+    return Comparison(outcome, baseline, against, differences, judgements, caveat, flattered)
+
+
+def _unfair_advantages(
+    outcome: ArmResults, baseline: ArmResults, measure: str
+) -> dict[str, list[str]]:
+    """Return the sides, "arm" and "baseline", that `measure` may flatter, with the reasons."""
+    mine, theirs = paired_evaluations(outcome.results, baseline.results, measure)
+    any_cut = any(evaluation["cut"] for evaluation in mine + theirs)
+    if caveats.are_incomparable(outcome.arm, baseline.arm, measure, any_cut):
+        return {"arm": [], "baseline": []}  # `unlike_scoring` gives the reason
+    found = {}
+    for side, own, other in (("arm", outcome, baseline), ("baseline", baseline, outcome)):
+        if reasons := list(unfair_advantages(own.results, other.results, measure)):
+            found[side] = [f"the {side} cannot win, as it {reason}" for reason in reasons]
+    return found

@@ -1,16 +1,20 @@
 """The files of a study. study.json says which run folders make up the latest one."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
 from fedrac.core.documents import checked, read_json, write_json
+from fedrac.core.errors import BadInput
+from fedrac.study.own_files import OwnFiles
 from fedrac.study.spec import Reporting
 
 MANIFEST_VERSION = 2
 FAILURE_VERSION = 1
 FAILURE_FILE = "failure.json"
+FIGURE_FILE = re.compile(r"\d+-(differences|curves|scores)(-\d+)?\.(png|pdf)")
 NEEDED_SETTINGS = {
     *("population.clients", "population.seed"),
     *("federation.mode", "federation.clients_per_round", "ppo.steps"),
@@ -40,6 +44,7 @@ class Manifest(BaseModel):
     vary_population: bool = False
     reporting: Reporting = Reporting()
     versions: dict[str, str] = {}  # a run that was made with others is stale
+    warnings: list[str] = []  # those of the latest command, for the report
 
     @model_validator(mode="after")
     def _holds_together(self) -> Self:
@@ -64,6 +69,30 @@ class StudyFolder:
         self.latex = path / "table.tex"
         self.figures = path / "figures"
         self.report = path / "report.html"
+
+    def figure_files(self) -> list[Path]:
+        """Return the files that are named as a study's figures are, whoever wrote them."""
+        return [file for file in self.figures.glob("*") if FIGURE_FILE.fullmatch(file.name)]
+
+    def claim_outputs(self) -> OwnFiles:
+        """Return the writer of the outputs. Raise BadInput if a user's file is in the way."""
+        own = OwnFiles(self.path)
+        tables = [self.summary, self.differences, self.curves, self.clients, self.latex]
+        outputs = [*tables, self.report, *self.figure_files()]
+        if self.manifest.exists():
+            try:
+                self.read_manifest()
+            except BadInput as error:
+                raise BadInput(
+                    f"{self.manifest} is not a study that fedrac can read, so it is left as it is. "
+                    f"Move it away, or choose another folder.\n{error}"
+                ) from None
+            own.adopt(outputs)
+        own.check(outputs)
+        for folder in (self.runs, self.figures):
+            if folder.is_file():
+                raise BadInput(f"{folder} has to be a folder. Move that file away.")
+        return own
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self.manifest, manifest.model_dump(), MANIFEST_VERSION)

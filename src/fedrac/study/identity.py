@@ -84,10 +84,24 @@ def _behind(code: Any, import_path: str | None) -> list[Path | str]:
     module, colon, _ = code.partition(":")
     if colon:
         return sources_of(module, import_path) or _own_file(module, import_path)
-    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(code)
-    if spec is None or str(spec.entry_point).startswith("gymnasium."):
+    if (spec := _users_registration(code)) is None:
         return []
     return _behind(spec, import_path) + _behind(spec.entry_point, import_path)
+
+
+def is_built_in(code: Any) -> bool:
+    """Return whether an environment or a wrapper is fedrac's or Gymnasium's own."""
+    if not isinstance(code, str):
+        return False
+    if ":" in code:
+        return code.startswith(("fedrac.", "gymnasium."))
+    return _users_registration(code) is None
+
+
+def _users_registration(name: str) -> Any:
+    """Return the EnvSpec of an id that the program has registered, or None."""
+    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(name)
+    return None if spec is None or str(spec.entry_point).startswith("gymnasium.") else spec
 
 
 def _own_file(module: str, import_path: str | None) -> list[Path | str]:

@@ -1,14 +1,12 @@
 """Write a study's tables, figures and page, from whatever its runs have finished."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedrac.core.files import write_whole
 from fedrac.report.drawing import house_style, render
 from fedrac.report.pages import fill
 from fedrac.study import tables
@@ -16,11 +14,10 @@ from fedrac.study.figures import draw_panel
 from fedrac.study.findings import Panel, find
 from fedrac.study.folder import Arm, StudyFolder
 from fedrac.study.latex import to_latex
+from fedrac.study.own_files import OwnFiles
 from fedrac.study.results import read_results
 from fedrac.study.spec import MEASURES, Reporting
 from fedrac.study.tables import Row
-
-FIGURE_FILE = re.compile(r"\d+-(differences|curves|scores)(-\d+)?\.(png|pdf)")
 
 
 @dataclass(frozen=True)
@@ -33,8 +30,9 @@ class Study:
 
 
 def write_outputs(folder: StudyFolder) -> Study:
-    """It takes no lock, so that a study can be read while it runs."""
+    """Write every output anew. No lock is taken, so that a study can be read while it runs."""
     manifest = folder.read_manifest()
+    files = folder.claim_outputs()
     results = read_results(folder, manifest)
     panels = find(manifest, results)
     summary = tables.summary_rows(manifest, results)
@@ -46,9 +44,9 @@ def write_outputs(folder: StudyFolder) -> Study:
         (folder.curves, tables.curve_rows(manifest, results), [*run, *tables.CURVE_COLUMNS]),
         (folder.clients, tables.client_rows(manifest, results), tables.client_columns(manifest)),
     ):
-        write_whole(path, tables.to_csv(rows, columns))
-    write_whole(folder.latex, to_latex(manifest, panels))
-    pictures = _write_figures(folder.figures, panels, manifest.reporting)
+        files.write(path, tables.to_csv(rows, columns))
+    files.write(folder.latex, to_latex(manifest, panels))
+    pictures = _write_figures(folder, files, panels, manifest.reporting)
     common, varied = _split_settings(manifest.arms)
     page = fill(
         "study.html",
@@ -63,16 +61,16 @@ def write_outputs(folder: StudyFolder) -> Study:
         common=common,
         varied=varied,
     )
-    write_whole(folder.report, page)
+    files.write(folder.report, page)
     return Study(folder.path, summary, differences)
 
 
 def _write_figures(
-    folder: Path, panels: Sequence[Panel], reporting: Reporting
+    folder: StudyFolder, files: OwnFiles, panels: Sequence[Panel], reporting: Reporting
 ) -> list[dict[str, list[bytes]]]:
     """For each panel, its PNGs by kind. Files are named by number, and never by a user's label."""
-    folder.mkdir(exist_ok=True)
-    stale = {file for file in folder.iterdir() if FIGURE_FILE.fullmatch(file.name)}
+    folder.figures.mkdir(exist_ok=True)
+    stale = set(folder.figure_files())
     pictures: list[dict[str, list[bytes]]] = [defaultdict(list) for _ in panels]
     with house_style(math=True):
         for number, (panel, own) in enumerate(zip(panels, pictures, strict=True), start=1):
@@ -80,10 +78,10 @@ def _write_figures(
                 own[kind].append(render(figure))
                 stem = f"{number}-{kind}" + (f"-{len(own[kind])}" if own[kind][1:] else "")
                 for suffix, content in (("png", own[kind][-1]), ("pdf", render(figure, "pdf"))):
-                    write_whole(file := folder / f"{stem}.{suffix}", content)
+                    files.write(file := folder.figures / f"{stem}.{suffix}", content)
                     stale.discard(file)
     for file in stale:
-        file.unlink(missing_ok=True)
+        files.remove(file)
     return pictures
 
 

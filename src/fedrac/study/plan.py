@@ -1,6 +1,5 @@
 """Settle a study before anything runs: its arms, their folders, and who is compared with whom."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ from fedrac.study.arms import Variant, as_text, expand, label, reference_to, tex
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.identity import folder_name, settings_of
 from fedrac.study.spec import ARMS, Design, Reporting, Spec
-
-log = logging.getLogger("fedrac")
 
 MAX_RUNS = 10_000
 ORDER = "federation.order"
@@ -101,9 +98,9 @@ def _check_primary(design: Design, variants: Sequence[Variant]) -> None:
         raise BadInput("study.margin: 'failing' is a share from 0 to 1. For 5%, write 0.05.")
     is_summed = any(variant.config.privacy.secure_aggregation for variant in variants)
     if is_summed and design.primary in ("worst", "median", "failing"):
-        log.warning(
-            "Secure aggregation hides each client's return, so an arm that uses it gets no verdict "
-            f"on '{design.primary}'. Set study.primary to 'final' or 'area'."
+        raise BadInput(
+            "Secure aggregation hides each client's return, so an arm that uses it can have no "
+            f"verdict on '{design.primary}'. Set study.primary to 'final' or 'area'."
         )
 
 

@@ -76,17 +76,17 @@ def _progress(run: Path, arm: Arm) -> Result:
         result.spent = {"rounds": number, "steps": steps, "bytes": sent}
         result.left_out += len(record.get("left_out", ())) + unscored
         if record.get("eval_return") is not None:
-            result.evaluations.append(
-                {
-                    "round": number,
-                    "steps": steps,
-                    "bytes": sent,
-                    "return": record["eval_return"],
-                    "worst": record.get("eval_worst"),
-                    "clients_scored": arm.settings["population.clients"] - unscored,
-                }
-            )
+            scored = arm.settings["population.clients"] - unscored
+            point = {"round": number, "steps": steps, "bytes": sent, "clients_scored": scored}
+            result.evaluations.append(point | evaluation_in(record))
     return result
+
+
+def evaluation_in(record: Entry) -> Entry:
+    """Return what a line of metrics says of that round's policy."""
+    names = ("return", "worst", "episode_length", "early_terminations", "cut")
+    left_out = {absence["client"] for absence in record.get("eval_left_out", ())}
+    return {name: record.get(f"eval_{name}") for name in names} | {"left_out": left_out}
 
 
 def _clients(run: Path, last_round: int) -> list[Entry]:

@@ -1,6 +1,7 @@
 """Whether what a run's folder holds can stand, be carried on, or has to be run again."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,15 @@ from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import unbroken_metrics
 from fedrac.store.provenance import Stage, read_stages, versions
 
-Standing = Literal["finished", "unfinished", "cut", "stale"]
+log = logging.getLogger("fedrac")
+
+Standing = Literal["finished", "unfinished", "cut", "stale", "changed", "lost"]
+RUN_AGAIN = {
+    "cut": "has lost lines of its metrics",
+    "stale": "was made with other software",
+    "changed": "was made before its environment changed",
+    "lost": "had clients left out",
+}
 
 
 def standing_of(run: Path, rounds: int, rerun_stale: bool) -> Standing:
@@ -22,21 +31,27 @@ def standing_of(run: Path, rounds: int, rerun_stale: bool) -> Standing:
     except BadInput:
         return "unfinished"  # resuming will say what is wrong with the checkpoint
     due = rounds if saved is None else min(saved, rounds)
-    logged = sum(1 for _ in unbroken_metrics(run, due))
+    logged = 0
+    last = {}
+    for last in unbroken_metrics(run, due):
+        logged = last["round"]
     if logged < due:
         return "cut" if saved or folder.policy.exists() else "unfinished"
     if rerun_stale and logged and why_stale(read_stages(run), versions()):
         return "stale"
     if logged < rounds:
         return "unfinished"
+    if last.get("eval_left_out") and last.get("eval_return") is None:  # as in an outage
+        return "lost"
     return "finished" if folder.evaluation.exists() else "cut"
 
 
-def set_aside(run: Path, why: Standing) -> Path:
-    """Rename it KEY.cut or KEY.stale, so that it can be run again and nothing is lost."""
+def set_aside(run: Path, why: Standing) -> None:
+    """Rename a run's folder, as to KEY.stale, so that it can be run again and nothing is lost."""
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     places = (run.with_name(f"{run.name}.{why}{ending}") for ending in endings)
-    return run.rename(next(place for place in places if not place.exists()))
+    kept = run.rename(next(place for place in places if not place.exists()))
+    log.warning(f"A run that {RUN_AGAIN[why]} is run again. The old one is now {kept}.")
 
 
 def why_stale(stages: Sequence[Stage], current: Mapping[str, str]) -> str | None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from fedrac.store.folder import RunFolder, locked
 from fedrac.study.folder import Manifest, StudyFolder
 from fedrac.study.outputs import Study, write_outputs
 from fedrac.study.plan import Job, plan_study
-from fedrac.study.reuse import set_aside, standing_of
-from fedrac.study.runner import follow, launched
+from fedrac.study.replay import UNKNOWN_CHANGES, compare_replays, record_replays
+from fedrac.study.reuse import RUN_AGAIN, set_aside, standing_of
+from fedrac.study.runner import follow, launched, replay_in_workers
 from fedrac.study.spec import StudySource, read_spec
 
 log = logging.getLogger("fedrac")
+
+MAX_WARNINGS = 50  # in the report
 
 
 def run_study(
@@ -45,6 +49,7 @@ def run_study(
         raise BadInput(f"{folder.path} holds a single run. Choose another folder for the study.")
     with each_warning_once():  # every arm reads the same table
         manifest, jobs = plan_study(spec, folder.runs)
+    folder.claim_outputs()
     existed = folder.path.exists()
     with locked(folder.path):
         try:
@@ -79,12 +84,23 @@ def _complete(
     scheduler: Any,
     progress: bool,
 ) -> None:
-    standings = [standing_of(job.path, job.config.federation.rounds, rerun_stale) for job in jobs]
-    pending = [job for job, standing in zip(jobs, standings, strict=True) if standing != "finished"]
+    replays = compare_replays(folder.path, jobs, partial(replay_in_workers, workers))
+    standings = {
+        job.path: standing_of(job.path, job.config.federation.rounds, rerun_stale) for job in jobs
+    }
+    standings.update(dict.fromkeys(replays.changed, "changed"))
+    pending = [job for job in jobs if standings[job.path] != "finished"]
+    if len(pending) < len(jobs) and folder.manifest.exists():  # reused runs do not warn again
+        manifest.warnings = [w for w in folder.read_manifest().warnings if w != UNKNOWN_CHANGES]
+    if replays.unknown:
+        log.warning(UNKNOWN_CHANGES)
+        manifest.warnings.append(UNKNOWN_CHANGES)
     with launched(pending, workers, scheduler) as endings:
         folder.write_manifest(manifest)
-        for job, standing in zip(jobs, standings, strict=True):
-            if standing in ("cut", "stale"):
-                kept = set_aside(job.path, standing)
-                log.warning(f"A {standing} run is run again. The old one is now {kept}.")
-        follow(pending, endings, len(jobs) - len(pending), progress)
+        for run, standing in standings.items():
+            if standing in RUN_AGAIN:
+                set_aside(run, standing)
+        record_replays(folder.path, replays.today)
+        warnings = follow(pending, endings, len(jobs) - len(pending), progress)
+    manifest.warnings = list(dict.fromkeys(manifest.warnings + warnings))[:MAX_WARNINGS]
+    folder.write_manifest(manifest)

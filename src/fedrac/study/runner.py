@@ -27,6 +27,7 @@ from fedrac.store.folder import RunFolder
 from fedrac.study.arms import in_arm
 from fedrac.study.folder import clear_failure, write_failure
 from fedrac.study.plan import Job
+from fedrac.study.replay import Episodes, play_episodes
 
 log = logging.getLogger("fedrac")
 
@@ -54,10 +55,23 @@ def launched(jobs: Sequence[Job], workers: int | None, scheduler: Any) -> Iterat
             yield _run_locally(pool, jobs)
 
 
-def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool) -> None:
-    """Wait for `jobs`, and note their failures. `finished` runs of the study need no work."""
+def replay_in_workers(workers: int | None, configs: Sequence[Config]) -> list[Episodes]:
+    """Return the episodes of each of `configs`. There are none if its worker hangs or dies."""
+    played: list[Episodes] = [[] for _ in configs]
+    with Pool(count_workers(workers, len(configs)), with_users_ids(_worker, configs)) as pool:
+        for index, _, episodes in _run_each(pool, play_episodes, configs):
+            if not isinstance(episodes, Crash):
+                played[index] = episodes
+    return played
+
+
+def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool) -> list[str]:
+    """Wait for `jobs`, note their failures, and return their warnings.
+
+    `finished` counts the study's other runs, which need no work.
+    """
     ended: dict[int, str | None] = {}
-    told: set[str] = set()
+    told: dict[str, str] = {}
 
     def standing() -> tuple[int, str]:
         rounds = sum(
@@ -75,11 +89,12 @@ def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool)
         for index, (error, warnings) in endings:
             ended[index], job = error, jobs[index]
             for warning in (warning for warning in warnings if warning not in told):
-                told.add(warning)
-                log.warning(in_arm(job.arm, warning))
+                told[warning] = in_arm(job.arm, warning)
+                log.warning(told[warning])
             if error is not None:
                 write_failure(job.path, error)
                 log.warning(f"'{job.arm}' failed on seed {job.config.seed}: {error}")
+    return list(told.values())
 
 
 @contextmanager

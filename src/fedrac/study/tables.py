@@ -20,6 +20,7 @@ NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
 DIFFERENCE_COLUMNS = (
     *("population", "arm", "baseline", "measure", "seeds", "difference", "low", "high"),
     *("verdict", "comparisons", "conclusion", "margin", "seeds_needed", "coverage", "caveat"),
+    "flattered",
 )
 CURVE_COLUMNS = ("round", "steps", "bytes", "return", "worst", "clients_scored")
 CLIENT_COLUMNS = ("client", "return", "left_out", "name", "stderr", "held_out")
@@ -59,7 +60,9 @@ def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
 
 def curve_rows(manifest: Manifest, results: Results) -> list[Row]:
     return [
-        run | point for run, *_, result in _runs(manifest, results) for point in result.evaluations
+        run | {column: point[column] for column in CURVE_COLUMNS}
+        for run, *_, result in _runs(manifest, results)
+        for point in result.evaluations
     ]
 
 
@@ -106,6 +109,7 @@ def _difference_row(manifest: Manifest, pair: Comparison, measure: str) -> Row:
     if judgement := pair.judgements.get(measure):
         row |= {"comparisons": count_verdicts(manifest), "margin": manifest.reporting.margin}
         row |= judgement._asdict()
+        row["flattered"] = " and ".join(pair.flattered[measure]) or None
     return row
 
 

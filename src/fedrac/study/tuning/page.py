@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from fedrac.core.files import write_whole
 from fedrac.report import drawing
 from fedrac.report.pages import fill
 from fedrac.study.arms import as_text
+from fedrac.study.own_files import OwnFiles
 from fedrac.study.spec import MEASURES
 from fedrac.study.tables import to_csv
 from fedrac.study.tuning.search import Trial
@@ -21,13 +20,14 @@ ACROSS = 3
 
 
 def write_page(
-    folder: Path,
+    files: OwnFiles,
     name: str,
     tuning: Tuning,
     trials: Sequence[Trial],
     winner: Trial,
     difference: dict[str, Any],
     kept: bool,
+    warnings: Sequence[str],
 ) -> None:
     ranked = sorted(trials, key=lambda t: (max(t.scores, default=0), t.score or 0), reverse=True)
     rows = [
@@ -41,7 +41,7 @@ def write_page(
         | {"folder": t.folder and f"trials/{t.folder}", "error": t.error}
         for t in ranked
     ]
-    write_whole(folder / "trials.csv", to_csv(rows))
+    files.write(files.folder / "trials.csv", to_csv(rows))
     with drawing.house_style():
         picture = drawing.render(_scores_by_setting(tuning.space, trials))
     page = fill(
@@ -53,9 +53,10 @@ def write_page(
         winner={key: as_text(value) for key, value in winner.settings.items()},
         difference=difference,
         kept=kept,
+        warnings=warnings,
         scores=picture,
     )
-    write_whole(folder / "report.html", page)
+    files.write(files.folder / "report.html", page)
 
 
 def _scores_by_setting(space: Space, trials: Sequence[Trial]) -> Figure:

@@ -3,26 +3,24 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedrac.config import Config
-from fedrac.config.derived import underived
 from fedrac.config.layers import Table, nested, overlay
 from fedrac.config.sources import to_table, to_toml
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import write_whole
 from fedrac.core.progress import each_warning_once
 from fedrac.store.folder import RunFolder, locked
 from fedrac.study.arms import variant_of
-from fedrac.study.plan import Job
+from fedrac.study.folder import StudyFolder
+from fedrac.study.own_files import OwnFiles, has_signature
 from fedrac.study.run import run_study
-from fedrac.study.runner import follow, launched
 from fedrac.study.spec import Design, Spec, StudySource, read_spec
 from fedrac.study.tuning.page import write_page
-from fedrac.study.tuning.search import Search, Trial
-from fedrac.study.tuning.space import Tuning, default_space, read_tuning
+from fedrac.study.tuning.runner import Runner, retry_if_lost
+from fedrac.study.tuning.search import Search, Trial, winner_of
+from fedrac.study.tuning.space import Tuning, check_tunable, default_space, read_tuning
 
 MAX_TRIALS = 10_000
 
@@ -69,20 +67,45 @@ def tune(
     folder, (spec, tuning) = Path(out), _read(source, settings)
     if RunFolder(folder).holds_a_run():
         raise BadInput(f"{folder} holds a single run. Choose another folder for the search.")
+    confirmation = StudyFolder(folder / "confirmation")
+    runner = Runner(folder, workers, progress)
     with each_warning_once():
-        search = Search(spec, tuning, folder / "trials", partial(_finish, workers, progress))
+        search = Search(spec, tuning, folder / "trials", runner)
+        check_tunable(search.start, tuning)
+        files = _claim_outputs(folder)
+        confirmation.claim_outputs()
         with locked(folder):
             tried: list[Trial] = []
             while len(tried) < trials:
                 tried += search.wave(min(tuning.wave, trials - len(tried)))
                 _require_a_score(tried)
-            winner = max((t for t in tried if t.status == "done"), key=lambda t: t.score or 0)
-            difference = _confirm(search, winner, folder / "confirmation", workers, progress)
-            kept = difference["seeds"] == tuning.seeds and difference["difference"] > 0
-            best = underived(spec.config(spec.overrides | (winner.settings if kept else {})))
-            write_whole(folder / "best.toml", to_toml(to_table(best)))
-            write_page(folder, spec.name, tuning, tried, winner, difference, kept)
+            winner = winner_of(tried)
+            difference = _confirm(search, winner, confirmation, workers, progress)
+            kept = _has_won(difference, tuning)
+            best = variant_of(spec, {}, spec.overrides | (winner.settings if kept else {})).config
+            # As a run's config.toml, it says what was derived, so that nothing else is again.
+            files.write(folder / "best.toml", to_toml(to_table(best) | {"derived": best.derived}))
+            write_page(files, spec.name, tuning, tried, winner, difference, kept, runner.warnings)
     return Tuned(folder, winner.settings, difference, kept)
+
+
+def _claim_outputs(folder: Path) -> OwnFiles:
+    """Return the writer of the search's outputs. Raise BadInput if a user's file is in the way."""
+    files = OwnFiles(folder)
+    outputs = [folder / name for name in ("trials.csv", "best.toml", "report.html")]
+    if (folder / "trials").is_file():
+        raise BadInput(f"{folder / 'trials'} has to be a folder. Move that file away.")
+    if has_signature(outputs[0]):
+        files.adopt(outputs)
+    files.check(outputs)
+    return files
+
+
+def _has_won(difference: dict[str, Any], tuning: Tuning) -> bool:
+    """Return whether the winner was fairly ahead of the start, on all of the fresh seeds."""
+    is_flattered = "arm" in (difference.get("flattered") or "")
+    is_whole = difference["seeds"] == tuning.seeds
+    return bool(is_whole and not is_flattered and difference["difference"] > 0)
 
 
 def _read(source: StudySource, settings: Mapping[str, Any] | None) -> tuple[Spec, Tuning]:
@@ -103,11 +126,6 @@ def _read(source: StudySource, settings: Mapping[str, Any] | None) -> tuple[Spec
     )
 
 
-def _finish(workers: int | None, progress: bool, jobs: Sequence[Job]) -> None:
-    with launched(jobs, workers, None) as endings:
-        follow(jobs, endings, 0, progress)
-
-
 def _require_a_score(tried: Sequence[Trial]) -> None:
     """A whole first wave that fails says more about the settings than about chance."""
     if not any(trial.status == "done" for trial in tried):
@@ -119,7 +137,7 @@ def _require_a_score(tried: Sequence[Trial]) -> None:
 
 
 def _confirm(
-    search: Search, winner: Trial, folder: Path, workers: int | None, progress: bool
+    search: Search, winner: Trial, folder: StudyFolder, workers: int | None, progress: bool
 ) -> dict[str, Any]:
     """The winner's own score is the luckiest of many, so only other seeds can say what it gains."""
     spec, tuning, first = search.spec, search.tuning, search.start.seed + 1
@@ -131,5 +149,8 @@ def _confirm(
     start = spec.config(spec.overrides)
     if winner.folder == variant_of(spec, {}, spec.overrides).identity:
         return {"seeds": 0, "difference": 0.0, "low": None, "high": None, "conclusion": "the same"}
-    study = run_study(start, folder, settings=design, workers=workers, progress=progress)
+    for arm in folder.read_manifest().arms if folder.manifest.exists() else ():
+        for run in arm.runs:
+            retry_if_lost(folder.runs / run)
+    study = run_study(start, folder.path, settings=design, workers=workers, progress=progress)
     return next(row for row in study.differences if row["measure"] == tuning.measure)

@@ -6,25 +6,30 @@ seed and the scores, so a search resumes by being played again over the runs tha
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from fedrac.config import Config
 from fedrac.config.layers import Table
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.study.arms import Variant, variant_of
+from fedrac.study.flattery import Endings
 from fedrac.study.folder import read_failure
 from fedrac.study.plan import Job
+from fedrac.study.results import evaluation_in
 from fedrac.study.reuse import standing_of
 from fedrac.study.spec import Spec
-from fedrac.study.tuning.space import Tuning, suggest
+from fedrac.study.tuning.runner import Runner
+from fedrac.study.tuning.space import Tuning, count_choices, suggest
 
 RUNGS = (0.25, 0.5, 1.0)  # shares of the rounds. At each but the last, the worse half stops
-SCORES = {"final": "eval_return", "worst": "eval_worst"}
+SCORES = {"final": "return", "worst": "worst"}
+MOST_DRAWS = 100  # in search of settings that no trial has had
 
 
 @dataclass
@@ -35,6 +40,7 @@ class Trial:
     scores: dict[int, float] = field(default_factory=dict)  # by the rounds done
     folder: str = ""
     error: str = ""
+    endings: Endings | None = None  # at its latest rung
 
     @property
     def score(self) -> float | None:
@@ -42,11 +48,12 @@ class Trial:
 
 
 class Search:
-    def __init__(
-        self, spec: Spec, tuning: Tuning, runs: Path, finish: Callable[[Sequence[Job]], None]
-    ) -> None:
-        """`finish` brings each job's run to that job's last round."""
-        self.spec, self.tuning, self.runs, self.finish = spec, tuning, runs, finish
+    def __init__(self, spec: Spec, tuning: Tuning, runs: Path, runner: Runner) -> None:
+        self.spec = spec
+        self.tuning = tuning
+        self.runs = runs
+        self.runner = runner
+        self._tried: list[Table] = []  # each trial's settings
         self.start = variant_of(spec, {}, spec.overrides).config
         self._optuna = optuna = import_extra("optuna", "tune")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -58,10 +65,10 @@ class Search:
         )
 
     def wave(self, size: int) -> list[Trial]:
-        asked = [self._study.ask() for _ in range(size)]
-        trials = [Trial(a.number, suggest(a, self.tuning.space, self.start)) for a in asked]
+        asked, trials = zip(*(self._ask() for _ in range(size)), strict=True)
         variants = {trial.number: self._variant(trial) for trial in trials}
         total = self.start.federation.rounds
+        self.runner.prepare([self._job(t, v, total) for t in trials if (v := variants[t.number])])
         for rounds in sorted({math.ceil(share * total) for share in RUNGS}):
             running = [
                 (t, v) for t in trials if t.status == "running" and (v := variants[t.number])
@@ -76,7 +83,19 @@ class Search:
             state = {"done": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
             score = trial.score if trial.status == "done" else None
             self._study.tell(optunas, score, state[trial.status])
-        return trials
+        return list(trials)
+
+    def _ask(self) -> tuple[Any, Trial]:
+        """Return Optuna's next trial and ours. Settings are repeated only if no others are left."""
+        has_others = len(self._tried) < count_choices(self.tuning.space, self.start)
+        for draw in range(1, MOST_DRAWS + 1):
+            asked = self._study.ask()
+            settings = suggest(asked, self.tuning.space, self.start)
+            if settings not in self._tried or not has_others or draw == MOST_DRAWS:
+                break
+            self._study.tell(asked, state=self._optuna.trial.TrialState.FAIL)  # which it ignores
+        self._tried.append(settings)
+        return asked, Trial(len(self._tried) - 1, settings)
 
     def _variant(self, trial: Trial) -> Variant | None:
         try:
@@ -87,30 +106,28 @@ class Search:
         trial.folder = variant.identity
         return variant
 
+    def _job(self, trial: Trial, variant: Variant, rounds: int) -> Job:
+        path = self.runs / trial.folder
+        return Job(f"trial {trial.number}", _stopping_at(variant.config, rounds), path)
+
     def _climb(self, running: Sequence[tuple[Trial, Variant]], rounds: int) -> None:
         """Train each trial on to `rounds`, unless an earlier search has."""
-        jobs = {
-            trial.folder: Job(
-                f"trial {trial.number}",
-                with_values(variant.config, {"federation.rounds": rounds}),
-                self.runs / trial.folder,
-            )
-            for trial, variant in running
-        }
-        self.finish([job for job in jobs.values() if not _has_ended(job)])
+        jobs = {trial.folder: self._job(trial, variant, rounds) for trial, variant in running}
+        self.runner.finish([job for job in jobs.values() if not _reached(job.path, rounds)])
         for trial, _ in running:
             path = self.runs / trial.folder
-            score = self._score(path, rounds) if _reached(path, rounds) else None
-            if score is None:
-                trial.status, trial.error = "failed", read_failure(path) or "It has no score."
+            lines = read_metrics(path) if _reached(path, rounds) else ()
+            evaluation = evaluation_in(next((x for x in lines if x["round"] == rounds), {}))
+            score = evaluation[SCORES[self.tuning.measure]]
+            if evaluation["left_out"]:  # their absence would flatter it
+                trial.status = "failed"
+                trial.error = f"{len(evaluation['left_out'])} of its clients could not be scored."
+            elif score is None:
+                trial.status = "failed"
+                trial.error = read_failure(path) or "It has no score."
             else:
                 trial.scores[rounds] = score
-
-    def _score(self, run: Path, rounds: int) -> float | None:
-        """None for a run that lost clients in that evaluation, which would flatter it."""
-        name = SCORES[self.tuning.measure]
-        evaluated = [line for line in read_metrics(run) if name in line and line["round"] <= rounds]
-        return None if not evaluated or "eval_left_out" in evaluated[-1] else evaluated[-1][name]
+                trial.endings = Endings.of([evaluation])
 
     def _judge(self, trials: Sequence[Trial], rounds: int, last: bool) -> None:
         """Optuna's median pruner looks only at finished trials, of which a first wave has none."""
@@ -123,8 +140,24 @@ class Search:
                 trial.status = "pruned"
 
 
-def _has_ended(job: Job) -> bool:
-    return _reached(job.path, job.config.federation.rounds) or read_failure(job.path) is not None
+def winner_of(trials: Sequence[Trial]) -> Trial:
+    """Return the best finished trial that does not owe its score to early endings or cuts."""
+    done = [trial for trial in trials if trial.status == "done"]
+    ranked = sorted(done, key=lambda trial: trial.score or 0, reverse=True)
+    rivals = [trial.endings for trial in done if trial.endings]
+
+    def is_flattered(own: Endings | None) -> bool:
+        return own is not None and any(
+            own.escapes_costs_of(rival) or own.gains_by_cuts_over(rival) for rival in rivals
+        )
+
+    return next((trial for trial in ranked if not is_flattered(trial.endings)), ranked[0])
+
+
+def _stopping_at(config: Config, rounds: int) -> Config:
+    """Return settings that stop at a rung, but keep the schedule of the whole run."""
+    derived = {key: value for key, value in config.derived.items() if key != "analysis.horizon"}
+    return with_values(config, {"federation.rounds": rounds, "derived": derived})
 
 
 def _reached(run: Path, rounds: int) -> bool:
@@ -133,4 +166,6 @@ def _reached(run: Path, rounds: int) -> bool:
     if not folder.checkpoint.exists():
         return False
     asked = folder.read_config().federation.rounds
-    return asked > rounds or (asked == rounds and standing_of(run, rounds, False) == "finished")
+    if asked != rounds:
+        return asked > rounds
+    return standing_of(run, rounds, False) in ("finished", "lost") and not read_failure(run)

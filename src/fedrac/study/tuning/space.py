@@ -1,5 +1,6 @@
 """The [tune] table: which settings to search, and how to judge them."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
@@ -14,7 +15,9 @@ from fedrac.core.errors import BadInput
 Space = dict[str, Draw]  # by a setting's dotted name
 
 # With any of these searched, scores would not compare.
-FIXED = ("seed", "preset", "population", "evaluation", "federation.rounds")
+FIXED = ("seed", "preset", "population", "evaluation", "privacy", "federation.rounds")
+LEAST_DIGITS = 3
+ROUNDING = 0.005  # the most that it may move a value, as a share of the range
 
 
 class Tuning(Section):
@@ -45,6 +48,26 @@ def read_tuning(table: Any) -> Tuning:
     return tuning
 
 
+def check_tunable(config: Config, tuning: Tuning) -> None:
+    """Raise BadInput for settings under which a search could not finish."""
+    if config.privacy.epsilon:
+        raise BadInput(
+            "privacy.epsilon does not cover a search: every trial would spend the whole budget, "
+            "and the scores that choose the winner have no noise. Tune on simulated clients with "
+            "--set privacy.epsilon=false, and then train best.toml with epsilon."
+        )
+    if config.evaluation.patience:
+        raise BadInput(
+            "A search compares runs that do all their rounds. Leave evaluation.patience out, "
+            "and give it when you train best.toml."
+        )
+    if config.privacy.secure_aggregation and tuning.measure == "worst":
+        raise BadInput(
+            "Secure aggregation hides each client's return, so there is no worst one to tune for. "
+            'Set tune.measure = "final".'
+        )
+
+
 def default_space(config: Config) -> Space:
     """Those settings that most often decide whether PPO learns, and that this run uses."""
     ppo, federation = config.ppo, config.federation
@@ -65,21 +88,50 @@ def default_space(config: Config) -> Space:
 
 
 def suggest(trial: Any, space: Space, start: Config) -> Table:
-    """Ask an Optuna trial for a value of each setting. A whole number stays whole."""
-    current = values_of(start, space.keys() & fields_of(Config).keys())
+    """Ask an Optuna trial for a value of each setting."""
     chosen = {}
     for key, draw in space.items():
         low, high = draw.uniform or draw.log_uniform or (0, 0)
+        log = bool(draw.log_uniform)
         if draw.values:  # by index, as a value may be a list or a class
             chosen[key] = draw.values[trial.suggest_categorical(key, range(len(draw.values)))]
-        elif type(current.get(key, start.federation.options.get(key.rpartition(".")[2]))) is int:
-            chosen[key] = trial.suggest_int(
-                key, round(low), round(high), log=bool(draw.log_uniform)
-            )
+        elif _is_whole(key, low, high, start):
+            chosen[key] = trial.suggest_int(key, round(low), round(high), log=log)
         else:
-            value = trial.suggest_float(key, low, high, log=bool(draw.log_uniform))
-            chosen[key] = min(max(float(f"{value:.3g}"), low), high)  # fit to be read and typed
+            chosen[key] = _rounded(trial.suggest_float(key, low, high, log=log), low, high)
     return chosen
+
+
+def count_choices(space: Space, start: Config) -> float:
+    """Return how many different trials there can be. It is infinite for a range of real numbers."""
+    count = 1.0
+    for key, draw in space.items():
+        low, high = draw.uniform or draw.log_uniform or (0, 0)
+        if draw.values:
+            count *= len(draw.values)
+        elif _is_whole(key, low, high, start):
+            count *= round(high) - round(low) + 1
+        elif low < high:
+            return math.inf
+    return count
+
+
+def _is_whole(key: str, low: float, high: float, start: Config) -> bool:
+    """Return whether a setting takes only whole numbers."""
+    if key in fields_of(Config):
+        return type(values_of(start, [key]).get(key)) is int
+    # An option has no declared type, and `mu = 1` may well stand for 1.0.
+    is_int = type(start.federation.options.get(key.rpartition(".")[2])) is int
+    return is_int and float(low).is_integer() and float(high).is_integer()
+
+
+def _rounded(value: float, low: float, high: float) -> float:
+    """Return `value` with few enough digits to be typed, but enough for its range."""
+    for digits in range(LEAST_DIGITS, 18):
+        rounded = float(f"{value:.{digits}g}")
+        if abs(rounded - value) <= ROUNDING * (high - low):
+            break
+    return min(max(rounded, low), high)
 
 
 def _by_setting(table: Table) -> Table:
