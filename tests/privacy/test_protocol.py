@@ -1,107 +1,137 @@
-"""The protocol and the encoding by themselves."""
+"""The masks, the encoding and a site's refusals, by themselves."""
 
 import secrets
+import stat
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 import pytest
+from masked_fleet import SPACES, report_of
 
+from fedrac.config import Config
+from fedrac.core.moments import Moments, Statistics
+from fedrac.federation.client.masking import Masking
+from fedrac.federation.messages import Failure, Task
 from fedrac.federation.privacy import fixed_point
-from fedrac.federation.privacy.masks import SEED, Participant, Refused, _mask, secure_sum
+from fedrac.federation.privacy.masks import Participant, Refused, added
+from fedrac.federation.privacy.summands import Summands
 
 SIZE = 64
+SCALE = Statistics(Moments(99, np.zeros(2), np.ones(2)), Moments(99, np.zeros(()), np.ones(())))
+TASK = Task("train", 1, 0, SPACES, {"actor": np.zeros(3, np.float32)}, SCALE, step="advertise")
 
 
 def as_int(number):
     return int.from_bytes(number, "little")
 
 
-class Sites:
-    def __init__(self, count, drops=None, tamper=lambda step, site, parcels: parcels):
-        self.numbers = {3 * site: secrets.token_bytes(SIZE) for site in range(count)}
-        self.sites = {site: Participant(site, number) for site, number in self.numbers.items()}
-        self.drops, self.tamper, self.heard = drops or {}, tamper, {}
-
-    def ask(self, step, parcels):
-        self.heard[step] = answers = {
-            site: self.tamper(step, site, getattr(self.sites[site], step)(own))
-            for site, own in parcels.items()
-        }
-        return {site: own for site, own in answers.items() if self.drops.get(site) != step}
-
-    def sum(self, quorum=0):
-        adverts = {site: each.advert for site, each in self.sites.items()}
-        return secure_sum(self.ask, adverts, SIZE, quorum)
+@pytest.mark.parametrize("count", [3, 5])
+def test_the_masks_cancel_only_in_the_whole_group(count):
+    sites = [Participant(3 * site, secrets.token_bytes(SIZE)) for site in range(count)]
+    keys = {each.site: each.public_key for each in sites}
+    masked, bare = [each.masked(keys) for each in sites], [each.number for each in sites]
+    assert added(masked, SIZE) == added(bare, SIZE)
+    for part in range(1, count):
+        assert added(masked[:part], SIZE) != added(bare[:part], SIZE)
 
 
-@pytest.mark.parametrize(
-    ("drops", "missing"),
-    [
-        ({}, []),
-        ({0: "share"}, [0]),
-        ({6: "mask"}, [6]),
-        ({3: "unmask"}, []),
-        ({0: "mask", 9: "share", 18: "mask"}, [0, 9, 18]),
-    ],
-)
-def test_the_sum_is_exact_whoever_drops(drops, missing):
-    sites = Sites(7, drops)
-    counted, total = sites.sum()
-    assert counted == [site for site in sites.numbers if site not in missing]
-    assert as_int(total) == sum(as_int(sites.numbers[site]) for site in counted) % 256**SIZE
-
-
-@pytest.mark.parametrize("step", ["share", "mask", "unmask"])
-def test_too_few_fail_and_reveal_no_share_before_the_last_step(step):
-    sites = Sites(4, {0: step, 3: step})
-    with pytest.raises(Refused, match="2 sites sent"):
-        sites.sum()
-    assert ("unmask" in sites.heard) == (step == "unmask")
-
-
-def test_the_quorum_is_checked_before_any_mask_comes_off():
-    sites = Sites(6, {0: "mask"})
-    with pytest.raises(Refused, match="it takes 6"):
-        sites.sum(quorum=6)
-    assert "unmask" not in sites.heard
-
-
-def test_a_late_number_stays_under_its_own_mask():
-    """With site 0's pair masks known, its late number is what a second sum would add."""
-    sites = Sites(5, {0: "mask"})
-    _, total = sites.sum()
-    late = as_int(sites.heard["mask"][0][0])
-    everyone = sum(as_int(answer[site]) for site, answer in sites.heard["mask"].items())
-    others = sum(_mask(each._own_seed, SIZE) for site, each in sites.sites.items() if site)
-    guess = (everyone - others - as_int(total)) % 256**SIZE
-    truth = as_int(sites.numbers[0])
-    assert truth not in (guess, late)
-    assert (guess - _mask(sites.sites[0]._own_seed, SIZE)) % 256**SIZE == truth
-    with pytest.raises(Refused, match="out of turn"):
-        sites.sites[3].unmask(list(sites.numbers))  # which would give the other kind of share
-
-
-def test_a_site_refuses_a_small_sum_and_a_second_masking():
-    sites = Sites(6)
-    roster = {site: each.advert for site, each in sites.sites.items()}
+def test_a_site_refuses_a_small_sum_and_unsound_keys():
+    first, second, _ = sites = [Participant(site, bytes(SIZE)) for site in range(3)]
+    keys = {each.site: each.public_key for each in sites}
     with pytest.raises(Refused, match="under 3"):
-        Participant(0, b"").share({site: roster[site] for site in (0, 3)})
-    sealed = sites.ask("share", dict.fromkeys(roster, roster))
-    inbox = {site: {p: sealed[p][site] for p in sealed if p != site} for site in roster}
-    sites.ask("mask", inbox)
-    with pytest.raises(Refused, match="out of turn"):
-        sites.sites[0].mask(inbox[0])
-    with pytest.raises(Refused, match="under 4"):
-        sites.sites[3].unmask([3, 6, 9])
+        first.masked({0: keys[0], 1: keys[1]})
+    for unsound in {0: b"x" * 32}, {2: second.public_key}, {2: bytes(32)}:
+        with pytest.raises(Refused, match="not sound"):
+            first.masked(keys | unsound)
 
 
-@pytest.mark.parametrize("dropped", [{}, {6: "mask"}])
-def test_a_wrong_share_is_noticed(dropped):
-    def tamper(step, site, parcels):
-        return parcels | {6: bytes(SEED)} if (step, site) == ("unmask", 0) else parcels
+class Sites:
+    """Real sites' masking, each with a folder, so that it can be restarted."""
 
-    with pytest.raises(Refused, match="site 6's mask"):
-        Sites(5, dropped, tamper).sum()
+    def __init__(self, folder):
+        self.folder, self.masking = folder, {}
+
+    def restart(self):
+        self.masking.clear()
+
+    def site(self, client):
+        (folder := self.folder / str(client)).mkdir(exist_ok=True)
+        return self.masking.setdefault(client, Masking(Config(site={"folder": str(folder)})))
+
+    def sum(self, values, number=1, generation=0):
+        """Return the outcomes of asking for one sum. `values` has each site's own number."""
+        adverts = {}
+        for client, value in values.items():
+            task = replace(TASK, client=client, round=number)
+            report = report_of(task, value)
+            adverts |= self.site(client)(task, lambda _, report=report: report).parcels
+        task = Task("sum", number, 0, step="mask", parcels=adverts, generation=generation)
+        return [self.site(client)(replace(task, client=client), None) for client in values]
+
+
+def mean_return(outcomes):
+    summands = Summands(TASK, 0)
+    total = added((each.parcels[each.client] for each in outcomes), summands.size)
+    total = summands.without_noise(total, len(outcomes))
+    return summands.report(total, len(outcomes)).metrics["return"]
+
+
+def test_a_restarted_site_refuses_another_group_before_its_number_leaves(tmp_path):
+    sites = Sites(tmp_path)
+    assert mean_return(sites.sum({0: 1, 1: 2, 2: 3, 3: 6})) == 3
+    sites.restart()
+    for number in 1, 2:
+        for outcome in sites.sum({0: 1, 1: 2, 2: 3}, number):
+            assert isinstance(outcome, Failure)
+            assert "its group is sites [0, 1, 2, 3]" in outcome.cause
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*/*")} == {0o600}
+
+
+def test_a_site_changes_groups_once_for_each_allowance_and_says_so(tmp_path):
+    sites = Sites(tmp_path)
+    sites.sum({0: 1, 1: 2, 2: 3, 3: 6})
+    outcomes = sites.sum({0: 1, 1: 2, 2: 3}, 2, generation=1)
+    assert mean_return(outcomes) == 2
+    assert "now sites [0, 1, 2]" in outcomes[0].warnings[0]
+    sites.restart()
+    assert isinstance(sites.sum({0: 1, 1: 2, 4: 3}, 3, generation=1)[0], Failure)
+
+
+def test_a_sum_that_is_asked_for_again_is_the_same_sum(tmp_path):
+    sites = Sites(tmp_path)
+    assert mean_return(sites.sum({0: 1, 1: 2, 2: 3})) == 2
+    sites.restart()
+    assert mean_return(sites.sum({0: 1, 1: 2, 2: 300})) == 2
+
+
+def test_an_older_update_is_not_summed_again_beside_one_that_has_changed(tmp_path):
+    sites = Sites(tmp_path)
+    sites.sum({0: 1, 1: 2, 2: 3}, 1)
+    sites.sum({0: 1, 1: 2, 2: 3}, 2)
+    sites.restart()
+    assert mean_return(sites.sum({0: 4, 1: 5, 2: 6}, 1)) == 5  # no update of the three is old
+    first, second, _ = sites.sum({0: 1, 1: 2, 2: 300}, 2)
+    assert "summed before" in first.cause and "summed before" in second.cause
+
+
+def test_a_site_overwrites_no_file_of_its_owners_and_takes_no_other_task(tmp_path):
+    (tmp_path / "sum-group.json").write_text("mine")
+    masking = Masking(Config(site={"folder": str(tmp_path)}))
+    assert "sum-group.json" in masking(TASK, None).cause
+    assert (tmp_path / "sum-group.json").read_text() == "mine"
+    assert "no task to diagnose" in masking(replace(TASK, kind="diagnose"), None).cause
+
+
+def test_a_lane_that_a_member_cannot_fill_shows_nothing_of_the_others():
+    summands, sound = Summands(TASK, 0), report_of(TASK, 0.5)
+    unfinished = replace(report_of(TASK, 1000), metrics={"episodes": 0.0})
+    total = added(map(summands.of, [sound, unfinished, unfinished]), summands.size)
+    _, lanes = fixed_point.unpack(total, 0, 3)
+    assert all(lane.denominator == 1 or fixed_point.is_noise(lane) for lane in lanes)
+    report = summands.report(summands.without_noise(total, 3), 3)
+    assert "return" not in report.metrics and report.metrics["unfinished"] == 2
+    assert report.statistics.observations.mean.tolist() == [0, 0]
 
 
 def test_lanes_add_up_to_their_stated_precision():

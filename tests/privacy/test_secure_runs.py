@@ -11,17 +11,13 @@ from helpers import arrays, assert_same_arrays, resume_here, small, small_on, tr
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.federation.client.host import Host
-from fedrac.federation.messages import Failure, Report
+from fedrac.federation.messages import Failure
 from fedrac.federation.privacy.fixed_point import unpack
 from fedrac.federation.privacy.summands import Summands
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
 from fedrac.runs import check
-from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on, start
 from fedrac.store.journal import Journal
-from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
 FIVE = {"population.clients": 5, "federation.clients_per_round": 5}
@@ -86,7 +82,7 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
     masked = {
         t.client: r.parcels[t.client]
         for t, r in heard
-        if t.step == "mask" and t.round == 1 and t.answer_bytes == Summands(trained[0]).size
+        if t.step == "mask" and t.round == 1 and t.answer_bytes == Summands(trained[0], 1).size
     }
     assert len(trained) == len(masked) == 5
     for task in trained:
@@ -96,31 +92,30 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
         def likeness(number, change=change, size=size):
             return abs(np.corrcoef(unpack(number[: 8 * size], size, 1)[0], change)[0, 1])
 
-        assert likeness(Summands(task).of(report)) > 0.999  # as it would be without masks
+        assert likeness(Summands(task, 1).of(report)) > 0.999  # as it would be without masks
         assert max(map(likeness, masked.values())) < 6 / size**0.5
 
 
-@pytest.mark.parametrize("step", ["advertise", "share", "mask", "unmask"])
-def test_a_client_may_drop_at_any_step(step, begun, tmp_path):
+@pytest.mark.parametrize("step", ["advertise", "mask"])
+def test_a_client_that_drops_takes_its_group_out(step, begun, tmp_path):
     def run(name, privacy, lost):
-        config = small(
-            privacy | {"start_from": begun, "federation.rounds": 1, "evaluation.every": 0}
-        )
-        start(config, tmp_path / name, tapped([], lost))
+        settings = {"population.clients": 6, "federation.clients_per_round": 6}
+        settings |= {"start_from": begun, "federation.rounds": 1, "evaluation.every": 0}
+        start(small(privacy | settings), tmp_path / name, tapped([], lost))
         return arrays(tmp_path / name)["actor"], next(read_metrics(tmp_path / name))
 
     ours, line = run("masked", SECURE, lambda task: (task.client, task.step) == (2, step))
-    gone = 2 if step != "unmask" else None
-    theirs, other = run("plain", FIVE, lambda task: (task.client, task.kind) == (gone, "train"))
+    gone = [entry["client"] for entry in line["left_out"]]
+    theirs, other = run("plain", FIVE, lambda task: task.client in gone and task.kind == "train")
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
-    assert (line["clients"], line["left_out"]) == (other["clients"], other["left_out"])
+    assert len(gone) == 3 and 2 in gone and line["clients"] == other["clients"]
 
 
 def test_a_round_of_too_few_fails_cleanly_and_resumes_to_the_same_bits(tmp_path):
     def lost(task):
         return task.round == 2 and task.step == "mask" and task.client < 3
 
-    with pytest.raises(fedrac.RunFailed, match="round 2: 2 sites sent their masked numbers"):
+    with pytest.raises(fedrac.RunFailed, match="round 2: 2 sites reported"):
         start(small(SECURE), tmp_path / "cut", tapped([], lost))
     resume_here(tmp_path / "cut")
     assert_same_arrays(tmp_path / "cut", train_here(small(SECURE), tmp_path / "whole").folder)
@@ -143,37 +138,14 @@ def test_a_resumed_run_never_asks_for_a_sum_again(tmp_path, monkeypatch):
     assert_same_arrays(tmp_path / "cut", train_here(config, tmp_path / "whole").folder)
 
 
-def test_a_client_will_not_have_one_update_summed_with_two_groups(tmp_path):
-    heard, config = [], small(SECURE | {"federation.rounds": 1})
-    start(config, tmp_path, tapped(heard))
-    host = Host(config, json.loads((tmp_path / "clients.json").read_text())["clients"])
-    tasks = [task for task, _ in heard if task.kind == "train"]
-
-    def unmasked(tasks):
-        def ask(step, parcels):
-            asked = (replace(t, kind="sum", step=step, parcels=parcels(t.client)) for t in tasks)
-            return {task.client: host(task) for task in asked}
-
-        roster = {task.client: host(task).parcels[task.client] for task in tasks}
-        sealed = ask("share", lambda _: roster)
-        ask("mask", lambda site: {p: sealed[p].parcels[site] for p in roster if p != site})
-        return list(ask("unmask", lambda _: dict.fromkeys(roster, b"")).values())
-
-    assert all(isinstance(outcome, Report) for outcome in unmasked(tasks) + unmasked(tasks))
-    assert all("summed before" in outcome.cause for outcome in unmasked(tasks[:4]))
-    assert "no task to diagnose" in host(replace(tasks[0], kind="diagnose")).cause
-    assert not host(replace(tasks[0], step=None)).weights
-
-
 class Huge(fedrac.Transform):
     def change(self, change):
         return change + 1e10 * (self.scope.client == 1)
 
 
-def test_a_client_that_would_overflow_is_named_and_left_out(tmp_path):
-    train_here(small(SECURE | {"federation.transform": Huge}), tmp_path)
-    for line in read_metrics(tmp_path):
-        assert line["clients"] == [0, 2, 3, 4] and "overflows" in line["left_out"][0]["cause"]
+def test_a_client_that_would_overflow_is_named(tmp_path):
+    with pytest.raises(fedrac.RunFailed, match=r"Client 1: .* overflows"):
+        train_here(small(SECURE | {"federation.transform": Huge}), tmp_path)
 
 
 def test_other_units_are_pointed_out(tmp_path, caplog):
@@ -199,11 +171,26 @@ def test_check_passes_where_a_round_is_a_part_of_the_fleet(monkeypatch):
     assert "5 clients played" in findings and "only masked sums" in findings
 
 
-def test_a_stored_sum_still_says_who_is_not_in_it(tmp_path):
-    config, clients = resolve(small(SECURE))
-    with tapped([], lambda task: (task.client, task.step) == (2, "mask"))(config, clients) as run:
-        coordinator = Coordinator(config, clients, run, open_ledger(tmp_path, config, False))
-        state = initial_state(coordinator.send)
-        (asked, lost), (stored, absent) = (coordinator.evaluate(state) for _ in range(2))
-    assert asked == stored
-    assert [failure.client for failure in lost] == [failure.client for failure in absent] == [2]
+def test_a_worker_that_is_killed_with_its_keys_changes_nothing(tmp_path, caplog):
+    config, killed = small(SECURE | {"federation.rounds": 2, "federation.exchanges": 2}), set()
+
+    @contextmanager
+    def open_backend(config, clients):
+        """Two workers, of which one is replaced once in every sum."""
+        hosts, occasion = [Host(config, clients), Host(config, clients)], []
+
+        def exchange(tasks):
+            if tasks[0].step == "advertise":
+                occasion[:] = tasks[0].kind, tasks[0].round, tasks[0].turn.number
+            elif tasks[0].step == "mask" and tuple(occasion) not in killed:
+                killed.add(tuple(occasion))
+                hosts[0] = Host(config, clients)
+            return [hosts[task.client % 2](task) for task in tasks]
+
+        yield exchange
+
+    run = start(config, tmp_path / "killed", open_backend)
+    whole = train_here(config, tmp_path / "whole")
+    assert_same_arrays(run.folder, whole.folder)
+    assert len(killed) >= 6 and run.mean_return == whole.mean_return
+    assert "left out" not in caplog.text

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+HEADINGS = ["site", "name", "state", "last heard", "task", "group", "not summed, because"]
 UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
 
 
@@ -11,7 +12,7 @@ def status_text(status: dict[str, Any]) -> str:
     where = f"listening at {status['url']}" if status["running"] else "not running"
     done = f", with {status['round']} of {status['rounds']} rounds done" * bool(status["rounds"])
     counts = Counter(site["state"] for site in sites).most_common()
-    rows = [["site", "name", "state", "last heard", "task"], *(_row(site, now) for site in sites)]
+    rows = [HEADINGS, *(_row(site, now) for site in sites)]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     padded = list(map(_padded, columns))
     return "\n".join(
@@ -31,7 +32,9 @@ def _padded(column: tuple[str, ...]) -> list[str]:
 def _row(site: dict[str, Any], now: float) -> list[str]:
     heard = f"{_span(now - site['last_heard'])} ago" if site["last_heard"] else "never"
     task = f"{site['task']}, for {_span(now - site['task_since'])}" if site["task"] else ""
-    return [str(site["id"]), site["name"] or "", site["state"], heard, task]
+    group = ",".join(map(str, site.get("group") or ()))
+    reason = site.get("sits_out") or ""
+    return [str(site["id"]), site["name"] or "", site["state"], heard, task, group, reason]
 
 
 def _span(seconds: float) -> str:

@@ -28,8 +28,8 @@ Kind = Literal[
 ]
 Ending = Literal["terminated", "truncated", "cut"]  # by its own rules, at its time limit, by fedrac
 Player = Literal["policy", "controller", "untrained", "random"]
-Step = Literal["advertise", "share", "mask", "unmask"]  # of secure aggregation
-Parcels = dict[int, bytes]  # its keys, shares or masked numbers, by the client that each is about
+Step = Literal["advertise", "mask"]  # of secure aggregation
+Parcels = dict[int, bytes]  # its keys or masked numbers, by the client that each is from
 
 NETWORKS = ("actor", "critic")
 MOST_ODDITIES = 100
@@ -64,9 +64,10 @@ class Task:
     exploration: tuple[float, ...] = ()  # to demonstrate or imitate: for each part of an action
     actions: Moments | None = None  # to imitate: what standardises the controller's
     context: dict[str, Any] = field(default_factory=dict)  # the client's own: it is never sent
-    step: Step | None = None  # the first rides on the work, and the others are of the kind "sum"
+    step: Step | None = None  # the first rides on the work, and the second is of the kind "sum"
     parcels: Parcels = field(default_factory=dict)
     answer_bytes: int = 0  # the size of a masked number
+    generation: int = 0  # of the group whose keys are in `parcels`
 
     @property
     def wants_moments(self) -> bool:
@@ -105,6 +106,7 @@ class Report:
     reminded: bool = False  # its task had to be sent again, with the anchor
     parcels: Parcels = field(default_factory=dict)
     summed: tuple[int, ...] = ()  # the clients that it stands for, if it is made of masked sums
+    group_returns: dict[tuple[int, ...], float] = field(default_factory=dict)  # of those, by group
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ class Failure:
     absent: bool = False  # the site gave no answer at all: an outage, and no fault of the policy
 
 
-FORGOT = "it no longer holds the round's rollout"  # the cause of a Failure that asks for the anchor
+# The cause of a Failure that asks for the anchor or, in a masked sum, for the whole task again.
+FORGOT = "it no longer holds the round's rollout"
 
 Outcome = Report | Failure
 Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order

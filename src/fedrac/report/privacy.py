@@ -18,10 +18,7 @@ def privacy_in_words(config: Config, records: Iterable[Record]) -> list[str]:
             "it, so it does not protect this run."
         ]
     if config.privacy.secure_aggregation:
-        return [
-            "Secure aggregation: the coordinator saw only sums of changes, moments and metrics.",
-            "Who took part is not hidden, nor is a return that only one client had to add.",
-        ]
+        return _masking(rounds)
     return [
         f"{_spending(config, rounds)}, on whether a whole client took part.",
         "That covers policy.safetensors and its exports"
@@ -30,6 +27,21 @@ def privacy_in_words(config: Config, records: Iterable[Record]) -> list[str]:
         + ".",
         "It covers no other file, no score and no report, and the coordinator is trusted.",
     ]
+
+
+def _masking(rounds: list[Record]) -> list[str]:
+    lines = [
+        "Secure aggregation: the coordinator saw only sums of changes, moments and metrics.",
+        "Who took part is not hidden.",
+    ]
+    if ungrouped := sum("groups" not in record for record in rounds):
+        lines.append(
+            f"{ungrouped:,} of the {len(rounds):,} rounds were not summed in fixed groups, so a "
+            "site's own moments and returns may follow from their sums."
+        )
+    if any(record.get("regrouped") for record in rounds):
+        lines.append("A group went on without a revoked site, whose own numbers may follow.")
+    return lines
 
 
 def _is_protected(config: Config, record: Record) -> bool:

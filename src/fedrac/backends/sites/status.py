@@ -9,6 +9,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from fedrac.backends.sites.groups import group_status
 from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.roster import PRIVATE_FOLDER, read_roster, require_served
 from fedrac.core.documents import checked, read_json
@@ -80,6 +81,9 @@ def read_status(folder: Path) -> dict[str, Any]:
             ).model_dump()
         entry |= {} if hashed else {"state": "revoked", "task": None, "task_since": None}
         sites.append({"id": client, "name": roster.name(client) or None} | entry)
+    away = [site["id"] for site in sites if site["state"] in ("invited", "away")]
+    for client, entry in group_status(folder, away if running else None).items():
+        sites[client] |= entry
     run = {"running": running, "url": roster.url, "round": status.round, "rounds": status.rounds}
     return run | {"time": time.time(), "sites": sites}
 

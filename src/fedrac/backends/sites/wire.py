@@ -50,7 +50,7 @@ RETURNS_BYTES = 52 * MAX_EPISODES  # as JSON, with their endings and lengths
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 LATER_FACTS = (
     *("settings", "turn", "oddities", "forgot", "player", "fresh", "returns", "endings", "lengths"),
-    *("exploration", "step"),
+    *("exploration", "step", "generation"),
 )
 SITE_FAILED = "it failed at the site, whose own log says why"
 
@@ -74,6 +74,7 @@ class _TaskFacts(Section):
     fresh: bool = False
     exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()
     step: Step | None = None
+    generation: Annotated[int, Field(ge=0, le=1_000_000)] = 0
 
 
 class _ReportFacts(Section):
@@ -101,6 +102,7 @@ def encode_task(task: Task) -> bytes:
     if task.kind in ("score", "demonstrate", "imitate"):
         facts |= {"player": task.player, "fresh": task.fresh, "exploration": task.exploration}
     facts |= {"proximal": proximal, "settings": task.settings, "turn": turn, "step": task.step}
+    facts["generation"] = task.generation
     checked = _TaskFacts.model_validate(facts)
     return _encode(
         checked, task, prefixed("corrections", corrections) | prefixed("anchor", task.anchor)
@@ -111,8 +113,8 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     """The site's number, its spaces and its networks' sizes are its own, never the sender's."""
     facts, arrays = _decode(body, _TaskFacts)
     if facts.kind == "sum":
-        parcels = _parcels(arrays)
-        return Task("sum", facts.round, client, pinned=True, step=facts.step, parcels=parcels)
+        task = Task("sum", facts.round, client, pinned=True, step=facts.step)
+        return replace(task, parcels=_parcels(arrays), generation=facts.generation)
     weights, corrections = under("weights", arrays), under("corrections", arrays)
     anchor, turn = under("anchor", arrays), Turn(**dict(facts.turn or {}))
     needed = ["actor"] if facts.kind != "train" else facts.proximal if turn.number else NETWORKS

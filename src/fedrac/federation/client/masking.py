@@ -1,78 +1,109 @@
 """A client under secure aggregation: it keeps each report, and sends only its part of a sum."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import replace
-
-from cryptography.exceptions import InvalidTag
+from pathlib import Path
+from typing import NamedTuple
 
 from fedrac.config import Config
-from fedrac.federation.messages import Failure, Outcome, Parcels, Report, Task
+from fedrac.core.errors import BadInput
+from fedrac.federation.client.sum_memory import Answered, SumMemory, report_digest, task_digest
+from fedrac.federation.messages import FORGOT, Failure, Outcome, Report, Task
 from fedrac.federation.privacy.fixed_point import Overflow
-from fedrac.federation.privacy.masks import Participant, Refused
+from fedrac.federation.privacy.groups import Group
+from fedrac.federation.privacy.masks import ADVERT, KEY, Participant, Refused
 from fedrac.federation.privacy.summands import Summands
 from fedrac.federation.screening import DIVERGED, fault_in
 
 SUMMED = ("calibrate", "train", "evaluate", "score")
-REMEMBERED_SUMS = 100_000
 ODD = (
     "some of its readings or rewards lie far from the rest, or from the fleet's scale. If that "
     "goes on, check its sensors and their units."
 )
+REGROUPED = (
+    "a site of its group was revoked, and the coordinator's operator has let the rest go on. "
+    "Its group is now sites {}."
+)
+
+
+class _Pending(NamedTuple):
+    """An answer that waits to be masked."""
+
+    participant: Participant
+    task: bytes  # a digest, and so is the report
+    report: bytes
+    answered: Answered
 
 
 class Masking:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._sums: dict[int, tuple[Participant, bytes]] = {}  # by client, with its number's digest
-        self._counted_with: dict[bytes, set[int]] = {}  # by a number's digest
+        self._pending: dict[int, _Pending] = {}  # by client
+        self._memories: dict[int, SumMemory] = {}
 
     def __call__(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
         """Whatever `task` asks for, nothing that `run` makes of it leaves in the clear."""
         if task.kind in ("describe", "probe"):  # a real site is never sent either
             return run(task)
-        if task.kind == "sum":
-            try:
-                return task.answer(parcels=self._answer(task))
-            except Refused as refusal:
-                return Failure(task.client, f"it refuses, as {refusal}")
-            except (InvalidTag, KeyError, ValueError):
-                return Failure(task.client, "it was sent keys or shares that are not sound")
-        self._sums.pop(task.client, None)
-        if task.kind not in SUMMED or task.player != "policy":
-            return Failure(task.client, f"under secure aggregation it takes no task to {task.kind}")
-        outcome = run(task)
-        return outcome if isinstance(outcome, Failure) else self._advertise(task, outcome)
-
-    def _advertise(self, task: Task, report: Report) -> Outcome:
-        """The coordinator cannot screen `report`, so that is done here."""
-        ppo = self.config.ppo
-        if fault := fault_in(replace(task, step=None), report, ppo.steps, ppo.plays):
-            return Failure(task.client, fault)
         try:
-            number = Summands(task).of(report)
+            return self._mask(task) if task.kind == "sum" else self._work(task, run)
+        except Refused as refusal:
+            return Failure(task.client, f"it refuses, as {refusal}")
         except Overflow as error:
             return Failure(task.client, f"{DIVERGED}: {error}")
+        except (BadInput, OSError) as error:
+            return Failure(task.client, f"it cannot keep a record of its sums: {error}")
+
+    def _work(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
+        self._pending.pop(task.client, None)
+        if task.kind not in SUMMED:
+            return Failure(task.client, f"under secure aggregation it takes no task to {task.kind}")
+        memory, outcome = self._memory(task.client), run(task)
+        if isinstance(outcome, Failure):
+            return outcome
+        if task.player != "policy" and not outcome.returns:  # it lacks that player
+            return task.answer(parcels={task.client: b""})
+        ppo = self.config.ppo  # the coordinator cannot screen the report, so that is done here
+        if fault := fault_in(replace(task, step=None), outcome, ppo.steps, ppo.plays):
+            return Failure(task.client, fault)
+        return self._advertise(task, outcome, memory)
+
+    def _advertise(self, task: Task, report: Report, memory: SumMemory) -> Report:
+        """Keep the report's number, and answer with a new public key."""
+        number = Summands(task, self.config.evaluation.episodes).of(report)
+        asked = task_digest(task)
+        answer, number, answered = memory.recall(asked, report_digest(report), number)
         participant = Participant(task.client, number)
-        digest = hashlib.sha256(f"{task.client} {task.round}".encode() + number).digest()
-        self._sums[task.client] = participant, digest
-        warnings = report.warnings + (ODD,) * bool(report.oddities)
-        keys = task.answer(parcels={task.client: participant.advert}, warnings=warnings)
+        self._pending[task.client] = _Pending(participant, asked, answer, answered)
+        warnings = (*report.warnings, ODD) if report.oddities else report.warnings
+        advert = participant.public_key + bytes([answered])
+        keys = task.answer(parcels={task.client: advert}, warnings=warnings)
         if self.config.site.folder:  # for the site's own file. Only the parcels are sent on
             return replace(keys, steps=report.steps, metrics=report.metrics)
         return keys
 
-    def _answer(self, task: Task) -> Parcels:
-        if task.client not in self._sums:
-            raise Refused("it has lost its keys")
-        participant, digest = self._sums[task.client]
-        if task.step == "share":
-            return participant.share(task.parcels)
-        if task.step == "mask":
-            return participant.mask(task.parcels)
-        del self._sums[task.client]
-        if self._counted_with.setdefault(digest, set(task.parcels)) != task.parcels.keys():
-            raise Refused("the same update was summed before, with other sites")
-        if len(self._counted_with) > REMEMBERED_SUMS:
-            del self._counted_with[next(iter(self._counted_with))]
-        return participant.unmask(task.parcels)
+    def _mask(self, task: Task) -> Outcome:
+        """Answer the group's adverts with the masked number, unless that would give a site away."""
+        if task.client not in self._pending:
+            return Failure(task.client, FORGOT)
+        pending, memory = self._pending[task.client], self._memory(task.client)
+        if any(len(advert) != ADVERT for advert in task.parcels.values()):
+            raise Refused("the list of keys is not sound")
+        group = Group(tuple(sorted(task.parcels)), task.generation)
+        is_regrouped = memory.is_regrouped_by(group)
+        answers = {advert[KEY] for advert in task.parcels.values()}
+        if pending.answered == Answered.THE_SAME and Answered.OTHERWISE in answers:
+            raise Refused(
+                "its update was summed before, and a second sum would show what another site "
+                "has changed"
+            )
+        masked = pending.participant.masked({s: a[:KEY] for s, a in task.parcels.items()})
+        memory.keep(group, pending.task, pending.report, pending.participant.number)
+        warnings = (REGROUPED.format(list(group.members)),) if is_regrouped else ()
+        return task.answer(parcels={task.client: masked}, warnings=warnings)
+
+    def _memory(self, client: int) -> SumMemory:
+        if client not in self._memories:
+            folder = self.config.site.folder
+            self._memories[client] = SumMemory(Path(folder) if folder else None)
+        return self._memories[client]

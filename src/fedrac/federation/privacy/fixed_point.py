@@ -4,6 +4,7 @@ Each number has a lane, which is shifted to be positive, with room for every sit
 lanes are narrow. Those of moments and metrics are wide, as nothing is known of their size.
 """
 
+import secrets
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -30,7 +31,22 @@ def pack(narrow: np.ndarray, wide: Sequence[Fraction]) -> bytes:
     if any(abs(lane) >= WIDE_SHIFT for lane in lanes):
         raise Overflow("a moment or a metric is so large that it overflows the masked sum")
     head = (steps.astype(np.int64) + NARROW_SHIFT).astype("<u8").tobytes()
-    return head + b"".join((lane + WIDE_SHIFT).to_bytes(WIDE, "little") for lane in lanes)
+    return head + _wide_bytes(lanes, 1)
+
+
+def noise() -> Fraction:
+    """Return a random number so large that it hides whatever else is added to its wide lane."""
+    return Fraction(WIDE_SHIFT // 2 + secrets.randbelow(WIDE_SHIFT // 2), WIDE_UNIT)
+
+
+def is_noise(lane: Fraction) -> bool:
+    return lane >= WIDE_SHIFT // 4 // WIDE_UNIT
+
+
+def with_wide(total: bytes, wide: Sequence[Fraction], sites: int) -> bytes:
+    """Return the `total` of so many `sites`' integers, with other sums in its wide lanes."""
+    head = total[: len(total) - WIDE * len(wide)]
+    return head + _wide_bytes([round(number * WIDE_UNIT) for number in wide], sites)
 
 
 def unpack(total: bytes, narrow: int, sites: int) -> tuple[np.ndarray, list[Fraction]]:
@@ -39,3 +55,7 @@ def unpack(total: bytes, narrow: int, sites: int) -> tuple[np.ndarray, list[Frac
     starts = range(NARROW * narrow, len(total), WIDE)
     lanes = (int.from_bytes(total[at : at + WIDE], "little") - sites * WIDE_SHIFT for at in starts)
     return steps / NARROW_UNIT, [Fraction(lane, WIDE_UNIT) for lane in lanes]
+
+
+def _wide_bytes(lanes: Sequence[int], sites: int) -> bytes:
+    return b"".join((lane + sites * WIDE_SHIFT).to_bytes(WIDE, "little") for lane in lanes)

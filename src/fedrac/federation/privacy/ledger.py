@@ -1,13 +1,14 @@
-"""A protected run's secret, and the sums that it has learned since its last checkpoint."""
+"""A protected run's secret, its groups, and the sums since its last checkpoint."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.federation.privacy.accounting import Terms, terms_for
+from fedrac.federation.privacy.groups import Group
 
 
 @dataclass(frozen=True)
@@ -26,4 +27,25 @@ class Ledger:
 
         A second sum, of slightly other clients, would give those away by subtraction.
         """
-        return work_out()
+        if (arrays := self.stored(number, label)) is None:
+            arrays = work_out()
+            self.keep(number, label, arrays)
+        return arrays
+
+    def stored(self, number: int, label: str) -> Arrays | None:
+        """Return the sum `label` of round `number`, if it was stored."""
+        return None
+
+    def keep(self, number: int, label: str, arrays: Arrays) -> None:
+        """Store a sum, before it is used."""
+
+    def groups(self) -> list[Group]:
+        """Return the groups of secure aggregation that were stored."""
+        return []
+
+    def keep_groups(self, groups: Sequence[Group]) -> None:
+        """Store the groups, before any new one is summed."""
+
+    def released(self) -> frozenset[int]:
+        """Return the revoked sites whose groups the operator has allowed to go on."""
+        return frozenset()

@@ -1,6 +1,7 @@
 """What a site adds to a masked sum, and the whole fleet's report that the sum gives.
 
-Nothing is summed twice in a round, as two sums with and without a site would give it away.
+A site that has nothing to add to a lane, as when it finished no episode, adds noise. If it added
+zero, the lane would be the sum of fewer sites than the group, or of one.
 """
 
 from fractions import Fraction
@@ -9,7 +10,14 @@ import numpy as np
 
 from fedrac.core.moments import WIDEST, Moments, Statistics
 from fedrac.federation.messages import Report, Task
-from fedrac.federation.privacy.fixed_point import pack, packed_size, unpack
+from fedrac.federation.privacy.fixed_point import (
+    is_noise,
+    noise,
+    pack,
+    packed_size,
+    unpack,
+    with_wide,
+)
 from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 PER_STEP = {
@@ -25,37 +33,70 @@ STEPS_UNIT = 2048  # keeps a change times its steps near the size of the change
 class Summands:
     """The lanes for one task, in an order that both ends work out from it."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, episodes: int) -> None:
+        """`episodes` is the number that a site plays in an evaluation."""
         assert task.statistics
         self.task, self.shared = task, task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
+        self.narrow = sum(self.sizes.values())
         plays = task.last and task.kind != "calibrate"
         self.means = [name for n in self.sizes for name in PER_STEP[n] if task.turn.last]
         self.means += PER_EPISODE if plays else ()
         self.counts = COUNTS if plays else ()
         has_moments = task.last and task.kind in ("calibrate", "train")
         self.readings = (self.shared.observations.mean.size + 1) * has_moments  # and the return
-        wide = 2 + 2 * len(self.means) + len(self.counts) + 3 * self.readings
-        self.size = packed_size(sum(self.sizes.values()), wide)
+        self.episodes = episodes if task.kind in ("evaluate", "score") else 0
+        self._first_reading = 2 + 2 * len(self.means) + len(self.counts)
+        wide = self._first_reading + 3 * self.readings + self.episodes
+        self.size = packed_size(self.narrow, wide)
 
     def of(self, report: Report) -> bytes:
+        """Return the number that a site adds for its `report`."""
         start, steps, metrics = self.task.weights, report.steps, _with_counts(report)
         changes = [report.weights[n].astype(np.float64) - start[n] for n in self.sizes]
         wide = [Fraction(1), Fraction(steps)]
         for name in self.means:
             weight = max(1, int(metrics["episodes"])) if name in PER_EPISODE else steps
-            weight *= name in metrics or (name.startswith("tally/") and "return" in metrics)
-            wide += [Fraction(weight), weight * Fraction(metrics.get(name, 0)) ** _power(name)]
+            if name in metrics or (name.startswith("tally/") and "return" in metrics):
+                wide += [Fraction(weight), weight * Fraction(metrics.get(name, 0)) ** _power(name)]
+            else:
+                wide += [noise(), noise()]
         wide += [Fraction(metrics[name]) for name in self.counts]
         if self.readings and report.statistics:
-            for mean, variance, is_far in _within_reach(self.shared, report.statistics):
-                first = Fraction(mean)
-                wide += [steps * first, steps * (Fraction(variance) + first**2), Fraction(is_far)]
+            for mean, variance, is_far in _against(self.shared, report.statistics):
+                wide += [noise(), noise()] if is_far else _moment_sums(steps, mean, variance)
+                wide.append(Fraction(is_far))
+        if len(report.returns) == self.episodes:
+            wide += map(Fraction, report.returns)
+        elif self.episodes:
+            wide += [Fraction(metrics["return"])] * self.episodes
         return pack(np.concatenate([[], *changes]) * (steps / STEPS_UNIT), wide)
 
+    def without_noise(self, total: bytes, sites: int) -> bytes | None:
+        """Return a group's `total`, fit to be added to other groups'.
+
+        A mean that was hidden by noise gets no weight, and such moments become the shared ones.
+        The result is None if the masks did not cancel.
+        """
+        _, wide = unpack(total, self.narrow, sites)
+        if wide[0] != sites:
+            return None
+        for at in range(2, 2 + 2 * len(self.means), 2):
+            if is_noise(wide[at]):
+                wide[at : at + 2] = Fraction(0), Fraction(0)
+        shared = _against(self.shared, self.shared) if self.readings else []
+        for reading, (mean, variance, _) in enumerate(shared):
+            at = self._first_reading + 3 * reading
+            if wide[at + 2]:
+                wide[at : at + 2] = _moment_sums(int(wide[1]), mean, variance)
+        return with_wide(total, wide, sites)
+
     def report(self, total: bytes, sites: int) -> Report | None:
-        """As if one client had taken all the steps. None if the masks did not come off."""
-        narrow, wide = unpack(total, sum(self.sizes.values()), sites)
+        """Return the report of one client that had taken all the steps, if `total` fits."""
+        # An evaluation that was stored before there were groups lacks the episodes' lanes.
+        if len(total) not in (self.size, self.size - packed_size(0, self.episodes)):
+            return None
+        narrow, wide = unpack(total, self.narrow, sites)
         lanes, metrics, weights = iter(wide), {}, {}
         if next(lanes) != sites:
             return None
@@ -64,15 +105,17 @@ class Summands:
             change, narrow = narrow[:size] * (STEPS_UNIT / steps), narrow[size:]
             weights[name] = self.task.weights[name] + change
         for name in self.means:
-            if (pair := (next(lanes), next(lanes)))[0] and (pair[1] or "/" not in name):
-                metrics[name] = float(pair[1] / pair[0]) ** (1 / _power(name))
+            weight, weighted = next(lanes), next(lanes)
+            if weight and (weighted or not name.startswith("tally/")):
+                metrics[name] = float(weighted / weight) ** (1 / _power(name))
         metrics |= {name: float(next(lanes)) for name in self.counts}
         for name in ("odd_clients", LEGAL_ACTIONS):
             if metrics.get(name) == 0:
                 del metrics[name]
         statistics = self._pooled(list(lanes), steps, sites) if self.readings else None
+        returns = tuple(float(lane / sites) for lane in lanes)
         return self.task.answer(
-            steps=steps, weights=weights, metrics=metrics, statistics=statistics
+            steps=steps, weights=weights, metrics=metrics, statistics=statistics, returns=returns
         )
 
     def _pooled(self, lanes: list[Fraction], steps: int, sites: int) -> Statistics:
@@ -103,12 +146,18 @@ def _with_counts(report: Report) -> dict[str, float]:
     }
 
 
-def _within_reach(shared: Statistics, own: Statistics) -> list[tuple[float, float, bool]]:
-    """Each mean and variance, or the shared ones in place of any that would ruin the scale."""
+def _moment_sums(steps: int, mean: float, variance: float) -> list[Fraction]:
+    """Return the sum of the samples, and the sum of their squares."""
+    first = Fraction(mean)
+    return [steps * first, steps * (Fraction(variance) + first**2)]
+
+
+def _against(shared: Statistics, own: Statistics) -> list[tuple[float, float, bool]]:
+    """Return each of the `own` means and variances, and whether it would ruin the shared scale."""
     found: list[tuple[float, float, bool]] = []
     for theirs, ours in ((shared.observations, own.observations), (shared.returns, own.returns)):
         reach = ours.variance + (ours.mean - theirs.mean) ** 2
         far = theirs.has_scale & (reach > WIDEST**2 * theirs.variance)
-        parts = np.where(far, theirs.mean, ours.mean), np.where(far, theirs.variance, ours.variance)
-        found += zip(*(np.ravel(part).tolist() for part in (*parts, far)), strict=True)
+        parts = ours.mean, ours.variance, far
+        found += zip(*(np.ravel(part).tolist() for part in parts), strict=True)
     return found

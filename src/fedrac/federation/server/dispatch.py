@@ -18,7 +18,7 @@ MOST_NAMED = 3
 OCCASIONS = {
     "train": "round {}",
     "collect": "round {}",
-    "sum": "a step of round {}'s masked sum",
+    "sum": "round {}'s masked sum",
     "diagnose": "the diagnostics",
     "evaluate": "the evaluation",
     "score": "the scoring of '{1}'",
@@ -43,6 +43,8 @@ class Dispatcher:
                 raise BadInput(self._news(failure, "fails"))
         occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round, tasks[0].player)
         for failure in failures:
+            if tasks[0].kind == "sum" and failure.cause == FORGOT:
+                continue  # it is given its task again
             self.ever_failed.add(failure.client)
             log.warning(self._news(failure, f"is left out of {occasion}"))
         for report in reports:

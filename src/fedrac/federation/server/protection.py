@@ -3,6 +3,7 @@
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.server.attendance import Attendance
 from fedrac.federation.server.differential import Private
 from fedrac.federation.server.modes import Mode, mode_of
 from fedrac.federation.server.user_strategy import overrides
@@ -10,7 +11,9 @@ from fedrac.federation.server.user_strategy import overrides
 ONE_BY_ONE = ("select_participants", "starting_weights", "personal_parts", "aggregate")
 
 
-def protected_mode(config: Config, ledger: Ledger | None) -> Mode:
+def protected_mode(
+    config: Config, ledger: Ledger | None, attendance: Attendance | None = None
+) -> Mode:
     """Without a `ledger`, nothing is stored for a resume."""
     if not config.privacy.name:
         return mode_of(config)
@@ -22,5 +25,5 @@ def protected_mode(config: Config, ledger: Ledger | None) -> Mode:
     if config.privacy.epsilon:
         return Private(config, ledger or Ledger.fresh(config))
     secure = import_extra("fedrac.federation.server.secure", "privacy")
-    mode: Mode = secure.Summed(config, ledger or Ledger())
+    mode: Mode = secure.Summed(config, ledger or Ledger(), attendance or Attendance())
     return mode

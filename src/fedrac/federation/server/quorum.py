@@ -32,12 +32,16 @@ class Quorum:
 
     def worth_asking(self, drawn: Sequence[int], absent: Collection[int]) -> list[int]:
         """Those that are present or, if they would not do, all."""
+        if self._config.privacy.secure_aggregation:  # it draws whole groups, which stay whole
+            return list(drawn)
         present = [client for client in drawn if client not in absent]
         return present if len(present) >= max(self.needed, self._fewest) else list(drawn)
 
     def require(self, exchange: Exchange) -> None:
         self._size -= sum(failure.revoked for failure in exchange.failures)
         self._excused += sum(failure.excused for failure in exchange.failures)
+        if self._config.privacy.secure_aggregation:  # it checks `needed` before it stores a sum
+            return
         if self._may_be_empty or len(exchange.clients) >= max(1, self.needed):
             return
         number = exchange.tasks[0].round

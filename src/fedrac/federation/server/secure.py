@@ -1,84 +1,133 @@
-"""Federation under secure aggregation: the coordinator learns only sums, as one report."""
+"""Federation under secure aggregation: the coordinator learns only the sums of whole groups."""
 
+import hashlib
+import json
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
-from fedrac.core.errors import BadInput, RunFailed
-from fedrac.federation.messages import Failure, Parcels, Report, Step, Task
-from fedrac.federation.privacy.fixed_point import MOST_SITES
+from fedrac.core.errors import RunFailed
+from fedrac.core.seeds import generator
+from fedrac.federation.messages import Failure, Report, Task
+from fedrac.federation.privacy.groups import Group, check_fleet
 from fedrac.federation.privacy.ledger import Ledger
-from fedrac.federation.privacy.masks import FEWEST, Refused, secure_sum, threshold
+from fedrac.federation.privacy.masks import added
 from fedrac.federation.privacy.summands import Summands
+from fedrac.federation.server.attendance import Attendance
 from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.group_sums import GroupSums
+from fedrac.federation.server.grouping import Grouping
 from fedrac.federation.server.modes import Exchange, Mode, Send
 from fedrac.federation.server.pacing import at_one_pace
-from fedrac.federation.server.scales import MOST_CALIBRATED, calibration_order
-from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.server.records import left_out
+from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
 
 log = logging.getLogger("fedrac")
 
 ONLY_SUMS = "the coordinator saw only sums"
-UNCOUNTED = "it is not in the masked sum"  # as its parcels were misshapen, or before a resume
+UNCOUNTED = "it is not in the masked sum"
+CALIBRATED = 15  # sites, rounded up to whole groups
+MOST_FAILURES = 3  # of every group, with no sum in between
 
 
 class Unsummed(RunFailed):
     def __init__(self, task: Task, cause: object, failures: list[Failure]) -> None:
-        lost = "".join(f" Client {each.client}: {each.cause}." for each in failures[:3])
+        at_fault = [failure for failure in failures if not failure.excused]
+        lost = "".join(f" Client {each.client}: {each.cause}." for each in at_fault[:3])
         super().__init__(f"Secure aggregation fails in round {task.round}: {cause}.{lost}")
         self.failures = failures
 
 
 class Summed(Mode):
-    fewest = FEWEST
+    """A round in which no group stays whole changes nothing, and the run goes on."""
 
-    def __init__(self, config: Config, ledger: Ledger) -> None:
-        clients, per_round = config.population.clients or 0, config.federation.clients_per_round
-        if not FEWEST <= (per_round or 0) <= clients <= MOST_SITES:
-            raise BadInput(
-                f"privacy.secure_aggregation takes {FEWEST} to {MOST_SITES} clients, and {FEWEST} "
-                f"or more in a round. Here there are {clients:,}, and {per_round} in a round."
-            )
-        self.ledger, self._warned = ledger, False
+    def __init__(self, config: Config, ledger: Ledger, attendance: Attendance) -> None:
+        check_fleet(config)
+        self.config, self.ledger, self._attendance = config, ledger, attendance
+        self.grouping = Grouping(ledger)
+        self._absent: Collection[int] = ()  # as the round began
+        self._failures: Counter[Group] = Counter()  # since any group was last summed
+        self._has_trained = self._warned = False
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
-        tasks = plan_to_act("calibrate", state, sorted(calibration_order(send)[:MOST_CALIBRATED]))
-        [total] = self.exchange(send, tasks).reports
+        self.grouping.await_whole(send.config, self._attendance.roll().absent, self._attendance)
+        clients = self.grouping.draw(CALIBRATED, generator(send.config.seed, "calibration"))
+        if not clients:
+            raise RunFailed("Secure aggregation has no whole group to set the first scales.")
+        [total] = self.exchange(send, plan_to_act("calibrate", state, clients)).reports
         assert total.statistics
         return replace(state, statistics=total.statistics, env_steps=total.steps)
 
+    def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
+        """Draw whole groups. A round whose first sum is stored has the clients of that sum."""
+        config, number = this_round.config, state.round + 1
+        self._absent = absent
+        if stored := self.ledger.stored(number, _label("train", this_round.stage.networks, 0)):
+            self.grouping.update(config, absent)
+            failures, _ = _read_details(stored)
+            return sorted([*stored["counted"].tolist(), *failures])
+        self.grouping.await_whole(config, absent, self._attendance)
+        wanted = config.federation.clients_per_round or 0
+        return self.grouping.draw(wanted, generator(config.seed, "drawn groups", number))
+
     def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
         """The first counted client stands for the fleet, and the rest have empty reports."""
-        first, failures = tasks[0], list[Failure]()
-        summands = Summands(first)
-        label = "-".join([first.kind, *first.steering, str(first.turn.number)])
+        if not tasks:
+            return Exchange([], [], [], [])
+        first = tasks[0]
+        summands = Summands(first, self.config.evaluation.episodes)
         summed = self.ledger.once(
-            first.round, label, lambda: _summed(send, tasks, summands, failures)
+            first.round, _label_of(tasks), lambda: self._sum(send, tasks, summands)
         )
         counted = summed["counted"].tolist()
+        known, group_returns = _read_details(summed)
+        missing = (task.client for task in tasks if task.client not in counted)
+        failures = [known.get(c, Failure(c, UNCOUNTED, excused=True, absent=True)) for c in missing]
+        if not counted:
+            return Exchange(tasks, [], failures, [], *summed["traffic"].tolist())
         if not (total := summands.report(summed["total"].tobytes(), len(counted))):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
-        samples = [task.answer() for task in tasks if task.client in counted] or [first.answer()]
-        samples[0] = total = replace(total, client=samples[0].client, summed=tuple(counted))
-        causes = {failure.client: failure for failure in failures}
-        missing = (task.client for task in tasks if task.client not in counted)
-        absent = [causes.get(client, Failure(client, UNCOUNTED)) for client in missing]
-        return Exchange(tasks, [total], absent, samples, *summed["traffic"].tolist())
+        self._has_trained |= first.kind == "train"
+        total = replace(total, client=counted[0], summed=tuple(counted))
+        total = replace(total, group_returns=group_returns)
+        samples = [total, *(Report(first.kind, first.round, client) for client in counted[1:])]
+        return Exchange(tasks, [total], failures, samples, *summed["traffic"].tolist())
 
     def play(self, send: Send, tasks: list[Task]) -> tuple[list[Report], list[Failure]]:
+        """Return one report for the whole groups that hold the tasks' clients, if there are any.
+
+        Every other client that was asked for has a failure, which says why it is not in the sum.
+        """
+        assert isinstance(send, Dispatcher)
+        if not tasks:
+            return [], []
+        self.grouping.update(send.config, self._absent)
+        asked, reasons = [task.client for task in tasks], self.grouping.sitting_out
+        sitting_out = [Failure(c, reasons[c], absent=True) for c in asked if c in reasons]
+        members = sorted(c for group in self.grouping.holding(asked) for c in group.members)
         try:
-            exchange = self.exchange(send, tasks)
+            exchange = self.exchange(send, [replace(tasks[0], client=c) for c in members])
+            reports, failures = exchange.reports, exchange.failures
         except Unsummed as error:
-            log.warning(f"There is no evaluation. {error}")
-            return [], error.failures
-        return exchange.reports, exchange.failures
+            if tasks[0].player == "policy":
+                log.warning(f"There is no evaluation. {error}")
+            reports, failures = [], error.failures
+        summed = reports[0].summed if reports else ()  # a stored sum may hold some that sit out now
+        failures = failures + [each for each in sitting_out if each.client not in summed]
+        return reports, sorted(failures, key=lambda failure: failure.client)
+
+    def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
+        return super().commit(this_round, state, exchange) if exchange.reports else state
 
     def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+        if not samples:
+            return state
         total = samples[0]
         assert total.statistics
         if 0 < total.metrics.get("odd_clients", 0) < len(samples) and not self._warned:
@@ -90,38 +139,83 @@ class Summed(Mode):
         return replace(state, statistics=state.statistics + total.statistics)
 
     def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
+        if not reports:
+            return state
         metrics = reports[0].metrics
         return at_one_pace(config, state, metrics["kl"], metrics.get("advantage_rms"))
 
     def record(self, state: State) -> dict[str, object]:
-        return {"privacy": ONLY_SUMS}
+        groups, reasons = self.grouping.groups, self.grouping.sitting_out
+        record: dict[str, object] = {"privacy": ONLY_SUMS, "groups": len(groups)}
+        if reasons:
+            record["sitting_out"] = left_out([Failure(*each) for each in sorted(reasons.items())])
+        if any(group.generation for group in groups):
+            record["regrouped"] = True
+        return record
+
+    def _sum(self, send: Send, tasks: list[Task], summands: Summands) -> Arrays:
+        """Sum the whole groups among the tasks' clients, and return what the ledger stores."""
+        asked = {task.client for task in tasks}
+        groups = [group for group in self.grouping.whole if asked.issuperset(group.members)]
+        members = {client for group in groups for client in group.members}
+        sums = GroupSums(send, [task for task in tasks if task.client in members], groups, summands)
+        self._require_enough(tasks, groups, sums)
+        total = added(sums.totals.values(), summands.size)
+        return {
+            "total": np.frombuffer(total, np.uint8),
+            "counted": np.array(sorted(c for each in sums.totals for c in each.members), np.int64),
+            "traffic": np.array([sums.bytes_up, sums.bytes_down]),
+            "details": _details(sums, summands),
+        }
+
+    def _require_enough(self, tasks: list[Task], groups: list[Group], sums: GroupSums) -> None:
+        """Raise Unsummed before the sum is stored, so that a resumed run can try again."""
+        first = tasks[0]
+        failed = [each for each in sums.failures if not (each.excused or each.revoked)]
+        reported = len(tasks) - len(failed)
+        if reported < first.quorum:
+            cause = f"{reported} sites reported, and federation.quorum needs {first.quorum}"
+            raise Unsummed(first, cause, sums.failures)
+        if not sums.totals and not (first.kind == "train" and self._may_skip(first, groups)):
+            raise Unsummed(first, "no group stayed whole", sums.failures)
+        if sums.totals and first.kind == "train" and first.last:
+            self._failures.clear()
+
+    def _may_skip(self, task: Task, groups: list[Group]) -> bool:
+        """Count a failure of `groups`, and return whether the run may still learn something."""
+        self._failures.update(groups)
+        if task.round == self.config.federation.rounds and not self._has_trained:
+            return False
+        return any(self._failures[group] < MOST_FAILURES for group in self.grouping.whole)
 
 
-def _summed(send: Send, tasks: list[Task], summands: Summands, failures: list[Failure]) -> Arrays:
-    """Take the protocol's four steps, and add to `failures` the clients that drop on the way."""
-    first, traffic = tasks[0], np.zeros(2, np.int64)
-    quorum = max(threshold(len(tasks)), first.quorum)
+def _label(kind: str, networks: Collection[str], turn: int) -> str:
+    return "-".join([kind, *networks, str(turn)])
 
-    def sent(tasks: list[Task]) -> dict[int, Parcels]:
-        exchange = Mode().exchange(send, tasks)
-        failures.extend(exchange.failures)
-        traffic[:] += exchange.bytes_up, exchange.bytes_down
-        return {report.client: report.parcels for report in exchange.reports}
 
-    def ask(step: Step, parcels: dict[int, Parcels]) -> dict[int, Parcels]:
-        task = Task("sum", first.round, 0, pinned=True, quorum=quorum, step=step)
-        task = replace(task, answer_bytes=summands.size)
-        return sent([replace(task, client=c, parcels=own) for c, own in parcels.items()])
+def _label_of(tasks: Sequence[Task]) -> str:
+    """Name a sum in the ledger. A reference plays as round 0, whenever and by whomever."""
+    first = tasks[0]
+    label = _label(first.kind, first.steering, first.turn.number)
+    if first.player == "policy":
+        return label
+    occasion = repr((first.fresh, [task.client for task in tasks]))
+    return f"{label}-{first.player}-{hashlib.sha256(occasion.encode()).hexdigest()[:16]}"
 
-    keys = sent([replace(task, step="advertise", quorum=quorum) for task in tasks])
-    adverts = {client: parcels.get(client, b"") for client, parcels in keys.items()}
-    try:
-        if len(adverts) > MOST_SITES:  # a fleet can grow
-            raise Refused(f"a sum has room for {MOST_SITES} sites")
-        counted, total = secure_sum(ask, adverts, summands.size, first.quorum)
-        if not summands.report(total, len(counted)):
-            raise Refused("the masks do not cancel, so a site has not kept to the protocol")
-    except Refused as refusal:
-        raise Unsummed(first, refusal, failures) from None
-    as_array = np.frombuffer(total, np.uint8)
-    return {"total": as_array, "counted": np.array(counted), "traffic": traffic}
+
+def _details(sums: GroupSums, summands: Summands) -> np.ndarray:
+    """Return the failures and, of an evaluation, each group's mean return, as JSON."""
+    returns = []
+    for group, total in sums.totals.items() if summands.episodes else ():
+        if report := summands.report(total, len(group.members)):
+            returns.append((group.members, report.metrics["return"]))
+    failures = [asdict(replace(failure, detail="")) for failure in sums.failures]
+    return np.frombuffer(json.dumps({"failures": failures, "returns": returns}).encode(), np.uint8)
+
+
+def _read_details(summed: Arrays) -> tuple[dict[int, Failure], dict[tuple[int, ...], float]]:
+    if "details" not in summed:  # it was stored before there were groups
+        return {}, {}
+    details = json.loads(summed["details"].tobytes())
+    failures = {fields["client"]: Failure(**fields) for fields in details["failures"]}
+    return failures, {tuple(members): mean for members, mean in details["returns"]}

@@ -1,0 +1,104 @@
+"""The coordinator's side of one masked sum: collect each group's keys, and then its numbers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedrac.federation.messages import FORGOT, Failure, Parcels, Task
+from fedrac.federation.privacy.groups import Group, named
+from fedrac.federation.privacy.masks import ADVERT, added
+from fedrac.federation.privacy.summands import Summands
+from fedrac.federation.server.modes import Mode, Send
+
+ATTEMPTS = 3  # at a group's sum, while members lose their keys by restarting
+UNCANCELLED = "its group's masks do not cancel, so a site has not kept to the protocol"
+
+
+class GroupSums:
+    """Sum the answers to `tasks`, which are for every member of `groups`.
+
+    Attributes:
+        totals: The sum of each group that stayed whole.
+        failures: Why each of the other clients is in no sum.
+    """
+
+    def __init__(
+        self, send: Send, tasks: Sequence[Task], groups: Sequence[Group], summands: Summands
+    ) -> None:
+        self._send, self._summands = send, summands
+        self._tasks = {task.client: task for task in tasks}
+        self._adverts: Parcels = {}
+        self._failed: dict[int, Failure] = {}
+        self.totals: dict[Group, bytes] = {}
+        self.bytes_up = self.bytes_down = 0
+        keyless, unsummed = list(self._tasks), list(groups)
+        for _ in range(ATTEMPTS):
+            self._collect_keys(keyless, unsummed)
+            self._collect_numbers([group for group in unsummed if not self._failures_in(group)])
+            unsummed = [group for group in unsummed if self._has_only_lost_keys(group)]
+            keyless = [failure.client for group in unsummed for failure in self._failures_in(group)]
+            if not keyless:
+                break
+        self.failures = [failure for group in groups for failure in self._with_mates(group)]
+        self.failures.sort(key=lambda failure: failure.client)
+
+    def _collect_keys(self, clients: Sequence[int], groups: Sequence[Group]) -> None:
+        """Have `clients` do the work, which each answers with a public key."""
+        tasks = [replace(self._tasks[client], step="advertise") for client in clients]
+        for client, advert in self._ask(tasks, groups).items():
+            if len(advert) == ADVERT:
+                self._adverts[client] = advert
+            elif not advert and (player := self._tasks[client].player) != "policy":
+                self._failed[client] = Failure(client, f"it has no {player} to score", absent=True)
+            else:
+                self._failed[client] = Failure(client, "its key is misshapen")
+
+    def _collect_numbers(self, groups: Sequence[Group]) -> None:
+        size, tasks = self._summands.size, []
+        for group in groups:
+            adverts = {client: self._adverts[client] for client in group.members}
+            task = Task("sum", self._summands.task.round, 0, pinned=True, step="mask")
+            task = replace(task, parcels=adverts, answer_bytes=size, generation=group.generation)
+            tasks += [replace(task, client=client) for client in group.members]
+        numbers = self._ask(tasks, groups)
+        for group in groups:
+            if not self._failures_in(group):
+                self._add_up(group, [numbers[client] for client in group.members])
+            for failure in self._failures_in(group):  # the work was done, so the policy is sound
+                self._failed[failure.client] = replace(failure, absent=True)
+
+    def _add_up(self, group: Group, numbers: Sequence[bytes]) -> None:
+        summands = self._summands
+        if total := summands.without_noise(added(numbers, summands.size), len(numbers)):
+            self.totals[group] = total
+        else:
+            self._failed |= {client: Failure(client, UNCANCELLED) for client in group.members}
+
+    def _ask(self, tasks: Sequence[Task], groups: Sequence[Group]) -> Parcels:
+        """Return each client's own parcel, and note the clients that fail."""
+        if not tasks:
+            return {}
+        # A site that is away is waited for if, at worst, no group would be whole without it.
+        spare = len(groups) - 1
+        quorum = max(len(tasks) - spare, min(len(tasks), self._summands.task.quorum))
+        exchange = Mode().exchange(self._send, [replace(task, quorum=quorum) for task in tasks])
+        self.bytes_up += exchange.bytes_up
+        self.bytes_down += exchange.bytes_down
+        self._failed |= {failure.client: failure for failure in exchange.failures}
+        for report in exchange.reports:
+            self._failed.pop(report.client, None)
+        return {r.client: r.parcels.get(r.client, b"") for r in exchange.reports}
+
+    def _failures_in(self, group: Group) -> list[Failure]:
+        return [self._failed[client] for client in group.members if client in self._failed]
+
+    def _has_only_lost_keys(self, group: Group) -> bool:
+        return {failure.cause for failure in self._failures_in(group)} == {FORGOT}
+
+    def _with_mates(self, group: Group) -> list[Failure]:
+        """Return the failures in `group`, and one for each member that sits out because of them."""
+        if not (failures := self._failures_in(group)):
+            return []
+        cause = f"its group sits out, as {named([each.client for each in failures])} left out"
+        absent = all(failure.absent or failure.revoked for failure in failures)
+        mates = (client for client in group.members if client not in self._failed)
+        return failures + [Failure(mate, cause, excused=True, absent=absent) for mate in mates]
