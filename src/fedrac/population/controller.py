@@ -9,6 +9,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import UNNAMED, blaming, load_callable, name_of
 from fedrac.population.arguments import environment_arguments
+from fedrac.population.directory import visiting_home
 from fedrac.population.params import Params
 
 Act = Callable[..., Any]  # from the environment's own observation to its action
@@ -27,7 +28,7 @@ def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
     arguments = _named_by(make, given, title)
 
     def made() -> Act:
-        with blaming(title):
+        with blaming(title), visiting_home():
             controller = make(**deepcopy(arguments))
         if not callable(act := getattr(controller, "act", controller)):
             raise BadInput(f"{title} returned {controller!r:.60}. {CONTRACT}")

@@ -17,6 +17,7 @@ from fedrac.config import Config
 from fedrac.config.sources import UNNAMED
 from fedrac.core.errors import BadInput, import_extra, nearest
 from fedrac.core.plugins import blaming, load_callable, load_module
+from fedrac.population.directory import go_home, visiting_home
 from fedrac.population.functional import as_gymnasium, creator_of, is_functional
 from fedrac.population.params import Params
 
@@ -53,11 +54,22 @@ def _named(config: Config) -> Any:
     return gym.registry[last]
 
 
-def make_env(config: Config, arguments: Params) -> gym.Env:
-    """With `population.wrappers` round it, the first innermost."""
+def make_env(
+    config: Config, arguments: Params, on_bare: Callable[[gym.Env], None] | None = None
+) -> gym.Env:
+    """Make the environment, with `population.wrappers` round it, the first innermost.
+
+    Args:
+        config: The run's settings.
+        arguments: The environment's own.
+        on_bare: Called with the environment, before any wrapper is put round it.
+    """
     wrappers = find_wrappers(config)
+    go_home()
     env = _make_bare(config, arguments)
     try:
+        if on_bare:
+            on_bare(env)
         for wrapper, table in zip(wrappers, config.population.wrappers, strict=True):
             env = _wrapped(env, wrapper, **deepcopy(table))
     except BadInput:
@@ -72,7 +84,7 @@ def find_wrappers(config: Config) -> list[Callable[..., gym.Env]]:
 
 
 def _wrapped(env: gym.Env, wrapper: Callable[..., Any], /, name: str, **arguments: Any) -> gym.Env:
-    with blaming(f"The wrapper {name}"):
+    with blaming(f"The wrapper {name}"), visiting_home():
         wrapped: gym.Env = wrapper(env, **_as_annotated(wrapper, arguments))
     if not hasattr(wrapped, "step"):
         raise BadInput(f"The wrapper {name} returned {wrapped!r:.80}, not an environment.")

@@ -22,7 +22,7 @@ from fedrac.models.policy import Policy
 from fedrac.rollouts import jax_loops
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.lockstep import side_by_side
-from fedrac.rollouts.masks import masking_method
+from fedrac.rollouts.masks import has_action_masks
 from fedrac.rollouts.steps import BadStep, Episode, Rollout, Scorekeeper, Steps, tally_of
 from fedrac.rollouts.watchdog import watch
 
@@ -32,7 +32,7 @@ PATIENCE = 10  # a rollout, with its compiling, may take as long as so many step
 def compiled_simulator(env: gym.Env, timeout: float, masks: bool) -> "CompiledSimulator | None":
     """None if it is not in JAX, or if a wrapper, a subclass or a mask must see each step."""
     inner, limit = unwrapped_limit(env)
-    if not is_unchanged(inner, ("reset", "step")) or (masks and masking_method(env)):
+    if not is_unchanged(inner, ("reset", "step")) or (masks and has_action_masks(env)):
         return None
     rules = FuncEnvRules(inner.func_env) if isinstance(inner, FunctionalJaxEnv) else None
     if hasattr(type(inner), "jax_rules"):

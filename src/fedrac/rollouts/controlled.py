@@ -1,4 +1,9 @@
-"""Let the user's controller drive an environment, through the loop that runs any policy."""
+"""Let the user's controller drive an environment, through the loop that runs any policy.
+
+The controller gets the bare environment's observations and gives its actions, at each of its
+steps. `population.wrappers` still pay the rewards and end the episodes, so that the controller's
+return is measured as the policy's is.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -9,89 +14,165 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.tags import with_values
+from fedrac.core.errors import BadInput
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions
 from fedrac.population.controller import Act, controller_maker
 from fedrac.population.params import Params
+from fedrac.rollouts.action_wrappers import ActionPath
+from fedrac.rollouts.describe import actions_of
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.masks import Mask, mask_reader
 from fedrac.rollouts.simulator import open_simulator
+from fedrac.rollouts.snapshots import with_own_observation
 from fedrac.rollouts.steps import BadStep
 
 BAD_ACTION = "The controller's action"
+NOT_INVERTIBLE = (
+    "The policy cannot imitate the controller, because the action wrapper {} cannot be inverted: "
+    "{}. Remove the wrapper, or apply it in the function that makes the environment and write "
+    'the controller for its actions, or set federation.start = "random".'
+)
 
 
 def open_controlled(config: Config, client: int, params: Params) -> GymSimulator:
-    """The client's environment, in which the controller's actions replace the policy's."""
-    make = controller_maker(config, params)
+    """Return the client's environment, in which the controller's actions replace the policy's."""
+    tap = _Tap(controller_maker(config, params), config.uses_masks)
     plain = with_values(config, {"population.fast_paths": False})  # a fast path has no step()
-    simulator = open_simulator(plain, client, params)
+    is_wrapped = bool(config.population.wrappers)
+    simulator = open_simulator(plain, client, params, tap.insert if is_wrapped else None)
     assert isinstance(simulator, GymSimulator)
-    make = minding_masks(make, simulator)
-    simulator.env = Controlled(simulator.env, make, simulator.spaces.actions)  # type: ignore[assignment]
+    if not is_wrapped:
+        tap.attach(simulator.env)
+    simulator.env = Controlled(simulator, tap, is_wrapped)  # type: ignore[assignment]
     return simulator
 
 
-def controller_warnings(config: Config, env: Any) -> tuple[str, ...]:
-    """One written for the bare environment may run on, and lose through no fault of its own."""
-    if not (config.population.controller and config.population.wrappers):
-        return ()
-    bare = getattr(env, "unwrapped", env)
-    return tuple(
-        f"Wrappers change the {kind}s, and the controller takes the policy's place outside them. "
-        f"Check that it is written for the outermost wrapper's {kind}s."
-        for kind in ("observation", "action")
-        if getattr(env, f"{kind}_space") != getattr(bare, f"{kind}_space", None)
-    )
-
-
-def minding_masks(make: Callable[[], Act], simulator: GymSimulator) -> Callable[[], Act]:
-    """An `act` that names `mask` is given it, flat. No controller may take an illegal action."""
-    actions = simulator.spaces.actions
-    if not isinstance(actions, ChoiceActions):
-        return make
-
-    def made() -> Act:
-        act, wants_mask = make(), False
-        with suppress(ValueError):  # a compiled function may have no signature
-            wants_mask = "mask" in inspect.signature(act).parameters
-
-        def legally(observation: Any) -> Any:
-            legal = np.ones(actions.outputs, bool) if simulator.mask is None else simulator.mask
-            told = {"mask": legal.copy()} if wants_mask else {}
-            action = valid_action(actions, act(observation, **told))
-            firsts = np.cumsum([0, *actions.choices[:-1]])
-            if not legal[firsts + np.ravel(action).astype(int) - actions.starts].all():
-                raise BadStep(
-                    f"{BAD_ACTION} {action} is one that the action mask forbids. "
-                    "Write act(observation, mask), and choose among the legal ones."
-                )
-            return action
-
-        return legally
-
-    return made
-
-
 class Controlled:
-    """An environment with its controller, which is made afresh at each reset."""
+    """An environment with its wrappers and its controller.
 
-    def __init__(
-        self, env: Any, make: Callable[[], Act], actions: BoxActions | ChoiceActions
-    ) -> None:
-        self.env, self._make, self._actions = env, make, actions
-        self.disturb: Callable[[Any, Any], Any] = lambda own, proposal: own  # the action to take
+    A demonstration sets `disturb`. That gets the controller's action in the policy's terms and the
+    policy's proposal, and returns the action to take.
+    """
+
+    def __init__(self, simulator: GymSimulator, tap: "_Tap", is_wrapped: bool) -> None:
+        self.env, self._simulator, self._tap = simulator.env, simulator, tap
+        self._outermost: Any = self.env if is_wrapped else tap
+        self.disturb: Callable[[Any, Any], Any] | None = None
 
     def reset(self, seed: int | None = None) -> Any:
-        self._act = self._make()
-        self._latest = self.env.reset(seed=seed)
-        return self._latest
+        self._tap.choose = None  # any steps that a wrapper takes in its reset are its own
+        result = self._outermost.reset(seed=seed)
+        self._path = ActionPath(self.env, self._tap.bare)
+        return result
 
     def step(self, proposal: Any) -> Any:
-        own = valid_action(self._actions, self._act(self._latest[0]))
-        self._latest = self.env.step(self.disturb(own, proposal))
-        return self._latest
+        actions, tap = self._simulator.spaces.actions, self._tap
+        tap.outer_mask = self._simulator.mask if self._path.is_direct else None
+        own = tap.controllers_action()
+        outer, culprit = self._path.invert(own)
+        if self.disturb:
+            if culprit:
+                why = f"none of its actions was found to give the controller's {own}"
+                raise BadInput(NOT_INVERTIBLE.format(culprit, why))
+            outer = outer if self._path.is_direct else valid_action(actions, outer)
+            outer = self.disturb(outer, proposal)
+            tap.choose = self._disturbed(outer)
+        else:
+            tap.choose = lambda own, arrived: own
+            if outer is None:  # a wrapper that charges for actions must not charge for another's
+                is_box = isinstance(actions, BoxActions)
+                outer = valid_action(actions, np.zeros(actions.shape)) if is_box else proposal
+        return self._outermost.step(outer)
+
+    def _disturbed(self, sent: Any) -> Callable[[Any, Any], Any]:
+        """Return what chooses the bare environment's actions during one disturbed step.
+
+        Where a wrapper repeats the step, the controller acts each time, with the same disturbance.
+        """
+        first: list[Any] = []
+        actions = self._tap.actions
+
+        def choose(own: Any, arrived: Any) -> Any:
+            if not first:
+                if self._outermost is not self._tap and not self._path.delivers(sent, arrived):
+                    why = "what it passes on does not follow from the action that it is given"
+                    raise BadInput(NOT_INVERTIBLE.format(self._path.suspects, why))
+                first.extend([own, arrived])
+                return arrived
+            if isinstance(actions, BoxActions):
+                return valid_action(actions, own + (np.reshape(first[1], own.shape) - first[0]))
+            return own if actions and np.array_equal(*first) else arrived
+
+        return choose
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
+
+
+class _Tap:
+    """Shows the bare environment's observations to the controller, and hands it the actions."""
+
+    def __init__(self, make: Callable[[], Act], uses_masks: bool) -> None:
+        self._make, self._uses_masks = make, uses_masks
+        # From the controller's action and the one that the wrappers sent, to the one to take.
+        self.choose: Callable[[Any, Any], Any] | None = None
+        self.outer_mask: Mask = None  # for a mask that only a wrapper provides
+        self.actions: BoxActions | ChoiceActions | None = None
+
+    def attach(self, bare: Any) -> None:
+        self.bare, self._reset, self._step = bare, bare.reset, bare.step
+        with suppress(BadInput):  # under a wrapper it may take any action, such as a Dict
+            self.actions = actions_of(bare.action_space)
+        self._read_mask = None
+        if self._uses_masks and isinstance(self.actions, ChoiceActions):
+            self._read_mask = mask_reader(bare, self.actions)
+
+    def insert(self, bare: Any) -> None:
+        """Attach, and take the calls of the wrappers that are about to be put round `bare`."""
+        self.attach(bare)
+        vars(bare).update(reset=self.reset, step=self.step)
+
+    def reset(self, **arguments: Any) -> Any:
+        self._act, self._wants_mask = self._make(), False
+        with suppress(ValueError):  # a compiled function may have no signature
+            self._wants_mask = "mask" in inspect.signature(self._act).parameters
+        return self._seen(self._reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        if self.choose:
+            action = self.choose(self.controllers_action(), action)
+        return self._seen(self._step(action))
+
+    def controllers_action(self) -> Any:
+        """Return the action for the latest observation. The controller sees each only once."""
+        if self._action is None:
+            self._action = self._asked()
+        return self._action
+
+    def _seen(self, result: Any) -> Any:
+        self._latest, self._action = with_own_observation(result), None
+        return result
+
+    def _asked(self) -> Any:
+        """An `act` that names `mask` is given it, flat. It may take no illegal action."""
+        actions, observation, info = self.actions, self._latest[0], self._latest[-1]
+        if not isinstance(actions, ChoiceActions):
+            action = self._act(observation)
+            return valid_action(actions, action) if actions else action
+        masks = [self._read_mask(info) if self._read_mask else None, self.outer_mask]
+        legal = np.ones(actions.outputs, bool)
+        for mask in masks:
+            legal &= True if mask is None else mask
+        self.outer_mask = None  # it is stale if a wrapper repeats the step
+        told = {"mask": legal.copy()} if self._wants_mask else {}
+        action = valid_action(actions, self._act(observation, **told))
+        firsts = np.cumsum([0, *actions.choices[:-1]])
+        if not legal[firsts + np.ravel(action).astype(int) - actions.starts].all():
+            raise BadStep(
+                f"{BAD_ACTION} {action} is one that the action mask forbids. "
+                "Write act(observation, mask), and choose among the legal ones."
+            )
+        return action
 
 
 def valid_action(actions: BoxActions | ChoiceActions, action: Any) -> Any:

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.actions import BoxActions, ChoiceActions
 from fedrac.core.spaces.observations import Description
 from fedrac.rollouts.interface import ONE_AGENT
 
@@ -17,7 +18,7 @@ def describe(env: gym.Env) -> Spaces:
             raise BadInput(
                 f"The environment's {name} is {space!r:.200}, not a Gymnasium space.{agents}"
             )
-    described = Spaces(_observation(env.observation_space), _action(env.action_space))
+    described = Spaces(_observation(env.observation_space), describe_actions(env.action_space))
     if not (described.observation_size and described.actions.outputs):
         raise BadInput(f"The environment has an empty space: {described}.")
     return described
@@ -53,7 +54,12 @@ def _sorts_sets() -> bool:
     return "".join(usual.character_list) == usual.characters
 
 
-def _action(space: gym.Space) -> Description:
+def actions_of(space: gym.Space) -> BoxActions | ChoiceActions:
+    """Return what turns a network's outputs into actions of `space`."""
+    return Spaces({}, describe_actions(space)).actions
+
+
+def describe_actions(space: gym.Space) -> Description:
     match space:
         case spaces.Box():
             low, high = (

@@ -20,10 +20,24 @@ def layers(env: Any) -> list[Any]:
     """`env`, and every environment that it wraps or holds, outermost first."""
     found = [env]
     for layer in found:
-        for held in _attributes(layer).values():
-            is_env = isinstance(held, gym.Env | gym.vector.VectorEnv) or _is_vec_env(held)
-            if is_env and len(found) < MOST_LAYERS and not any(held is each for each in found):
+        for held in held_environments(layer):
+            if len(found) < MOST_LAYERS and not any(held is each for each in found):
                 found.append(held)
+    return found
+
+
+def held_environments(layer: Any) -> list[Any]:
+    """Return the environments that are attributes of `layer`."""
+    kinds = gym.Env | gym.vector.VectorEnv
+    return [x for x in _attributes(layer).values() if isinstance(x, kinds) or _is_vec_env(x)]
+
+
+def wrappers_of(env: Any) -> list[gym.Wrapper]:
+    """Return `env` and the wrappers inside it, outermost first, without the innermost one."""
+    found = []
+    while isinstance(env, gym.Wrapper):
+        found.append(env)
+        env = env.env
     return found
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.masks import masking_method, stacked_masks
+from fedrac.rollouts.masks import has_action_masks, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.readings import needs_float64
 from fedrac.rollouts.stepper import stepper
@@ -23,7 +23,7 @@ class Lockstep:
     def __init__(self, copies: Sequence[GymSimulator]) -> None:
         self.copies, self.spaces = copies, copies[0].spaces
         self._keepers = [Scorekeeper() for _ in copies]
-        self._asks = any(masking_method(copy.env) for copy in copies)
+        self._asks = False  # whether the copies have action_masks, which shows after a reset
         self._seen: np.ndarray | None = None  # where the last call stopped
 
     def collect_each(
@@ -43,6 +43,7 @@ class Lockstep:
 
             fresh = map(take, [copy.reset for copy in copies], seeds)
             record.seen[0] = list(fresh) if self._seen is None else self._seen
+            self._asks = may_mask and has_action_masks(copies[0].env)
             for t, row in enumerate(scores):
                 row += outputs(record.seen[t].astype(precision))
                 if may_mask:

@@ -1,8 +1,7 @@
-"""Read the actions that an environment allows, from info["action_mask"] or action_masks()."""
+"""Read the actions that an environment allows, from info["action_mask"] or action_masks."""
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,24 +9,22 @@ import numpy as np
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import flat_mask, leaves_no_option
+from fedrac.rollouts.layers import wrappers_of
 from fedrac.rollouts.steps import BadStep
 
-Mask = np.ndarray | None  # a boolean for each of the network's outputs. None allows everything
+NAME = "action_masks"
 
-NO_METHOD = (
-    "The environment's action_masks is not a method, so it masks nothing. "
-    'Write action_masks(), or put the mask in info["action_mask"].'
-)
+Mask = np.ndarray | None  # a boolean for each of the network's outputs. None allows everything
 
 
 def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
     """From the `info` of a reset or a step to the next action's mask. Of two, both hold."""
-    method = masking_method(env)
+    own_mask = _mask_attribute(env)
 
     def read(info: Any) -> Mask:
         given = info.get("action_mask") if isinstance(info, Mapping) else None
         legal = _checked(actions, given, 'info["action_mask"]')
-        if method and (second := _checked(actions, method(), "action_masks()")) is not None:
+        if (second := _checked(actions, own_mask(), "action_masks")) is not None:
             legal = second if legal is None else legal & second
         if legal is not None and (fault := leaves_no_option(actions, legal)):
             raise BadStep(
@@ -39,22 +36,39 @@ def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
     return read
 
 
-def masking_method(env: Any) -> Callable[[], Any] | None:
-    return method if callable(method := _action_masks(env)) else None
+def has_action_masks(env: Any) -> bool:
+    """Whether it or a wrapper has `action_masks`, as a method, a property or an attribute."""
+    return any(_defines_masks(layer) for layer in _stack(env))
 
 
-def mask_warnings(env: Any) -> tuple[str, ...]:
-    found = _action_masks(env)
-    return () if found is None or callable(found) else (NO_METHOD,)
+def _mask_attribute(env: Any) -> Callable[[], Any]:
+    """Return a function that gives the outermost `action_masks` there is, or None.
+
+    Gymnasium's wrappers do not pass it on, and an attribute may first be set in a reset.
+    """
+    stack = [
+        (layer, _defines_masks(layer), getattr(layer, "__dict__", {})) for layer in _stack(env)
+    ]
+
+    def read() -> Any:
+        for layer, is_defined, attributes in stack:
+            if is_defined or NAME in attributes:
+                found = getattr(layer, NAME)
+                return found() if callable(found) else found
+        return None
+
+    return read
 
 
-def _action_masks(env: Any) -> Any:
-    """The outermost. Gymnasium's wrappers do not pass it on."""
-    found = getattr(env, "action_masks", None)
-    if found is None:
-        with suppress(AttributeError):
-            found = env.get_wrapper_attr("action_masks")
-    return found
+def _stack(env: Any) -> list[Any]:
+    wrappers = wrappers_of(env)
+    return [*wrappers, wrappers[-1].env] if wrappers else [env]
+
+
+def _defines_masks(layer: Any) -> bool:
+    if hasattr(type(layer), NAME):  # a property may fail before the first reset
+        return True
+    return hasattr(layer, NAME)
 
 
 def _checked(actions: ChoiceActions, mask: Any, source: str) -> Mask:

@@ -20,7 +20,7 @@ from fedrac.population.factory import find_creator
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.lockstep import side_by_side
-from fedrac.rollouts.masks import mask_reader, masking_method, stacked_masks
+from fedrac.rollouts.masks import has_action_masks, mask_reader, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.readings import needs_float64
 from fedrac.rollouts.simulator import LEAST_SECONDS_TO_MAKE
@@ -35,7 +35,7 @@ def open_native(config: Config, params: Params, one: GymSimulator, width: int) -
     if not (isinstance(spec, EnvSpec) and spec.vector_entry_point and population.fast_paths):
         return None
     is_wrapped = population.wrappers or spec.additional_wrappers
-    needs_each = population.keep_alive or one.seeds_every_reset or masking_method(one.env)
+    needs_each = population.keep_alive or one.seeds_every_reset or has_action_masks(one.env)
     if is_wrapped or needs_each or one.reseed:  # with `reseed`, it draws its own parameters
         return None
     arguments = environment_arguments(config, params)

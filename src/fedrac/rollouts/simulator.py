@@ -18,10 +18,13 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.factory import argument_names, find_creator, find_wrappers, make_env
 from fedrac.population.params import Params
 from fedrac.rollouts import machine
+from fedrac.rollouts.action_wrappers import with_hidden_bounds
+from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.interface import check_kind
-from fedrac.rollouts.masks import masking_method
+from fedrac.rollouts.masks import has_action_masks
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
+from fedrac.rollouts.snapshots import copy_observations_for_wrappers
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.steps import Episode, Rollout
 from fedrac.rollouts.watchdog import watch
@@ -31,6 +34,8 @@ WALKERS = {
     "HalfCheetah-v5": "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv",
 }
 LEAST_SECONDS_TO_MAKE = 30  # making the first environment also imports its libraries
+
+OnBare = Callable[[gym.Env], None]  # see `make_env`
 
 
 class Simulator(Protocol):
@@ -45,12 +50,14 @@ class Simulator(Protocol):
     def close(self) -> None: ...
 
 
-def open_simulator(config: Config, client: int, params: Params) -> Simulator:
+def open_simulator(
+    config: Config, client: int, params: Params, on_bare: OnBare | None = None
+) -> Simulator:
     """The client's environment, on a fast path only if that plays the very same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
     is_bare = population.fast_paths and not population.wrappers
-    env, reseed = make_for(config, client, arguments)
+    env, reseed = make_for(config, client, arguments, on_bare)
     try:
         check_kind(env)
         if is_bare and _is_plain_walker(config, arguments):
@@ -62,10 +69,11 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
 
             if compiled := compiled_simulator(env, population.timeout, config.uses_masks):
                 return compiled
-        if (mdp := own_mdp(env)) and not (config.uses_masks and masking_method(env)):
+        if (mdp := own_mdp(env)) and not (config.uses_masks and has_action_masks(env)):
             kind = SolvedSimulator if population.fast_paths else TabularSimulator
             return kind(env, mdp, config.ppo.gamma, population.timeout)
-        return GymSimulator(env, population.timeout, reseed, config.uses_masks)
+        spaces = with_hidden_bounds(describe(env), env)
+        return GymSimulator(env, population.timeout, reseed, config.uses_masks, spaces)
     except BadInput:
         with suppress(Exception), watch(population.timeout):
             env.close()
@@ -73,7 +81,7 @@ def open_simulator(config: Config, client: int, params: Params) -> Simulator:
 
 
 def make_for(
-    config: Config, client: int, arguments: Params
+    config: Config, client: int, arguments: Params, on_bare: OnBare | None = None
 ) -> tuple[gym.Env, Callable[[int], None] | None]:
     """The environment and, if it drew from a global generator, what seeds those that it made."""
     with watch(max(config.population.timeout, LEAST_SECONDS_TO_MAKE)):
@@ -81,7 +89,7 @@ def make_for(
         find_wrappers(config)
         seed_global_generators(reset_seed(config.population.seed, "make", 0, client))
         before = global_state()
-        env = machine.opened(partial(make_env, config, arguments))
+        env = _opened(config, arguments, on_bare)
     return env, None if global_state() == before else reseeder(env)
 
 
@@ -91,8 +99,14 @@ def more_like(one: GymSimulator, config: Config, client: int, params: Params) ->
     if one.reseed:
         env, reseed = make_for(config, client, arguments)
     else:
-        env = machine.opened(partial(make_env, config, arguments))
+        env = _opened(config, arguments)
     return GymSimulator(env, one.timeout, reseed, config.uses_masks, one.spaces)
+
+
+def _opened(config: Config, arguments: Params, on_bare: OnBare | None = None) -> gym.Env:
+    env: gym.Env = machine.opened(partial(make_env, config, arguments, on_bare))
+    copy_observations_for_wrappers(env)
+    return env
 
 
 def _may_be_in_jax(env: gym.Env) -> bool:

@@ -19,6 +19,8 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.context import context_of
 from fedrac.population.factory import argument_names
 from fedrac.population.params import Params
+from fedrac.rollouts.action_wrappers import with_hidden_bounds
+from fedrac.rollouts.describe import describe
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.simulator import make_for
@@ -52,6 +54,7 @@ class _Camera(gym.Wrapper):
 def record(config: Config, client: int, params: Params, policy: Policy, path: Path) -> None:
     """The client's first evaluation episode, or its first MAX_FRAMES steps."""
     _go_headless()
+    path = path.absolute()  # the environment may move to another directory
     policy = with_context(policy, context_of(config, policy.needs, params))
     known, takes_others = argument_names(config)
     if not (takes_others or "render_mode" in known):
@@ -63,7 +66,11 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
             filmed = _Camera(env, encoder.send)
-            simulator = GymSimulator(filmed, config.population.timeout, reseed, config.uses_masks)
+            timeout, masks = config.population.timeout, config.uses_masks
+            spaces = with_hidden_bounds(describe(env), env)
+            if spaces != policy.spaces:  # it was trained with the bounds that a wrapper declares
+                spaces = describe(env)
+            simulator = GymSimulator(filmed, timeout, reseed, masks, spaces)
             simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
         if not (scratch.exists() and scratch.stat().st_size):
             raise OSError("ffmpeg wrote nothing")

@@ -1,5 +1,6 @@
 """The environments of the clients that one process runs, and all that stays between tasks."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
@@ -15,9 +16,12 @@ from fedrac.federation.messages import Task, with_local_settings
 from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
+from fedrac.population.directory import returning_home
 from fedrac.population.params import Params
 from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.copies import Copies
+from fedrac.rollouts.describe import describe
+from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.pauses import notify
 from fedrac.rollouts.replays import Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
@@ -34,6 +38,7 @@ class Environments:
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
         self.config, self.clients = config, clients
         self._alive: dict[int, Simulator] = {}
+        self._directories: dict[int, str] = {}  # where each of those was last working
         self._held: dict[tuple[int, int], Rollout] = {}
         self.work: dict[tuple[Any, ...], Work] = {}  # between a round's turns
         self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
@@ -46,6 +51,9 @@ class Environments:
         make = open_controlled if task.player == "controller" else open_simulator
         simulator = make(self.config, task.client, self.clients[task.client])
         if task.spaces and simulator.spaces != task.spaces:
+            if isinstance(simulator, GymSimulator) and describe(simulator.env) == task.spaces:
+                simulator.spaces = task.spaces  # it was trained with a wrapper's wider bounds
+                return simulator
             simulator.close()
             difference = simulator.spaces.contrast(task.spaces)
             raise BadInput(f"Its spaces differ from the policy's: {difference}.")
@@ -105,8 +113,11 @@ class Environments:
 
     def close(self) -> None:
         while self._alive:
-            with suppress(Exception):
-                self._alive.popitem()[1].close()
+            client, simulator = self._alive.popitem()
+            with suppress(Exception), returning_home():
+                with suppress(OSError):
+                    os.chdir(self._directories[client])
+                simulator.close()
 
     def _mdp(self, client: int) -> MDP | None:
         with closing(open_simulator(self.config, client, self.clients[client])) as simulator:
@@ -134,9 +145,11 @@ class Environments:
         simulator = kept or self.open_copies(task)
         try:
             if kept:
+                os.chdir(self._directories[task.client])
                 notify(simulator, "on_resume", self.config.population.timeout)
             yield simulator
             notify(simulator, "on_pause", self.config.population.timeout)
+            self._directories[task.client] = os.getcwd()
             self._alive[task.client] = simulator  # not after an error: that one starts afresh
         finally:
             if task.client not in self._alive:

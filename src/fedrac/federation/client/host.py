@@ -19,10 +19,9 @@ from fedrac.federation.client.update import Forgotten, calibrate, collect, local
 from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
 from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
+from fedrac.population.directory import returning_home
 from fedrac.population.params import Params
-from fedrac.rollouts.controlled import controller_warnings
 from fedrac.rollouts.layers import normaliser_warnings
-from fedrac.rollouts.masks import mask_warnings
 from fedrac.rollouts.steps import BadStep
 
 if TYPE_CHECKING:
@@ -58,7 +57,8 @@ class Host:
             if config.site.folder and task.kind not in ("train", "diagnose"):
                 self.environments.close()  # the task opens its own, and a site holds only one
             run = capped(config, task)
-            report = uncapped(HANDLERS[task.kind](config, self.environments, run), task, run)
+            with returning_home():
+                report = uncapped(HANDLERS[task.kind](config, self.environments, run), task, run)
         except BadInput as error:
             return Failure(task.client, str(error), bad_input=True)
         except (BadStep, Forgotten) as error:
@@ -85,9 +85,7 @@ def _describe(config: Config, environments: Environments, task: Task) -> Report:
         raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
         env = getattr(simulator, "env", None)
-        warnings = normaliser_warnings(env) + controller_warnings(config, env)
-        if config.uses_masks and simulator.spaces.actions.choices:
-            warnings += mask_warnings(env)
+        warnings = normaliser_warnings(env)
         return task.answer(spaces=simulator.spaces, warnings=warnings)
 
 

@@ -12,7 +12,6 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Report, Task
 from fedrac.models.policy import Policy
-from fedrac.rollouts.controlled import controller_warnings
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.steps import episode_metrics
 
@@ -29,9 +28,8 @@ def score(config: Config, environments: Environments, task: Task) -> Report:
             simulator.play(policy, seed, config.evaluation.max_steps, rng)
             for seed, rng in evaluation_episodes(config, task.client, task.fresh)
         ]
-        warnings = controller_warnings(config, getattr(simulator, "env", None))
     returns = tuple(episode.total for episode in episodes)
-    return task.answer(metrics=episode_metrics(episodes), returns=returns, warnings=warnings)
+    return task.answer(metrics=episode_metrics(episodes), returns=returns)
 
 
 class _RandomPolicy(Policy):
