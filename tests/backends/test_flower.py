@@ -122,7 +122,7 @@ def test_without_its_nodes_a_run_fails_and_can_be_tried_again(tmp_path, monkeypa
     monkeypatch.setattr(backend, "SECONDS_BETWEEN_LOOKS", 0.01)
     with pytest.raises(fedrac.BadInput, match="hundreds of exchanges"):
         train_on_nodes(small(TWO | {"federation.start": "controller"}), tmp_path, ByHand([]))
-    with pytest.raises(fedrac.BadInput, match="keep its keys"):
+    with pytest.raises(fedrac.BadInput, match="not implemented on Flower"):
         train_on_nodes(small({"privacy.secure_aggregation": True}), tmp_path, ByHand([]))
     config = small(TWO | {"sites.wait": 0.1, "sites.deadline": 0.1})
     with pytest.raises(fedrac.RunFailed, match="2 of the 2 have no node online"):

@@ -13,6 +13,7 @@ from fedrac.config import Config
 from fedrac.federation.messages import Backend
 from fedrac.population.params import Params
 from fedrac.store.site import holding, outwait_last_worker
+from fedrac.store.stepping import show_steps
 
 if TYPE_CHECKING:
     from fedrac.federation.client.host import Host
@@ -47,6 +48,7 @@ def pool_for(
 
 def _in_turn(folder: Path, build: Callable[[], Callable[[Any], Any]]) -> Callable[[Any], Any]:
     outwait_last_worker(folder)
+    show_steps(folder)
     return build()
 
 

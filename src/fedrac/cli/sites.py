@@ -14,6 +14,8 @@ from fedrac.cli.options import (
     Settings,
     Source,
     Wrappers,
+    context_in,
+    kwargs_in,
     overrides,
     wrappers_in,
 )
@@ -58,9 +60,17 @@ def join(
     kwargs: Kwargs = None,
     wrappers: Wrappers = None,
     context: Context = None,
-    out: Annotated[Path, Option(metavar="FILE", help="Where to keep the latest policy.")] = Path(
-        "policy.safetensors"
-    ),
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Where to keep the latest policy and, once the run has ended, the best.",
+            show_default="policy.safetensors",
+        ),
+    ] = None,
+    last: Annotated[
+        bool, Option("--last", help="Let --out end as the last policy, not the best.")
+    ] = False,
     folder: Annotated[
         Path | None,
         Option(
@@ -85,8 +95,17 @@ def join(
         bool, Option("--keep-alive", help="Let episodes carry on from round to round.")
     ] = False,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="A step that takes longer counts as a hang.")
-    ] = 60,
+        float | None,
+        Option(
+            metavar="SECONDS",
+            help="A step that takes longer counts as a hang.",
+            show_default="the run's, or 60",
+        ),
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="CHECK", help="Overrule this check of the environment. Repeatable."),
+    ] = None,
     patience: Annotated[
         float, Option(metavar="SECONDS", help="How long to try a coordinator that is silent.")
     ] = 86_400,
@@ -123,30 +142,32 @@ def join(
     from fedrac.backends.sites.link import Link
     from fedrac.backends.sites.settings import limits_from
     from fedrac.backends.sites.site import take_part
+    from fedrac.backends.text_arguments import with_text_arguments
     from fedrac.config.sources import build_config
 
-    if not (patience >= 0 and 0 < timeout <= 1e6):
+    if not (patience >= 0 and (timeout is None or 0 < timeout <= 1e6)):
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
     if not (max_noise is None or 0 < max_noise < 1e6):
         raise BadInput("--max-noise should be above 0. 0.1 is a twentieth of an action's range.")
     if require not in (None, "secure-aggregation"):
         raise BadInput("--require takes only secure-aggregation.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
-    own |= {"population.timeout": timeout, "population.kwargs": overrides(kwargs)}
+    own |= {} if timeout is None else {"population.timeout": timeout}
+    own |= {"population.kwargs": kwargs_in(kwargs), "population.allow": allow or []}
     own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
     own |= {"population.controller": controller}
     own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
     own |= {"privacy.secure_aggregation": bool(require)}
     own |= {"site.folder": folder, "site.max_noise": max_noise}
-    own |= {"site.context": overrides(context) or None}
-    config, allowed = build_config({}, own), limits_from(overrides(limits))
+    own |= {"site.context": context_in(context) or None}
+    allowed, invited = limits_from(overrides(limits)), read_invitation(invitation)
+    config = with_text_arguments(build_config({}, own))
     for stop in (signal.SIGHUP, signal.SIGQUIT):  # so as to wait for the environment to close
         if signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)
-    with Link(read_invitation(invitation), patience, proxy) as link:
-        take_part(link, config, out, allowed)
-    print(out)
+    with Link(invited, patience, proxy) as link:
+        print(take_part(link, config, out, allowed, last=last))
 
 
 def invite(

@@ -17,7 +17,11 @@ def train_on_nodes(config: Config, path: Path, courier: Courier) -> Run:
     federation = config.federation
     if config.privacy.secure_aggregation:
         raise BadInput(
-            "privacy.secure_aggregation needs each site to keep its keys between messages, and "
+            "fedrac's secure aggregation is not implemented on Flower. Use fedrac serve."
+        )
+    if config.population.keep_alive:
+        raise BadInput(
+            "population.keep_alive needs an environment that stays open between rounds, and "
             "nothing stays alive on a Flower node. Use fedrac serve."
         )
     if federation.start == "controller" and not config.start_from:

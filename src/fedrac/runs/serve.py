@@ -1,19 +1,23 @@
 """Start a run on real sites, or carry on the one in its folder."""
 
-import logging
+import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedrac.backends import OpenBackend
 from fedrac.backends.sites.backend import Endpoint, at_sites
-from fedrac.backends.sites.roster import MAX_SITES, is_served
+from fedrac.backends.sites.identity import identity_file
+from fedrac.backends.sites.roster import MAX_SITES, roster_file
 from fedrac.backends.sites.settings import check_options
 from fedrac.config import Config, Population
 from fedrac.config.base import fields_of
 from fedrac.config.derived import underived
 from fedrac.config.population import Draw, checked_names
-from fedrac.config.tags import values_of, with_values
+from fedrac.config.sites import Site
+from fedrac.config.sources import read_settings
+from fedrac.config.tags import off_default, values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
@@ -23,14 +27,18 @@ from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import Run, carry_on, start
 from fedrac.store.folder import RunFolder, locked
-from fedrac.store.ledger import has_sums
-
-log = logging.getLogger("fedrac")
+from fedrac.store.ledger import discard_ledger, has_sums
 
 CHANGEABLE = (
     *("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait"),
     *("federation.clients_per_round", "evaluation.references", "evaluation.patience"),
+    *("population.keep_alive", "population.timeout", "population.fast_paths", "population.allow"),
 )
+KEPT = {  # of the population's settings, those that go into a served run as they are
+    *("seed", "holdout", "context", "action_masks", "allow"),
+    *("keep_alive", "timeout", "fast_paths", "wrappers"),
+}
+LEFT_TO_SITES = ("env", "kwargs", "vary", "maps", "controller", "envs_per_client")
 
 
 def serve(
@@ -51,16 +59,48 @@ def coordinate(
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
-    """For any `backend` whose clients choose their own environments."""
-    folder = RunFolder(path)
-    config, _ = resolve(_with_stored_fleet(_without_environments(underived(config)), folder))
+    """Start or continue a run on any `backend` whose clients choose their own environments."""
+    folder, given = RunFolder(path), underived(config)
+    config, clients = resolve(_with_stored_fleet(_without_environments(given, folder), folder))
     check_options(config)
     if _has_begun(folder):
         return carry_on(path, _changes(config, folder), backend, callback, progress)
-    if is_served(path) or (folder.config.exists() and not folder.read_config().population.env):
-        with locked(path):  # nothing was trained, so any setting may still change
-            folder.config.unlink(missing_ok=True)
-    return start(config, path, backend, callback, progress)
+    if given.population.revoked:
+        raise BadInput(
+            "population.revoked follows a run's roster, so a new run cannot set it. "
+            f"Leave it out, and shut a site out with: {folder.command('revoke')} ID"
+        )
+    if for_a_site := list(off_default(given, [f"site.{name}" for name in Site.model_fields])):
+        flag = for_a_site[0].removeprefix("site.").replace("_", "-")
+        raise BadInput(
+            f"{for_a_site[0]} is each site's own choice, and never travels. "
+            f"Leave it out, and let the sites join with --{flag}."
+        )
+    set_here = off_default(given, [f"population.{name}" for name in LEFT_TO_SITES])
+    if unused := [key for key, value in set_here.items() if value]:
+        _tell(f"Not used, as each site runs one environment of its own: {', '.join(unused)}")
+    if not _is_only_invited(folder):
+        return start(config, path, backend, callback, progress)
+    with locked(path):  # nothing was trained, so any setting may still change
+        discard_ledger(path)
+        folder.write_clients(config, clients)
+        folder.write_config(config)
+    return carry_on(path, {}, backend, callback, progress)
+
+
+def _is_only_invited(folder: RunFolder) -> bool:
+    """Whether the folder's config.toml is that of an earlier `serve`, stopped before any result."""
+    has_sites = roster_file(folder.path).is_file() or identity_file(folder.path).is_file()
+    results = [folder.policy, folder.metrics, folder.evaluation]
+    results += [folder.best_policy, folder.best_checkpoint, folder.best_evaluation]
+    if not has_sites or any(file.exists() for file in results):
+        return False
+    try:
+        stored = folder.read_config()
+    except BadInput:
+        return False
+    is_fedracs = bool(stored.derived) or "derived" in read_settings(folder.config)
+    return is_fedracs and stored.population.env is None
 
 
 def _has_begun(folder: RunFolder) -> bool:
@@ -68,8 +108,8 @@ def _has_begun(folder: RunFolder) -> bool:
     return folder.checkpoint.exists() or (folder.config.exists() and has_sums(folder.path))
 
 
-def _without_environments(config: Config) -> Config:
-    """Each site chooses its own, so nothing remains that would make one."""
+def _without_environments(config: Config, folder: RunFolder) -> Config:
+    """Return `config` without the settings that make an environment, which each site chooses."""
     population = config.population
     if config.federation.mode != "federated":
         raise BadInput(
@@ -82,20 +122,12 @@ def _without_environments(config: Config) -> Config:
     )
     if count > MAX_SITES:
         raise BadInput(f"population.clients is {count:,}. The limit is {MAX_SITES:,} sites.")
-    if population.wrappers:
-        log.warning("population.wrappers never travel to a site. Each must join with --wrapper.")
-    if population.envs_per_client > 1:
-        log.warning("population.envs_per_client is not used: a site runs one environment.")
-    ranges = {name: _context_range(name, population) for name in population.context}
+    ranges = {name: _context_range(name, population, folder) for name in population.context}
     bare = Population(
         clients=count,
         names=_names(population, count),
-        seed=population.seed,
-        holdout=population.holdout,
-        context=population.context,
         context_ranges=ranges,
-        wrappers=population.wrappers,
-        **population.model_dump(include={"action_masks"}, exclude_unset=True),
+        **population.model_dump(include=KEPT, exclude_unset=True),
     )
     describe_context(bare, [])  # refuses a bad one before any site is invited
     return config.model_copy(update={"population": bare})
@@ -131,22 +163,28 @@ def _text(column: str) -> type:
     return str
 
 
-def _context_range(name: str, population: Population) -> Draw:
-    """Sites never send their values, so it comes from the settings, or from the table."""
-    rows: list[dict[str, Any]] = [{}]
+def _context_range(name: str, population: Population, folder: RunFolder) -> Draw:
+    """Return a context's range from the settings or the table, as sites never send their values."""
+    if name in population.context_ranges:
+        return population.context_ranges[name]
     if name in population.vary:
-        return population.context_ranges.get(name, population.vary[name])
+        return population.vary[name]
     if population.table:
         rows = read_table(Path(population.table), [name], True, encoding=population.table_encoding)
-    try:
-        return range_of(name, population, rows)
-    except BadInput:
-        log.warning(
-            f"The context '{name}' is taken to be a number from -1 to 1. If it is not, set "
-            f"population.context_ranges.{name} to {{ uniform = [low, high] }} or "
-            '{ values = ["a", "b"] }.'
-        )
-        return Draw(uniform=[-1, 1])
+        with suppress(BadInput):
+            return range_of(name, population.model_copy(update={"kwargs": {}}), rows)
+    stored = folder.read_config().population.context_ranges if _has_begun(folder) else {}
+    if name in stored:
+        return stored[name]
+    raise BadInput(
+        f"The context '{name}' has no range, and sites never send their values. Set "
+        f"population.context_ranges.{name} to {{ uniform = [low, high] }} or "
+        '{ values = ["a", "b"] }.'
+    )
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def _changes(config: Config, folder: RunFolder) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """The folder that a site keeps. It is a run of one client, so other commands can open it."""
 
 import fcntl
+import filecmp
+import fnmatch
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,21 +20,29 @@ from fedrac.config.sources import to_table, to_toml
 from fedrac.config.tags import with_values
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import write_whole
+from fedrac.core.files import OWNER_ONLY, write_whole
 from fedrac.federation.server.records import Record
 from fedrac.store import metrics
-from fedrac.store.folder import RunFolder
+from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
 
 FORMAT_VERSION = 1
 MEMBERSHIP_FILE = "site.json"
 COMMAND_LOCK, WORKER_LOCK = ".command.lock", ".worker.lock"
 SUPERSEDED_FILE = "superseded.jsonl"
+LAST_POLICY = "last.safetensors"
+EARLIER_POLICIES = "earlier-policy*.safetensors"
+SITE_FILES = (  # all that `join` writes in a site's folder, as patterns
+    *(MEMBERSHIP_FILE, "config.toml", "clients.json", metrics.METRICS_FILE, SUPERSEDED_FILE),
+    *("policy.safetensors", "best.safetensors", LAST_POLICY, EARLIER_POLICIES),
+    *("checkpoint.safetensors", "best-checkpoint.safetensors"),
+    *("sum-group.json", "sum-pending.safetensors"),
+)
 
 
 class Membership(BaseModel):
     """Which site of which run a folder belongs to."""
 
-    coordinator: str  # the hash of its certificate
+    coordinator: str  # the run's identity
     site: int
     spaces: str  # as the site described them on joining
 
@@ -42,36 +53,112 @@ def read_membership(path: Path) -> Membership | None:
 
 
 def site_folder(given: Path | None, out: Path, coordinator: str, site: int) -> Path:
-    """The `given` one, or else the first beside `out` that is this site's or is free."""
+    """Return the folder in which a site keeps one run.
 
-    def suits(path: Path) -> bool:
-        if found := read_membership(path):
-            return (found.coordinator, found.site) == (coordinator, site)
-        return not path.is_file() and not RunFolder(path).holds_a_run()
-
-    if given and not suits(given):
-        raise BadInput(
-            f"{given} holds something else than this site's run. Choose another --folder."
-        )
+    Args:
+        given: The user's choice. It may hold other files, but none that a site would write.
+        out: The site's policy file. With no `given` folder, the first one beside it is taken
+            that is this site's, or else is new or empty.
+        coordinator: The run's identity.
+        site: The site's number in that run.
+    """
+    if given:
+        if not _belongs_to(given, coordinator, site) and (other := _obstacle_in(given)):
+            raise BadInput(
+                f"{given} holds something else than this site's run: {other} is in the way. "
+                "Choose another --folder."
+            )
+        return given
     name = f"site-{site}" if out.stem == "policy" else f"{out.stem}-site-{site}"
+    with suppress(OSError):  # an earlier number may have become free since
+        for path in sorted(out.parent.iterdir()):
+            is_numbered = re.fullmatch(rf"{re.escape(name)}(-\d+)?", path.name)
+            if is_numbered and _belongs_to(path, coordinator, site):
+                return path
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return given or next(filter(suits, map(out.with_name, names)))
+    return next(filter(_is_unused, map(out.with_name, names)))
+
+
+def _belongs_to(path: Path, coordinator: str, site: int) -> bool:
+    try:
+        found = read_membership(path)
+    except (BadInput, OSError):  # the user's own site.json, or another user's folder
+        return False
+    return found is not None and (found.coordinator, found.site) == (coordinator, site)
+
+
+def _obstacle_in(path: Path) -> Path | None:
+    """Return a file that a new site in `path` would overwrite, or be mistaken for."""
+    if not path.is_dir():
+        return path if os.path.lexists(path) else None
+    for file in sorted(path.iterdir()):
+        has_a_locks_name = file.name in (COMMAND_LOCK, WORKER_LOCK) and not _is_lock(file)
+        if has_a_locks_name or _is_site_file(file) or file.name == PERSONALISATION_FILE:
+            return file
+    return None
+
+
+def _is_unused(path: Path) -> bool:
+    if not os.path.lexists(path):
+        return True
+    return path.is_dir() and os.access(path, os.R_OK) and all(map(_is_lock, path.iterdir()))
+
+
+def _is_lock(file: Path) -> bool:
+    return file.name in (COMMAND_LOCK, WORKER_LOCK) and file.is_file() and not file.stat().st_size
+
+
+def _is_site_file(file: Path) -> bool:
+    return any(fnmatch.fnmatchcase(file.name, pattern) for pattern in SITE_FILES)
 
 
 def write_site(path: Path, config: Config, membership: Membership) -> None:
-    """Its settings are the run's, with this site as the one client."""
+    """Write the run's settings with this site as the one client, for only its owner to read."""
+    site_folder(path, path, membership.coordinator, membership.site)  # it may have been taken
+    path.mkdir(parents=True, exist_ok=True)
+    _make_private(path)
     folder = RunFolder(path)
     alone = with_values(config, {"population.clients": 1, "federation.clients_per_round": None})
-    write_json(path / MEMBERSHIP_FILE, membership.model_dump(), FORMAT_VERSION)
+    write_json(path / MEMBERSHIP_FILE, membership.model_dump(), FORMAT_VERSION, private=True)
     folder.write_clients(alone, [{}])
+    folder.clients.chmod(OWNER_ONLY)
     table = to_table(with_values(alone, {"site.folder": "."}))  # so that it can be moved
-    write_whole(folder.config, to_toml(table | {"derived": {}}))
+    write_whole(folder.config, to_toml(table | {"derived": {}}), private=True)
+
+
+def keep_copy(policy: Path, folder: Path, unless_in: str) -> None:
+    """Copy a policy file that is about to be replaced into a site's `folder`, under a new name.
+
+    Args:
+        policy: The file, which need not exist.
+        folder: The site's.
+        unless_in: A pattern for the folder's files. If one of them is the same, none is added.
+    """
+    if not policy.is_file():
+        return
+    if any(filecmp.cmp(policy, file, shallow=False) for file in folder.glob(unless_in)):
+        return
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    copies = (folder / EARLIER_POLICIES.replace("*", suffix) for suffix in suffixes)
+    unused = next(copy for copy in copies if not os.path.lexists(copy))
+    write_whole(unused, policy.read_bytes(), private=True)
+
+
+def _make_private(path: Path) -> None:
+    """Shut other users out of a site's files, and out of its folder if that has no other use."""
+    files = [file for file in path.iterdir() if not file.name.startswith(".")]
+    own = [file for file in files if _is_site_file(file) or file.name == "report.html"]
+    for file in own:
+        file.chmod(OWNER_ONLY)
+    if len(own) == len(files) and path.stat().st_uid == os.getuid():
+        path.chmod(0o700)
 
 
 @contextmanager
 def holding(path: Path) -> Iterator[None]:
     """Be the one command that may open this site's environment."""
-    lock = FileLock(path / COMMAND_LOCK, blocking=False)
+    existed = path.exists()
+    lock = FileLock(path / COMMAND_LOCK, blocking=False, mode=OWNER_ONLY)
     try:
         lock.acquire()
     except Timeout:
@@ -84,15 +171,19 @@ def holding(path: Path) -> Iterator[None]:
     finally:
         lock.release()
         with suppress(OSError):  # leave nothing behind of a site that never joined
-            if {file.name for file in path.iterdir()} <= {COMMAND_LOCK, WORKER_LOCK}:
+            if _is_unused(path):
                 for file in list(path.iterdir()):
                     file.unlink()
-            path.rmdir()
+                if not existed:
+                    path.rmdir()
 
 
 def outwait_last_worker(path: Path) -> None:
-    """That of a killed command may still be closing its environment. The next waits for this."""
-    fcntl.flock(os.open(path / WORKER_LOCK, os.O_CREAT | os.O_RDWR, 0o644), fcntl.LOCK_EX)
+    """Wait until the previous command has closed its environment, which it may do after a kill.
+
+    The calling process then holds the worker's lock for as long as it lives.
+    """
+    fcntl.flock(os.open(path / WORKER_LOCK, os.O_CREAT | os.O_RDWR, OWNER_ONLY), fcntl.LOCK_EX)
 
 
 def is_held(path: Path) -> bool:
@@ -124,13 +215,15 @@ class SiteMetrics:
     def _set_aside_from(self, number: int) -> None:
         """The coordinator has gone back to a checkpoint, but the machine did take these steps."""
         records = list(metrics.read_metrics(self._folder))
-        with (self._folder / SUPERSEDED_FILE).open("ab") as file:
+        superseded = self._folder / SUPERSEDED_FILE
+        superseded.touch(OWNER_ONLY)
+        with superseded.open("ab") as file:
             file.writelines(_line(record) for record in records if record["round"] >= number)
         self._rewrite([record for record in records if record["round"] < number])
 
     def _rewrite(self, records: list[Record]) -> None:
         lines = list(map(_line, records))
-        write_whole(self._file, b"".join(lines))
+        write_whole(self._file, b"".join(lines), private=True)
         self._last, self._start = (
             records[-1] if records else {"round": 0},
             sum(map(len, lines[:-1])),

@@ -12,10 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import FEDRAC, SMALL, wait_for
+from helpers import FEDRAC, SMALL, TESTS, wait_for
 
+from fedrac.backends.local import inline
 from fedrac.backends.sites.invitation import read_invitation, trusting, write_invitation
+from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.roster import read_roster
+from fedrac.backends.sites.site import take_part
 from fedrac.backends.sites.status import read_status
 from fedrac.config.sources import build_config
 from fedrac.runs.serve import serve
@@ -40,6 +43,19 @@ class Process(subprocess.Popen):
         assert words in self.said and (code == 0 or "Traceback" not in self.said)
 
 
+def in_background(function, *arguments, **options):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 class World:
     def __init__(self, folder):
         self.folder, self.run = folder, folder / "run"
@@ -52,17 +68,20 @@ class World:
         return self.serve_config(config, callback, endpoint)
 
     def serve_config(self, config, callback=None, endpoint=None):
-        run = Future()
-
-        def coordinate():
-            try:
-                run.set_result(serve(config, self.run, endpoint, callback, progress=False))
-            except BaseException as error:
-                run.set_exception(error)
-
-        threading.Thread(target=coordinate, daemon=True).start()
+        run = in_background(serve, config, self.run, endpoint, callback, progress=False)
         wait_for(lambda: run.done() or (self.run / "sites/roster.json").exists())
         return run
+
+    def site_here(self, site, settings=None, out=None, last=False, invitation=None):
+        """On a thread here, which spares two processes. Returns a future of its policy's file."""
+
+        def work():
+            with Link(read_invitation(invitation or self.invitation(site)), 60, "") as link:
+                return take_part(link, own, out, open_backend=inline, last=last)
+
+        usual = {"population.env": "tanks:Tank"}
+        own = build_config({"import_path": str(TESTS)}, usual | (settings or {}))
+        return in_background(work)
 
     def invitation(self, site, **changes):
         path = self.run / f"invites/{site}.toml"

@@ -3,16 +3,14 @@
 import json
 import socket
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
-from typing import get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from certificates import issued_certificate
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, OneOf, Text, Tuple
 from helpers import small
 from hypothesis import given
@@ -27,6 +25,7 @@ from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.invitation import Invitation, read_invitation, write_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.protocol import Malformed, Refusal
+from fedrac.config.population import Draw
 from fedrac.config.tags import Shared, Tag, tagged
 from fedrac.core.moments import Statistics
 from fedrac.federation.messages import Report, Task
@@ -60,6 +59,18 @@ def test_a_site_gets_the_settings_and_keeps_its_environment():
     assert settings.federation.strategy == "fedavg"
 
 
+def admits_text(kind):
+    """True for all but numbers, booleans, None, fixed choices, and what is made of only those."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return False
+    if origin is Annotated:
+        return admits_text(parts[0])
+    if parts:
+        return any(admits_text(part) for part in parts if part is not ...)
+    return kind not in (int, float, bool, type(None))
+
+
 def test_no_setting_that_a_coordinator_sends_is_free_text():
     """Text could name a module or a file. A new setting of that kind must be kept back."""
     only_looked_up = {"population.context", "population.context_ranges"}  # in the site's own
@@ -67,7 +78,15 @@ def test_no_setting_that_a_coordinator_sends_is_free_text():
         kind = Config
         for part in key.split("."):
             kind = (get_args(kind) or [kind])[0].model_fields[part].annotation
-        assert "str" not in str(kind).partition("Literal")[0] and "Any" not in str(kind), key
+        assert not admits_text(kind), key
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [Literal["a"] | str, list[Literal["a"] | Path], Annotated[Any, 1], dict[str, int], list, Draw],
+)
+def test_free_text_is_found_wherever_it_stands_in_a_type(kind):
+    assert admits_text(kind)
 
 
 def test_a_new_setting_stays_with_the_coordinator_until_it_is_tagged():
@@ -230,22 +249,7 @@ def test_a_damaged_invitation_is_named_without_its_token(invitation, old, new, w
     assert TOKEN[:20] not in str(caught.value)
 
 
-def issued_certificate(folder, days):
-    """As an authority would issue it: signed by another key, and in one file with its own."""
-    authority, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    issuer, subject = (x509.Name.from_rfc4514_string(f"CN={name}") for name in ("authority", "own"))
-    now = datetime.now(UTC)
-    dates = now - timedelta(days=9), now + timedelta(days=days)
-    builder = x509.CertificateBuilder(issuer, subject, key.public_key(), 1, *dates)
-    pem = serialization.Encoding.PEM
-    (path := folder / f"{days}.pem").write_bytes(
-        builder.sign(authority, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return Endpoint(certificate=path, key=path)
-
-
-def test_the_users_own_certificate_serves_and_cannot_change_unnoticed(world):
+def test_the_users_own_certificate_serves_unless_it_has_expired(world):
     run = world.serve(1, endpoint=issued_certificate(world.folder, 30))
     assert "PRIVATE" not in world.invitation(0).read_text()
     with (
@@ -255,9 +259,8 @@ def test_the_users_own_certificate_serves_and_cannot_change_unnoticed(world):
         link.ask("/terms", most_bytes=10)
     world.light_site(0).ends()
     run.result(200)
-    for days, words in [(60, "not the certificate in this run's invitations"), (-1, "expired")]:
-        with pytest.raises(BadInput, match=words):
-            world.serve(1, endpoint=issued_certificate(world.folder, days)).result(200)
+    with pytest.raises(BadInput, match="expired"):
+        world.serve(1, endpoint=issued_certificate(world.folder, -1)).result(200)
 
 
 def test_serve_refuses_bad_input(tmp_path):

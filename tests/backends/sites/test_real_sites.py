@@ -3,8 +3,10 @@
 import json
 
 import h11
+import numpy as np
 import safetensors.numpy
 from helpers import SMALL, assert_same_arrays, flags, small, train_here
+from safetensors.numpy import load_file
 
 from fedrac.backends.sites import wire
 from fedrac.runs.resolve import resolve
@@ -64,7 +66,7 @@ def test_sites_give_the_arrays_of_the_same_population_simulated(world):
         assert [served[name] for name in untimed] == [simulated[name] for name in untimed]
     for site in sites:
         site.ends()
-        assert site.policy.read_bytes() == (world.run / "policy.safetensors").read_bytes()
+        np.testing.assert_equal(load_file(site.policy), load_file(world.run / "best.safetensors"))
 
 
 def test_nothing_private_crosses_the_wire(world, relay):

@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -15,6 +14,8 @@ from fedrac.backends.sites import wire
 from fedrac.backends.sites.critics import check_diagnostics
 from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.features import known_header, known_to
+from fedrac.backends.sites.handout import Handout, encode_imitation, encode_networks
+from fedrac.backends.sites.identity import note_begun, open_identity
 from fedrac.backends.sites.protocol import Malformed
 from fedrac.backends.sites.settings import encode_settings
 from fedrac.config import Config
@@ -23,7 +24,6 @@ from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Backend, Failure, Outcome, Task
 from fedrac.federation.server.attendance import Attendance, Roll
 from fedrac.federation.server.quorum import quorum
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.holdout import count_trained, trainable
 from fedrac.population.params import Params
@@ -61,7 +61,7 @@ def at_nodes(
     nodes = _Nodes(config, courier, folder, state.spaces if state else None)
     nodes.gather(config.sites.deadline if state else config.sites.wait)
     yield nodes
-    nodes.hand_out(run.read_state(config), run.policy.read_bytes())
+    nodes.hand_out(run.read_state(config), Handout(run, config))
 
 
 class _Nodes(Attendance):
@@ -71,7 +71,9 @@ class _Nodes(Attendance):
         self._members: dict[int, _Member] = {}
         self._greeted: dict[int, float] = {}
         place = f"{socket.gethostname()}:{folder.resolve()}"
-        self._run = hashlib.sha256(place.encode()).hexdigest()
+        self._run = open_identity(folder, earlier=hashlib.sha256(place.encode()).hexdigest())
+        self._folder = folder
+        self._latest: State | None = None
         self._settings = encode_settings(config, 0, KNOWN)  # a node knows its own number
 
     def gather(self, seconds: float) -> None:
@@ -99,13 +101,28 @@ class _Nodes(Attendance):
         present = self._present()
         answers = {task.client: self._known_answer(task, present) for task in tasks}
         sent = [task for task in tasks if not answers[task.client]]
-        replies = self._send("task", {t.client: {"task": wire.encode_task(t)} for t in sent})
+        start = encode_imitation(self._latest).encode()
+        contents = {t.client: {"task": wire.encode_task(t), "imitation": start} for t in sent}
+        replies = self._send("task", contents)
         return [answers[t.client] or _outcome(t, replies.get(t.client)) for t in tasks]
 
-    def hand_out(self, state: State, policy: bytes) -> None:
-        tasks = plan_to_act("evaluate", state, sorted(self._present()))
-        tasks = [replace(task, weights=state.weights_of(task.client)) for task in tasks]
-        contents = {t.client: {"task": wire.encode_task(t), "policy": policy} for t in tasks}
+    def publish(self, state: State) -> None:
+        if self._latest is None:
+            note_begun(self._folder, self._run)
+        self._latest = state
+
+    def hand_out(self, last: State, handout: Handout) -> None:
+        """Send each site its last networks, its best ones, and its own final policy."""
+        contents = {
+            site: {
+                "task": encode_networks(last, site),
+                "imitation": encode_imitation(last).encode(),
+                "best": encode_networks(handout.best, site) if handout.best else b"",
+                "best-imitation": encode_imitation(handout.best).encode(),
+                "policy": handout.policy(site),
+            }
+            for site in sorted(self._present())
+        }
         replies = self._send("final", contents)
         if lacking := [s for s in self._sites if replies.get(s, {}).get("kind") != "final"]:
             log.warning(
@@ -115,7 +132,7 @@ class _Nodes(Attendance):
     def _known_answer(self, task: Task, present: Mapping[int, _Member]) -> Outcome | None:
         """A message costs seconds, so none is sent in vain."""
         if task.client not in present:
-            return Failure(task.client, "it is not connected")
+            return Failure(task.client, "it is not connected", absent=True)
         if task.kind == "describe":
             return task.answer(spaces=self.spaces)
         if task.kind == "score" and task.player not in ("policy", *present[task.client].players):
@@ -176,7 +193,7 @@ class _Nodes(Attendance):
 
 def _outcome(task: Task, reply: Envelope | None) -> Outcome:
     if reply is None:
-        return Failure(task.client, "its node failed, or missed sites.deadline")
+        return Failure(task.client, "its node failed, or missed sites.deadline", absent=True)
     if not isinstance(report := reply.get("report"), bytes):
         return Failure(task.client, wire.SITE_FAILED)
     try:

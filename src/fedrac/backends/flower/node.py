@@ -12,6 +12,7 @@ from fedrac.backends.local import processes
 from fedrac.backends.sites import wire
 from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.features import known_header
+from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.participant import Owner, Participant
 from fedrac.backends.sites.protocol import KNOWS_HEADER, Malformed
 from fedrac.backends.sites.settings import limits_from
@@ -25,6 +26,7 @@ PREFIX = "fedrac."
 SETTINGS = {
     "env": "population.env",
     "timeout": "population.timeout",
+    "allow": "population.allow",
     "controller": "population.controller",
     "loss": "ppo.loss",
     "transform": "federation.transform",
@@ -61,18 +63,21 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
             players = ",".join(config.references)
             return own | {"kind": kind, "knows": known_header()[KNOWS_HEADER], "players": players}
         participant.keeper.open()
+        task = participant.receive(_bytes(envelope, "task"), _text(envelope, "imitation"))
         if kind == "final":
-            participant.receive(_bytes(envelope, "task"))
-            participant.keeper.keep_final(_bytes(envelope, "policy"))
+            best = _bytes(envelope, "best"), _text(envelope, "best-imitation")
+            participant.finish(_bytes(envelope, "policy"), *best)
             return {"kind": kind}
-        outcome = participant.run(participant.receive(_bytes(envelope, "task")))
+        outcome = participant.run(task)
     return {"kind": kind, "report": wire.encode_outcome(outcome)}
 
 
 def _owner(node_config: Mapping[str, Any]) -> tuple[int, Owner]:
     """The keys are the flags of `fedrac join`."""
     given = {k.removeprefix(PREFIX): x for k, x in node_config.items() if k.startswith(PREFIX)}
-    site, out = given.pop("site", None), Path(str(given.pop("out", "policy.safetensors")))
+    site, out, last = given.pop("site", None), given.pop("out", None), given.pop("last", False)
+    if not isinstance(last, bool):
+        raise BadInput(f"{PREFIX}last is true or false.")
     if type(site) is not int or not 0 <= site < MAX_CLIENTS or "env" not in given:
         raise BadInput('--node-config needs fedrac.site=NUMBER, from 0, and fedrac.env="ENV".')
     groups: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
@@ -84,11 +89,18 @@ def _owner(node_config: Mapping[str, Any]) -> tuple[int, Owner]:
         elif key in SETTINGS:
             own[SETTINGS[key]] = value
         else:
-            known = [*SETTINGS, "site", "out", *(f"{group}.{name or 'NAME'}" for group in GROUPS)]
+            grouped = [f"{group}.{name or 'NAME'}" for group in GROUPS]
+            known = [*SETTINGS, "site", "out", "last", *grouped]
             raise BadInput(f"--node-config has no {PREFIX}{key}. {nearest(key, known)}")
     own |= {"population.kwargs": groups["kwarg"], "site.context": groups["context"] or None}
+    own |= {"population.allow": str(own.get("population.allow", "")).replace(",", " ").split()}
     own |= {"population.wrappers": list(groups["wrapper"].values())}
-    return site, Owner(build_config({}, own), out.absolute(), limits_from(groups["limit"]))
+    output = Output(None if out is None else Path(str(out)), last)
+    return site, Owner(build_config({}, own), output, limits_from(groups["limit"]))
+
+
+def _text(envelope: Envelope, name: str) -> str:
+    return _bytes(envelope, name).decode(errors="replace")
 
 
 def _bytes(envelope: Envelope, name: str) -> bytes:

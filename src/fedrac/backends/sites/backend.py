@@ -1,22 +1,24 @@
 """The backend whose clients are remote sites."""
 
-import socket
+import json
+import shlex
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from fedrac.backends.sites import roster as rosters
-from fedrac.backends.sites.certificate import checked_certificate, make_certificate
 from fedrac.backends.sites.critics import check_diagnostics
-from fedrac.backends.sites.invitation import checked_url
-from fedrac.backends.sites.roster import INVITES_FOLDER, PRIVATE_FOLDER, Roster
-from fedrac.backends.sites.server import Call, listen, serving
+from fedrac.backends.sites.endpoint import Endpoint, open_endpoint
+from fedrac.backends.sites.handout import Handout
+from fedrac.backends.sites.identity import note_begun
+from fedrac.backends.sites.link import LONGEST_PAUSE
+from fedrac.backends.sites.roster import INVITES_FOLDER
+from fedrac.backends.sites.server import Call, serving
 from fedrac.backends.sites.sessions import Sessions
 from fedrac.backends.sites.status import StatusFile, serving_lock
-from fedrac.config import Config, Population
-from fedrac.core.errors import BadInput
+from fedrac.config import Config
 from fedrac.federation.messages import Backend, Outcome, Task
 from fedrac.federation.server.attendance import Attendance, Roll
 from fedrac.federation.state import State
@@ -24,27 +26,9 @@ from fedrac.population.params import Params
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 
-LOOPBACK = "127.0.0.1"
-EVERY_ADDRESS = ("0.0.0.0", "::")
+__all__ = ["Endpoint", "at_sites"]
 
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where and how to listen. What is None stays as the folder has it, or takes a default."""
-
-    host: str | None = None
-    port: int | None = None
-    url: str | None = None
-    certificate: Path | None = None
-    key: Path | None = None
-
-    def __post_init__(self) -> None:
-        if (self.certificate is None) != (self.key is None):
-            raise BadInput("Give --certificate and --key together.")
-        try:
-            checked_url(self.url or f"https://{LOOPBACK}")
-        except ValueError as error:
-            raise BadInput(f"--url is {self.url}: {error}") from None
+SECONDS_TO_CALL_AGAIN = LONGEST_PAUSE + 1
 
 
 @contextmanager
@@ -55,8 +39,9 @@ def at_sites(
     state = run.read_state(config) if run.checkpoint.exists() else None
     trained = state or (config.start_from and RunFolder(Path(config.start_from)).read_state(config))
     check_diagnostics(config, trained.spaces if trained else None)
-    listener, roster = _open(folder, endpoint or Endpoint(), config.population, bool(state))
-    sessions = Sessions(config, rosters.Members(folder), trained.spaces if trained else None)
+    listener, roster, identity = open_endpoint(folder, endpoint or Endpoint(), config.population)
+    spaces = trained.spaces if trained else None
+    sessions = Sessions(config, rosters.Members(folder), spaces, identity)
     certificate, key = folder / roster.certificate_file, folder / roster.key_file
     done, total = state.round if state else 0, config.federation.rounds
     best = read_best_evaluation(run)
@@ -70,22 +55,26 @@ def at_sites(
         serving(sessions, listener, certificate, key, status) as call,
     ):
         _tell(f"Listening on {roster.host}, port {roster.port}. Sites call {roster.url}")
+        listening_since = time.monotonic()
         if not state:
             count = len(roster.hashes)
             _tell(f"Give each of the {count} sites its file in {folder / INVITES_FOLDER}")
-            _tell("There, run: fedrac join FILE --env ENV")
+            _tell(f"There, run: {_join_command(config)}")
             call(sessions.gather(config.sites.wait))
         elif not is_over:
             call(sessions.gather(config.sites.deadline))
         elif best and "confirmed" not in best:
             call(sessions.await_unfinished())
-        yield _Sites(sessions, call)
+        yield _Sites(sessions, call, folder)
+        if status.finished:  # any of them may be calling again, for a policy that it has lost
+            time.sleep(max(0, listening_since + SECONDS_TO_CALL_AGAIN - time.monotonic()))
         _tell(f"Handing out the final policy, for up to {config.sites.deadline:g} s")
-        call(sessions.hand_out(run.policy.read_bytes()))
+        call(sessions.hand_out(Handout(run, config)))
 
 
 class _Sites(Attendance):
-    def __init__(self, sessions: Sessions, call: Call) -> None:
+    def __init__(self, sessions: Sessions, call: Call, folder: Path) -> None:
+        self._folder = folder
         self._sessions, self._call, self.attendance = sessions, call, self
 
     def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
@@ -95,56 +84,28 @@ class _Sites(Attendance):
         return self._call(self._sessions.roll())
 
     def publish(self, state: State) -> None:
+        if self._sessions.latest is None:
+            note_begun(self._folder, self._sessions.run)
         self._sessions.latest = state
 
 
-def _open(
-    folder: Path, endpoint: Endpoint, population: Population, has_begun: bool
-) -> tuple[socket.socket, Roster]:
-    """Listen, and invite the sites that never were."""
-    with rosters.roster_lock(folder):
-        old = rosters.read_roster(folder) if rosters.is_served(folder) else None
-        identity = _identity(folder, endpoint, old)
-        host = endpoint.host or (old.host if old else LOOPBACK)
-        listener = listen(host, endpoint.port or (old.port if old else 0))
-        port = listener.getsockname()[1]
-        stays = old and (old.host, old.port) == (host, port)
-        url = checked_url(endpoint.url or (old.url if old and stays else _url(host, port)))
-        roster = Roster(host, port, url, *identity, names=population.names)
-        sites = population.clients or 0
-        if old:
-            roster.hashes = old.hashes if old.has_grown else old.hashes[:sites]
-            is_renamed = population.names and not (has_begun or old.has_grown)
-            roster.names = population.names if is_renamed else old.names[: len(roster.hashes)]
-            roster.has_grown = old.has_grown
-            if old.url != url:
-                _tell(f"The invitations say {old.url}. Change the url in each to {url}")
-        rosters.issue_invitations(folder, roster, range(len(roster.hashes), sites))
-        rosters.write_roster(folder, roster)
-    return listener, roster
+def _join_command(config: Config) -> str:
+    """Return the least that a site must type, with the flags that the run holds it to."""
+    words = ["fedrac", "join", "FILE", "--env", "ENV"]
+    if config.population.keep_alive:
+        words.append("--keep-alive")
+    for wrapper in config.population.wrappers:
+        words += ["--wrapper", wrapper["name"] if len(wrapper) == 1 else _inline_toml(wrapper)]
+    return shlex.join(words)
 
 
-def _identity(folder: Path, endpoint: Endpoint, old: Roster | None) -> tuple[str, str, str]:
-    """The certificate, its file and its key's file."""
-    if endpoint.certificate and endpoint.key:
-        files = str(endpoint.certificate.resolve()), str(endpoint.key.resolve())
-    elif old:
-        files = old.certificate_file, old.key_file
-    else:
-        files = f"{PRIVATE_FOLDER}/certificate.pem", f"{PRIVATE_FOLDER}/key.pem"
-        make_certificate(folder / files[0], folder / files[1])
-    certificate = checked_certificate(folder / files[0], folder / files[1])
-    if old and certificate != old.certificate:
-        raise BadInput(
-            f"{folder / files[0]} is not the certificate in this run's invitations. To change it, "
-            f"delete {folder / PRIVATE_FOLDER}, serve again, and hand out the new invitations."
-        )
-    return certificate, *files
-
-
-def _url(host: str, port: int) -> str:
-    name = socket.gethostname() if host in EVERY_ADDRESS else f"[{host}]" if ":" in host else host
-    return f"https://{name}:{port}"
+def _inline_toml(value: object) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{json.dumps(key)}={_inline_toml(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _tell(message: str) -> None:

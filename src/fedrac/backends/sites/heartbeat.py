@@ -3,25 +3,33 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from fedrac.backends.sites import protocol
 from fedrac.backends.sites.link import FIRST_PAUSE, LONGEST_PAUSE, Link
 from fedrac.backends.sites.protocol import Refusal
 from fedrac.core.errors import BadInput
+from fedrac.store.stepping import last_stepped
 
 SECONDS_TO_SAY_GOODBYE = 2
 
 
 @contextmanager
-def beating(link: Link) -> Iterator[None]:
-    """Each call is held open until the next is due, so a process that dies is missed at once."""
+def beating(link: Link, folder: Path | None) -> Iterator[None]:
+    """Send heartbeats, which say whether the environment of the site's `folder` has stepped.
+
+    Each call is held open until the next is due, so a process that dies is missed at once.
+    """
     stopped = threading.Event()
 
     def beat() -> None:
-        pause = 0.0
+        pause, before = 0.0, folder and last_stepped(folder)
         while not stopped.wait(pause):
+            stepped = folder and last_stepped(folder)
+            path = "/alive" if stepped == before else "/alive/stepping"
+            before = stepped
             try:
-                link.ask_once("/alive", b"", protocol.POLL_SECONDS + protocol.BEAT_SECONDS)
+                link.ask_once(path, b"", protocol.POLL_SECONDS + protocol.BEAT_SECONDS)
             except Refusal:  # which the site's own next request meets too
                 return
             except Exception:

@@ -1,5 +1,6 @@
 """The one file that a site needs: where the coordinator is, how to know it, and a token."""
 
+import hashlib
 import re
 import ssl
 import tomllib
@@ -12,7 +13,7 @@ from pydantic import Field, ValidationError, field_validator
 from fedrac.config.base import Section, explained
 from fedrac.core.documents import read_toml
 from fedrac.core.errors import BadInput
-from fedrac.core.files import replacing
+from fedrac.core.files import write_whole
 
 FORMAT_VERSION = 1
 MAX_BYTES = 100_000
@@ -64,6 +65,11 @@ def trusting(certificate: str) -> ssl.SSLContext:
     return context
 
 
+def certificate_hash(certificate: str) -> str:
+    """Return the name by which sites know a run that began before runs had an identity."""
+    return hashlib.sha256(certificate.encode()).hexdigest()
+
+
 def write_invitation(invitation: Invitation, client: int, path: Path) -> None:
     head = f"# Whoever holds this file is site {client}. Use it with: fedrac join FILE --env ENV\n"
     write_private(path, head + tomli_w.dumps(invitation.model_dump(), multiline_strings=True))
@@ -85,6 +91,4 @@ def read_invitation(path: Path) -> Invitation:
 def write_private(path: Path, text: str) -> None:
     """No one but the owner can read it, at any moment."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    with replacing(path) as scratch:
-        scratch.touch(mode=0o600)
-        scratch.write_text(text, encoding="utf-8")
+    write_whole(path, text, private=True)

@@ -1,67 +1,86 @@
-"""What a site keeps for itself as it works: the latest policy, and its own metrics."""
+"""What a site keeps for itself as it works: its policy, its networks and its own metrics."""
 
-import shutil
+import math
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.protocol import HAS_NONE
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import replacing, write_whole
+from fedrac.core.files import OWNER_ONLY
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
+from fedrac.federation.client.noise import capped
 from fedrac.federation.messages import Failure, Outcome, Task
 from fedrac.federation.server import records
-from fedrac.federation.state import State
+from fedrac.federation.state import Imitation, State
 from fedrac.learners.models import model_for
-from fedrac.models.policy import load_policy, save_policy
+from fedrac.models.policy import POLICY_FILE, Policy, load_policy, save_policy, with_context
+from fedrac.population.context import context_of
 from fedrac.rollouts.steps import LEGAL_ACTIONS
-from fedrac.store.folder import RunFolder
-from fedrac.store.site import Membership, SiteMetrics, write_site
-
-EARLIER_POLICY = "earlier-policy.safetensors"
+from fedrac.store.checkpoint import save_checkpoint
+from fedrac.store.folder import RunFolder, policy_in
+from fedrac.store.site import (
+    EARLIER_POLICIES,
+    LAST_POLICY,
+    Membership,
+    SiteMetrics,
+    keep_copy,
+    write_site,
+)
 
 
 class Keeper:
-    def __init__(self, config: Config, spaces: Spaces, membership: Membership, out: Path) -> None:
+    """While the run goes on, the site's policy is the latest. When it ends, it is the best."""
+
+    def __init__(self, config: Config, spaces: Spaces, membership: Membership, out: Output) -> None:
         self.config, self.spaces, self.out = config, spaces, out
         self.folder = RunFolder(Path(config.site.folder or ""))
         self._membership = membership
+        self._context = spaces.told.read(context_of(config, config.population.context, {}))
 
-    def open(self) -> None:
-        """Once the site has joined, so that a command which is refused changes nothing."""
-        self.folder.path.mkdir(parents=True, exist_ok=True)
-        if self.out.is_file() and not self.folder.holds_a_run():  # it is about to be replaced
-            shutil.copyfile(self.out, self.folder.path / EARLIER_POLICY)
+    def open(self, joins: bool = False, may_be_anothers: bool = False) -> None:
+        """Write the site's folder. It is called once the coordinator has admitted the site.
+
+        Args:
+            joins: Whether a command has just joined. If so, or if the folder is new, whatever is
+                at --out is copied into the folder before it is replaced.
+            may_be_anothers: Whether the run is known only by its certificate, which another
+                run may have had too. If so, the folder's own policy is copied as well.
+        """
+        is_new = not self.folder.holds_a_run()
+        self.out.open()
         write_site(self.folder.path, self.config, self._membership)
+        if may_be_anothers:
+            keep_copy(self.folder.policy, self.folder.path, unless_in=EARLIER_POLICIES)
+        if joins or is_new:
+            keep_copy(self.out.path, self.folder.path, unless_in="*.safetensors")
         self._metrics = SiteMetrics(self.folder.path)
-        self._weights, self._beta = self._stored_weights(), self.config.ppo.initial_beta
+        self._last = self._stored_state()
         self.has = HAS_NONE  # or the rounds behind both networks, once this coordinator sent them
 
-    def keep_policy_in(self, task: Task) -> None:
-        """Before the task is run, so that a site which is stopped in mid-rollout has it."""
+    def keep_policy_in(self, task: Task, imitation: Imitation | None = None) -> None:
+        """Keep a task's networks before it runs, so that a site stopped in mid-rollout has them."""
         if task.kind not in ("calibrate", "train", "evaluate") or task.turn.number:
             return
-        assert task.statistics
-        self._weights |= {name: task.weights[name] for name in self._weights & task.weights.keys()}
-        self._beta = task.beta if task.kind == "train" else self._beta
-        state = State(
-            self.spaces,
-            self._weights,
-            task.statistics,
-            np.array([self._beta]),
-            round=max(0, task.round - (task.kind == "train")),
-            activation=self.config.ppo.activation,
-        )
-        self.folder.write_state(self.config, state)
-        write_whole(self.out, self.folder.policy.read_bytes())
-        self.has = str(state.round) if "critic" in task.weights else self.has
+        rounds_before = self._last.round if self._last else None
+        self._last = self._state_in(task, imitation)
+        self.has = str(self._last.round) if "critic" in task.weights else self.has
+        if self._last.round != rounds_before:  # a run that had ended goes on
+            self._forget_best()
+        self._save_state(self._last, self.folder.checkpoint)
+        if not self.folder.best_checkpoint.exists():
+            policy = self._save_policy(policy_in(self.config, self._last), self.folder.policy)
+            self.out.write(policy, self.folder.path)
 
     def record(self, task: Task, outcome: Outcome) -> None:
-        """With the environment's own tallies, which are never sent."""
+        """Add to the site's metrics, with the environment's own tallies, which are never sent."""
         if task.kind not in ("train", "evaluate") or not task.round:
             return
         if not isinstance(outcome, Failure) and LEGAL_ACTIONS in outcome.metrics:
@@ -80,25 +99,83 @@ class Keeper:
             return
         self._metrics.add(task.round, entries)
 
-    def keep_final(self, policy: bytes) -> None:
-        with replacing(self.out) as scratch:
-            scratch.write_bytes(policy)
-            try:
-                fits = (final := load_policy(scratch)).spaces == self.spaces
-            except (BadInput, RecursionError):
-                fits = False
-            if not fits:
-                raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
-            if final.wrappers != self.config.population.wrappers:  # only this site knows its own
-                save_policy(replace(final, wrappers=self.config.population.wrappers), scratch)
+    def keep_final(
+        self, policy: bytes, best: Task | None = None, imitation: Imitation | None = None
+    ) -> None:
+        """Keep the policy with which the run has ended.
 
-    def _stored_weights(self) -> dict[str, np.ndarray]:
-        """An evaluation brings no critic, so the last one is kept. So is the news of masks."""
+        Args:
+            policy: This site's policy file, from the coordinator.
+            best: The networks behind it, if the run has a best policy. If not, it is the last.
+            imitation: How the run began from a controller, if it did.
+        """
+        final = last = self._checked(policy)
+        self.spaces = replace(self.spaces, masked=final.spaces.masked)
+        if self._last:
+            self._last = replace(self._last, spaces=self.spaces)
+            self._save_state(self._last, self.folder.checkpoint)
+        if best:
+            last = policy_in(self.config, self._last) if self._last else final
+            self._save_policy(final, self.folder.best_policy)
+            self._save_state(self._state_in(best, imitation), self.folder.best_checkpoint)
+        else:
+            self._forget_best()
+        last_file = self._save_policy(last, self.folder.path / LAST_POLICY)
+        final_file = self._save_policy(final, self.folder.policy)
+        self.out.write(last_file if self.out.last else final_file, self.folder.path)
+
+    def _checked(self, sent: bytes) -> Policy:
+        """Return the policy in the coordinator's file, if that is sound and fits this site."""
+        with TemporaryDirectory() as scratch, suppress(BadInput, RecursionError):
+            file = Path(scratch, POLICY_FILE)
+            file.write_bytes(sent)
+            if (policy := load_policy(file)).spaces == self.spaces:
+                return policy
+        raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
+
+    def _state_in(self, task: Task, imitation: Imitation | None) -> State:
+        """Return the networks with which this site acts. An evaluation brings no critic or β."""
+        assert task.statistics
+        if self._last:
+            weights, betas = self._last.weights, self._last.betas
+        else:
+            model = model_for(self.config, self.spaces)
+            weights = model.initial(generator(self.config.seed, "weights"))
+            betas = np.array([self.config.ppo.initial_beta])
+        sent = capped(self.config, task).weights
+        return State(
+            self.spaces,
+            {name: sent.get(name, kept) for name, kept in weights.items()},
+            task.statistics,
+            np.array([task.beta]) if task.kind == "train" else betas,
+            round=max(0, task.round - (task.kind == "train")),
+            imitation=imitation,
+            activation=self.config.ppo.activation,
+        )
+
+    def _stored_state(self) -> State | None:
         try:
             stored = self.folder.read_state(self.config)
         except BadInput:
-            return model_for(self.config, self.spaces).initial(
-                generator(self.config.seed, "weights")
-            )
+            return None
         self.spaces = replace(self.spaces, masked=stored.spaces.masked)
-        return stored.weights
+        return stored
+
+    def _forget_best(self) -> None:
+        folder = self.folder
+        for file in (folder.best_checkpoint, folder.best_policy, folder.path / LAST_POLICY):
+            file.unlink(missing_ok=True)
+
+    def _save_state(self, state: State, file: Path) -> None:
+        save_checkpoint(state, file)
+        file.chmod(OWNER_ONLY)
+
+    def _save_policy(self, policy: Policy, file: Path) -> bytes:
+        """Save a policy with this site's context, wrappers and cap, and return the file's bytes."""
+        if max_noise := self.config.site.max_noise:
+            log_std = np.minimum(policy.log_std, np.float32(math.log(max_noise)))
+            policy = replace(policy, network=replace(policy.network, log_std=log_std))
+        policy = replace(policy, wrappers=self.config.population.wrappers)
+        save_policy(with_context(policy, self._context), file)
+        file.chmod(OWNER_ONLY)
+        return file.read_bytes()

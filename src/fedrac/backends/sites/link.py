@@ -5,6 +5,9 @@ import random
 import ssl
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import NamedTuple, Self
 
@@ -24,6 +27,7 @@ FIRST_PAUSE, LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 0.1, 3.0, 60.0
 CONNECT_SECONDS = 20
 TIMEOUT = httpx.Timeout(3 * protocol.POLL_SECONDS, connect=CONNECT_SECONDS)
 KEEP_ALIVE_SECONDS = 60  # so that a rollout is not followed by two more round trips
+NOT_YET_VALID, EXPIRED = 9, 10  # OpenSSL's codes for a certificate that is otherwise trusted
 
 ADVICE = {
     HTTPStatus.FORBIDDEN: "Ask for this site to be let through.",
@@ -139,6 +143,8 @@ class Link:
             raise NoAnswer(f"it answers {error}. {advice}".strip()) from None
         except httpx.TransportError as error:
             if mismatch := _certificate_error(error):
+                if mismatch.verify_code in (NOT_YET_VALID, EXPIRED):
+                    raise NoAnswer(_clock_advice(mismatch.verify_code)) from None
                 raise self._stranger(way, mismatch) from None
             raise NoAnswer(str(error) or type(error).__name__) from None
 
@@ -182,15 +188,41 @@ def _reply_in(answer: httpx.Response, most_bytes: int) -> Reply:
         words = _bounded(answer, protocol.MAX_JSON_BYTES).decode(errors="replace")
         if status in protocol.REFUSALS:
             raise Refusal(status, words)
-        raise NoAnswer(words, _asked_pause(answer))
+        raise NoAnswer(words, asked_pause(answer.headers))
     who = "the server" if status == HTTPStatus.INTERNAL_SERVER_ERROR else "something in between"
     cause = f"{who} answers {status} {answer.reason_phrase}".strip()
-    raise NoAnswer(f"{cause}. {ADVICE.get(status, '')}".strip(), _asked_pause(answer))
+    raise NoAnswer(f"{cause}. {ADVICE.get(status, '')}".strip(), asked_pause(answer.headers))
 
 
-def _asked_pause(answer: httpx.Response) -> float:
-    seconds = answer.headers.get("retry-after", "")
-    return min(float(seconds), LONGEST_ASKED_PAUSE) if seconds.isdecimal() else 0.0
+def asked_pause(headers: Mapping[str, str]) -> float:
+    """Return the seconds that Retry-After asks for, as a number or as a date, up to a limit.
+
+    A date is measured from the answer's own Date if it has one, as this clock may be wrong.
+    """
+    asked = headers.get("retry-after", "").strip()
+    if asked.isdecimal():
+        return min(float(asked), LONGEST_ASKED_PAUSE)
+    if not (until := _http_date(asked)):
+        return 0.0
+    now = _http_date(headers.get("date", "")) or datetime.now(UTC)
+    return min(max((until - now).total_seconds(), 0.0), LONGEST_ASKED_PAUSE)
+
+
+def _http_date(text: str) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        date = parsedate_to_datetime(text)
+        return date if date.tzinfo else date.replace(tzinfo=UTC)
+    return None
+
+
+def _clock_advice(code: int) -> str:
+    clock = f"this machine's clock says {datetime.now(UTC):%Y-%m-%d}"
+    if code == NOT_YET_VALID:
+        return f"{clock}, which is before the coordinator's certificate was made. Set the clock"
+    return (
+        f"{clock}, by which the coordinator's certificate has expired. Set the clock or, if it is "
+        "right, ask for an invitation with a renewed certificate"
+    )
 
 
 def _bounded(response: httpx.Response, most_bytes: int) -> bytes:

@@ -1,7 +1,7 @@
 """A site's side of the work, whatever carries its messages: check a task, run it, keep it."""
 
 import logging
-import os
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -9,7 +9,9 @@ from pathlib import Path
 
 from fedrac.backends.sites import wire
 from fedrac.backends.sites.descriptions import encode_spaces
+from fedrac.backends.sites.handout import decode_imitation
 from fedrac.backends.sites.keeper import Keeper
+from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.protocol import Malformed
 from fedrac.backends.sites.settings import Limits, check_limits, decode_settings
 from fedrac.config import Config
@@ -18,12 +20,22 @@ from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.noise import check_cap
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
+from fedrac.federation.state import Imitation
 from fedrac.learners.models import model_for
-from fedrac.population.context import context_of, describe_context, own_context
-from fedrac.population.params import show_params
+from fedrac.population.context import check_context, context_of, describe_context, own_context
+from fedrac.population.params import Params, show_params
 from fedrac.store.site import Membership, site_folder
 
 log = logging.getLogger("fedrac")
+
+FLAGS = {
+    "env": "--env",
+    "controller": "--controller",
+    "timeout": "--timeout",
+    "keep_alive": "--keep-alive",
+    "wrappers": "--wrapper",
+    "kwargs": "--kwarg",
+}
 
 
 @dataclass(frozen=True)
@@ -31,13 +43,8 @@ class Owner:
     """What a site's owner has chosen. `config` names the environment."""
 
     config: Config
-    out: Path
+    out: Output
     limits: Limits = field(default_factory=Limits)
-
-    def __post_init__(self) -> None:
-        folder = self.out.parent
-        if self.out.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise BadInput(f"The policy cannot be saved at {self.out}. Give --out a file's name.")
 
     def accept(
         self, settings: bytes, coordinator: str, site: int | None = None
@@ -54,7 +61,8 @@ class Owner:
         client = client if site is None else site
         own_context(config.population.context, own.population.kwargs, own.site.context or {})
         given = Path(own.site.folder) if own.site.folder else None
-        folder = site_folder(given, self.out, coordinator, client)
+        folder = site_folder(given, self.out.path, coordinator, client)
+        self.out.check_beside(folder)
         return client, with_values(config, {"site": own.site, "site.folder": str(folder)})
 
 
@@ -73,8 +81,7 @@ class Participant:
         self._limits, self._warn_once = owner.limits, lru_cache(1024)(log.warning)
         told = describe_context(config.population, [])
         self.spaces = replace(spaces or self._describe(), context=told)
-        context = context_of(config, config.population.context, {})
-        self.spaces.told.encode(context)  # refuses an unknown category before joining
+        context = self._checked_context()
         if context and not spaces:
             log.warning(
                 f"The policy is told {show_params(context)}. The coordinator can work that out "
@@ -87,21 +94,25 @@ class Participant:
         membership = Membership(coordinator=coordinator, site=client, spaces=described)
         self.keeper = Keeper(config, self.spaces, membership, owner.out)
 
-    def receive(self, body: bytes) -> Task:
+    def receive(self, body: bytes, imitation: str = "") -> Task:
         """Check a task, and keep the policy that it brings."""
-        try:
-            task = wire.decode_task(body, self.client, self.spaces, self.sizes)
-        except Malformed as error:
-            raise RunFailed(f"The coordinator's task is refused: {error}.") from None
+        task, start = self._decode(body, imitation)
         check_limits(with_local_settings(self.config, task.settings), self.spaces, self._limits)
-        self.keeper.keep_policy_in(task)
+        self.keeper.keep_policy_in(task, start)
         return task
+
+    def finish(self, policy: bytes, best: bytes = b"", imitation: str = "") -> None:
+        """Keep the final policy and, if the run has a `best` one, the networks behind it."""
+        task, start = self._decode(best, imitation) if best else (None, None)
+        if task and not task.statistics:
+            raise RunFailed("The coordinator's best policy comes without its networks.")
+        self.keeper.keep_final(policy, task, start)
 
     def run(self, task: Task) -> Outcome:
         self.keeper.record(task, outcome := self._run(task))
         if isinstance(outcome, Failure):
             if outcome.cause != FORGOT:
-                cause = outcome.cause.replace("population.timeout", "--timeout")
+                cause = with_flags(outcome.cause)
                 log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
         elif task.last and (score := outcome.metrics.get("return")) is not None:
             print(f"{self.occasion(task)}: return {score:.1f}", file=sys.stderr, flush=True)
@@ -114,17 +125,40 @@ class Participant:
             return f"Before round 1, the {task.player} with exploration {max(task.exploration):.2g}"
         return f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
 
+    def _checked_context(self) -> Params:
+        """Return this site's context. Refuse one that the policy would take for another."""
+        context = context_of(self.config, self.config.population.context, {})
+        try:
+            check_context(self.config.population, self.spaces.told, context)
+        except BadInput as error:
+            raise BadInput(with_flags(str(error))) from None
+        return self.spaces.told.read(context)
+
+    def _decode(self, body: bytes, imitation: str) -> tuple[Task, Imitation | None]:
+        try:
+            task = wire.decode_task(body, self.client, self.spaces, self.sizes)
+            return task, decode_imitation(imitation)
+        except Malformed as error:
+            raise RunFailed(f"The coordinator's task is refused: {error}.") from None
+
     def _describe(self) -> Spaces:
         outcome = self._run(Task("describe", 0, self.client))
         if isinstance(outcome, Failure):
-            cause = outcome.cause.replace("population.env", "--env")
-            cause = cause.replace("population.controller", "--controller")
-            raise BadInput(f"{cause}\n{outcome.detail}".rstrip())
+            raise BadInput(f"{with_flags(outcome.cause)}\n{outcome.detail}".rstrip())
         assert outcome.spaces
         return outcome.spaces
 
     def _run(self, task: Task) -> Outcome:
         [outcome] = self.backend([task])
         for warning in () if isinstance(outcome, Failure) else outcome.warnings:
-            self._warn_once(warning)
+            self._warn_once(with_flags(warning))
         return outcome
+
+
+def with_flags(message: str) -> str:
+    """Return a message with the flags of `fedrac join` in place of the settings that they give."""
+    message = re.sub(r'([Ss])et population\.allow = \["([\w-]+)"\]', r"\1et --allow \2", message)
+    message = message.replace("population.keep_alive = true", "--keep-alive")
+    for setting, flag in FLAGS.items():
+        message = re.sub(rf"\bpopulation\.{setting}\b", flag, message)
+    return message

@@ -19,6 +19,7 @@ class Session:
     knows: frozenset[str] = frozenset()  # what its fedrac understands beyond version 1
     heard: float | None = None  # when, by the calendar
     expires: float = -math.inf  # it counts as gone from then on, unless it is heard again
+    stepped: float = -math.inf  # when a heartbeat last showed progress, by `monotonic`
     calls: int = 0  # its requests that are being held open
     cut: bool = False  # the last of those was dropped
     late: bool = False  # it missed a deadline, and has not asked for work since

@@ -1,9 +1,11 @@
 """The ways by which a site may reach its coordinator. A proxy only ever carries TLS's bytes."""
 
+import ipaddress
 import logging
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+from urllib.request import getproxies_environment
 
 import httpx
 
@@ -29,13 +31,39 @@ def ways_to(url: str, proxy: str | None) -> list[Way]:
         return [Way(_checked(proxy, "--proxy") if proxy else None)]
     variables = getproxies_environment()
     named = variables.get("https") or variables.get("all")
-    if not named or proxy_bypass_environment(urlsplit(url).netloc, variables):
+    if not named or is_exempt(url, variables.get("no", "")):
         return [Way()]
     try:
         return [Way(_checked(named, "The proxy in HTTPS_PROXY or ALL_PROXY")), Way()]
     except BadInput as error:
         log.warning(f"{error} Connecting directly.")
         return [Way()]
+
+
+def is_exempt(url: str, no_proxy: str) -> bool:
+    """Whether NO_PROXY names the host of `url`, by curl's rules. No name is looked up.
+
+    Commas or spaces separate the entries. A name covers its subdomains, an address may be a CIDR
+    network, and `*` covers everything. An entry may also end in the port.
+    """
+    parts = urlsplit(url)
+    host, port = (parts.hostname or "").rstrip("."), f":{parts.port or 443}"
+    for entry in no_proxy.lower().replace(",", " ").split():
+        if entry == "*" or _covers(entry, host) or _covers(entry.removesuffix(port), host):
+            return True
+    return False
+
+
+def _covers(entry: str, host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        domain = entry.strip(".")
+        return host == domain or host.endswith(f".{domain}")
+    with suppress(ValueError):
+        network = entry.replace("[", "").replace("]", "")
+        return address in ipaddress.ip_network(network, strict=False)
+    return False
 
 
 def _checked(text: str, what: str) -> httpx.Proxy:

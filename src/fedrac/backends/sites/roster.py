@@ -2,17 +2,24 @@
 
 import hashlib
 import json
+import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from fedrac.backends.sites.invitation import Invitation, write_invitation, write_private
+from fedrac.backends.sites.invitation import (
+    Invitation,
+    read_invitation,
+    write_invitation,
+    write_private,
+)
 from fedrac.config.population import Population, checked_names
+from fedrac.config.sources import read_settings
 from fedrac.core.documents import checked, read_json
 from fedrac.core.errors import BadInput, nearest
 
@@ -73,7 +80,12 @@ def roster_file(folder: Path) -> Path:
 
 
 def is_served(folder: Path) -> bool:
-    return roster_file(folder).is_file()
+    """Whether the run in `folder` has sites. A local run may follow a `serve` that never began."""
+    if not roster_file(folder).is_file():
+        return False
+    with suppress(BadInput, KeyError, TypeError):
+        return not read_settings(folder / "config.toml")["population"]["env"]
+    return True
 
 
 def require_served(folder: Path) -> None:
@@ -98,12 +110,58 @@ def roster_lock(folder: Path) -> FileLock:
     return FileLock(folder / PRIVATE_FOLDER / ".lock")
 
 
-def issue_invitations(folder: Path, roster: Roster, clients: Iterable[int]) -> None:
+def issue_invitations(folder: Path, roster: Roster, clients: Sequence[int]) -> None:
     for client in clients:
         token = secrets.token_urlsafe(32)
         invitation = Invitation(url=roster.url, token=token, certificate=roster.certificate)
         write_invitation(invitation, client, invitation_file(folder, client))
         roster.hashes[client : client + 1] = [_hashed(token)]
+
+
+def check_invitations(folder: Path, roster: Roster, clients: Iterable[int]) -> None:
+    """Refuse to invite `clients` if that would overwrite anything but this run's invitations."""
+    invites = folder / INVITES_FOLDER
+    if os.path.lexists(invites) and not invites.is_dir():
+        raise in_the_way(invites)
+    for client in clients:
+        file = invitation_file(folder, client)
+        if os.path.lexists(file) and not _own_invitation(folder, roster, client):
+            raise in_the_way(file)
+
+
+def in_the_way(path: Path) -> BadInput:
+    return BadInput(
+        f"{path} is not this run's, and the run needs that name. Move it, or use another folder."
+    )
+
+
+def update_invitations(folder: Path, old: Roster, new: Roster) -> list[int]:
+    """Put a new address or certificate into the invitations, and return the sites that have none.
+
+    Tokens stay as they are, and so does an address that the user has edited.
+    """
+    lacking = []
+    for client in (client for client, hashed in enumerate(new.hashes) if hashed):
+        invitation = _own_invitation(folder, old, client)
+        if not invitation or _hashed(invitation.token) != new.hashes[client]:
+            lacking.append(client)
+            continue
+        url = new.url if invitation.url == old.url else invitation.url
+        updated = Invitation(url=url, token=invitation.token, certificate=new.certificate)
+        write_invitation(updated, client, invitation_file(folder, client))
+    return lacking
+
+
+def _own_invitation(folder: Path, roster: Roster, client: int) -> Invitation | None:
+    """Return the invitation in a site's file, if this coordinator issued it."""
+    file = invitation_file(folder, client)
+    try:
+        invitation = read_invitation(file) if file.is_file() else None
+    except BadInput:
+        return None
+    if invitation and invitation.certificate == roster.certificate:
+        return invitation
+    return invitation if invitation and _hashed(invitation.token) in roster.hashes else None
 
 
 def invitation_file(folder: Path, client: int) -> Path:
@@ -119,6 +177,7 @@ def invite(folder: Path, site: int | str | None, name: str | None = None) -> Pat
         if name is not None:
             roster.rename(client, name)
         roster.has_grown |= site is None
+        check_invitations(folder, roster, [client])
         issue_invitations(folder, roster, [client])
     return invitation_file(folder, client)
 
@@ -126,8 +185,11 @@ def invite(folder: Path, site: int | str | None, name: str | None = None) -> Pat
 def revoke(folder: Path, site: int | str) -> str:
     """Returns the site's number and name."""
     with _editing(folder) as roster:
-        roster.hashes[client := roster.find(site)] = None
-    invitation_file(folder, client).unlink(missing_ok=True)
+        client = roster.find(site)
+        invitation = _own_invitation(folder, roster, client)
+        roster.hashes[client] = None
+    if invitation:
+        invitation_file(folder, client).unlink(missing_ok=True)
     return roster.label(client)
 
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import math
 import sys
-from dataclasses import replace
 from functools import lru_cache
 from http import HTTPStatus
+from time import monotonic
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -16,13 +16,14 @@ from starlette.routing import Route
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import decode_spaces
 from fedrac.backends.sites.features import known_header, known_to
+from fedrac.backends.sites.handout import encode_imitation, encode_networks
 from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.sessions import Sessions
 from fedrac.backends.sites.settings import encode_settings
 from fedrac.federation.messages import FORGOT, Failure, Outcome, Task
 from fedrac.federation.screening import screen
-from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.state import State
 
 log = logging.getLogger("fedrac")
 
@@ -33,8 +34,10 @@ def application(sessions: Sessions) -> Starlette:
         Route("/terms", handle.settings),
         Route("/join", handle.join, methods=["POST"]),
         Route("/task", handle.task),
+        Route("/task/best", handle.best),
         Route("/report/{ticket}", handle.report, methods=["POST"]),
         Route("/alive", handle.alive, methods=["POST"]),
+        Route("/alive/stepping", handle.alive, methods=["POST"]),
         Route("/away", handle.leave, methods=["POST"]),
         Route("/leave", handle.leave, methods=["POST"]),
     ]
@@ -50,7 +53,9 @@ class _Handlers:
     async def settings(self, request: Request) -> Response:
         client, known = self._client(request), known_to(request.headers)
         body = encode_settings(self.sessions.config, client, known)
-        return Response(body, headers=known_header(), media_type="application/json")
+        self.sessions.sites[client].has_policy = False  # one that had finished has come again
+        headers = known_header() | {protocol.RUN_HEADER: self.sessions.run}
+        return Response(body, headers=headers, media_type="application/json")
 
     async def join(self, request: Request) -> Response:
         client = self._client(request)
@@ -70,12 +75,18 @@ class _Handlers:
         has_none = request.headers.get(protocol.HAS_HEADER) == protocol.HAS_NONE
         is_due = has_none and self._is_behind(request)
         for _ in range(protocol.POLL_SECONDS // protocol.BEAT_SECONDS):
-            if site.task or self.sessions.policy or is_due:
+            if site.task or self.sessions.handout or is_due:
                 break
             await _hold(request, site, protocol.BEAT_SECONDS, site.wakeup)
             self._session(request, heard=False)  # it may have been revoked or replaced meanwhile
             is_due = self._is_behind(request)  # not sooner: quick rounds would flood idle sites
         return self._news_for(request, site)
+
+    async def best(self, request: Request) -> Response:
+        self._session(request)
+        if not (self.sessions.handout and (state := self.sessions.handout.best)):
+            return Response(status_code=HTTPStatus.NO_CONTENT)
+        return Response(encode_networks(state, request.state.client), headers=_imitation(state))
 
     async def report(self, request: Request) -> Response:
         ticket, site = request.path_params["ticket"], self._session(request)
@@ -93,7 +104,9 @@ class _Handlers:
     async def alive(self, request: Request) -> Response:
         site = self._session(request, heard=False)
         self.sessions.hear_from(site, ready=False)
-        await _hold(request, site, self.sessions.beat)
+        if request.url.path == "/alive/stepping":
+            site.stepped = monotonic()
+        await _hold(request, site, self.sessions.hold)
         return Response()
 
     async def leave(self, request: Request) -> Response:
@@ -121,16 +134,17 @@ class _Handlers:
         return latest is not None and has not in (None, str(latest.round))
 
     def _news_for(self, request: Request, site: Session) -> Response:
+        client, state = request.state.client, self.sessions.latest
         if site.task and site.ticket:
             if protocol.HEARTBEATS not in site.knows:
                 site.hear(math.inf)  # it is silent while it works, so only a deadline can tell
-            return Response(wire.encode_task(site.task), headers=_ticket(site.ticket))
-        if (state := self.sessions.latest) and self._is_behind(request):
-            [task] = plan_to_act("evaluate", state, [client := request.state.client])
-            body = wire.encode_task(replace(task, weights=state.weights_of(client)))
-            return Response(body, headers=_ticket(protocol.LATEST_TICKET))
-        if self.sessions.policy:
-            return Response(self.sessions.policy, headers=_ticket(protocol.FINAL_TICKET))
+            headers = _ticket(site.ticket) | _imitation(state)
+            return Response(wire.encode_task(site.task), headers=headers)
+        if state and self._is_behind(request):
+            headers = _ticket(protocol.LATEST_TICKET) | _imitation(state)
+            return Response(encode_networks(state, client), headers=headers)
+        if handout := self.sessions.handout:
+            return Response(handout.policy(client), headers=_ticket(protocol.FINAL_TICKET))
         return Response(status_code=HTTPStatus.NO_CONTENT)
 
     async def _screened(self, request: Request, task: Task) -> Outcome:
@@ -208,6 +222,11 @@ async def _body(request: Request, most_bytes: int) -> bytes:
         if len(body) > most_bytes:
             raise Malformed(f"it is larger than the limit of {most_bytes:,} bytes")
     return bytes(body)
+
+
+def _imitation(state: State | None) -> dict[str, str]:
+    text = encode_imitation(state)
+    return {protocol.IMITATION_HEADER: text} if text else {}
 
 
 def _ticket(ticket: str) -> dict[str, str]:

@@ -13,11 +13,13 @@ from fedrac.backends.sites import protocol
 from fedrac.backends.sites.critics import check_diagnostics, needs_many_critics
 from fedrac.backends.sites.features import (
     ACTION_MASKS,
+    ENDINGS,
     LOCAL_SETTINGS,
     MANY_CRITICS,
     SCORES,
     settings_in_use,
 )
+from fedrac.backends.sites.handout import Handout
 from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.protocol import Refusal
 from fedrac.backends.sites.roster import Members
@@ -36,19 +38,22 @@ log = logging.getLogger("fedrac")
 
 SECONDS_BETWEEN_LOOKS = 0.5  # at the roster and the clock, which change without a word
 SHOWN_SITES = 10
+BEATS_IN_A_DEADLINE, SHORTEST_HOLD = 4, 0.1
 SET_BY_FIRST = "The first site to join set them. If that one is wrong, revoke it or serve anew."
 
 
 class Sessions:
-    def __init__(self, config: Config, members: Members, spaces: Spaces | None) -> None:
+    def __init__(self, config: Config, members: Members, spaces: Spaces | None, run: str) -> None:
         """With no `spaces` from a checkpoint, those of the first site to join set the rule."""
         self.config, self.members, self.spaces = config, members, spaces
+        self.run = run  # its identity
         self.sites: dict[int, Session] = defaultdict(Session)
         self.features = settings_in_use(config)
         self.features |= {LOCAL_SETTINGS} if overrides(config, LOCAL_SETTINGS) else set()
         self.features |= {ACTION_MASKS} if spaces and spaces.masked else set()
         self.latest: State | None = None
-        self.policy: bytes | None = None
+        self.handout: Handout | None = None  # once the run has ended
+        self._slow: set[int] = set()  # sites that have been waited for past a deadline
         self.closed = False
         self._news = asyncio.Event()
 
@@ -68,7 +73,6 @@ class Sessions:
         if site.is_present:
             log.warning(f"{self.label(client)} has joined again, and replaces its older process.")
         site.key, site.spaces, site.knows = secrets.token_hex(16), spaces, frozenset(knows)
-        site.has_policy = False  # one that had finished has come for it again
         site.wake()
         self.hear_from(site)
         return site.key
@@ -102,7 +106,7 @@ class Sessions:
         self._news.set()
 
     def leave(self, site: Session, has_policy: bool) -> None:
-        site.has_policy |= has_policy and self.policy is not None
+        site.has_policy |= has_policy and self.handout is not None
         site.drop(0)
         self._news.set()
 
@@ -111,6 +115,11 @@ class Sessions:
         """The seconds between a site's heartbeats. A large fleet's are slower."""
         wanted = len(self.members.invited()) / protocol.BEATS_A_SECOND
         return min(max(protocol.BEAT_SECONDS, wanted), protocol.POLL_SECONDS)
+
+    @property
+    def hold(self) -> float:
+        """The seconds for which a heartbeat is held open: several must fit in a deadline."""
+        return min(self.beat, max(SHORTEST_HOLD, self.config.sites.deadline / BEATS_IN_A_DEADLINE))
 
     def label(self, client: int) -> str:
         return f"Site {self.members.roster().label(client)}"
@@ -166,7 +175,7 @@ class Sessions:
 
         if lacking() > 0:
             log.warning(f"Too few sites for a round. Waiting for: {self._listed(away())}.")
-            await self._until(lambda: lacking() <= 0, deadline)
+            await self._until_deadline(lambda: lacking() <= 0, away)
         if lacking() > 0:
             raise RunFailed(
                 f"federation.quorum needs {lacking()} more of the sites for a round. Not back "
@@ -198,18 +207,21 @@ class Sessions:
             lowered = quorum(self.config, len(sites)) - quorum(self.config, len(sites) - revoked)
             return not awaited or sound >= needed - lowered
 
-        await self._until(settled, self.config.sites.deadline)
+        def working() -> list[int]:
+            return [client for client, site in sites.items() if site.task]
+
+        await self._until_deadline(settled, working)
         outcomes = [site.outcome or self._give_up_on(client) for client, site in sites.items()]
         return [*outcomes, *declined.values()]
 
-    async def hand_out(self, policy: bytes) -> None:
+    async def hand_out(self, handout: Handout) -> None:
         def waiting() -> list[int]:
             return self._invited(lambda site: not site.has_policy)
 
-        self.policy = policy
+        self.handout = handout
         for site in self.sites.values():
             site.wake()
-        await self._until(lambda: not waiting(), self.config.sites.deadline)
+        await self._until_deadline(lambda: not waiting(), waiting)
         if waiting():
             log.warning(
                 f"Sites {self._listed(waiting())} have not fetched the final policy. "
@@ -222,17 +234,20 @@ class Sessions:
             site.wake()
 
     def _cannot_know(self, task: Task) -> bool:
-        return task.kind == "score" and SCORES not in self.sites[task.client].knows
+        needed = SCORES if task.player == "policy" else ENDINGS
+        return task.kind == "score" and needed not in self.sites[task.client].knows
 
     def _give_up_on(self, client: int) -> Failure:
         site = self.sites[client]
         site.task = None
         if client not in self.members.invited():
-            return Failure(client, "its token is revoked", revoked=True)
+            return Failure(client, "its token is revoked", revoked=True, absent=True)
         if not site.is_awaited:
-            return Failure(client, "it is still late" if site.late else "it is not connected")
+            cause = "it is still late" if site.late else "it is not connected"
+            return Failure(client, cause, absent=True)
         site.late = True
-        return Failure(client, f"it missed sites.deadline = {self.config.sites.deadline:g} s")
+        cause = f"it missed sites.deadline = {self.config.sites.deadline:g} s"
+        return Failure(client, cause, absent=True)
 
     def _described(self, but: int | None = None) -> Spaces | None:
         others = self.members.invited() - {but}
@@ -244,6 +259,25 @@ class Sessions:
     def _listed(self, clients: Sequence[int]) -> str:
         names = map(self.members.roster().label, clients[:SHOWN_SITES])
         return ", ".join(names) + ", …" * (len(clients) > SHOWN_SITES) or "the revoked ones"
+
+    async def _until_deadline(
+        self, condition: Callable[[], bool], awaited: Callable[[], list[int]]
+    ) -> None:
+        """Wait for `condition`, until no `awaited` site has stepped for a whole deadline."""
+        deadline = self.config.sites.deadline
+        await self._until(condition, deadline)
+        while not condition():
+            since = monotonic() - deadline
+            stepping = [client for client in awaited() if self.sites[client].stepped > since]
+            if not stepping:
+                return
+            if new := [client for client in stepping if client not in self._slow]:
+                self._slow.update(new)
+                log.warning(
+                    f"Waiting past sites.deadline = {deadline:g} s for sites that are still "
+                    f"stepping: {self._listed(new)}."
+                )
+            await self._until(condition, max(self.sites[c].stepped for c in stepping) - since)
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         end = monotonic() + seconds

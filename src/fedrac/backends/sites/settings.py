@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from fedrac.backends.sites.features import ACTION_MASKS, CLIENT_CODE
+from fedrac.backends.sites.features import ACTION_MASKS, CLIENT_CODE, CONTINUED_START
 from fedrac.backends.sites.protocol import printable
+from fedrac.backends.sites.requirements import Requirements, meet, requirements_of
 from fedrac.config import Config
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import nested
 from fedrac.config.numbers import MAX_CLIENTS
-from fedrac.config.tags import Tag, off_default, tagged, tagged_values, values_of
+from fedrac.config.tags import Tag, off_default, tagged, tagged_values, values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.learners.models import model_for
@@ -38,6 +39,8 @@ class _Message(Section):
     )  # never its name
     options: dict[str, bool | int | float] = Field(default_factory=dict)
     action_masks: bool = False  # as under a coordinator that knows nothing of them
+    requirements: Requirements = Requirements()
+    continues: bool = False  # another run's start from the controller, so it imitates none
 
 
 def limits_from(given: Mapping[str, Any]) -> Limits:
@@ -60,6 +63,10 @@ def encode_settings(config: Config, client: int, known: Collection[str] = ()) ->
         message |= {"code": code, "options": config.federation.options}
     if config.population.action_masks and ACTION_MASKS in known:
         message["action_masks"] = True
+    if requirements := requirements_of(config.population):
+        message["requirements"] = requirements
+    if config.start_from and config.federation.start == "controller" and CONTINUED_START in known:
+        message["continues"] = True
     return json.dumps(plain(message)).encode()
 
 
@@ -100,7 +107,15 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
                 f"This run has its own {key}, and code never travels to a site. "
                 f"Ask for its file, read it, and add: {CLIENT_CODE[key]} module:Name"
             )
-    return message.client, config
+    imitates = config.federation.start == "controller" and not message.continues
+    if imitates and not own.population.controller:
+        raise BadInput(
+            "This run starts from a controller (federation.start), and this site has none. "
+            "Name it as module:callable, with --controller."
+        )
+    own_terms = meet(message.requirements, own.population)
+    own_terms["allow"] = sorted({*config.population.allow, *own.population.allow})
+    return message.client, with_values(config, {f"population.{k}": x for k, x in own_terms.items()})
 
 
 def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:

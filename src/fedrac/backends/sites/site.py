@@ -1,54 +1,75 @@
 """The life of a site: join, answer tasks with its own environment, and keep the policy."""
 
-import hashlib
 import logging
 import re
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fedrac.backends import OpenBackend
 from fedrac.backends.local import processes
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.critics import most_reply_bytes
 from fedrac.backends.sites.descriptions import encode_spaces
-from fedrac.backends.sites.features import FULLER_REPORTS, known_to
+from fedrac.backends.sites.features import (
+    BEST_POLICY,
+    ENDINGS,
+    FULLER_REPORTS,
+    PROGRESS,
+    SUM_GROUPS,
+    known_to,
+)
 from fedrac.backends.sites.heartbeat import beating, say_goodbye
+from fedrac.backends.sites.invitation import certificate_hash
 from fedrac.backends.sites.link import Link, Reply
+from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.participant import Owner, Participant
 from fedrac.backends.sites.protocol import HEARTBEATS, Refusal
 from fedrac.backends.sites.settings import Limits
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.federation.messages import Failure, Task
+from fedrac.federation.messages import Failure, Report, Task
 from fedrac.store.site import is_held, read_membership
 
 log = logging.getLogger("fedrac")
 
 
+class _Terms(NamedTuple):
+    run: str  # its identity
+    settings: bytes
+    known: frozenset[str]  # what the coordinator understands beyond version 1
+
+
 def take_part(
     link: Link,
     own: Config,
-    out: Path,
+    out: Path | None,
     limits: Limits | None = None,
     open_backend: OpenBackend = partial(processes, workers=1),  # noqa: B008
-) -> None:
-    """Work until the run is over. The latest policy is always at `out`.
+    last: bool = False,
+) -> Path:
+    """Work until the run is over, and return the file that holds this site's policy.
 
-    `own` names the environment, and has the site's own settings.
+    Args:
+        link: The line to the coordinator.
+        own: The site's own settings, which name its environment.
+        out: The file for the latest policy and, at the end, the best. None is the default one.
+        limits: The most that the coordinator may ask for.
+        open_backend: What runs the site's tasks.
+        last: Whether `out` should end as the last policy, in place of the best.
     """
-    owner = Owner(own, out, limits or Limits())
-    coordinator = hashlib.sha256(link.certificate.encode()).hexdigest()
+    owner = Owner(own, Output(out, last), limits or Limits())
     try:
-        settings: bytes | None = link.ask("/terms").body
-        while settings is not None:
-            client, config = owner.accept(settings, coordinator)
-            _take_over(link, Path(config.site.folder or ""))
+        terms: _Terms | None = _ask_terms(link)
+        while terms is not None:
+            client, config = _accept(link, owner, terms)
             with open_backend(config, [{}] * (client + 1)) as backend:
-                site = _Site(link, Participant(owner, coordinator, client, config, backend))
-                settings = site.work_on(settings)
+                site = _Site(link, Participant(owner, terms.run, client, config, backend))
+                terms = site.work_on(terms)
     except Refusal as refusal:
         kind = RunFailed if refusal.status == protocol.REPLACED else BadInput
         raise kind(f"The coordinator refuses this site: {refusal}") from None
@@ -56,45 +77,68 @@ def take_part(
         if link.session:  # only now that the environment is closed
             say_goodbye(link, "/away")
         raise
+    return owner.out.path
 
 
-def _take_over(link: Link, folder: Path) -> None:
-    """An older process of this site ends when it hears of this one, and only then lets go."""
-    if is_held(folder):
+def _ask_terms(link: Link) -> _Terms:
+    reply = link.ask("/terms")
+    if protocol.RUN_HEADER in reply.headers:
+        run = _word(reply, protocol.RUN_HEADER)
+    else:
+        run = certificate_hash(link.certificate)
+    return _Terms(run, reply.body, frozenset(known_to(reply.headers)))
+
+
+def _accept(link: Link, owner: Owner, terms: _Terms) -> tuple[int, Config]:
+    """Return the site's number and its settings, once no other command holds its folder.
+
+    An older process of this site ends when it hears of this one, and only then lets go.
+    """
+    client, config = owner.accept(terms.settings, terms.run)
+    if config.privacy.secure_aggregation and SUM_GROUPS not in terms.known:
+        raise BadInput(
+            "The coordinator's fedrac is too old: its secure aggregation does not hide a site "
+            "over a whole run. Ask for it to be upgraded."
+        )
+    if is_held(folder := Path(config.site.folder or "")):
         log.warning(f"Waiting for another command to let go of the environment of {folder}.")
         if older := read_membership(folder):
             link.ask("/join", older.spaces.encode())
-        while is_held(folder):
-            time.sleep(0.2)
+    while is_held(Path(config.site.folder or "")):
+        time.sleep(0.2)
+        client, config = owner.accept(terms.settings, terms.run)  # another run may take the folder
+    return client, config
 
 
 class _Site:
     def __init__(self, link: Link, participant: Participant) -> None:
         self.link, self.participant, self.keeper = link, participant, participant.keeper
-        self._known: set[str] = set()  # what the coordinator understands beyond version 1
+        self._known: frozenset[str] = frozenset()
         self._most_bytes = most_reply_bytes(
             participant.config, participant.spaces, participant.sizes
         )
 
-    def work_on(self, settings: bytes) -> bytes | None:
-        """Return None when the run is over, or the new settings of a restarted coordinator."""
-        while (current := self.link.ask("/terms")).body == settings:
-            self._known = known_to(current.headers)
+    def work_on(self, terms: _Terms) -> _Terms | None:
+        """Return None when the run is over, or the new terms of a restarted coordinator."""
+        self._known = terms.known
+        watched = self.keeper.folder.path if PROGRESS in self._known else None
+        while (current := _ask_terms(self.link)) == terms:
             try:
-                self._join()
-                with beating(self.link) if HEARTBEATS in self._known else nullcontext():
+                self._join(terms)
+                with beating(self.link, watched) if HEARTBEATS in self._known else nullcontext():
                     self._work()
                 say_goodbye(self.link, "/leave")
                 return None
             except Refusal as refusal:
                 if refusal.status != protocol.JOIN_AGAIN:
                     raise
-        return current.body
+        return current
 
-    def _join(self) -> None:
+    def _join(self, terms: _Terms) -> None:
         reply = self.link.ask("/join", encode_spaces(self.participant.spaces))
         self.link.session = _word(reply, protocol.SESSION_HEADER)
-        self.keeper.open()
+        has_no_identity = terms.run == certificate_hash(self.link.certificate)
+        self.keeper.open(joins=True, may_be_anothers=has_no_identity)
         how = f" {self.link.way}" if self.link.way.proxy else ""
         _tell(f"Joined {self.link.url} as site {self.participant.client}{how}")
         _tell(f"The latest policy and this site's metrics are kept in {self.keeper.folder.path}")
@@ -105,11 +149,18 @@ class _Site:
             if not (reply and reply.body):
                 reply = self._ask_for_work("/task")
             elif (ticket := _word(reply, protocol.TICKET_HEADER)) == protocol.FINAL_TICKET:
-                self.keeper.keep_final(reply.body)
+                self._finish(reply.body)
                 return
             else:
-                task = self.participant.receive(reply.body)
+                task = self.participant.receive(reply.body, _imitation(reply))
                 reply = None if ticket == protocol.LATEST_TICKET else self._answer(ticket, task)
+
+    def _finish(self, policy: bytes) -> None:
+        if BEST_POLICY not in self._known:
+            self.participant.finish(policy)
+            return
+        best = self.link.ask("/task/best", most_bytes=self._most_bytes)
+        self.participant.finish(policy, best.body, _imitation(best))
 
     def _ask_for_work(self, path: str, report: bytes | None = None) -> Reply:
         """A coordinator of version 1 ignores the headers, and answers a report with nothing."""
@@ -121,6 +172,8 @@ class _Site:
         outcome, reply = self.participant.run(task), None
         is_hopeless = isinstance(outcome, Failure) and outcome.bad_input
         send = self.link.ask if is_hopeless else self._ask_for_work
+        if isinstance(outcome, Report) and ENDINGS not in self._known:
+            outcome = replace(outcome, endings=(), lengths=())
         report = wire.encode_outcome(outcome, FULLER_REPORTS in self._known)
         try:
             reply = send(f"/report/{ticket}", report)
@@ -135,6 +188,10 @@ class _Site:
 
 def _tell(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def _imitation(reply: Reply) -> str:
+    return str(reply.headers.get(protocol.IMITATION_HEADER, ""))
 
 
 def _word(reply: Reply, header: str) -> str:
