@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from fedrac.federation.server.strategies import FedAvg as FedAvg
     from fedrac.learners.ppo.losses import Loss as Loss
     from fedrac.learners.protocol import Steering as Steering
+    from fedrac.loading import load_policy as load_policy
     from fedrac.models.policy import Policy as Policy
-    from fedrac.models.policy import load_policy as load_policy
     from fedrac.personal.run import personalise as personalise
     from fedrac.runs.evaluate import evaluate as evaluate
     from fedrac.runs.train import Run as Run
@@ -35,7 +35,7 @@ _HOMES = {
     "Steering": "learners.protocol",
     "Transform": "federation.client.transform",
     "evaluate": "runs.evaluate",
-    "load_policy": "models.policy",
+    "load_policy": "loading",
     "personalise": "personal.run",
     "resume": "runs.train",
     "run_study": "study.run",

@@ -24,6 +24,11 @@ def still_derived(table: Table, above: Table) -> Any:
     return {key: value for key, value in record.items() if key not in given}
 
 
+def is_stored_settings(table: Table) -> bool:
+    """Whether fedrac wrote this settings file, as a run's config.toml."""
+    return "derived" in table or bool(_derived_unrecorded(table))
+
+
 def underived(config: Config) -> Config:
     """Without each setting that still has the value that was derived for it."""
     for key, value in config.derived.items():

@@ -211,6 +211,11 @@ class Config(Section):
         return [name for name in self.evaluation.references if has.get(name, True)]
 
     @property
+    def is_confidential(self) -> bool:
+        """Whether the clients' own data is for the run's owner alone: at real sites, or in private."""
+        return bool(self.privacy.name or self.site.folder or self.population.env is None)
+
+    @property
     def uses_masks(self) -> bool:
         """The analysed learner's theory has every action open in every state."""
         return self.population.action_masks and self.analysis.learner == "ppo"

@@ -26,7 +26,14 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
 
 
-def save_arrays(path: Path, arrays: Arrays, kind: str, version: int, facts: dict[str, Any]) -> None:
+def save_arrays(
+    path: Path,
+    arrays: Arrays,
+    kind: str,
+    version: int,
+    facts: dict[str, Any],
+    private: bool = False,
+) -> None:
     """Write `arrays` and the JSON-ready `facts` atomically, with a checksum over both."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(facts, allow_nan=False)
@@ -36,7 +43,7 @@ def save_arrays(path: Path, arrays: Arrays, kind: str, version: int, facts: dict
         "facts": text,
         "sha256": _checksum(arrays, text),
     }
-    write_whole(path, safetensors.numpy.save(arrays, header))
+    write_whole(path, safetensors.numpy.save(arrays, header), private)
 
 
 def load_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, dict[str, Any]]:
@@ -57,6 +64,16 @@ def load_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, dict[str, 
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
+
+
+def stored_version(path: Path) -> int | None:
+    """Return the format version of a file that `save_arrays` wrote, or None for any other."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = file.metadata() or {}
+        return int(header["format_version"]) if header["kind"].startswith("fedrac ") else None
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError):
+        return None
 
 
 def _checksum(arrays: Arrays, text: str) -> str:

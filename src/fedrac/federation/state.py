@@ -1,14 +1,16 @@
 """Everything that lasts from round to round. It is the checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.core.moments import Statistics
+from fedrac.core.moments import Moments, Statistics
 from fedrac.core.progress import score
 from fedrac.core.spaces import Spaces
+
+EVERY_CLIENT = -1  # in place of a client's number
 
 POOR = (
     "The controller may act on what the policy cannot see. Put its memory into the observation, "
@@ -65,11 +67,35 @@ class State:
     pace: Pace = field(default_factory=Pace)
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
+    # The actors that a strategy's `starting_weights` gives, by client or under EVERY_CLIENT.
+    acting: dict[int, np.ndarray] = field(default_factory=dict)
+    # A client's own moments of the readings that it has in other units. The rest are NaN.
+    own_units: dict[int, Moments] = field(default_factory=dict)
+    shared_units: frozenset[int] = frozenset()  # the clients known to have the fleet's units
 
     @property
     def has_one_policy(self) -> bool:
         """False where clients have trained alone."""
         return bool(self.personal or not self.own_weights)
+
+    @property
+    def has_client_policies(self) -> bool:
+        """Whether the clients act with actors or statistics of their own."""
+        has_own_actors = any("actor" in own for own in self.own_weights.values())
+        return has_own_actors or bool(self.own_statistics or self.acting.keys() - {EVERY_CLIENT})
+
+    def without_clients(self) -> "State":
+        """Return the state as it is for clients that never trained."""
+        acting = {EVERY_CLIENT: self.actor_of(EVERY_CLIENT)} if self.acting else {}
+        return replace(self, own_statistics={}, own_weights={}, own_units={}, acting=acting)
+
+    def actor_of(self, client: int) -> np.ndarray:
+        """Return the actor with which `client` is scored and deployed."""
+        if client in self.acting:
+            return self.acting[client]
+        if EVERY_CLIENT in self.acting:
+            return self.acting[EVERY_CLIENT]
+        return self.weights_of(client)["actor"]
 
     def weights_of(self, client: int) -> Arrays:
         return self.weights | {
@@ -78,4 +104,11 @@ class State:
         }
 
     def statistics_of(self, client: int) -> Statistics:
-        return self.own_statistics.get(client, self.statistics)
+        statistics = self.own_statistics.get(client, self.statistics)
+        if client not in self.own_units:
+            return statistics
+        own, shared = self.own_units[client], statistics.observations
+        is_shared = np.isnan(own.mean)
+        mean = np.where(is_shared, shared.mean, own.mean)
+        variance = np.where(is_shared, shared.variance, own.variance)
+        return Statistics(Moments(shared.count, mean, variance), statistics.returns)

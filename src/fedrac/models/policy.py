@@ -19,6 +19,8 @@ from fedrac.models.networks import Layers, Network
 from fedrac.models.normaliser import Normaliser
 
 POLICY_FILE = "policy.safetensors"
+LAST_FILE = "last.safetensors"  # in an ended run whose POLICY_FILE is its best policy
+SHARED_FILE = "shared.safetensors"  # in place of both, where each client has a policy of its own
 FORMAT_VERSION = 2  # adds the activation, the context and masks. One that needs none stays at 1
 UNMASKED = (
     "This policy was trained with action masks, so it never learned to avoid illegal actions. "
@@ -50,6 +52,8 @@ class Policy:
                 warning, and an unknown category an error.
         """
         values = {k: x.item() if isinstance(x, np.generic) else x for k, x in context.items()}
+        if values and self._has_built_in(values):
+            return self
         if values and not self.needs:
             built_in = f"has {self.context} built in already" if self.context else "has no context"
             raise BadInput(f"This policy {built_in}, so it cannot be given {min(values)}.")
@@ -103,10 +107,16 @@ class Policy:
         noise = self.spaces.actions.noise(rng, steps, correlation)
         return noise * np.exp(self.log_std) if self.log_std.size else noise
 
+    def _has_built_in(self, values: Mapping[str, Any]) -> bool:
+        """Compare as text too, since a command line gives 0.5 as "0.5"."""
+        return values.keys() == self.context.keys() and all(
+            value in (self.context[name], str(self.context[name])) for name, value in values.items()
+        )
+
     def _legal(self, mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
         if mask is None:
             if self.spaces.masked:
-                warnings.warn(UNMASKED, stacklevel=3)
+                raise BadInput(UNMASKED)
             return None
         if not isinstance(actions := self.spaces.actions, ChoiceActions):
             raise BadInput("This policy's actions are continuous, so it takes no mask.")
@@ -132,7 +142,7 @@ def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:
     return replace(policy, network=network, context=dict(values))
 
 
-def save_policy(policy: Policy, path: Path) -> None:
+def save_policy(policy: Policy, path: Path, private: bool = False) -> None:
     arrays = {f"observation/{name}": array for name, array in policy.normalise._asdict().items()}
     arrays["actor/log_std"] = policy.log_std
     for index, (weights, biases) in enumerate(policy.layers):
@@ -143,14 +153,25 @@ def save_policy(policy: Policy, path: Path) -> None:
     facts |= {"wrappers": policy.wrappers} if policy.wrappers else {}
     newer = {} if policy.network.activation == "relu" else {"activation": policy.network.activation}
     version = FORMAT_VERSION if newer or policy.needs or spaces.masked else 1
-    save_arrays(path, arrays, "policy", version, facts | newer)
+    save_arrays(path, arrays, "policy", version, facts | newer, private or bool(policy.context))
+
+
+def policy_file_in(folder: Path, last: bool = False) -> Path:
+    """Return the file of a folder's best policy, or of its last one."""
+    if (folder / SHARED_FILE).is_file() and not (folder / POLICY_FILE).exists():
+        raise BadInput(
+            f"Each client of {folder} has a policy of its own. Choose one with --client NAME, or "
+            f"in Python with client=. For a client that never trained, take {folder / SHARED_FILE}."
+        )
+    has_other_last = last and (folder / LAST_FILE).is_file()
+    return folder / (LAST_FILE if has_other_last else POLICY_FILE)
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
     """Load a run's folder or a policy file. It holds numbers and JSON; nothing in it is run."""
     path = Path(path)
     if path.is_dir():
-        path /= POLICY_FILE
+        path = policy_file_in(path)
     arrays, facts = load_arrays(path, "policy", FORMAT_VERSION)
     try:
         layers = [

@@ -16,7 +16,8 @@ from fedrac.federation.server.references import References
 from fedrac.federation.state import State
 from fedrac.population.holdout import trainable
 from fedrac.population.params import Params
-from fedrac.runs.summary import summarise
+from fedrac.runs.export import client_number
+from fedrac.runs.summary import summarise, tried_clients
 from fedrac.runs.trained import open_trained
 from fedrac.store.folder import policy_in
 
@@ -29,17 +30,19 @@ def evaluate(
     episodes: int | None = None,
     sample: bool = False,
     best: bool = False,
+    last: bool = False,
     settings: Mapping[str, Any] | None = None,
     env: Any = None,
     workers: int | None = None,
     video: str | os.PathLike[str] | None = None,
-    video_client: int = 0,
+    video_client: str | int = 0,
 ) -> dict[str, Any]:
     """The mean and the worst return, and each client's, as `fedrac evaluate --json` prints them.
 
     `folder` may also be a site's, a personalisation's, or a policy file, which needs `env`.
 
-    The references play the same episodes. `best` scores the best policy in place of the last.
+    The references play the same episodes. A run that has ended gives its best policy, and `last`
+    scores its last one. `best` insists on the best, in a run that has not.
 
     `settings` changes the population or the evaluation, by dotted names. {"population.seed": 1}
     draws new clients from the ranges in `population.vary`. A warning counts those that are not new.
@@ -53,24 +56,22 @@ def evaluate(
     if "seed" in overrides:  # the run's own seed is a part of some networks
         overrides["evaluation.seed"] = overrides.pop("seed")
     with TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        config, clients, state = open_trained(Path(folder), overrides, best, Path(home))
+        config, clients, state = open_trained(Path(folder), overrides, best, Path(home), last)
         if video is not None:
-            _record(config, clients, state, video_client, Path(video))
+            _record(config, clients, state, client_number(config, clients, video_client), Path(video))
         with processes(config, clients, workers) as backend:
             coordinator = Coordinator(config, clients, backend)
             reports, failures = coordinator.evaluate(state)
-            if not trainable(config.population, (scored := [report.client for report in reports])):
+            if not trainable(config.population, [report.client for report in reports]):
                 raise RunFailed(f"No client could be evaluated: {failures[0].cause}")
             references = References(coordinator.send)
-            references.complete(state, scored)
-    return summarise(config, clients, reports, failures, references.returns)
+            references.complete(state, tried_clients(reports, failures))
+    return summarise(config, clients, reports, failures, references.plays)
 
 
 def _record(config: Config, clients: list[Params], state: State, client: int, path: Path) -> None:
     if path.suffix.lower() not in VIDEO_SUFFIXES or not path.parent.is_dir():
         raise BadInput(f"{path} should be an .mp4 or .gif file, in a folder that exists.")
-    if not 0 <= client < len(clients):
-        raise BadInput(f"There is no client {client}. They are numbered 0 to {len(clients) - 1}.")
     policy = policy_in(config, state, client)
 
     def recorder() -> Callable[[object], Exception | None]:

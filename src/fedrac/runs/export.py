@@ -1,38 +1,79 @@
-"""Which of a run's policies to deploy."""
+"""Which of a run's policies to deploy, and what to say about it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedrac.backends.sites.roster import is_served
-from fedrac.core.errors import BadInput
-from fedrac.models.policy import Policy, load_policy
+from fedrac.config import Config
+from fedrac.core.errors import BadInput, nearest
+from fedrac.models.policy import Policy, load_policy, policy_file_in
 from fedrac.population.context import context_of
+from fedrac.population.names import client_name
+from fedrac.population.params import Params
 from fedrac.runs.reopen import reopen
-from fedrac.store.best import read_best_state, require_best
+from fedrac.runs.trained import UNUSED, refuse_choice_outside_a_run
+from fedrac.store.best import Evaluation, chosen_checkpoint, read_best_evaluation
+from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import RunFolder, policy_in
 from fedrac.store.personal import PersonalFolder
 
 
-def policy_for(path: Path, client: int | None, best: bool = False) -> Policy:
-    """The last or the best policy of the run at `path`. A `client`'s has its context built in."""
-    folder = RunFolder(path)
-    if (personal := PersonalFolder(path)).manifest.is_file():
-        if best:
-            raise BadInput(f"--best chooses among a run's evaluations, and {path} is no run.")
+def policy_for(
+    path: Path, client: str | int | None, best: bool = False, last: bool = False
+) -> Policy:
+    """Return the policy to deploy from a run's folder, a personalisation or a policy file.
+
+    Args:
+        path: Where it is.
+        client: A name or a number, for that client's own policy with its context built in.
+        best: Insist on the best policy, which a run that has ended gives anyway.
+        last: Take the last policy in place of the best.
+    """
+    refuse_choice_outside_a_run(path, best, last)
+    folder, personal = RunFolder(path), PersonalFolder(path)
+    if personal.manifest.is_file():
         if client is None:
-            raise BadInput(f"{path} has a policy for each client. Choose one with --client ID.")
-        return load_policy(personal.policy(client))
-    if best:
-        require_best(folder)
+            raise BadInput(f"{path} has a policy for each client. Choose one with --client NAME.")
+        return load_policy(personal.policy(find_client(personal.tuning, client)))
+    checkpoint = chosen_checkpoint(folder, best, last)
     if client is None:
-        return load_policy(folder.best_policy if best else path)
-    config, clients = reopen(folder, {})
-    if not 0 <= client < len(clients):
-        raise BadInput(f"There is no client {client}. They are numbered 0 to {len(clients) - 1}.")
-    state = read_best_state(folder, config) if best else folder.read_state(config)
-    policy = policy_in(config, state, client)
-    if policy.needs and is_served(path):
-        raise BadInput(
-            "Only a site knows its context. "
-            f"Leave --client out, and give it: --context {policy.needs[0]}=VALUE"
-        )
-    return policy.given(**context_of(config, policy.needs, clients[client]))
+        file = policy_file_in(path, last) if path.is_dir() else path
+        return load_policy(folder.best_policy if best else file)
+    config, clients = reopen(folder, UNUSED)
+    number = client_number(config, clients, client)
+    policy = policy_in(config, folder.read_state(config, checkpoint), number)
+    if policy.needs and is_served(path):  # only the site knows its context
+        return policy
+    return policy.given(**context_of(config, policy.needs, clients[number]))
+
+
+def evaluation_of(path: Path, best: bool, last: bool) -> Evaluation | None:
+    """Return the evaluation of the policy that `policy_for` gives, if its run made one."""
+    folder = RunFolder(path)
+    if not folder.evaluation.is_file():
+        return None
+    if (checkpoint := chosen_checkpoint(folder, best, last)) == folder.best_checkpoint:
+        return read_best_evaluation(folder)
+    latest = folder.read_evaluation()
+    if latest and checkpoint.is_file() and latest["round"] == load_checkpoint(checkpoint).round:
+        return latest
+    return None
+
+
+def find_client(folder: RunFolder, client: str | int) -> int:
+    """Return the number of a run's client, given its name or its number."""
+    return client_number(*reopen(folder, UNUSED), client)
+
+
+def client_number(config: Config, clients: Sequence[Params], client: str | int) -> int:
+    """Return a client's number. Text is a name where a client has it, and else a number."""
+    names = [client_name(config.population, *each) for each in enumerate(clients)]
+    if isinstance(client, str) and client in names:
+        return names.index(client)
+    try:
+        number = int(client)
+    except ValueError:
+        raise BadInput(f"There is no client {client!r:.80}. {nearest(client, names):.300}") from None
+    if not 0 <= number < len(clients):
+        raise BadInput(f"There is no client {number}. They are numbered 0 to {len(clients) - 1}.")
+    return number

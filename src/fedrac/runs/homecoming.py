@@ -14,7 +14,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.files import write_whole
 from fedrac.store import ledger
 from fedrac.store.checkpoint import load_checkpoint
-from fedrac.store.folder import TABLE_COPY, RunFolder, locked
+from fedrac.store.folder import RunFolder, locked
 from fedrac.store.metrics import CURVES_FOLDER
 
 SECONDS_BETWEEN_FETCHES = 5
@@ -34,7 +34,7 @@ def files_of(folder: RunFolder, root: Path | None = None) -> Files:
     """Without a worker's `root`, a path in them is the coordinator's own again."""
     if not folder.checkpoint.exists():
         return {}
-    paths = set(visible_files(folder.path)) - {folder.config, folder.path / TABLE_COPY}
+    paths = set(visible_files(folder.path)) - {folder.config, folder.table}
     files = {path.relative_to(folder.path).as_posix(): path.read_bytes() for path in paths}
     with_paths = {folder.evaluation.name, folder.best_evaluation.name, folder.clients.name}
     for name in files.keys() & with_paths if root else ():
@@ -132,4 +132,8 @@ def _write_back(files: Files, config: Config, folder: RunFolder) -> None:
             ledger.forget_sums(folder.path, math.inf)  # they may be of a lost worker's attempt
         for name in sorted(files, key=lambda name: late.index(name) if name in late else -1):
             (folder.path / name).parent.mkdir(exist_ok=True)
-            write_whole(folder.path / name, files[name])
+            is_public = folder.path / name in set(folder.networks) - set(folder.client_files)
+            write_whole(folder.path / name, files[name], folder.is_private and not is_public)
+        for file in folder.networks:
+            if file.name not in files:
+                file.unlink(missing_ok=True)

@@ -3,8 +3,8 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from time import perf_counter
 
 from fedrac.config import Config
@@ -17,12 +17,14 @@ from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.records import Record
 from fedrac.federation.server.references import try_controller
 from fedrac.federation.server.start import from_controller
-from fedrac.federation.state import State
+from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.learners.transfer import transferred
 from fedrac.runs.fleet import call_roll
-from fedrac.runs.scorer import scorer_for
+from fedrac.runs.scorer import Scorer, scorer_for
+from fedrac.store.best import hand_over, starting_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.store.journal import Journal
+from fedrac.store.warnings import Warnings
 
 log = logging.getLogger("fedrac")
 
@@ -35,58 +37,95 @@ def run_rounds(
     state: State | None,
     callback: Callback | None,
     progress: bool,
+    warnings: Warnings,
 ) -> State:
-    """The last state. `state` is None for a run that has no checkpoint yet."""
-    config, total = coordinator.config, coordinator.config.federation.rounds
+    """Run the remaining rounds, and return the last state.
+
+    However the run ends, its folder is left with the best policy as its policy.
+
+    Args:
+        coordinator: Runs each round.
+        folder: Gets the checkpoints, the metrics and the scores.
+        state: The folder's checkpoint, or None for a run that has none yet.
+        callback: Gets each round's metrics.
+        progress: Whether to show progress on standard error.
+        warnings: Those of this run, which are stored with each checkpoint.
+    """
+    config = coordinator.config
     if state is None:
-        call_roll(coordinator, folder)
-        if progress and config.federation.start == "controller" and not config.start_from:
-            print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
-        point_out_pitfalls(coordinator.send, state := first_state(coordinator))
-        try_controller(coordinator.send, state)
-        for doubt in coordinator.mode.doubts(state):
-            log.warning(doubt)
-        folder.remove_scores()
+        state = _begin(coordinator, folder, progress)
     coordinator.attendance.publish(state := fitted(coordinator.config, state))
-    scorer, advised = scorer_for(coordinator, folder), set[str]()
-    with (
-        Journal(folder, config, state) as journal,
-        progress_display("round", state.round, total, progress) as show,
-    ):
-        if scorer.has_new_best(state):  # the run was killed as it saved this one
+    scorer, journal = scorer_for(coordinator, folder), Journal(folder, config, state, warnings)
+    try:
+        with journal:
+            _loop(coordinator, journal, scorer, callback, progress)
+            journal.save()
+            scorer.confirm_best()
+    except BaseException:
+        with suppress(OSError):  # it would hide the error that stopped the run
+            hand_over(folder, config, journal.state)
+        raise
+    hand_over(folder, config, journal.state)
+    return journal.state
+
+
+def _loop(
+    coordinator: Coordinator,
+    journal: Journal,
+    scorer: Scorer,
+    callback: Callback | None,
+    progress: bool,
+) -> None:
+    state, total, advised = journal.state, coordinator.config.federation.rounds, set[str]()
+    with progress_display("round", state.round, total, progress) as show:
+        scorer.score_start(state)
+        if scorer.has_new_best(state):  # the start, or a best that a kill kept from being saved
             scorer.keep_as_best(state)
         while state.round < total and not scorer.stops_early(state):
-            if call_roll(coordinator, folder):
+            if call_roll(coordinator, journal.folder):
                 state = fitted(coordinator.config, state)
             started = perf_counter()
             state, record = coordinator.run_round(state)
             coordinator.attendance.publish(state)
             record["seconds"] = perf_counter() - started
             record |= scorer.evaluate(state) if scorer.is_due(state) else {}
+            for advice in sorted(advice_on(coordinator.config, record) - advised):
+                advised.add(advice)
+                log.warning(advice)
             journal.add(state, record)
             if scorer.has_new_best(state):
                 journal.save()  # so that the best policy is never ahead of the checkpoint
                 scorer.keep_as_best(state)
-            for advice in sorted(advice_on(config, record) - advised):
-                advised.add(advice)
-                log.warning(advice)
             show(state.round, _headline(record))
             if callback:
                 journal.save()  # so that what it reads from the folder is this round's
                 callback(record)
-    scorer.confirm_best()
+
+
+def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State:
+    """Return the state before round 1, once the environment and the controller have been tried."""
+    config = coordinator.config
+    call_roll(coordinator, folder)
+    if progress and config.federation.start == "controller" and not config.start_from:
+        print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
+    point_out_pitfalls(coordinator.send, state := first_state(coordinator))
+    try_controller(coordinator.send, state)
+    for doubt in coordinator.mode.doubts(state):
+        log.warning(doubt)
+    folder.remove_scores()
     return state
 
 
 def first_state(coordinator: Coordinator) -> State:
     config = coordinator.config
-    imitates = config.federation.start == "controller"
     if not config.start_from:
+        imitates = config.federation.start == "controller"
         begin = from_controller if imitates else coordinator.mode.calibrated
         return begin(coordinator.send, initial_state(coordinator.send))
-    if not Path(config.start_from).is_dir():
+    checkpoint = starting_checkpoint(config.start_from)
+    if not checkpoint.is_file():
         raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
-    trained = RunFolder(Path(config.start_from)).read_state(config)
+    trained = RunFolder(checkpoint.parent).read_state(config, checkpoint)
     if not trained.has_one_policy:
         raise BadInput(
             f"start_from: {config.start_from} ran in mode 'alone', so it has no one policy."
@@ -95,14 +134,14 @@ def first_state(coordinator: Coordinator) -> State:
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)
         raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
-    weights = transferred(config, trained.weights, trained.spaces, fresh.spaces)
-    if trained.imitation and not imitates:
-        log.warning(
-            f"{config.start_from} began from a controller, and the usual steps are too long for "
-            'its small exploration. Set federation.start = "controller" to go on as it did.'
-        )
-    imitation = trained.imitation if imitates else None
-    return replace(fresh, weights=weights, statistics=trained.statistics, imitation=imitation)
+    weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
+    return replace(
+        fresh,
+        spaces=replace(fresh.spaces, masked=trained.spaces.masked and config.uses_masks),
+        weights=transferred(config, weights, trained.spaces, fresh.spaces),
+        statistics=trained.statistics,
+        imitation=trained.imitation,
+    )
 
 
 def _headline(record: Record) -> str:
@@ -120,9 +159,5 @@ def advice_on(config: Config, record: Record) -> set[str]:
         advice.add(
             f"An episode outlasts a whole rollout of {config.ppo.steps} steps, so its later states "
             f"are never trained on. {cure}, or raise ppo.steps."
-        )
-    if record.get("eval_cut"):
-        advice.add(
-            f"Evaluation cuts episodes off at evaluation.max_steps = {config.evaluation.max_steps}."
         )
     return advice

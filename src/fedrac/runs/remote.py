@@ -20,6 +20,7 @@ from fedrac.runs.homecoming import Files, Homes, files_of, scratch_prefix
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on
 from fedrac.runs.whole import Ending, attempt, lost_in, with_isolation_if_lost
+from fedrac.store.best import starting_checkpoint
 from fedrac.store.folder import RunFolder
 
 Job = tuple[tuple[int, Config, Files], bool]  # a run, and whether to isolate its clients
@@ -59,13 +60,21 @@ def _packed(config: Config, clients: Sequence[Params], bundle: Bundle) -> Config
     bundle.add_environment(config, clients)
     if population.table:
         bundle.add_file(population.table)
-    if config.start_from and (checkpoint := RunFolder(Path(config.start_from)).checkpoint).exists():
-        bundle.add_from_folder(config.start_from, [checkpoint])
+    if config.start_from and (checkpoint := starting_checkpoint(config.start_from)).is_file():
+        _add_start(bundle, config.start_from, checkpoint)
     if has_folder_of_maps(population):
         maps = population.maps or str(Path(map_files(config, clients)[0]).parent)  # the cache's
         bundle.add_from_folder(maps, [])
         return with_values(config, {"population.maps": maps})
     return config
+
+
+def _add_start(bundle: Bundle, start_from: str, checkpoint: Path) -> None:
+    """Add the one checkpoint that a run starts from, so that the worker can find no other."""
+    if Path(start_from).is_dir():
+        bundle.add_from_folder(start_from, [checkpoint])
+    else:
+        bundle.add_file(start_from)
 
 
 def _runner(unpacked: Unpacked) -> Callable[[Job], tuple[Files, Ending]]:

@@ -1,11 +1,10 @@
 """A run's own evaluations: score the policy beside its references, and keep the best one."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 
 from fedrac.config import Config
-from fedrac.federation.messages import Failure, Report
+from fedrac.federation.messages import Failure, Report, Task
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
@@ -13,7 +12,7 @@ from fedrac.federation.server.references import References, play_reference
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.holdout import held_out
-from fedrac.runs.summary import endings, summarise
+from fedrac.runs.summary import endings, summarise, tried_clients
 from fedrac.store import best as bests
 from fedrac.store.folder import RunFolder
 from fedrac.store.references import read_references, write_references
@@ -35,40 +34,29 @@ class Scorer:
         every, total = self.config.evaluation.every, self.config.federation.rounds
         return bool(every) and (state.round % every == 0 or state.round == total)
 
+    def score_start(self, state: State) -> None:
+        """Evaluate networks that were trained or imitated before round 1, as they may be the best."""
+        is_trained = state.imitation or self.config.start_from
+        if is_trained and not (state.round or self.best) and self.is_due(state):
+            self.evaluate(state)
+
     def evaluate(self, state: State) -> Record:
         """Write evaluation.json, and return the entries for the round's line of metrics."""
-        started, config, clients = perf_counter(), self.config, self.coordinator.clients
+        started = perf_counter()
         reports, failures = self.coordinator.evaluate(state)
-        # A real site's episodes never repeat, and may drift.
-        if replays := config.population.env is None and self._is_last(state, reports):
-            self.references.forget()
-        if self.references.complete(state, [report.client for report in reports]) or replays:
-            write_references(self.folder, config, self.references.returns)
-        summary = summarise(config, clients, reports, failures, self.references.returns)
-        self.latest = summary | {"round": state.round}
+        self._play_references(state, reports, failures)
+        self.latest = self._summary(reports, failures) | {"round": state.round}
         self.folder.write_evaluation(self.latest)
-        trained = [r for r in reports if r.client not in held_out(config.population)]
-        record: Record = {f"eval_{name}": mean for name, mean in endings(trained).items()}
-        record |= records.evaluation_record(trained)
-        if apart := summary.get("held_out"):
-            record |= {"held_out_return": apart["mean_return"]}
-            record |= {"held_out_worst": apart["worst_return"]}
-        missed = {"eval_left_out": records.left_out(failures)} if failures else {}
-        return record | missed | {"eval_seconds": perf_counter() - started}
-
-    def _is_last(self, state: State, reports: list[Report]) -> bool:
-        """Whether the run ends with the evaluation that brought `reports`."""
-        if not self.stops_early(state):
-            return state.round == self.config.federation.rounds
-        return not self._improves(summarise(self.config, self.coordinator.clients, reports, [], {}))
-
-    def _improves(self, evaluation: Record) -> bool:
-        return bests.improves(evaluation, self.best, self.config.population.revoked)
+        self._note_attendance(self.latest)
+        record = self._record(reports, self.latest)
+        if failures:
+            record["eval_left_out"] = records.left_out(failures)
+        return record | {"eval_seconds": perf_counter() - started}
 
     def has_new_best(self, state: State) -> bool:
         latest = self.latest or {}
         # An evaluation from before there was a best policy has no comparisons either.
-        is_of_state = "comparisons" in latest and latest["round"] == state.round > 0
+        is_of_state = "comparisons" in latest and latest["round"] == state.round
         return is_of_state and self._improves(latest)
 
     def keep_as_best(self, state: State) -> None:
@@ -80,62 +68,100 @@ class Scorer:
         return bests.stops_early(self.config, state.round, self.best)
 
     def confirm_best(self) -> None:
-        """The best of many scores flatters its policy. Score it again on fresh episodes."""
+        """Score the best policy again on fresh episodes, as the best of many scores flatters it."""
         if not self.best or "confirmed" in self.best:
             return
-        send, state = self.coordinator.send, bests.read_best_state(self.folder, self.config)
-        tasks = plan_to_act("score", state, [client["id"] for client in self.best["clients"]])
-        answers, failures = send([replace(task, fresh=True) for task in tasks])
-        if not (reports := [report for report in answers if report.returns]):
-            return  # a resumed run tries again
-        controlled = self.references.returns.get("controller", {})
-        clients = [report.client for report in reports if report.client in controlled]
+        state = self.folder.read_state(self.config, self.folder.best_checkpoint)
+        tasks = plan_to_act("score", state, self.coordinator.members)
+        if confirmed := self._confirmation(state, [replace(task, fresh=True) for task in tasks]):
+            self.best |= {"confirmed": confirmed}
+            bests.write_best_evaluation(self.folder, self.best)
+
+    def _confirmation(self, state: State, tasks: list[Task]) -> Record | None:
+        """Return the summary of the fresh episodes, or None if no client played them."""
+        send = self.coordinator.send
+        answers, failures = send(tasks)
+        reports = [report for report in answers if report.returns]
+        if not (tried := tried_clients(reports, failures)):
+            return None
+        clients = [c for c in tried if c in self.references.plays.get("controller", {})]
         references = {"controller": play_reference(send, state, "controller", clients, fresh=True)}
-        confirmed = summarise(self.config, self.coordinator.clients, reports, failures, references)
-        self.best |= {"confirmed": confirmed}
-        bests.write_best_evaluation(self.folder, self.best)
+        return summarise(self.config, self.coordinator.clients, reports, failures, references)
+
+    def _play_references(self, state: State, reports: list[Report], failures: list[Failure]) -> None:
+        # A real site's episodes never repeat, and may drift.
+        replays = self.config.population.env is None and self._is_last(state, reports, failures)
+        if replays:
+            self.references.forget()
+        if self.references.complete(state, tried_clients(reports, failures)) or replays:
+            write_references(self.folder, self.config, self.references.plays)
+
+    def _summary(self, reports: list[Report], failures: list[Failure]) -> Record:
+        clients = self.coordinator.clients
+        return summarise(self.config, clients, reports, failures, self.references.plays)
+
+    def _record(self, reports: list[Report], summary: Record) -> Record:
+        trained = [r for r in reports if r.client not in held_out(self.config.population)]
+        record: Record = {f"eval_{name}": mean for name, mean in endings(trained).items()}
+        record |= records.evaluation_record(trained)
+        if apart := summary.get("held_out"):
+            record["held_out_return"] = apart["mean_return"]
+            record["held_out_worst"] = apart["worst_return"]
+        return record
+
+    def _note_attendance(self, evaluation: Record) -> None:
+        """Keep an evaluation that too few clients answered from counting against the patience."""
+        if not self.best:
+            return
+        noted, now = self.best.get("unanswered", []), evaluation["round"]
+        unanswered = [number for number in noted if number < now]
+        if not bests.is_answered(evaluation, self.best):
+            unanswered.append(now)
+        if unanswered != noted:
+            self.best = self.best | {"unanswered": unanswered}
+            bests.write_best_evaluation(self.folder, self.best)
+
+    def _is_last(self, state: State, reports: list[Report], failures: list[Failure]) -> bool:
+        """Whether the run ends with the evaluation that brought `reports`."""
+        if not (self.best and self.stops_early(state)):
+            return state.round == self.config.federation.rounds
+        evaluation = self._summary(reports, failures)
+        return bests.is_answered(evaluation, self.best) and not self._improves(evaluation)
+
+    def _improves(self, evaluation: Record) -> bool:
+        return bests.improves(evaluation, self.best, self.config.population.revoked)
 
 
 class _Private(Scorer):
     """Scores have no noise, so a policy that they chose would not be covered."""
+
+    def score_start(self, state: State) -> None:
+        pass
 
     def has_new_best(self, state: State) -> bool:
         return False
 
 
 class _Summed(Scorer):
-    """It knows the sum of the clients' returns, and nothing of any one."""
+    """A scorer that knows the sum of the clients' returns, and nothing of any one."""
 
-    def evaluate(self, state: State) -> Record:
-        started = perf_counter()
-        reports, failures = self.coordinator.evaluate(state)
-        self.latest = self._summary(reports, failures) | {"round": state.round}
-        self.folder.write_evaluation(self.latest)
-        record: Record = {f"eval_{name}": mean for name, mean in endings(reports).items()}
-        record |= records.evaluation_record(reports) | {"eval_worst": None}
-        missed = {"eval_left_out": records.left_out(failures)} if failures else {}
-        return record | missed | {"eval_seconds": perf_counter() - started}
+    def _confirmation(self, state: State, tasks: list[Task]) -> Record | None:
+        reports, failures = self.coordinator.mode.play(self.coordinator.send, tasks)
+        return self._summary(reports, failures) if tried_clients(reports, failures) else None
 
-    def confirm_best(self) -> None:
-        if self.best and "confirmed" not in self.best:
-            state, coordinator = bests.read_best_state(self.folder, self.config), self.coordinator
-            tasks = plan_to_act("score", state, self.best["summed"])
-            played = coordinator.mode.play(
-                coordinator.send, [replace(t, fresh=True) for t in tasks]
-            )
-            self.best |= {"confirmed": self._summary(*played, self.best["summed"])}
-            bests.write_best_evaluation(self.folder, self.best)
+    def _play_references(self, state: State, reports: list[Report], failures: list[Failure]) -> None:
+        pass
 
-    def _summary(
-        self, reports: list[Report], failures: list[Failure], asked: Sequence[int] | None = None
-    ) -> Record:
-        absent = {failure.client for failure in failures}.union(self.config.population.revoked)
-        counted = [c for c in asked or range(len(self.coordinator.clients)) if c not in absent]
-        return summarise(self.config, [], [], failures, {}) | {
-            **endings(reports),
-            "mean_return": reports[0].metrics["return"] if reports else None,
-            "summed": counted if reports else [],
-        }
+    def _summary(self, reports: list[Report], failures: list[Failure]) -> Record:
+        summary = summarise(self.config, self.coordinator.clients, [], failures, {})
+        if not reports:
+            return summary | {"summed": []}
+        [total] = reports
+        summary |= endings(reports) | records.tallies(reports)
+        return summary | {"mean_return": total.metrics["return"], "summed": list(total.summed)}
+
+    def _record(self, reports: list[Report], summary: Record) -> Record:
+        return super()._record(reports, summary) | {"eval_worst": None}
 
 
 def scorer_for(coordinator: Coordinator, folder: RunFolder) -> Scorer:

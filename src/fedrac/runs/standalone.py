@@ -1,6 +1,5 @@
 """A policy file and one environment, as a run of one client. No coordinator is needed."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.config.checks import refusal
 from fedrac.config.sources import build_config
+from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.seeds import generator
@@ -19,8 +20,6 @@ from fedrac.population.context import own_context
 from fedrac.population.params import Params
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import RunFolder
-
-log = logging.getLogger("fedrac")
 
 SETTLED = 1e12  # a count of samples that no machine's own will move
 FLEET_ONLY = ("clients", "vary", "table", "maps", "context", "context_ranges")
@@ -43,11 +42,16 @@ def standalone(
     if "population.env" not in overrides:
         raise BadInput(f"{path} is a policy alone. Name its environment with --env.")
     config = build_config(_settings_for(policy) | {"site": {"folder": str(home)}}, overrides)
+    if policy.context and config.site.context:
+        policy.given(**config.site.context)  # it refuses any but the values that are built in
+        config = with_values(config, {"site.context": None})
     own_context(policy.needs, config.population.kwargs, config.site.context or {})
-    if len(policy.wrappers) > len(config.population.wrappers):
-        log.warning(
+    lacks_wrappers = len(policy.wrappers) > len(config.population.wrappers)
+    if lacks_wrappers and "missing-wrappers" not in config.population.allow:
+        raise refusal(
+            "missing-wrappers",
             f"This policy was trained with the wrappers {policy.wrappers}, and a policy file never "
-            "runs code. Give each with --wrapper, unless the environment applies it itself."
+            "runs code. Give each with --wrapper.",
         )
     config, clients = resolve(config, [{}])
     return config, clients, _state_of(config, policy)

@@ -10,11 +10,12 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.federation.messages import Failure, Report
 from fedrac.federation.server import records
-from fedrac.federation.server.references import Returns
+from fedrac.federation.server.references import Played, Plays, plays_in
 from fedrac.population.holdout import held_out
 from fedrac.population.names import client_name
 from fedrac.population.params import Params
-from fedrac.runs.comparisons import Difference, clients_differ, paired
+from fedrac.runs.comparisons import ROUNDING, Difference, Verdict, clients_differ, paired
+from fedrac.store.evaluation import Doubt
 
 ENDINGS = ("episode_length", "early_terminations")
 
@@ -26,22 +27,30 @@ def summarise(
     clients: Sequence[Params],
     reports: Sequence[Report],
     failures: Sequence[Failure],
-    references: Mapping[str, Returns],
+    references: Mapping[str, Plays],
 ) -> Entry:
-    """Its own figures are of the clients that train. Those of the rest are under "held_out"."""
-    apart, same_episodes = held_out(config.population), config.evaluation.same_episodes
+    """Return the figures of the clients that train. Those of the rest are under "held_out"."""
+    apart = held_out(config.population)
     entries = {r.client: _client(config, r, clients[r.client]) for r in reports}
+    failed = {failure.client for failure in failures if not failure.absent} - entries.keys()
     trained = [report for report in reports if report.client not in apart]
-    summary = _group(trained, references, entries, same_episodes)
+    summary = _group(config, trained, failed - apart, references, entries)
     if apart:
         others = [report for report in reports if report.client in apart]
-        summary["held_out"] = _group(others, references, entries, same_episodes)
-    returns = [report.returns for report in reports if report.returns]
-    return summary | {
-        "clients_differ": clients_differ(np.array(returns), same_episodes) if returns else None,
-        "clients": list(entries.values()),
-        **({"left_out": records.left_out(failures)} if failures else {}),
-    }
+        summary["held_out"] = _group(config, others, failed & apart, references, entries)
+    returns = np.array([report.returns for report in reports if report.returns])
+    same_episodes = config.evaluation.same_episodes
+    summary["clients_differ"] = clients_differ(returns, same_episodes) if returns.size else None
+    summary["clients"] = list(entries.values())
+    if missing := [failure for failure in failures if failure.client not in entries]:
+        summary["left_out"] = [_left_out(config, each, clients[each.client]) for each in missing]
+    return summary
+
+
+def tried_clients(reports: Sequence[Report], failures: Sequence[Failure]) -> list[int]:
+    """Return the clients on which a policy ran, to the end or to a failure."""
+    failed = [failure.client for failure in failures if not failure.absent]
+    return sorted({report.client for report in reports}.union(failed))
 
 
 def endings(reports: Sequence[Report]) -> dict[str, float]:
@@ -64,22 +73,40 @@ def _client(config: Config, report: Report, params: Params) -> Entry:
     }
 
 
+def _left_out(config: Config, failure: Failure, params: Params) -> Entry:
+    return {
+        "client": failure.client,
+        "cause": failure.cause,
+        "name": client_name(config.population, failure.client, params),
+        "absent": failure.absent,
+        "held_out": failure.client in held_out(config.population),
+    }
+
+
 def _group(
+    config: Config,
     reports: Sequence[Report],
-    references: Mapping[str, Returns],
+    failed: set[int],
+    references: Mapping[str, Plays],
     entries: Mapping[int, Entry],
-    same_episodes: bool,
 ) -> Entry:
-    """The figures of these clients together. Each one's own verdicts go into its entry."""
-    means, comparisons = {}, {}
-    for name, returns in references.items():
-        if both := [r for r in reports if r.returns and r.client in returns]:
-            theirs = np.array([returns[report.client] for report in both])
-            whole, each = paired(np.array([r.returns for r in both]), theirs, same_episodes)
-            means[name], comparisons[name] = float(theirs.mean()), _comparison(whole, len(both))
-            for report, mean, own in zip(both, theirs.mean(1).tolist(), each, strict=True):
-                entries[report.client]["references"][name] = mean
-                entries[report.client]["verdicts"][name] = own.verdict
+    """Return the figures of these clients together, and add each one's verdicts to its entry."""
+    means, comparisons, policy = {}, {}, plays_in(reports)
+    for name, reference in references.items():
+        if not (both := [client for client in policy if client in reference]):
+            continue
+        ours = [policy[client] for client in both]
+        theirs = [reference[client] for client in both]
+        whole, each = paired(_returns(ours), _returns(theirs), config.evaluation.same_episodes)
+        means[name] = float(_returns(theirs).mean())
+        doubts = _doubts(config, name, ours, theirs)
+        comparisons[name] = _comparison(whole, ours, theirs, doubts)
+        if failed:
+            comparisons[name] |= _verdict_with_failures(whole, doubts, failed, reference)
+        for client, difference in zip(both, each, strict=True):
+            doubts = _doubts(config, name, [policy[client]], [reference[client]])
+            entries[client]["references"][name] = float(np.mean(reference[client].returns))
+            entries[client]["verdicts"][name] = _verdict(difference, doubts)
     record = records.evaluation_record(reports)
     return (endings(reports) | records.tallies(reports)) | {
         "mean_return": record["eval_return"],
@@ -89,11 +116,52 @@ def _group(
     }
 
 
-def _comparison(difference: Difference, clients: int) -> Entry:
+def _comparison(
+    difference: Difference, ours: Sequence[Played], theirs: Sequence[Played], doubts: list[Doubt]
+) -> Entry:
     mean, margin = difference
     return {
-        "verdict": difference.verdict,
+        "verdict": _verdict(difference, doubts),
         "difference": mean,
         "interval": [mean - margin, mean + margin] if math.isfinite(margin) else None,
-        "clients": clients,
+        "clients": len(ours),
+        "early_terminations": [_early_share(ours), _early_share(theirs)],
+        "doubts": doubts,
     }
+
+
+def _doubts(
+    config: Config, reference: str, ours: Sequence[Played], theirs: Sequence[Played]
+) -> list[Doubt]:
+    """Return what may flatter the policy's return, less what `population.allow` overrules.
+
+    Only a controller shows how episodes ought to end. A policy that ends them early more often than
+    a random one has usually found the goal.
+    """
+    doubts: list[Doubt] = []
+    if reference == "controller" and _early_share(ours) > _early_share(theirs) + ROUNDING:
+        doubts.append("early-endings")
+    if any(played.cut for played in (*ours, *theirs)):
+        doubts.append("cut-episodes")
+    return [doubt for doubt in doubts if doubt not in config.population.allow]
+
+
+def _verdict(difference: Difference, doubts: Sequence[Doubt]) -> Verdict:
+    return "cannot tell" if doubts and difference.verdict != "loses" else difference.verdict
+
+
+def _verdict_with_failures(
+    difference: Difference, doubts: list[Doubt], failed: set[int], reference: Plays
+) -> Entry:
+    """A policy loses to a reference that runs where it fails, whatever it earns elsewhere."""
+    doubts = ["failures", *doubts]
+    verdict = _verdict(difference, doubts) if failed.isdisjoint(reference) else "loses"
+    return {"verdict": verdict, "doubts": doubts}
+
+
+def _returns(plays: Sequence[Played]) -> np.ndarray:
+    return np.array([played.returns for played in plays])
+
+
+def _early_share(plays: Sequence[Played]) -> float:
+    return fmean(played.early_terminations for played in plays)

@@ -1,10 +1,11 @@
 """Start a run, or carry one on."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,24 +28,42 @@ from fedrac.presets import preset_names
 from fedrac.runs.loop import Callback, run_rounds
 from fedrac.runs.reopen import reopen
 from fedrac.runs.resolve import resolve
-from fedrac.store.folder import RunFolder, locked, unused_folder
+from fedrac.store.best import kept_evaluation
+from fedrac.store.evaluation import failures_in
+from fedrac.store.folder import RunFolder, locked
 from fedrac.store.ledger import discard_ledger, open_ledger
 from fedrac.store.metrics import read_metrics
+from fedrac.store.ownership import (
+    discard_unbegun,
+    refuse_foreign_files,
+    refuse_foreign_files_on_resume,
+    remove_if_empty,
+    unused_folder,
+)
 from fedrac.store.site import read_membership
+from fedrac.store.warnings import Warnings, collecting_warnings
 
 log = logging.getLogger("fedrac")
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. Its returns are the last evaluation's, or None if there was none.
+    """A finished run. Its figures describe its `policy`, on the clients that train.
 
-    They leave out any held-out clients.
+    Attributes:
+        folder: Where its files are.
+        mean_return: Over the clients that were scored, or None if there was no evaluation.
+        worst_return: The lowest client's. It is −inf if the policy failed on any.
+        failures: The cause of each such failure, by the client's name.
+        cut: The share of the episodes that evaluation.max_steps cut short. Above 0, the returns
+            are not those of whole episodes.
     """
 
     folder: Path
-    mean_return: float | None
-    worst_return: float | None
+    mean_return: float | None = None
+    worst_return: float | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+    cut: float = 0.0
 
     @property
     def metrics(self) -> list[Record]:
@@ -53,6 +72,7 @@ class Run:
 
     @property
     def policy(self) -> Policy:
+        """The best policy, or the last one if the run has no best."""
         return load_policy(self.folder)
 
 
@@ -65,6 +85,7 @@ def train(
     rounds: int | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    last: bool = False,
     workers: int | None = None,
     scheduler: Any = None,
     callback: Callback | None = None,
@@ -80,6 +101,7 @@ def train(
         rounds: Overrides federation.rounds.
         seed: Overrides the run's seed.
         settings: Overrides any setting by its dotted name, as in {"ppo.steps": 1024}.
+        last: With `start_from`, begin at that run's last policy in place of its best.
         workers: How many processes run the clients. It never changes the result.
         scheduler: A Dask client or address, in place of `workers`.
         callback: Gets each round's metrics, once that round is saved in the folder. If it raises,
@@ -93,6 +115,8 @@ def train(
         "seed": seed,
     }
     config = load_config(source, {**(settings or {}), **_given(named)})
+    if last:
+        config = _starting_from_last(config)
     folder = unused_folder(_name_of(source, config)) if out is None else Path(out)
     return start(config, folder, choose_backend(workers, scheduler), callback, progress)
 
@@ -106,6 +130,7 @@ def resume(
     loss: type | None = None,
     transform: type | None = None,
     controller: Any = None,
+    allow: Sequence[str] = (),
     workers: int | None = None,
     scheduler: Any = None,
     callback: Callback | None = None,
@@ -121,12 +146,16 @@ def resume(
         loss: Likewise.
         transform: Likewise.
         controller: Likewise.
+        allow: Checks to overrule from here on, as in `population.allow`.
         workers: As for `train`, and so are `scheduler`, `callback` and `progress`.
     """
     code = {"population.env": env, "federation.strategy": strategy}
     code |= {"ppo.loss": loss, "federation.transform": transform}
     code |= {"population.controller": controller}
     overrides = _given({"federation.rounds": rounds} | code)
+    if allow:
+        allowed = RunFolder(Path(folder)).read_config(overrides).population.allow
+        overrides["population.allow"] = list(dict.fromkeys([*allowed, *allow]))
     backend = choose_backend(workers, scheduler)
     if is_served(path := Path(folder)):
         if workers or scheduler or env:
@@ -151,27 +180,27 @@ def start(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Run:
-    config, clients = resolve(config)
-    check_maps(config, clients)
     folder, existed = RunFolder(path), path.exists()
-    with locked(path):
-        if folder.holds_a_run():
-            raise BadInput(
-                f"{path} already holds a run. Choose another folder, "
-                f"or continue it with: {folder.command('resume')}"
-            )
-        discard_ledger(path)
-        try:
-            return _finish(config, clients, folder, None, open_backend, callback, progress)
-        except (BadInput, RunFailed) as error:
-            # A run that never began must not stand in the way of the mended command.
-            disk_failed = isinstance(error, RunFailed) and isinstance(error.__cause__, OSError)
-            if not (folder.checkpoint.exists() or disk_failed):
-                folder.config.unlink(missing_ok=True)
-                discard_ledger(path)
-                if not existed:
-                    folder.remove_if_bare()
-            raise
+    with collecting_warnings() as warnings:
+        config, clients = resolve(config)
+        check_maps(config, clients)
+        _refuse_a_used_folder(folder)
+        with locked(path):
+            _refuse_a_used_folder(folder)  # another process may have been quicker
+            discard_ledger(path)
+            folder.warnings.unlink(missing_ok=True)
+            job = _Job(config, clients, folder, open_backend, callback, progress, warnings)
+            try:
+                return job.run(None)
+            except (BadInput, RunFailed) as error:
+                # A run that never began must not stand in the way of the mended command.
+                disk_failed = isinstance(error, RunFailed) and isinstance(error.__cause__, OSError)
+                if not (folder.checkpoint.exists() or disk_failed):
+                    discard_unbegun(folder, config)
+                    discard_ledger(path)
+                    if not existed:
+                        remove_if_empty(path)
+                raise
 
 
 def carry_on(
@@ -184,37 +213,72 @@ def carry_on(
     folder = RunFolder(path)
     if read_membership(path):
         raise BadInput(f"{path} is a site's folder. To take part again, repeat: fedrac join")
-    config, clients = reopen(folder, overrides)
-    if "references" not in read_settings(folder.config).get("evaluation", {}):
-        config = with_values(config, {"evaluation.references": []})  # it began without any
-    with locked(path):
-        state = None
-        if folder.checkpoint.exists() or folder.policy.exists():
-            state = folder.read_state(config)
-            _check_resumable(config, state, folder)
-        return _finish(config, clients, folder, state, open_backend, callback, progress)
+    with collecting_warnings() as warnings:
+        config, clients = reopen(folder, overrides)
+        if "references" not in read_settings(folder.config).get("evaluation", {}):
+            config = with_values(config, {"evaluation.references": []})  # it began without any
+        refuse_foreign_files_on_resume(folder)
+        with locked(path):
+            state = None
+            if any(file.exists() for file in folder.networks):
+                state = folder.read_state(config)
+                _check_resumable(config, state, folder)
+            job = _Job(config, clients, folder, open_backend, callback, progress, warnings)
+            return job.run(state)
 
 
-def _finish(
-    config: Config,
-    clients: Sequence[Params],
-    folder: RunFolder,
-    state: State | None,
-    open_backend: OpenBackend,
-    callback: Callback | None,
-    progress: bool,
-) -> Run:
-    with _resumable(folder):
-        ledger = open_ledger(folder.path, config, has_begun=state is not None)
-        folder.write_clients(config, clients)
-        folder.write_config(config)
-        with open_backend(config, clients) as backend:
-            coordinator = Coordinator(config, clients, backend, ledger)
-            last = run_rounds(coordinator, folder, state, callback, progress)
-    evaluation = folder.read_evaluation() or {}
-    if evaluation.get("round") != last.round:
-        evaluation = {}
-    return Run(folder.path, evaluation.get("mean_return"), evaluation.get("worst_return"))
+@dataclass(frozen=True)
+class _Job:
+    """A run in a folder that this process has locked."""
+
+    config: Config
+    clients: Sequence[Params]
+    folder: RunFolder
+    open_backend: OpenBackend
+    callback: Callback | None
+    progress: bool
+    warnings: Warnings
+
+    def run(self, state: State | None) -> Run:
+        config, clients, folder = self.config, self.clients, self.folder
+        with _resumable(folder):
+            ledger = open_ledger(folder.path, config, has_begun=state is not None)
+            folder.write_clients(config, clients)
+            folder.write_config(config)
+            with self.open_backend(config, clients) as backend:
+                coordinator = Coordinator(config, clients, backend, ledger)
+                last = run_rounds(
+                    coordinator, folder, state, self.callback, self.progress, self.warnings
+                )
+            self.warnings.save(folder)
+        return _outcome(folder, last.round)
+
+
+def _outcome(folder: RunFolder, rounds_done: int) -> Run:
+    if not (evaluation := kept_evaluation(folder, rounds_done)):
+        return Run(folder.path)
+    failed = failures_in(evaluation) + failures_in(evaluation.get("confirmed", {}))
+    failures = {each.get("name") or f"client {each['client']}": each["cause"] for each in failed}
+    worst = -math.inf if failures else evaluation["worst_return"]
+    return Run(folder.path, evaluation["mean_return"], worst, failures, evaluation.get("cut") or 0)
+
+
+def _refuse_a_used_folder(folder: RunFolder) -> None:
+    if not folder.checkpoint.exists():
+        refuse_foreign_files(folder)
+    if folder.holds_a_run():
+        raise BadInput(
+            f"{folder.path} already holds a run. Choose another folder, "
+            f"or continue it with: {folder.command('resume')}"
+        )
+
+
+def _starting_from_last(config: Config) -> Config:
+    if not config.start_from:
+        raise BadInput("--last chooses the policy that --start-from begins at, so give both.")
+    trained = Path(config.start_from)
+    checkpoint = RunFolder(trained).checkpoint if trained.is_dir() else trained
+    return with_values(config, {"start_from": str(checkpoint)})
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from fedrac.population.holdout import trainable
 from fedrac.population.params import Params
 from fedrac.runs.reopen import own_fleet, reopen
 from fedrac.runs.standalone import is_standalone, standalone
-from fedrac.store.best import require_best
+from fedrac.store.best import chosen_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.store.personal import PersonalFolder
 
@@ -30,24 +29,40 @@ SAME_CLIENTS = (
     "population.fast_paths",
     "population.wrappers",
     "population.action_masks",
+    "population.allow",
 )
+# The run does not go on, so its strategy and its round's size must not stand in the way.
+UNUSED = {"federation.strategy": "fedavg", "federation.clients_per_round": None}
 
 log = logging.getLogger("fedrac")
 
 
 def open_trained(
-    path: Path, overrides: dict[str, Any], best: bool, home: Path
+    path: Path, overrides: dict[str, Any], best: bool, home: Path, last: bool = False
 ) -> tuple[Config, list[Params], State]:
-    """`path` is a run, a site's folder, a personalisation, or a policy file, which needs `home`.
+    """Return a trained policy's settings, clients and state.
 
     What follows is the work of whoever holds the environments, so it goes without privacy.
+
+    Args:
+        path: A run's folder, a site's, a personalisation, or a policy file.
+        overrides: Changes to the population or the evaluation, by dotted names.
+        best: Insist on the best policy, which a run that has ended gives anyway.
+        home: Where a policy file's environment keeps its lock.
+        last: Take the last policy in place of the best.
     """
-    config, clients, state = _open(path, overrides, best, home)
+    config, clients, state = _open(path, overrides, best, home, last)
     return with_values(config, {"privacy": Privacy()}), clients, state
 
 
+def refuse_choice_outside_a_run(path: Path, best: bool, last: bool) -> None:
+    if (best or last) and (is_standalone(path) or PersonalFolder(path).manifest.is_file()):
+        option = "--best" if best else "--last"
+        raise BadInput(f"{option} chooses among a run's evaluations, and {path} is no run.")
+
+
 def _open(
-    path: Path, overrides: dict[str, Any], best: bool, home: Path
+    path: Path, overrides: dict[str, Any], best: bool, home: Path, last: bool
 ) -> tuple[Config, list[Params], State]:
     for key in overrides:
         if key.split(".")[0] not in ("population", "evaluation", "import_path", "site"):
@@ -55,24 +70,20 @@ def _open(
     if "population.holdout" in overrides:
         raise BadInput("population.holdout is settled when a run begins, so leave it out here.")
     personal = PersonalFolder(path)
-    if best and (is_standalone(path) or personal.manifest.is_file()):
-        raise BadInput(f"--best chooses among a run's evaluations, and {path} is no run.")
+    refuse_choice_outside_a_run(path, best, last)
     if is_standalone(path):
         return standalone(path, overrides, home)
     if personal.manifest.is_file():
         personal.read_finished()
         return _open_run(personal.tuning, overrides, personal.chosen)
-    if best:
-        require_best(RunFolder(path))
-    return _open_run(RunFolder(path), overrides, RunFolder(path).best_checkpoint if best else None)
+    folder = RunFolder(path)
+    return _open_run(folder, overrides, chosen_checkpoint(folder, best, last))
 
 
 def _open_run(
-    folder: RunFolder, overrides: dict[str, Any], checkpoint: Path | None
+    folder: RunFolder, overrides: dict[str, Any], checkpoint: Path
 ) -> tuple[Config, list[Params], State]:
-    # The run does not go on, so its strategy and its round's size must not stand in the way.
-    unused = {"federation.strategy": "fedavg", "federation.clients_per_round": None}
-    config, clients = reopen(folder, overrides | unused)
+    config, clients = reopen(folder, overrides | UNUSED)
     state = folder.read_state(config, checkpoint)
     if told := overrides.get("site.context"):
         own_context(state.spaces.told.names, config.population.kwargs | clients[0], told)
@@ -82,8 +93,8 @@ def _open_run(
                 "A personalisation, or a run in mode 'alone', has no policy for other clients "
                 "than its own."
             )
-        state = replace(state, own_statistics={}, own_weights={})
-        own, fleet = folder.read_config(unused).population, own_fleet(folder, overrides | unused)
+        state = state.without_clients()
+        own, fleet = folder.read_config(UNUSED).population, own_fleet(folder, overrides | UNUSED)
         if fleet and own.env in (config.population.env, UNNAMED):
             trained = trainable(own, range(len(fleet.clients)))
             _warn_of_met_clients(config, clients, [own.kwargs | fleet.clients[c] for c in trained])

@@ -1,33 +1,40 @@
-"""The policy of a run's best evaluation, and the rule that stops a run which no longer beats it."""
+"""The policy of a run's best evaluation: choose it, keep it, and hand it over when the run ends."""
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fedrac.config import Config
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
+from fedrac.core.files import write_whole
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import State
 from fedrac.models.policy import save_policy
 from fedrac.store.checkpoint import save_checkpoint
-from fedrac.store.evaluation import BestEvaluation
-from fedrac.store.folder import EVALUATION_FORMAT_VERSION, RunFolder, policy_in
+from fedrac.store.evaluation import BestEvaluation, failures_in
+from fedrac.store.folder import (
+    EVALUATION_FORMAT_VERSION,
+    RunFolder,
+    has_client_policies,
+    policy_in,
+)
 
 Evaluation = dict[str, Any]
 
 
 def write_best(folder: RunFolder, config: Config, state: State, evaluation: Evaluation) -> None:
-    """The evaluation comes last. If a kill comes first, the resumed run writes all three again."""
-    if mode_of(config).has_policy:
+    """Store a new best policy. Its evaluation comes last, so that a resume mends any kill."""
+    if mode_of(config).has_policy and not has_client_policies(config, state):
         save_policy(policy_in(config, state), folder.best_policy)
     to_act = replace(state, memory={}, optimizer={}, history={}, witnesses={})
-    save_checkpoint(to_act, folder.best_checkpoint)
+    save_checkpoint(to_act, folder.best_checkpoint, folder.is_private)
     write_best_evaluation(folder, evaluation)
 
 
 def write_best_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
-    write_json(folder.best_evaluation, evaluation, EVALUATION_FORMAT_VERSION)
+    write_json(folder.best_evaluation, evaluation, EVALUATION_FORMAT_VERSION, folder.is_private)
 
 
 def read_best_evaluation(folder: RunFolder) -> Evaluation | None:
@@ -38,52 +45,104 @@ def read_best_evaluation(folder: RunFolder) -> Evaluation | None:
     return evaluation
 
 
+def hand_over(folder: RunFolder, config: Config, last: State) -> None:
+    """Make the best policy the folder's policy, and keep the last one beside it."""
+    if not (mode_of(config).has_policy and folder.best_checkpoint.is_file()):
+        return
+    best = policy_in(config, folder.read_state(config, folder.best_checkpoint))
+    if has_client_policies(config, last):
+        save_policy(best, folder.shared_policy)
+        return
+    save_policy(policy_in(config, last), folder.last_policy)
+    save_policy(best, folder.best_policy)
+    write_whole(folder.policy, folder.best_policy.read_bytes())
+
+
+def kept_checkpoint(folder: RunFolder, last: bool = False) -> Path:
+    """Return the checkpoint of the policy that a user takes away: the best, or else the last."""
+    return folder.best_checkpoint if folder.keeps_best() and not last else folder.checkpoint
+
+
 def kept_state(folder: RunFolder, config: Config, last: bool = False) -> State:
-    """The state that a user takes away: the best one, or the last if there is no other."""
-    has_best = folder.best_checkpoint.is_file() and not last
-    return folder.read_state(config, folder.best_checkpoint if has_best else None)
+    return folder.read_state(config, kept_checkpoint(folder, last))
 
 
-def read_best_state(folder: RunFolder, config: Config) -> State:
-    require_best(folder)
-    return folder.read_state(config, folder.best_checkpoint)
+def kept_evaluation(folder: RunFolder, rounds_done: int, last: bool = False) -> Evaluation | None:
+    """Return the evaluation of the policy that a user takes away, or None if it has had none."""
+    if folder.keeps_best() and not last:
+        return read_best_evaluation(folder)
+    latest = folder.read_evaluation()
+    return latest if latest and latest["round"] == rounds_done else None
 
 
-def require_best(folder: RunFolder) -> None:
-    if not folder.best_checkpoint.is_file():
+def chosen_checkpoint(folder: RunFolder, best: bool, last: bool) -> Path:
+    """Return the checkpoint that the options --best and --last ask for."""
+    if best and last:
+        raise BadInput("Give --best or --last, not both.")
+    if best and not folder.best_checkpoint.is_file():
         raise BadInput(
             f"{folder.path} has no best policy: it has not been evaluated while it trained, it is "
             "differentially private, or an earlier fedrac trained it. "
             "Leave --best out, for the last policy."
         )
+    return folder.best_checkpoint if best else kept_checkpoint(folder, last)
+
+
+def starting_checkpoint(start_from: str) -> Path:
+    """Return the checkpoint that `start_from` means: a folder's kept one, or the file itself."""
+    path = Path(start_from)
+    return kept_checkpoint(RunFolder(path)) if path.is_dir() else path
 
 
 def improves(
     evaluation: Evaluation, best: Evaluation | None, revoked: Collection[int] = ()
 ) -> bool:
-    """Only clients that train count, and only those in both: a missing one is no improvement.
+    """Whether `evaluation` beats the best so far, on the clients that train.
 
-    A best that can no longer be compared gives way, or it would stand for good.
+    The policy that fails on fewer clients wins. Otherwise only the clients in both evaluations
+    count, since a missing one is no improvement. A best that can no longer be compared gives way,
+    or it would stand for good.
     """
+    if evaluation["mean_return"] is None:
+        return False
+    if best is None:
+        return True
+    failed = {failure["client"] for failure in failures_in(evaluation)}
+    tried = failed.union(_scored_clients(evaluation))
+    failed_before = {failure["client"] for failure in failures_in(best)} & tried
+    if len(failed) != len(failed_before):
+        return len(failed) < len(failed_before)
     if summed := evaluation.get("summed"):  # two means compare only if of the same clients
-        if best is None or set(summed) > set(best["summed"]):
-            return True
-        if set(best["summed"]).difference(summed).intersection(revoked):
+        missing = set(best["summed"]).difference(summed)
+        if set(summed) > set(best["summed"]) or missing.intersection(revoked):
             return True
         return bool(summed == best["summed"] and evaluation["mean_return"] > best["mean_return"])
-    new = _trained_returns(evaluation)
-    old = _trained_returns(best) if best else {}
+    new, old = _trained_returns(evaluation), _trained_returns(best)
     if old.keys().isdisjoint(new):
-        return bool(new)
+        return True
     return sum(new[client] - old[client] for client in new if client in old) > 0
 
 
+def is_answered(evaluation: Evaluation, best: Evaluation) -> bool:
+    """Whether enough clients were there for `evaluation` to have had a chance against the best."""
+    if failures_in(evaluation):
+        return True
+    if "summed" in best:
+        return bool(evaluation.get("summed") == best["summed"])
+    return len(evaluation["clients"]) >= max(1, len(evaluation.get("left_out", ())))
+
+
 def stops_early(config: Config, rounds_done: int, best: Evaluation | None) -> bool:
-    """Whether `evaluation.patience` evaluations have gone by since the best one."""
+    """Whether `evaluation.patience` answered evaluations have gone by since the best one."""
     every, patience = config.evaluation.every, config.evaluation.patience
     if not (every and patience and best) or rounds_done >= config.federation.rounds:
         return False
-    return rounds_done // every - best["round"] // every >= patience
+    unanswered = sum(number <= rounds_done for number in best.get("unanswered", ()))
+    return rounds_done // every - best["round"] // every - unanswered >= patience
+
+
+def _scored_clients(evaluation: Evaluation) -> list[int]:
+    return evaluation.get("summed") or list(_trained_returns(evaluation))
 
 
 def _trained_returns(evaluation: Evaluation) -> dict[int, float]:

@@ -5,16 +5,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedrac.core.arrays import Arrays, damaged, load_arrays, prefixed, save_arrays, under
-from fedrac.core.moments import Statistics
+import numpy as np
+
+from fedrac.core.arrays import (
+    Arrays,
+    damaged,
+    load_arrays,
+    prefixed,
+    save_arrays,
+    stored_version,
+    under,
+)
+from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import NETWORKS
 from fedrac.federation.state import Imitation, Pace, State
 
-FORMAT_VERSION = 2  # a run that uses nothing which it added is still written as version 1
+FORMAT_VERSION = 3
+OLD_VARIANCE_FLOOR = 1e-12  # versions 1 and 2 took a smaller variance for none
 
 
-def save_checkpoint(state: State, path: Path) -> None:
+def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
     arrays = (
         state.weights
         | {"beta": state.betas}
@@ -22,30 +33,34 @@ def save_checkpoint(state: State, path: Path) -> None:
         | _flattened("strategy", state.memory)
         | _flattened("own_weights", state.own_weights)
         | _flattened("own_statistics", {c: s.to_arrays() for c, s in state.own_statistics.items()})
-    )
-    added = (
-        prefixed("personal", state.personal)
+        | _flattened("own_units", {c: m.to_arrays() for c, m in state.own_units.items()})
+        | prefixed("acting", {str(client): actor for client, actor in state.acting.items()})
+        | prefixed("personal", state.personal)
         | prefixed("history", state.history)
         | _flattened("optimizer", state.optimizer)
         | _flattened("witnesses", {c: s.to_arrays() for c, s in state.witnesses.items()})
     )
-    facts = {"round": state.round, "env_steps": state.env_steps, "spaces": state.spaces.to_json()}
-    version = 1
-    newer_spaces = state.spaces.context or state.spaces.masked
-    if added or newer_spaces or state.activation != "relu" or state.pace != Pace():
-        version = FORMAT_VERSION
-        facts |= {"activation": state.activation, "witnesses": list(state.witnesses)}
-        facts |= {"pace": state.pace._asdict()}
+    facts = {
+        "round": state.round,
+        "env_steps": state.env_steps,
+        "spaces": state.spaces.to_json(),
+        "activation": state.activation,
+        "witnesses": list(state.witnesses),
+        "pace": state.pace._asdict(),
+        "shared_units": sorted(state.shared_units),
+    }
     if state.imitation:
-        version, facts = FORMAT_VERSION, facts | {"imitation": state.imitation._asdict()}
-        facts |= {"activation": state.activation}
-    save_arrays(path, arrays | added, "checkpoint", version, facts)
+        facts["imitation"] = state.imitation._asdict()
+    save_arrays(path, arrays, "checkpoint", FORMAT_VERSION, facts, private)
 
 
 def load_checkpoint(path: Path) -> State:
     arrays, facts = load_arrays(path, "checkpoint", FORMAT_VERSION)
+    if stored_version(path) in (1, 2):
+        arrays = _without_tiny_variances(arrays)
     try:
         witnesses = _statistics("witnesses", arrays)
+        own_units = _grouped("own_units", arrays)
         return State(
             Spaces(**facts["spaces"]),
             {network: arrays[network] for network in NETWORKS},
@@ -63,9 +78,21 @@ def load_checkpoint(path: Path) -> State:
             pace=Pace(**facts.get("pace", {})),
             imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
             activation=facts.get("activation", "relu"),
+            acting={int(client): actor for client, actor in under("acting", arrays).items()},
+            own_units={int(c): Moments.from_arrays(own) for c, own in own_units.items()},
+            shared_units=frozenset(facts.get("shared_units", ())),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"{error!r}") from error
+
+
+def _without_tiny_variances(arrays: Arrays) -> Arrays:
+    """Zero the variances that an older run ignored, so that its networks keep their inputs."""
+    return arrays | {
+        name: np.where(array > OLD_VARIANCE_FLOOR, array, 0.0)
+        for name, array in arrays.items()
+        if name.endswith("/variance") and not name.startswith("strategy/")
+    }
 
 
 def _statistics(prefix: str, arrays: Arrays) -> dict[int, Statistics]:

@@ -1,5 +1,6 @@
 """What evaluation.json and best.json must hold. They may hold more."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -8,6 +9,7 @@ from fedrac.config.schema import Reference
 
 Index = Annotated[int, Field(ge=0)]
 Verdict = Literal["wins", "loses", "ties", "cannot tell"]
+Doubt = Literal["failures", "early-endings", "cut-episodes"]
 
 
 class _Strict(BaseModel):
@@ -17,6 +19,7 @@ class _Strict(BaseModel):
 class _Compared(_Strict):
     episode_length: float | None = None
     early_terminations: float | None = None
+    cut: float | None = None
     references: dict[Reference, float] = {}
 
 
@@ -33,6 +36,9 @@ class _Score(_Compared):
 class Absence(_Strict):
     client: Index
     cause: str
+    name: str = ""
+    absent: bool = False  # it did not answer. Any other client failed under the policy
+    held_out: bool = False
 
 
 class _Comparison(_Strict):
@@ -40,6 +46,8 @@ class _Comparison(_Strict):
     difference: float
     interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None
     clients: Index
+    doubts: list[Doubt] = []  # what keeps the returns from deciding the verdict
+    early_terminations: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
 
 
 class _Group(_Compared):
@@ -74,3 +82,13 @@ class Evaluation(_Summary):
 
 class BestEvaluation(Evaluation):
     confirmed: _Summary | None = None
+    unanswered: list[Index] = Field(default_factory=list)  # later evaluations, by their rounds
+
+
+def failures_in(evaluation: Mapping[str, Any], held_out: bool = False) -> list[dict[str, Any]]:
+    """Return the clients on which the policy failed, of those that train or of the others."""
+    return [
+        entry
+        for entry in evaluation.get("left_out", ())
+        if not entry.get("absent") and entry.get("held_out", False) == held_out
+    ]

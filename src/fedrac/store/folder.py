@@ -1,12 +1,12 @@
 """The files of a run, and the lock that lets one process at a time write them."""
 
 import errno
-import itertools
+import filecmp
 import os
 import shlex
-import shutil
+import stat
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,17 @@ from fedrac.config import Config, load_config
 from fedrac.config.sources import to_table, to_toml
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import remove_scratch_files, write_whole
+from fedrac.core.files import OWNER_ONLY, remove_scratch_files, write_whole
 from fedrac.federation.server.modes import mode_of
-from fedrac.federation.state import Imitation, State
+from fedrac.federation.state import EVERY_CLIENT, Imitation, State
 from fedrac.learners.models import model_for, policy_of
-from fedrac.models.policy import POLICY_FILE, Policy, save_policy
+from fedrac.models.policy import LAST_FILE, POLICY_FILE, SHARED_FILE, Policy, save_policy
 from fedrac.population.params import Params
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
 from fedrac.store.clients import Fleet, origin_of
 from fedrac.store.evaluation import Evaluation
 from fedrac.store.metrics import METRICS_FILE
+from fedrac.store.provenance import PROVENANCE_FILE
 
 CLIENTS_FORMAT_VERSION = 1
 EVALUATION_FORMAT_VERSION = 1
@@ -41,41 +42,72 @@ class RunFolder:
         self.clients = path / "clients.json"
         self.checkpoint = path / "checkpoint.safetensors"
         self.policy = path / POLICY_FILE
+        self.last_policy = path / LAST_FILE
+        self.shared_policy = path / SHARED_FILE
         self.evaluation = path / "evaluation.json"
         self.references = path / "references.json"
         self.best_policy = path / "best.safetensors"
         self.best_checkpoint = path / "best-checkpoint.safetensors"
         self.best_evaluation = path / "best.json"
         self.metrics = path / METRICS_FILE
+        self.provenance = path / PROVENANCE_FILE
+        self.table = path / TABLE_COPY
+        self.warnings = path / "warnings.json"
+        self.report = path / "report.html"
+
+    @property
+    def networks(self) -> tuple[Path, ...]:
+        """The files that hold trained weights."""
+        policies = self.policy, self.best_policy, self.last_policy, self.shared_policy
+        return self.checkpoint, self.best_checkpoint, *policies
+
+    @property
+    def client_files(self) -> tuple[Path, ...]:
+        """The files that tell something of single clients."""
+        settings = self.config, self.clients, self.table
+        scores = self.evaluation, self.best_evaluation, self.references, self.metrics
+        return *settings, *scores, self.checkpoint, self.best_checkpoint, self.warnings, self.report
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only the owner can read config.toml. The other `client_files` follow it."""
+        return self.config.is_file() and not self.config.stat().st_mode & stat.S_IRWXG
 
     def command(self, name: str) -> str:
         return f"fedrac {name} {shlex.quote(str(self.path))}"
 
     def holds_a_run(self) -> bool:
-        files = self.config, self.checkpoint, self.policy, self.path / PERSONALISATION_FILE
+        files = self.config, self.path / PERSONALISATION_FILE, *self.networks
         return any(file.exists() for file in files)
 
-    def remove_if_bare(self) -> None:
-        """Leave nothing behind of a run that never began."""
-        with suppress(OSError):
-            bare = {LOCK_FILE, TABLE_COPY, self.clients.name}
-            if {file.name for file in self.path.iterdir()} <= bare:
-                shutil.rmtree(self.path)
+    def keeps_best(self) -> bool:
+        """Whether the folder hands over its best policy.
+
+        A run that is under way, or that ended before version 0.2, hands over its last.
+        """
+        if not self.best_checkpoint.is_file():
+            return False
+        if not self.policy.is_file():
+            return True
+        return self.best_policy.is_file() and filecmp.cmp(self.policy, self.best_policy, False)
 
     def remove_scores(self) -> None:
-        """Before a first round, so that none of an earlier run in this folder can count."""
-        bests = self.best_evaluation, self.best_checkpoint, self.best_policy
-        for file in (self.evaluation, self.references, *bests):
+        """Delete the scores of an earlier run in this folder, so that none of them can count."""
+        for file in (self.evaluation, self.references, self.best_evaluation):
             file.unlink(missing_ok=True)
 
     def write_config(self, config: Config) -> None:
-        """A table is copied in, so that later edits to it cannot change the run."""
+        """Store the settings. A table is copied in, so that later edits cannot change the run."""
         table = to_table(config) | {"derived": config.derived}
+        private = config.is_confidential or self.is_private
         if config.population.table:
             if not self.is_own_table(config):
-                write_whole(self.path / TABLE_COPY, Path(config.population.table).read_bytes())
+                write_whole(self.table, Path(config.population.table).read_bytes(), private)
             table["population"]["table"] = TABLE_COPY
-        write_whole(self.config, to_toml(table))
+        write_whole(self.config, to_toml(table), private)
+        if private:
+            for file in filter(Path.is_file, self.client_files):
+                file.chmod(OWNER_ONLY)
 
     def read_config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         if (self.path / PERSONALISATION_FILE).is_file():
@@ -89,19 +121,29 @@ class RunFolder:
         return load_config(self.config, overrides)
 
     def is_own_table(self, config: Config) -> bool:
-        return config.population.table == str((self.path / TABLE_COPY).resolve())
+        return config.population.table == str(self.table.resolve())
 
     def write_clients(self, config: Config, clients: Sequence[Params]) -> None:
         fleet = {"origin": origin_of(config.population).model_dump(), "clients": clients}
-        write_json(self.clients, fleet, CLIENTS_FORMAT_VERSION)
+        private = config.is_confidential or self.is_private
+        write_json(self.clients, fleet, CLIENTS_FORMAT_VERSION, private)
 
     def read_clients(self) -> Fleet:
         return checked(self.clients, read_json(self.clients, CLIENTS_FORMAT_VERSION), Fleet)
 
     def write_state(self, config: Config, state: State) -> None:
-        save_checkpoint(state, self.checkpoint)
-        if mode_of(config).has_policy:
+        """Store the checkpoint and the latest policy of a run that is under way."""
+        save_checkpoint(state, self.checkpoint, self.is_private)
+        if not mode_of(config).has_policy:
+            return
+        if has_client_policies(config, state):
+            save_policy(policy_in(config, state), self.shared_policy)
+            outdated = [self.policy, self.best_policy, self.last_policy]
+        else:
             save_policy(policy_in(config, state), self.policy)
+            outdated = [self.shared_policy, self.last_policy]
+        for file in outdated:
+            file.unlink(missing_ok=True)
 
     def read_state(self, config: Config, checkpoint: Path | None = None) -> State:
         state = load_checkpoint(checkpoint := checkpoint or self.checkpoint)
@@ -122,7 +164,7 @@ class RunFolder:
         return self.read_state(config).imitation if has_one and self.checkpoint.exists() else None
 
     def write_evaluation(self, evaluation: dict[str, Any]) -> None:
-        write_json(self.evaluation, evaluation, EVALUATION_FORMAT_VERSION)
+        write_json(self.evaluation, evaluation, EVALUATION_FORMAT_VERSION, self.is_private)
 
     def read_evaluation(self) -> dict[str, Any] | None:
         """The latest one, with each client's return."""
@@ -133,9 +175,14 @@ class RunFolder:
         return evaluation
 
 
-def policy_in(config: Config, state: State, client: int = -1) -> Policy:
+def has_client_policies(config: Config, state: State) -> bool:
+    """Whether the run has no one policy that every client was scored with."""
+    return state.has_client_policies or config.federation.statistics == "per-client"
+
+
+def policy_in(config: Config, state: State, client: int = EVERY_CLIENT) -> Policy:
     """The federation's policy, or the one that `client` would run."""
-    actor, statistics = state.weights_of(client)["actor"], state.statistics_of(client)
+    actor, statistics = state.actor_of(client), state.statistics_of(client)
     return policy_of(config, state.spaces, actor, statistics, state.round)
 
 
@@ -147,6 +194,8 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError
+        if (folder / LOCK_FILE).is_file() and (folder / LOCK_FILE).stat().st_size:
+            raise BadInput(f"{folder / LOCK_FILE} is not fedrac's lock. Choose another folder.")
         lock.acquire()
     except Timeout:
         raise BadInput(f"Another process is writing {folder}. Wait for it, or stop it.") from None
@@ -162,9 +211,3 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def unused_folder(name: str) -> Path:
-    """runs/NAME, or runs/NAME-2 and so on."""
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not RunFolder(path := Path("runs", name)).holds_a_run())

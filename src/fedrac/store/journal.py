@@ -10,17 +10,19 @@ from fedrac.store.folder import RunFolder
 from fedrac.store.ledger import forget_sums
 from fedrac.store.metrics import MetricsLog
 from fedrac.store.provenance import record_stage
+from fedrac.store.warnings import Warnings
 
 MOST_SECONDS_UNSAVED = 4.0  # with the round in progress, a kill then costs under ten
 SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, config: Config, state: State) -> None:
+    def __init__(self, folder: RunFolder, config: Config, state: State, warnings: Warnings) -> None:
         self.folder, self.config, self.state = folder, config, state
+        self._warnings = warnings
         if state.round < config.federation.rounds:
             record_stage(folder.path, state.round + 1)
-        self._log = MetricsLog(folder.path, state.round)
+        self._log = MetricsLog(folder.path, state.round, folder.is_private)
         self._saved_round = -1
         self.save()
 
@@ -43,6 +45,7 @@ class Journal:
             self._log.close()
 
     def save(self) -> None:
+        self._warnings.save(self.folder)
         if self._saved_round == self.state.round:
             return
         started = monotonic()

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 
 from fedrac.core.documents import parse_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format, replacing
+from fedrac.core.files import OWNER_ONLY, check_format, replacing
 from fedrac.federation.server.records import Record
 from fedrac.store.evaluation import Absence
 
@@ -94,10 +94,10 @@ def _damaged(path: Path, number: int, cause: object) -> BadInput:
 class MetricsLog:
     """Opening it drops the lines past `rounds_done`, whose rounds will be run again."""
 
-    def __init__(self, folder: Path, rounds_done: int) -> None:
+    def __init__(self, folder: Path, rounds_done: int, private: bool = False) -> None:
         kept = _records_up_to(folder, rounds_done)
-        self._curves = _Curves(folder / CURVES_FOLDER)
-        with replacing(folder / METRICS_FILE) as scratch, scratch.open("wb") as self._file:
+        self._curves = _Curves(folder / CURVES_FOLDER, private)
+        with replacing(folder / METRICS_FILE, private) as scratch, scratch.open("wb") as self._file:
             for record in kept:
                 self.append(record)
         self._file = (folder / METRICS_FILE).open("ab")
@@ -130,16 +130,17 @@ def _records_up_to(folder: Path, last_round: int) -> list[Record]:
 class _Curves:
     """Written in step, not by tensorboardX's thread, which a full disk would leave stuck."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, private: bool) -> None:
         from tensorboardX import RecordWriter
         from tensorboardX.proto.event_pb2 import Event
 
         folder.mkdir(exist_ok=True)
         for stale in folder.glob("events.out.tfevents.*.fedrac"):
             stale.unlink()
-        self._writer = RecordWriter(
-            str(folder.resolve() / f"events.out.tfevents.{time.time_ns()}.fedrac")
-        )
+        file = folder.resolve() / f"events.out.tfevents.{time.time_ns()}.fedrac"
+        if private:
+            file.touch(OWNER_ONLY)
+        self._writer = RecordWriter(str(file))
         self._event, self.file = Event, self._writer._writer
         self._write(file_version="brain.Event:2")
 

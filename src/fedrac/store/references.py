@@ -1,6 +1,7 @@
-"""references.json: what each reference earned in each episode, so that none has to play twice."""
+"""references.json: how each reference fared in each episode, so that none has to play twice."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,29 +9,39 @@ from pydantic import BaseModel
 from fedrac.config import Config
 from fedrac.config.sources import to_table
 from fedrac.core.documents import checked, read_json, write_json
-from fedrac.federation.server.references import Returns
+from fedrac.federation.server.references import Played, Plays
 from fedrac.store.folder import RunFolder
 
-FORMAT_VERSION = 1
+# Version 1 held only the returns, and its controller played through the policy's wrappers.
+# So such a file opens with no `played`, and the references play again.
+FORMAT_VERSION = 2
 
 
-class _Stored(BaseModel):
+class StoredReferences(BaseModel):
     settings: dict[str, Any]
-    returns: dict[str, dict[int, list[float]]]
+    played: dict[str, dict[int, Played]] = {}
 
 
-def write_references(folder: RunFolder, config: Config, returns: Mapping[str, Returns]) -> None:
-    write_json(
-        folder.references, {"settings": _deciding(config), "returns": returns}, FORMAT_VERSION
-    )
+def write_references(folder: RunFolder, config: Config, plays: Mapping[str, Plays]) -> None:
+    played = {
+        name: {client: asdict(episodes) for client, episodes in by_client.items()}
+        for name, by_client in plays.items()
+    }
+    content = {"settings": _deciding(config), "played": played}
+    write_json(folder.references, content, FORMAT_VERSION, folder.is_private)
 
 
-def read_references(folder: RunFolder, config: Config) -> dict[str, Any]:
-    """Nothing, if the settings that decide the episodes have been edited since."""
+def read_references(folder: RunFolder, config: Config) -> dict[str, Plays]:
+    """Return what the references played, unless the settings that decide it have been edited."""
     if not folder.references.is_file():
         return {}
-    stored = checked(folder.references, read_json(folder.references, FORMAT_VERSION), _Stored)
-    return stored.returns if stored.settings == _deciding(config) else {}
+    stored = read_stored_references(folder)
+    return stored.played if stored.settings == _deciding(config) else {}
+
+
+def read_stored_references(folder: RunFolder) -> StoredReferences:
+    content = read_json(folder.references, FORMAT_VERSION)
+    return checked(folder.references, content, StoredReferences)
 
 
 def _deciding(config: Config) -> dict[str, Any]:

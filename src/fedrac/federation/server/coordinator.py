@@ -36,8 +36,14 @@ class Coordinator:
         self.send = Dispatcher(config, clients, backend)
         self.regroup(config, clients)
         self._inspector = Inspector(self.send, self.mode.leaves_out_odd)
+        self._has_own_starts = overrides(config, "starting_weights")
         selects = overrides(config, "select_participants")
         self._keeps_history = selects or config.federation.selection != "uniform"
+
+    @property
+    def members(self) -> list[int]:
+        """The clients that have not been revoked."""
+        return sorted(set(range(len(self.clients))).difference(self.config.population.revoked))
 
     def regroup(self, config: Config, clients: Sequence[Params]) -> None:
         """Go on with these clients."""
@@ -63,6 +69,9 @@ class Coordinator:
             clients = exchange.clients
             exchanges.append(exchange)
         state = self._end_round(state, exchanges)
+        if self._has_own_starts:
+            next_round = Round(self.config, self.strategy, state)
+            state = replace(state, acting=next_round.starting_actors(state))
         record = round_record(state, exchanges) | this_round.scope.logged_under("strategy")
         return state, record | self.mode.record(state) | self._diagnose(state, exchanges)
 
@@ -70,8 +79,7 @@ class Coordinator:
         self, state: State, clients: Sequence[int] | None = None
     ) -> tuple[list[Report], list[Failure]]:
         """Play the evaluation's episodes on `clients`, or on all."""
-        members = sorted(set(range(len(self.clients))).difference(self.config.population.revoked))
-        return self.mode.play(self.send, plan_to_act("evaluate", state, clients or members))
+        return self.mode.play(self.send, plan_to_act("evaluate", state, clients or self.members))
 
     def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
         """Count the round, and take in its KL, its moments and its metrics."""

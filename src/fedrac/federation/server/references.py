@@ -1,12 +1,12 @@
 """Score what a policy is compared with: a random policy, the untrained one, and the controller."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Player, Task
+from fedrac.federation.messages import Player, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.state import State
@@ -15,31 +15,54 @@ from fedrac.learners.models import model_for
 MOST_CLIENTS = 256  # for the two that nobody would deploy. The controller plays every client
 MOST_TRIED = 3
 
-Returns = dict[int, Sequence[float]]  # each episode's, by client
+
+@dataclass(frozen=True)
+class Played:
+    """How one player fared in one client's episodes."""
+
+    returns: tuple[float, ...]
+    early_terminations: float = 0.0  # the share that the environment ended before any time limit
+    cut: float = 0.0  # the share that evaluation.max_steps ended
+
+    @classmethod
+    def of(cls, report: Report) -> "Played":
+        metrics = report.metrics
+        return cls(report.returns, metrics.get("early_terminations", 0), metrics.get("tally/cut", 0))
+
+
+Plays = dict[int, Played]  # by client
 
 
 class References:
     """Each plays a client's episodes once, as neither it nor they change during a run."""
 
-    def __init__(self, send: Dispatcher, known: dict[str, Returns] | None = None) -> None:
-        self.send, self.returns = send, known or {}
-        self._asked = {(name, c) for name, returns in self.returns.items() for c in returns}
+    def __init__(self, send: Dispatcher, known: dict[str, Plays] | None = None) -> None:
+        self.send, self.plays = send, known or {}
+        self._asked = {(name, client) for name, plays in self.plays.items() for client in plays}
 
     def forget(self) -> None:
-        """All are asked again, and one that does not answer keeps no old score."""
+        """Have all asked again, so that one that does not answer keeps no old score."""
         self._asked.clear()
-        self.returns.clear()
+        self.plays.clear()
 
     def complete(self, state: State, clients: Sequence[int]) -> bool:
-        """Ask those of `clients` that were never asked. Whether that brought anything."""
+        """Ask those of `clients` that were never asked, and return whether that brought anything."""
         brought = False
         for name in reference_names(self.send):
             wanted = _sample(self.send, name).intersection(clients)
             new = sorted(client for client in wanted if (name, client) not in self._asked)
-            self._asked |= {(name, client) for client in new}
-            if returns := play_reference(self.send, state, name, new):
-                self.returns[name], brought = self.returns.get(name, {}) | returns, True
+            reports, failures = self.send(_tasks(self.send, state, name, new)) if new else ([], [])
+            absent = {failure.client for failure in failures if failure.absent}
+            self._asked |= {(name, client) for client in new if client not in absent}
+            if plays := plays_in(reports):
+                self.plays[name] = self.plays.get(name, {}) | plays
+                brought = True
         return brought
+
+
+def plays_in(reports: Sequence[Report]) -> Plays:
+    """Return the reports' episodes by client, without the clients that declined to play."""
+    return {report.client: Played.of(report) for report in reports if report.returns}
 
 
 def reference_names(send: Dispatcher) -> list[Player]:
@@ -50,9 +73,9 @@ def reference_names(send: Dispatcher) -> list[Player]:
 
 def play_reference(
     send: Dispatcher, state: State, name: Player, clients: Sequence[int], fresh: bool = False
-) -> Returns:
+) -> Plays:
     reports, _ = send(_tasks(send, state, name, clients, fresh)) if clients else ([], [])
-    return {report.client: report.returns for report in reports if report.returns}
+    return plays_in(reports)
 
 
 def try_controller(send: Dispatcher, state: State) -> None:

@@ -18,7 +18,7 @@ from fedrac.federation.server.optimizers import optimizer_of
 from fedrac.federation.server.pacing import actor_share, local_beta, local_rate
 from fedrac.federation.server.selection import blank_history
 from fedrac.federation.server.strategies import FedAvg, Update
-from fedrac.federation.state import State
+from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.learners.models import model_for
 from fedrac.learners.protocol import Turn
 from fedrac.population.holdout import with_substitutes
@@ -89,6 +89,18 @@ class Round:
             weights=state.weights | {network: weights.astype(np.float32)},
             optimizer=state.optimizer | {network: moments},
         )
+
+    def starting_actors(self, state: State) -> dict[int, np.ndarray]:
+        """Return the actors that the strategy would hand out now, as `State.acting` holds them."""
+        memory, actors = _memories(state)["actor"], {}
+        for client in range(len(state.betas)):
+            strategy = self._ask("start", client=client, network="actor")
+            actors[client] = strategy.starting_weights(
+                state.weights_of(client)["actor"], client, memory
+            )
+        if all(np.array_equal(actor, actors[0]) for actor in actors.values()):
+            return {EVERY_CLIENT: actors[0]}
+        return actors
 
     def _task(self, state: State, client: int, stage: Stage, needed: int) -> Task:
         """After its first turn, a client is sent only the networks that it is fitting."""
@@ -165,7 +177,7 @@ def _memories(state: State) -> dict[str, Arrays]:
 
 def plan_to_act(kind: Kind, state: State, clients: Sequence[int]) -> list[Task]:
     """Tasks that run the policy and learn nothing, and so need no critic."""
-    actors = ({"actor": state.weights_of(client)["actor"]} for client in clients)
+    actors = ({"actor": state.actor_of(client)} for client in clients)
     return [
         Task(kind, state.round, client, state.spaces, actor, state.statistics_of(client))
         for client, actor in zip(clients, actors, strict=True)
