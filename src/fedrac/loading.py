@@ -22,7 +22,7 @@ def load_policy(
     """
     path = Path(path)
     if path.is_file() and (last or client is not None):
-        raise BadInput(f"{path} is one policy. To choose a client or the last, give a run's folder.")
+        raise BadInput(f"{path} is one policy. For a client's or the last, give a run's folder.")
     if client is not None:
         from fedrac.runs.export import policy_for
 

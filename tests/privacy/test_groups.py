@@ -13,7 +13,6 @@ from fedrac.federation.messages import Failure
 from fedrac.federation.privacy.groups import Fleet, with_new_groups
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.report.privacy import privacy_in_words
 from fedrac.runs.resolve import resolve
 from fedrac.store.ledger import StoredLedger, open_ledger
@@ -168,21 +167,10 @@ def test_an_evaluation_says_who_failed_who_sat_out_and_how_episodes_ended(is_out
         (True, is_outage),
         (True, is_outage),
     ]
-    mean = pytest.approx(np.mean(others) / 10)
-    assert total.returns == (mean, mean) and total.group_returns == {others: mean}
+    assert total.metrics["return"] == pytest.approx(np.mean(others) / 10)
     assert total.metrics["early_terminations"] == pytest.approx(np.mean(np.array(others) % 2))
     fleet.fault = lambda task: pytest.fail("a stored sum is asked for again")
     assert coordinator.evaluate(state) == first
-
-
-def test_a_controller_is_summed_only_in_groups_where_every_site_has_one(tmp_path):
-    fleet = MaskedFleet(tmp_path, 6)
-    fleet.answer = lambda task: report_of(task, task.client) if task.client else task.answer()
-    coordinator, state = coordinator_of(fleet)
-    tasks = [replace(t, player="controller") for t in plan_to_act("score", state, range(6))]
-    [total], failures = coordinator.mode.play(coordinator.send, tasks)
-    assert fleet.opened == [total.summed] and 0 not in total.summed
-    assert "no controller" in failures[0].cause and all(each.absent for each in failures)
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e9])

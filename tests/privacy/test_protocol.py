@@ -71,7 +71,7 @@ class Sites:
 
 
 def mean_return(outcomes):
-    summands = Summands(TASK, 0)
+    summands = Summands(TASK)
     total = added((each.parcels[each.client] for each in outcomes), summands.size)
     total = summands.without_noise(total, len(outcomes))
     return summands.report(total, len(outcomes)).metrics["return"]
@@ -124,7 +124,7 @@ def test_a_site_overwrites_no_file_of_its_owners_and_takes_no_other_task(tmp_pat
 
 
 def test_a_lane_that_a_member_cannot_fill_shows_nothing_of_the_others():
-    summands, sound = Summands(TASK, 0), report_of(TASK, 0.5)
+    summands, sound = Summands(TASK), report_of(TASK, 0.5)
     unfinished = replace(report_of(TASK, 1000), metrics={"episodes": 0.0})
     total = added(map(summands.of, [sound, unfinished, unfinished]), summands.size)
     _, lanes = fixed_point.unpack(total, 0, 3)

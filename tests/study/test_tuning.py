@@ -26,6 +26,16 @@ GAUGES = SMALL | {
     "population.env": "probes:Gauge",
     "federation.rounds": 8,
 }
+RELEASED = SMALL | {  # the search that tests/released holds
+    "population.env": "Pendulum-v1",
+    "population.clients": 2,
+    "population.kwargs.max_episode_steps": 32,
+    "population.vary.g.uniform": [6.0, 14.0],
+    "federation.clients_per_round": None,
+    "federation.rounds": 4,
+    "evaluation.every": 4,
+    "evaluation.episodes": 2,
+}
 RATES = {"tune.space": {"ppo": {"learning_rate": {"log_uniform": [0.001, 0.05]}}}, "tune.seeds": 3}
 
 
@@ -190,11 +200,17 @@ def test_the_winner_is_not_one_that_trips_its_plant():
     def finished(number, *endings):
         return Trial(number, {}, "done", {8: endings[0]}, endings=Endings(*endings))
 
-    trips, holds, drifts = finished(0, -4, 4, 1, 0), finished(1, -50, 100, 0, 0), finished(2, -60, 100, 0, 0)
+    trips, holds, drifts = (
+        finished(0, -4, 4, 1, 0),
+        finished(1, -50, 100, 0, 0),
+        finished(2, -60, 100, 0, 0),
+    )
     assert winner_of([trips, holds, drifts]) is holds
 
 
-@pytest.mark.parametrize("name", ["best.toml", "trials.csv", "report.html", "confirmation/table.tex"])
+@pytest.mark.parametrize(
+    "name", ["best.toml", "trials.csv", "report.html", "confirmation/table.tex"]
+)
 def test_a_users_file_is_not_overwritten(name, tmp_path, jobs_run):
     (own := tmp_path / name).parent.mkdir(exist_ok=True)
     own.write_text("format_version = 1  # mine")

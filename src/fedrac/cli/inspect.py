@@ -10,18 +10,22 @@ from typer import Argument, Option
 import fedrac
 from fedrac.cli.options import (
     Best,
+    Client,
     Context,
     Env,
     Folder,
     Kwargs,
+    Last,
     Settings,
     Trained,
     Workers,
     Wrappers,
+    context_in,
     overrides,
     own_environment,
 )
 from fedrac.core.errors import BadInput
+from fedrac.core.terminal import escape_controls
 
 
 def evaluate(
@@ -29,12 +33,13 @@ def evaluate(
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes for each client.")] = None,
     sample: Annotated[bool, Option("--sample", help="Sample actions, not the mean.")] = False,
     best: Best = False,
+    last: Last = False,
     settings: Settings = None,
     as_json: Annotated[bool, Option("--json", help="Print every client's return as JSON.")] = False,
     video: Annotated[
         Path | None, Option(metavar="FILE", help="Record an episode as .mp4 or .gif.")
     ] = None,
-    client: Annotated[int, Option(metavar="N", help="The client that --video shows.")] = 0,
+    client: Annotated[str, Option(metavar="NAME|N", help="The client that --video shows.")] = "0",
     env: Env = None,
     kwargs: Kwargs = None,
     wrappers: Wrappers = None,
@@ -49,6 +54,7 @@ def evaluate(
         episodes=episodes,
         sample=sample,
         best=best,
+        last=last,
         settings=overrides(settings) | own_environment(kwargs, wrappers, context),
         env=env,
         workers=workers,
@@ -63,20 +69,28 @@ def evaluate(
 def export(
     folder: Folder,
     onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
-    client: Annotated[
-        int | None, Option(metavar="ID", help="This client's policy, with its context built in.")
-    ] = None,
+    client: Client = None,
     context: Context = None,
     best: Best = False,
+    last: Last = False,
 ) -> None:
-    """Write the policy as an ONNX model, with its normalisation and action bounds."""
+    """Write the policy as an ONNX model, with its normalisation and action bounds.
+
+    With --client it is that client's own policy, with its context built in.
+    """
     from fedrac.models.export import export_onnx
-    from fedrac.runs.export import policy_for
+    from fedrac.report.verdicts import cautions_before_deploying
+    from fedrac.runs.export import evaluation_of, find_client, policy_for
+    from fedrac.store.folder import RunFolder
 
     if onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors":
         raise BadInput(f"{onnx} should be an .onnx file, in a folder that exists.")
-    policy = policy_for(folder, client, best)
-    export_onnx(policy.given(**overrides(context)) if context else policy, onnx)
+    policy = policy_for(folder, client, best, last)
+    export_onnx(policy.given(**context_in(context)) if context else policy, onnx)
+    if evaluation := evaluation_of(folder, best, last):
+        number = None if client is None else find_client(RunFolder(folder), client)
+        for caution in cautions_before_deploying(evaluation, number):
+            print(f"Warning: {escape_controls(caution)}", file=sys.stderr)
     print(onnx)
 
 

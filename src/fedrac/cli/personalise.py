@@ -11,6 +11,7 @@ from fedrac.cli.options import (
     Context,
     Env,
     Kwargs,
+    Last,
     Scheduler,
     Settings,
     Trained,
@@ -30,6 +31,7 @@ def personalise(
         int, Option(metavar="N", help="To choose a client's policy, and as many to measure it.")
     ] = 20,
     best: Best = False,
+    last: Last = False,
     seed: Annotated[int | None, Option(metavar="N", help="In place of the run's seed.")] = None,
     env: Env = None,
     kwargs: Kwargs = None,
@@ -50,6 +52,7 @@ def personalise(
         rounds=rounds,
         episodes=episodes,
         best=best,
+        last=last,
         seed=seed,
         env=env,
         settings=overrides(settings) | own_environment(kwargs, wrappers, context),

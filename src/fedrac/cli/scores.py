@@ -6,9 +6,9 @@ from fedrac.config import Config
 from fedrac.core.progress import score
 from fedrac.population.params import show_params
 from fedrac.report import verdicts
-from fedrac.report.pages import coverage_of
+from fedrac.report.pages import coverage_of, number
 from fedrac.report.privacy import privacy_in_words
-from fedrac.report.verdicts import Evaluation, findings
+from fedrac.report.verdicts import Evaluation, Finding
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
@@ -18,23 +18,23 @@ HEADING = 14  # the width of the first column
 
 
 def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
-    """For a run that has ended with an evaluation."""
-    evaluation, best = folder.read_evaluation(), read_best_evaluation(folder)
-    assert evaluation
-    coverage = coverage_of(evaluation)
-    yield _line("Mean return", f"{score(evaluation['mean_return'])}  {coverage}")
-    if evaluation["clients"]:
-        yield _line("Worst client", f"{score(evaluation['worst_return'])}  {coverage}")
+    """For a run that has ended with an evaluation. They describe the policy that it hands over."""
+    latest, best = folder.read_evaluation(), read_best_evaluation(folder)
+    assert latest
+    evaluation = best if best and folder.keeps_best() else latest
+    yield from _returns(evaluation, coverage_of(evaluation))
     yield from _judgements(evaluation)
     if imitation := folder.read_imitation(config):
         yield _line("Start", imitation.in_words())
     if best:
         yield _line("Best policy", verdicts.best_in_words(best))
-        yield from _findings(best.get("confirmed", {"clients": []}), "")
-    if stops_early(config, evaluation["round"], best):
+    if evaluation["round"] != latest["round"] and latest["mean_return"] is not None:
+        last = f"Round {latest['round']:,}, which scored {number(latest['mean_return'])}."
+        yield _line("Last policy", f"{last} Take it with --last.")
+    if stops_early(config, latest["round"], best):
         yield _line(
             "Stopped",
-            f"After round {evaluation['round']:,}, as evaluation.patience = "
+            f"After round {latest['round']:,}, as evaluation.patience = "
             f"{config.evaluation.patience} ran out. To go on, raise it in {folder.config}",
         )
 
@@ -46,32 +46,40 @@ def privacy_lines(folder: RunFolder, config: Config) -> Iterator[str]:
 
 def evaluation_lines(result: Evaluation) -> Iterator[str]:
     trained = sum(not client["held_out"] for client in result["clients"])
-    coverage = coverage_of(result)
-    over = coverage or f"over {trained} clients"
-    yield _line("Mean return", f"{score(result['mean_return'])}  {over}")
-    yield _line("Worst client", f"{score(result['worst_return'])}  {coverage}")
+    yield from _returns(result, coverage_of(result) or f"over {trained} clients")
     for name, value in result.items():
         is_tally = isinstance(value, float) and not name.endswith("_return")
-        if is_tally and name not in ("episode_length", "early_terminations"):
+        if is_tally and name not in ("episode_length", "early_terminations", "cut"):
             yield _line(name.capitalize(), f"{value:.3g} an episode")
     yield from _judgements(result)
     yield ""
     yield from _client_lines(result)
 
 
+def _returns(evaluation: Evaluation, over: str) -> Iterator[str]:
+    yield _line("Mean return", f"{score(evaluation['mean_return'])}  {over}")
+    if evaluation["clients"]:
+        worst = score(evaluation["worst_return"])
+        yield _line("Worst client", f"{worst}  {coverage_of(evaluation)}")
+    if failures := verdicts.failures_in_words(evaluation):
+        yield _line("Failures", failures)
+    if cuts := verdicts.cuts_in_words(evaluation):
+        yield _line("Cut short", cuts)
+
+
 def _judgements(evaluation: Evaluation) -> Iterator[str]:
     if length := evaluation.get("episode_length"):
         share = evaluation.get("early_terminations", 0)
         yield _line("Episodes", f"{length:,.0f} steps long, and {share:.0%} terminate early")
-    yield from _findings(evaluation, "Verdict")
+    yield from _findings(verdicts.final_findings(evaluation), "Verdict")
     if (apart := evaluation.get("held_out")) and apart["mean_return"] is not None:
         scores = f"mean {score(apart['mean_return'])}, worst {score(apart['worst_return'])}"
         yield _line("Held out", f"On clients that it never trained on: {scores}")
-        yield from _findings(evaluation, "", held_out=True)
+        yield from _findings(verdicts.findings(evaluation, held_out=True), "")
 
 
-def _findings(evaluation: Evaluation, heading: str, held_out: bool = False) -> Iterator[str]:
-    for place, finding in enumerate(findings(evaluation, held_out)):
+def _findings(findings: list[Finding], heading: str) -> Iterator[str]:
+    for place, finding in enumerate(findings):
         yield _line("" if place else heading, f"{finding.claim}: {finding.figures}")
         yield from (_line("", f"  {exception}") for exception in finding.exceptions)
 

@@ -35,6 +35,7 @@ def train(
     start_from: Annotated[
         Path | None, Option(metavar="DIR", help="Begin with this run's networks, to fine-tune.")
     ] = None,
+    last: Annotated[bool, Option("--last", help="With --start-from: its last policy.")] = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     settings: Settings = None,
@@ -51,6 +52,7 @@ def train(
         rounds=rounds,
         seed=seed,
         settings=overrides(settings) | ({"start_from": start_from} if start_from else {}),
+        last=last,
         workers=workers,
         scheduler=scheduler,
     )
@@ -60,11 +62,17 @@ def train(
 def resume(
     folder: Folder,
     rounds: Annotated[int | None, Option(metavar="N", help="The new total of rounds.")] = None,
+    allow: Annotated[
+        list[str] | None, Option(metavar="CHECK", help="Overrule a check from here on. Repeatable.")
+    ] = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Continue a run, to the same result as if it had never stopped."""
-    print_outcome(fedrac.resume(folder, rounds=rounds, workers=workers, scheduler=scheduler))
+    run = fedrac.resume(
+        folder, rounds=rounds, allow=allow or (), workers=workers, scheduler=scheduler
+    )
+    print_outcome(run)
 
 
 def check(source: Source, workers: Workers = None, settings: Settings = None) -> None:

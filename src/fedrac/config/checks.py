@@ -13,6 +13,12 @@ Check = Literal[
     "long-episodes",
     "shared-state",
     "missing-wrappers",
+    "argument-type",
+    "total-row",
+    "similar-categories",
+    "context-range",
+    "early-endings",
+    "cut-episodes",
 ]
 CHECKS: tuple[str, ...] = get_args(Check)
 

@@ -212,7 +212,7 @@ class Config(Section):
 
     @property
     def is_confidential(self) -> bool:
-        """Whether the clients' own data is for the run's owner alone: at real sites, or in private."""
+        """Whether only the run's owner may read the clients' data, as at real sites."""
         return bool(self.privacy.name or self.site.folder or self.population.env is None)
 
     @property

@@ -9,17 +9,20 @@ EXCHANGES = 8
 
 
 def with_start_defaults(config: Config) -> Config:
-    """They take the place of the usual ones, and never of a preset's or the user's settings."""
-    if config.federation.start != "controller":
-        return config
+    """Put them in place of the usual defaults, and never of a preset's or the user's settings."""
     defaults = _start_defaults(config)
     return with_values(config, {k: x for k, x in defaults.items() if not _is_given(config, k)})
 
 
-def keeps_usual_defaults(config: Config) -> bool:
-    """As it does if it comes from an earlier run's config.toml, which spells every one out."""
-    usual = values_of(Config(), [key for key in _start_defaults(config) if key.startswith("ppo.")])
-    return values_of(config, usual) == usual
+def over_usual_defaults(config: Config) -> Config:
+    """Put them in place of usual defaults that an earlier run's config.toml has spelled out."""
+    defaults = _start_defaults(config)
+    usual = values_of(Config(), [key for key in defaults if key.startswith("ppo.")])
+    if values_of(config, usual) != usual:
+        return config
+    if config.federation.exchanges != 1:
+        defaults.pop("federation.exchanges", None)
+    return with_values(config, defaults)
 
 
 def _start_defaults(config: Config) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def _start_defaults(config: Config) -> dict[str, Any]:
         "ppo.standardise_advantages": True,
         "ppo.observation_clip": 10.0,
     }
-    if config.federation.mode == "federated":
+    if config.federation.mode == "federated" and not config.privacy.name:
         steps = (ppo.gradient_steps(ppo.steps, network) for network in ("actor", "critic"))
         defaults["federation.exchanges"] = min(EXCHANGES, *steps)
     return defaults

@@ -97,6 +97,7 @@ def read_text(
 
     raw = read_bytes(path, max_bytes)
     sample = raw.lstrip(string.ascii_letters.encode())  # or a header "BMI" marks a bitmap
+    sample = sample.replace(b"\x1b", b" ")  # or a colour code in a cell marks a binary file
     encoding = encoding or chardet.detect(
         sample, max_bytes=max_bytes, include_encodings=ENCODINGS, compat_names=False
     ).get("encoding")

@@ -8,8 +8,14 @@ import numpy as np
 from fedrac.core.arrays import Arrays, prefixed, under
 
 NUMBERS_AT_ONCE = 2**22  # each takes 16 bytes while its moments are worked out
-TINY_VARIANCE = 1e-12
+ROUNDING = 1e-13  # of a mean: a deviation below this share of it is only float64's rounding
+SMALLEST_VARIANCE = 1e-70  # whose root a float32 still holds
 WIDEST = 10  # a spread this many times another is in other units, or broken
+
+
+def varies(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Return where a variance is more than rounding. The answer is the same in any unit."""
+    return variance > np.maximum((ROUNDING * mean) ** 2, SMALLEST_VARIANCE)
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,12 @@ class Moments:
 
     @property
     def has_scale(self) -> np.ndarray:
-        return (self.variance > TINY_VARIANCE) & (self.count > 0)
+        return varies(self.variance, self.mean) & (self.count > 0)
 
     @property
     def scale(self) -> np.ndarray:
         """The standard deviation, or 1 for what has never varied and so has no scale yet."""
-        return np.where(self.variance > TINY_VARIANCE, np.sqrt(self.variance), 1.0)
+        return np.where(varies(self.variance, self.mean), np.sqrt(self.variance), 1.0)
 
     def to_arrays(self) -> Arrays:
         return {name: np.asarray(value, np.float64) for name, value in vars(self).items()}

@@ -37,6 +37,9 @@ def progress_display(unit: str, done: int, total: int, visible: bool = True) -> 
 
 
 def score(value: float) -> str:
+    """Return a score as text, with at least two significant digits in any unit."""
+    if 0 < abs(value) < 0.01:
+        return f"{value:.3g}"
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
 
 

@@ -31,7 +31,7 @@ class ShiftedMountainCar(gym.ActionWrapper):
         )
         super().__init__(stock)
         self.action_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float32)
-        self.shift = float(shift)  # a NumPy double would make every action a double too
+        self.shift: float = float(shift)  # a NumPy double would make every action a double
 
     def action(self, action: Any) -> Any:
         return action + self.shift

@@ -51,6 +51,7 @@ class Task:
     beta: float = 1.0
     peers: tuple[int, ...] = ()  # the round's other clients, to diagnose against
     pinned: bool = False  # run it where this client last trained, if that worker lives
+    keep_alive: bool = False  # as population.keep_alive, where the probe has found it needed
     last: bool = True  # of its round's exchanges
     turn: Turn = Turn()  # noqa: RUF009  # among the exchanges that fit these networks
     anchor: Arrays = field(
@@ -106,7 +107,7 @@ class Report:
     reminded: bool = False  # its task had to be sent again, with the anchor
     parcels: Parcels = field(default_factory=dict)
     summed: tuple[int, ...] = ()  # the clients that it stands for, if it is made of masked sums
-    group_returns: dict[tuple[int, ...], float] = field(default_factory=dict)  # of those, by group
+    kept_alive: bool = False  # the worker holds its environment open, so its rounds must go there
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class State:
     pace: Pace = field(default_factory=Pace)
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
+    keep_alive: bool = False  # the probe found that new environments replay the same episodes
     # The actors that a strategy's `starting_weights` gives, by client or under EVERY_CLIENT.
     acting: dict[int, np.ndarray] = field(default_factory=dict)
     # A client's own moments of the readings that it has in other units. The rest are NaN.

@@ -30,6 +30,7 @@ class _Graph:
         self.inputs: list[Any] = []
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
+        self.outputs: list[Any] = []
         self.last = ""
 
     def take(self, name: str, dtype: np.dtype, size: int) -> str:
@@ -47,12 +48,15 @@ class _Graph:
     def cast(self, dtype: np.dtype) -> str:
         return self.then("Cast", to=self.onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
-    def model(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
-        """The arguments describe the last node's output."""
-        helper, output = self.onnx.helper, self._batch(name, dtype, shape)
+    def give(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> None:
+        """Make the last node's result an output."""
         self.nodes[-1].output[0] = name
+        self.outputs.append(self._batch(name, dtype, shape))
+
+    def model(self) -> Any:
+        helper = self.onnx.helper
         return helper.make_model(
-            helper.make_graph(self.nodes, "policy", self.inputs, [output], self.constants),
+            helper.make_graph(self.nodes, "policy", self.inputs, self.outputs, self.constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="fedrac",
@@ -86,10 +90,37 @@ def export_onnx(policy: Policy, path: Path) -> None:
         _choose(graph, actions)
     graph.cast(actions.dtype)
     graph.then("Reshape", np.array([-1, *actions.shape], np.int64))
-    model = graph.model("actions", actions.dtype, actions.shape)
+    graph.give("actions", actions.dtype, actions.shape)
+    _validate(graph, policy)
+    model = graph.model()
     graph.onnx.helper.set_model_props(model, _metadata(policy))
     graph.onnx.checker.check_model(model, full_check=True)
-    write_whole(path, model.SerializeToString())
+    write_whole(path, model.SerializeToString(), private=bool(policy.context))
+
+
+def _validate(graph: _Graph, policy: Policy) -> None:
+    """Add the output "valid", which is false for each row on which `Policy.act` would raise."""
+    checks = [_is_finite(graph, "observations", policy.normalise.mean.dtype)]
+    if policy.needs:
+        checks.append(_is_finite(graph, "context", FLOAT32))
+    if isinstance(actions := policy.spaces.actions, ChoiceActions) and policy.spaces.masked:
+        graph.last = "mask"
+        graph.cast(FLOAT32)
+        graph.then("Gather", option_grid(actions.choices)[0], axis=1)
+        checks.append(graph.then("ReduceMax", axes=[2], keepdims=0))  # each choice has an option
+    graph.last = checks[0]
+    graph.then("Concat", *checks[1:], axis=1)
+    graph.then("ReduceMin", axes=[1], keepdims=0)
+    graph.cast(np.dtype(bool))
+    graph.give("valid", np.dtype(bool), ())
+
+
+def _is_finite(graph: _Graph, name: str, dtype: np.dtype) -> str:
+    """Return a node that has 1 for each finite number of an input, and 0 for the others."""
+    graph.last = name
+    graph.then("Abs")
+    graph.then("Less", np.array(np.inf, dtype))
+    return graph.cast(FLOAT32)
 
 
 def _metadata(policy: Policy) -> dict[str, str]:

@@ -49,7 +49,8 @@ class Policy:
         Args:
             context: A value for each name in population.context. Dotted names are written
                 `given(**{"motor.resistance": 0.02})`. A number outside the trained range is a
-                warning, and an unknown category an error.
+                warning. One that is more than a whole range outside is an error, and so is an
+                unknown category.
         """
         values = {k: x.item() if isinstance(x, np.generic) else x for k, x in context.items()}
         if values and self._has_built_in(values):
@@ -57,10 +58,11 @@ class Policy:
         if values and not self.needs:
             built_in = f"has {self.context} built in already" if self.context else "has no context"
             raise BadInput(f"This policy {built_in}, so it cannot be given {min(values)}.")
-        policy = with_context(self, values)
-        for warning in self.spaces.told.warnings(values) if values else ():
-            warnings.warn(warning, stacklevel=2)
-        return policy
+        if values:
+            self.spaces.told.check(values)
+            for warning in self.spaces.told.warnings(values):
+                warnings.warn(warning, stacklevel=2)
+        return with_context(self, values)
 
     @property
     def layers(self) -> Layers:
@@ -139,7 +141,7 @@ def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:
     if not policy.needs:
         return policy
     network = policy.network.with_last_inputs(policy.spaces.told.encode(values))
-    return replace(policy, network=network, context=dict(values))
+    return replace(policy, network=network, context=policy.spaces.told.read(values))
 
 
 def save_policy(policy: Policy, path: Path, private: bool = False) -> None:

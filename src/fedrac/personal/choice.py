@@ -10,21 +10,23 @@ from statistics import fmean
 
 import numpy as np
 
+from fedrac.config import Config
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.references import Returns
+from fedrac.federation.server.references import Played, Plays, plays_in
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.names import client_name
 from fedrac.runs.comparisons import Difference, paired
+from fedrac.runs.doubts import Pair, doubts_about
 from fedrac.store.personal import Choice, Summary
 
 
 def choose(
     send: Dispatcher, shared: State, tuned: State, clients: Sequence[int], held_out: Collection[int]
 ) -> list[Choice]:
-    """A client takes its own policy only if that wins by more than luck, and never fails."""
+    """Choose for each of `clients`. It takes its own policy only if that never fails, and wins."""
     old, new = (_play(send, state, clients, fresh=True) for state in (shared, tuned))
-    winners = [c for c in old if c in new and _gain(new[c], old[c]).verdict == "wins"]
+    winners = [client for client in new if _wins(send.config, new[client], old.get(client))]
     before, won = _play(send, shared, clients), _play(send, tuned, winners)
     choices = []
     for client in clients:
@@ -37,9 +39,10 @@ def choose(
             policy="own" if client in won else "shared",
         )
         if client in before and client in after:
-            choice.episodes = {"before": list(before[client]), "after": list(after[client])}
-            choice.before, choice.after = fmean(before[client]), fmean(after[client])
-            choice.interval = _interval(_gain(after[client], before[client]))
+            earlier, later = before[client].returns, after[client].returns
+            choice.episodes = {"before": list(earlier), "after": list(later)}
+            choice.before, choice.after = fmean(earlier), fmean(later)
+            choice.interval = _interval(_gain(later, earlier))
         choices.append(choice)
     return choices
 
@@ -60,9 +63,23 @@ def summary_of(choices: Sequence[Choice], same_episodes: bool) -> Summary | None
     )
 
 
-def _play(send: Dispatcher, state: State, clients: Sequence[int], fresh: bool = False) -> Returns:
+def _play(send: Dispatcher, state: State, clients: Sequence[int], fresh: bool = False) -> Plays:
     tasks = [replace(task, fresh=fresh) for task in plan_to_act("score", state, clients)]
-    return {report.client: report.returns for report in (send(tasks)[0] if tasks else ())}
+    return plays_in(send(tasks)[0]) if tasks else {}
+
+
+def _wins(config: Config, own: Played, shared: Played | None) -> bool:
+    """Whether a client's own policy wins by more than luck. `shared` is None if that one failed.
+
+    Where a controller shows that episodes are meant to last, ending them early is no gain.
+    """
+    if shared is None:
+        return True
+    if config.population.controller:
+        doubts = doubts_about(config, "controller", [Pair(own, shared)])
+        if "early-endings" in doubts:
+            return False
+    return _gain(own.returns, shared.returns).verdict == "wins"
 
 
 def _gain(new: Sequence[float], old: Sequence[float]) -> Difference:

@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedrac.config.sources import to_table
-from fedrac.core.files import write_whole
 from fedrac.population.params import show_params
 from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, fitted, house_style, render
-from fedrac.report.pages import coverage, fill, number
+from fedrac.report.pages import coverage, fill, number, write_page
 from fedrac.report.run_figures import draw_charts
 from fedrac.store.metrics import read_metrics
 from fedrac.store.personal import Choice, PersonalFolder, Summary
 from fedrac.store.provenance import read_stages
+from fedrac.store.warnings import read_warnings
 
 LISTED_CLIENTS = 200
 MOST_NAMED = 24
@@ -45,8 +45,9 @@ def write_personal_report(folder: PersonalFolder) -> Path:
         settings=to_table(config),
         stages=read_stages(folder.tuning.path),
         show_params=show_params,
+        warnings=read_warnings(folder.tuning),
     )
-    write_whole(folder.report, page)
+    write_page(folder.report, page, folder.tuning.is_private)
     return folder.report
 
 

@@ -4,12 +4,13 @@ import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fedrac.backends import OpenBackend
 from fedrac.config import Config
+from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.progress import progress_display
 from fedrac.federation.server.coordinator import Coordinator
@@ -22,14 +23,17 @@ from fedrac.personal.page import write_personal_report
 from fedrac.population.context import context_of
 from fedrac.population.holdout import held_out
 from fedrac.population.params import Params
+from fedrac.report.pages import check_page
 from fedrac.runs.comparisons import FEWEST_ALIKE
 from fedrac.runs.loop import run_rounds
 from fedrac.runs.standalone import is_standalone
 from fedrac.runs.train import choose_backend
 from fedrac.runs.trained import open_trained
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
-from fedrac.store.folder import locked, policy_in
+from fedrac.store.folder import RunFolder, locked, policy_in
+from fedrac.store.ownership import refuse_foreign_files_on_resume
 from fedrac.store.personal import PersonalFolder, Personalisation
+from fedrac.store.warnings import Warnings, collecting_warnings
 
 log = logging.getLogger("fedrac")
 
@@ -43,6 +47,7 @@ def personalise(
     rounds: int = 20,
     episodes: int = tuning.EPISODES,
     best: bool = False,
+    last: bool = False,
     seed: int | None = None,
     env: Any = None,
     settings: Mapping[str, Any] | None = None,
@@ -60,7 +65,8 @@ def personalise(
         out: The folder for clients/ID/policy.safetensors and report.html.
         rounds: How many rollouts each client learns from.
         episodes: How many choose a client's policy. As many others measure it.
-        best: Begin at the run's best policy, not its last.
+        best: Insist on the run's best policy, which a run that has ended gives anyway.
+        last: Begin at the run's last policy in place of its best.
         seed: In place of the run's.
         env: The environment, which a policy file needs, as does a run on one that no file can name.
         settings: Changes the population, the learner or the evaluation, by dotted names.
@@ -71,35 +77,39 @@ def personalise(
     asked = {"evaluation.episodes": episodes} | dict(settings or {})
     asked |= {key: value for key, value in named.items() if value is not None}
     changes = {key: asked.pop(key) for key in list(asked) if key.startswith(tuning.CHANGEABLE)}
-    trained, clients, state = open_trained(path, asked, best, folder.path)
+    trained, clients, state = open_trained(path, asked, best, folder.path, last)
     config = tuning.tuning_config(trained, clients, rounds, changes)
     if config.evaluation.episodes < FEWEST_ALIKE:
         raise BadInput(f"It takes {FEWEST_ALIKE} episodes or more to tell a gain from luck.")
     if scheduler and config.site.folder:
         raise BadInput("A site's environment is at the site, so it takes no scheduler.")
+    if is_standalone(path) or trained.federation.start == "controller":
+        state = tuning.with_gentle_steps(trained, state)
     start = tuning.starting_state(config, state)
-    job = _Job(folder, config, clients, start, choose_backend(workers, scheduler), progress)
-    with locked(folder.path), _resumable(folder):
+    private = config.is_confidential or RunFolder(path).is_private
+    job = _Job(
+        folder, config, clients, start, choose_backend(workers, scheduler), progress, private
+    )
+    with locked(folder.path), _resumable(folder), collecting_warnings() as warnings:
         record = job.begin(path)
-        tuned = job.fine_tune()
+        tuned = job.fine_tune(warnings)
         built_in = load_policy(path).context if is_standalone(path) else {}
-        job.settle(record, tuned, held_out(trained.population), built_in)
+        job.settle(record, tuned, held_out(trained.population))
+        job.save_policies(record, tuned, built_in)
+        warnings.save(folder.tuning)
         write_personal_report(folder)
     return record.model_dump()
 
 
+@dataclass(frozen=True)
 class _Job:
-    def __init__(
-        self,
-        folder: PersonalFolder,
-        config: Config,
-        clients: list[Params],
-        start: State,
-        open_backend: OpenBackend,
-        progress: bool,
-    ) -> None:
-        self.folder, self.config, self.clients, self.start = folder, config, clients, start
-        self.open_backend, self.progress = open_backend, progress
+    folder: PersonalFolder
+    config: Config
+    clients: list[Params]
+    start: State
+    open_backend: OpenBackend
+    progress: bool
+    private: bool  # only the owner may read what it writes
 
     def begin(self, source: Path) -> Personalisation:
         """The choices that were made so far stand, if the rounds and the episodes are the same."""
@@ -110,8 +120,9 @@ class _Job:
             rounds=self.config.federation.rounds,
             evaluation=self.config.evaluation.model_dump(),
         )
-        if folder.manifest.exists() and (done := self._stored_state().round):
-            stored = folder.read()
+        stored = folder.read() if folder.manifest.exists() else None
+        self._refuse_foreign_files()
+        if stored and (done := self._stored_state().round):
             if stored.identity != record.identity:
                 raise BadInput(
                     f"{folder.path} was begun from another policy, or for other clients. "
@@ -125,29 +136,27 @@ class _Job:
                 raise BadInput(f"{folder.path} has done {done} rounds. rounds is the new total.")
             if (stored.rounds, stored.evaluation) == (record.rounds, record.evaluation):
                 return stored
-        elif folder.manifest.exists():  # nothing was learned, so anything may still change
+        elif stored:  # nothing was learned, so anything may still change
             run.checkpoint.unlink(missing_ok=True)
         elif folder.holds_other_results():
             raise BadInput(f"{folder.path} holds other results already. Choose another folder.")
         folder.chosen.unlink(missing_ok=True)
         folder.report.unlink(missing_ok=True)
-        folder.write(record)
+        folder.write(record, self.private)
         return record
 
-    def fine_tune(self) -> State:
+    def fine_tune(self, warnings: Warnings) -> State:
         config, run, state = self.config, self.folder.tuning, self._stored_state()
         with locked(run.path):
+            run.write_config(config, self.private)
             run.write_clients(config, self.clients)
-            run.write_config(config)
             if state.round == config.federation.rounds:
                 return state
             with self.open_backend(config, self.clients) as backend:
                 coordinator = Coordinator(config, self.clients, backend)
-                return run_rounds(coordinator, run, state, None, self.progress)
+                return run_rounds(coordinator, run, state, None, self.progress, warnings)
 
-    def settle(
-        self, record: Personalisation, tuned: State, apart: Collection[int], built_in: Params
-    ) -> None:
+    def settle(self, record: Personalisation, tuned: State, apart: Collection[int]) -> None:
         """It has workers of its own, so that any environment that was kept alive is closed."""
         config, done, total = self.config, len(record.clients), len(self.clients)
         if record.summary:
@@ -159,20 +168,31 @@ class _Job:
             send = Dispatcher(config, self.clients, backend)
             for first in range(done, total, CLIENTS_AT_ONCE):
                 group = range(first, min(first + CLIENTS_AT_ONCE, total))
-                choices = choose(send, self.start, tuned, group, apart)
-                chosen = tuning.with_own_policies(self.start, tuned, choices)
-                for client in group:
-                    self._save(client, chosen, built_in)
-                record.clients += choices
+                record.clients += choose(send, self.start, tuned, group, apart)
                 if group.stop < total:
-                    self.folder.write(record)
+                    self.folder.write(record, self.private)
                 show(group.stop, "")
         if not (summary := summary_of(record.clients, config.evaluation.same_episodes)):
             raise RunFailed("No client could be evaluated. The log says why.")
-        chosen = tuning.with_own_policies(self.start, tuned, record.clients)
-        save_checkpoint(chosen, self.folder.chosen)
         record.summary = summary
-        self.folder.write(record)
+
+    def save_policies(self, record: Personalisation, tuned: State, built_in: Params) -> None:
+        """Write every client's policy, so that a lost one comes back, and then the manifest."""
+        chosen = tuning.with_own_policies(self.start, tuned, record.clients)
+        for client in range(len(self.clients)):
+            self._save(client, chosen, built_in)
+        save_checkpoint(chosen, self.folder.chosen, self.private)
+        self.folder.write(record, self.private)
+
+    def _refuse_foreign_files(self) -> None:
+        folder = self.folder
+        refuse_foreign_files_on_resume(folder.tuning)
+        check_page(folder.report)
+        for file in (folder.chosen, *map(folder.policy, range(len(self.clients)))):
+            if os.path.lexists(file) and not stored_version(file):
+                raise BadInput(
+                    f"fedrac did not write {file}, and would overwrite it. Move it away."
+                )
 
     def _stored_state(self) -> State:
         run = self.folder.tuning
@@ -182,7 +202,7 @@ class _Job:
         policy = policy_in(self.config, state, client)
         policy = with_context(policy, context_of(self.config, policy.needs, self.clients[client]))
         (path := self.folder.policy(client)).parent.mkdir(parents=True, exist_ok=True)
-        save_policy(replace(policy, context=policy.context or built_in), path)
+        save_policy(replace(policy, context=policy.context or built_in), path, self.private)
 
 
 @contextmanager

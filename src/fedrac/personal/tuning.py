@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,16 @@ from fedrac.config.base import fields_of, plain
 from fedrac.config.derived import underived
 from fedrac.config.sources import build_config, to_table
 from fedrac.config.tags import values_of, with_values
+from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed
-from fedrac.federation.state import State
+from fedrac.federation.server.pacing import IMITATION_SPEEDUP
+from fedrac.federation.server.start import CHOICES_SCALE
+from fedrac.federation.state import Imitation, State
 from fedrac.population.params import Params
 from fedrac.runs.resolve import resolve
+from fedrac.store.folder import policy_in
 from fedrac.store.personal import Choice
-
-log = logging.getLogger("fedrac")
 
 MAX_WEIGHTS = 250_000_000  # of all clients together, which are in memory at once
 EPISODES = 20
@@ -51,7 +52,7 @@ def tuning_config(
     if fixed := changes.keys() & set(OF_THE_POLICY):
         raise BadInput(f"{min(fixed)} is a part of the trained policy, so it cannot change.")
     if "ppo.initial_std" in changes:
-        log.warning(
+        raise BadInput(
             "ppo.initial_std has no effect here: fine-tuning goes on with the policy's own noise. "
             "To cap that, set site.max_noise."
         )
@@ -94,16 +95,39 @@ def starting_state(config: Config, trained: State) -> State:
             f"{len(clients):,} clients would have {weights:,} weights, and the limit is "
             f"{MAX_WEIGHTS:,}. Take a part at a time, with --set population.table=FILE."
         )
+    with_own_actors = clients if trained.acting else trained.own_weights
     return State(
         trained.spaces,
         trained.weights,
         trained.statistics,
         np.full(len(clients), config.ppo.initial_beta),
-        own_weights={client: trained.weights_of(client) for client in trained.own_weights},
+        own_weights={client: _deployed_weights(trained, client) for client in with_own_actors},
         own_statistics={client: trained.statistics_of(client) for client in clients},
         imitation=trained.imitation,
         activation=trained.activation,
+        keep_alive=trained.keep_alive,
     )
+
+
+def _deployed_weights(trained: State, client: int) -> Arrays:
+    return trained.weights_of(client) | {"actor": trained.actor_of(client)}
+
+
+def with_gentle_steps(config: Config, state: State) -> State:
+    """Return `state` with steps that suit its noise, if that is as small as an imitation's.
+
+    Neither a policy file nor a site's folder of version 0.1 says how its run began.
+    """
+    if state.imitation:
+        return state
+    has_choices = bool(state.spaces.actions.choices)
+    if has_choices and config.federation.start != "controller":
+        return state
+    log_std = policy_in(config, state).log_std
+    noise = CHOICES_SCALE if has_choices else float(np.exp(log_std).min())
+    if IMITATION_SPEEDUP * noise >= 1:
+        return state
+    return replace(state, imitation=Imitation(noise, noise, 0.0, None, None, False, has_choices))
 
 
 def with_own_policies(start: State, tuned: State, choices: Sequence[Choice]) -> State:

@@ -21,11 +21,8 @@ CONTRACT = (
 
 def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
     """What makes the client's controller afresh, so that no episode inherits another's state."""
-    make, title = _load(config), f"The controller {name_of(config.population.controller)}"
-    given = environment_arguments(config, params)
-    if (column := config.population.name_column) in params:
-        given[column] = params[column]
-    arguments = _named_by(make, given, title)
+    make, title = _load(config), _title(config)
+    arguments = controllers_arguments(config, params)
 
     def made() -> Act:
         with blaming(title), visiting_home():
@@ -35,6 +32,18 @@ def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
         return act
 
     return made
+
+
+def controllers_arguments(config: Config, params: Params) -> Params:
+    """Return those of a client's arguments that the controller takes."""
+    given = environment_arguments(config, params)
+    if (column := config.population.name_column) in params:
+        given[column] = params[column]
+    return _named_by(_load(config), given, _title(config))
+
+
+def _title(config: Config) -> str:
+    return f"The controller {name_of(config.population.controller)}"
 
 
 def _load(config: Config) -> Callable[..., Any]:

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from pathlib import Path
 
-_home: str | None = None  # the working directory when the present task began
+_home: Path | None = None  # the working directory when the present task began
 
 
 @contextmanager
 def returning_home() -> Iterator[None]:
     """Run a task, and undo any change of the working directory that it makes."""
     global _home
-    outer_home, _home = _home, os.getcwd()
+    outer_home, _home = _home, Path.cwd()
     try:
         yield
     finally:
@@ -25,6 +26,6 @@ def go_home() -> None:
         os.chdir(_home)
 
 
-def visiting_home() -> chdir[str]:
+def visiting_home() -> "chdir[Path]":
     """Return a context that runs in that directory, and then moves back to the simulator's."""
-    return chdir(_home or os.curdir)
+    return chdir(_home or Path())

@@ -2,14 +2,19 @@
 
 import base64
 import math
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedrac.core.errors import BadInput
+from fedrac.core.files import write_whole
 from fedrac.core.version import __version__
 
 MISSING = "–"
+FOOTER = b"<footer>Written by fedrac "
 
 
 def fill(template: str, **values: Any) -> str:
@@ -23,6 +28,17 @@ def fill(template: str, **values: Any) -> str:
     pages.filters |= {"number": number, "count": count, "size": size, "inlined": inlined}
     page = pages.get_template(template).render(version=__version__, **values)
     return page.encode(errors="replace").decode()  # a file's name need not be valid Unicode
+
+
+def check_page(path: Path) -> None:
+    """Raise BadInput if writing a page at `path` would overwrite a file that is not fedrac's."""
+    if os.path.lexists(path) and not (path.is_file() and FOOTER in path.read_bytes()):
+        raise BadInput(f"fedrac did not write {path}, and the report would overwrite it. Move it.")
+
+
+def write_page(path: Path, page: str, private: bool) -> None:
+    check_page(path)
+    write_whole(path, page, private)
 
 
 def number(value: float | None, signed: bool = False) -> str:

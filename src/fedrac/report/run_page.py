@@ -7,7 +7,6 @@ from pathlib import Path
 from fedrac.config import Config
 from fedrac.config.sources import to_table
 from fedrac.core.errors import BadInput
-from fedrac.core.files import write_whole
 from fedrac.core.progress import duration
 from fedrac.federation.server.records import Record
 from fedrac.population.names import client_name
@@ -15,13 +14,14 @@ from fedrac.population.params import show_params
 from fedrac.report import run_figures as figures
 from fedrac.report import verdicts
 from fedrac.report.drawing import house_style, render
-from fedrac.report.pages import coverage_of, fill
+from fedrac.report.pages import check_page, coverage_of, fill, write_page
 from fedrac.report.privacy import privacy_in_words
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.store.provenance import read_stages
 from fedrac.store.site import as_a_runs, read_membership
+from fedrac.store.warnings import read_warnings
 
 LISTED_CLIENTS = 200
 
@@ -42,9 +42,11 @@ def write_run_report(path: Path) -> Path:
     config, records = folder.read_config(), list(read_metrics(path))
     if is_site := read_membership(path) is not None:
         records = list(as_a_runs(records))
-    evaluation = folder.read_evaluation()
+    check_page(folder.report)
+    latest, best = folder.read_evaluation(), read_best_evaluation(folder)
+    evaluation = best if best and folder.keeps_best() else latest
     clients = verdicts.in_order(evaluation) if evaluation else []
-    best, rounds = read_best_evaluation(folder), records[-1]["round"] if records else 0
+    rounds = records[-1]["round"] if records else 0
     levels = {"eval_return": evaluation.get("references", {})} if evaluation else {}
     with house_style():
         drawn = {
@@ -64,6 +66,8 @@ def write_run_report(path: Path) -> Path:
         settings=to_table(config),
         rounds=rounds,
         best=best,
+        latest=latest,
+        warnings=read_warnings(folder),
         imitation=folder.read_imitation(config),
         stopped=stops_early(config, rounds, best),
         verdicts=verdicts,
@@ -81,8 +85,8 @@ def write_run_report(path: Path) -> Path:
         pictures=pictures,
         show_params=show_params,
     )
-    write_whole(report := path / "report.html", page)
-    return report
+    write_page(folder.report, page, folder.is_private)
+    return folder.report
 
 
 def absences(records: Sequence[Record]) -> dict[int, Absence]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedrac.report.pages import number
+from fedrac.store.evaluation import failures_in
 
 MOST_NAMED = 8
 REFERENCES = {
@@ -28,10 +29,11 @@ Evaluation = Mapping[str, Any]
 
 
 class Finding(NamedTuple):
+    reference: str
     verdict: str
     claim: str
     figures: str
-    exceptions: list[str]  # the clients on which the policy does not win
+    exceptions: list[str]  # any doubts, and the clients on which the policy does not win
 
 
 def findings(
@@ -42,18 +44,76 @@ def findings(
     clients = [c for c in evaluation["clients"] if c.get("held_out", False) == held_out]
     return [
         Finding(
+            name,
             comparison["verdict"],
             CLAIMS[comparison["verdict"]].format(title),
             _figures(comparison, group["references"][name], len(clients)),
-            list(_exceptions(clients, name, most, comparison["verdict"] == "wins")),
+            [*_doubts(comparison), *_exceptions(clients, name, most, comparison)],
         )
         for name, title in REFERENCES.items()
         if (comparison := group.get("comparisons", {}).get(name))
     ]
 
 
+def final_findings(evaluation: Evaluation, most: int = MOST_NAMED) -> list[Finding]:
+    """Return the findings, with the controller's taken from any fresh episodes.
+
+    The episodes that chose the best policy flatter it. A doubt that they raised still stands.
+    """
+    chosen = findings(evaluation, most=most)
+    if "confirmed" not in evaluation:
+        return chosen
+    fresh = {each.reference: each for each in findings(evaluation["confirmed"], most=most)}
+    doubted = [name for name, each in evaluation["comparisons"].items() if each.get("doubts")]
+    return [
+        each
+        if each.reference in doubted or each.reference not in fresh
+        else fresh[each.reference]._replace(
+            claim=f"{fresh[each.reference].claim}, on fresh episodes"
+        )
+        for each in chosen
+    ]
+
+
+def failures_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> str:
+    """Name the clients on which the policy failed, with the first cause. Empty if it never did."""
+    failed = {
+        entry["client"]: entry
+        for each in (evaluation, evaluation.get("confirmed", {}))
+        for entry in failures_in(each) + failures_in(each, held_out=True)
+    }
+    if not failed:
+        return ""
+    clients = [entry | {"id": client} for client, entry in sorted(failed.items())]
+    return f"The policy fails on {_names(clients, most)}: {clients[0]['cause']}"
+
+
+def cuts_in_words(evaluation: Evaluation) -> str:
+    """Say how many episodes evaluation.max_steps cut short. Empty if it cut none."""
+    if not (share := evaluation.get("cut")):
+        return ""
+    return (
+        f"{share:.0%} of the episodes were cut short, so these are not whole returns. "
+        "Raise evaluation.max_steps."
+    )
+
+
+def cautions_before_deploying(evaluation: Evaluation, client: int | None = None) -> list[str]:
+    """Return the policy's failures, and its verdict against the controller unless that is a win."""
+    cautions = [failures_in_words(evaluation)]
+    for finding in final_findings(evaluation):
+        if finding.reference != "controller":
+            continue
+        if finding.verdict != "wins":
+            cautions.append(" ".join([f"{finding.claim}: {finding.figures}", *finding.exceptions]))
+        elif losers := _losers(evaluation, client):
+            cautions.append(f"It loses to your controller on {_names(losers, MOST_NAMED)}.")
+    return [caution for caution in cautions if caution]
+
+
 def best_in_words(best: Evaluation) -> str:
-    chosen = f"Round {best['round']:,}, which scored {number(best['mean_return'])}"
+    when = f"Round {best['round']:,}" if best["round"] else "The one before round 1"
+    chosen = f"{when}, which scored {number(best['mean_return'])}"
     confirmed = best.get("confirmed", {}).get("mean_return")
     if confirmed is None:
         return f"{chosen}. That is not confirmed on fresh episodes."
@@ -95,18 +155,54 @@ def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> s
     return f"{scores}, a difference of {number(gap, signed=True)} (95% interval {low} to {high})."
 
 
+def _doubts(comparison: Mapping[str, Any]) -> Iterator[str]:
+    doubts = comparison.get("doubts", ())
+    if "failures" in doubts:
+        yield "Those returns leave out the clients on which it fails."
+    if "early-endings" in doubts:
+        shares, lengths = comparison["early_endings"], comparison["episode_lengths"]
+        yield (
+            f"It ends {shares[0]:.0%} of its episodes early, and the controller {shares[1]:.0%}: "
+            f"they last {lengths[0]:,.0f} steps against {lengths[1]:,.0f}. If ending early is the "
+            'goal, set population.allow = ["early-endings"].'
+        )
+    if "cut-episodes" in doubts:
+        yield (
+            "Episodes were cut short at evaluation.max_steps. If they never end, set "
+            'population.allow = ["cut-episodes"].'
+        )
+
+
 def _exceptions(
-    clients: Sequence[Mapping[str, Any]], reference: str, most: int, wins: bool
+    clients: Sequence[Mapping[str, Any]], reference: str, most: int, comparison: Mapping[str, Any]
 ) -> Iterator[str]:
     for standing, words in EXCEPTIONS.items():
         found = [client for client in clients if _standing(client, reference) == standing]
-        if wins and standing == "ahead":  # with one episode, no client could have done better
+        if standing == "ahead" and comparison.get("doubts"):  # it is not luck that is in doubt
+            continue
+        if standing == "ahead" and comparison["verdict"] == "wins":
+            # With one episode, no client could have done better.
             found = [client for client in found if client.get("stderr") is not None]
-        names = ", ".join(map(name_of, found[:most]))
         if len(found) == len(clients) > 1:
             yield f"{words} every client."
         elif found:
-            yield f"{words} {names}{f' and {len(found) - most:,} more' * (len(found) > most)}."
+            yield f"{words} {_names(found, most)}."
+
+
+def _names(clients: Sequence[Mapping[str, Any]], most: int) -> str:
+    names = ", ".join(map(name_of, clients[:most]))
+    return f"{names} and {len(clients) - most:,} more" if len(clients) > most else names
+
+
+def _losers(evaluation: Evaluation, client: int | None) -> list[Mapping[str, Any]]:
+    """Return the clients on which the policy loses to the controller: of all, or of that one."""
+    losers = {
+        entry["id"]: entry
+        for each in (evaluation, evaluation.get("confirmed", {}))
+        for entry in each.get("clients", ())
+        if entry.get("verdicts", {}).get("controller") == "loses"
+    }
+    return [entry for number, entry in sorted(losers.items()) if client in (None, number)]
 
 
 def _standing(client: Mapping[str, Any], reference: str) -> str | None:

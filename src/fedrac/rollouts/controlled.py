@@ -118,6 +118,7 @@ class _Tap:
         self.choose: Callable[[Any, Any], Any] | None = None
         self.outer_mask: Mask = None  # for a mask that only a wrapper provides
         self.actions: BoxActions | ChoiceActions | None = None
+        self._action: Any = None  # the controller's, for the latest observation
 
     def attach(self, bare: Any) -> None:
         self.bare, self._reset, self._step = bare, bare.reset, bare.step

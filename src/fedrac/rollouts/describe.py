@@ -1,12 +1,14 @@
 """Describe a Gymnasium environment's spaces as plain data, or refuse them by name."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import BoxActions, ChoiceActions
+from fedrac.core.spaces.actions import WIDEST_RANGE, WIDEST_REAL_RANGE, BoxActions, ChoiceActions
 from fedrac.core.spaces.observations import Description
 from fedrac.rollouts.interface import ONE_AGENT
 
@@ -22,6 +24,16 @@ def describe(env: gym.Env) -> Spaces:
     if not (described.observation_size and described.actions.outputs):
         raise BadInput(f"The environment has an empty space: {described}.")
     return described
+
+
+def describes(stored: Spaces, env: gym.Env) -> bool:
+    """Whether a policy of version 0.1 has these spaces, if it was trained in `env`.
+
+    That version took the bounds that the outermost wrapper declares, and never very wide ones.
+    """
+    declared = describe(env)
+    action = {key: value for key, value in declared.action.items() if key != "real"}
+    return replace(declared, action=action) == stored
 
 
 def _observation(space: gym.Space) -> Description:
@@ -60,6 +72,7 @@ def actions_of(space: gym.Space) -> BoxActions | ChoiceActions:
 
 
 def describe_actions(space: gym.Space) -> Description:
+    described: Description
     match space:
         case spaces.Box():
             low, high = (
@@ -67,6 +80,8 @@ def describe_actions(space: gym.Space) -> Description:
                 for bound in (space.low, space.high)
             )
             described = {"kind": "Box", "shape": list(space.shape), "low": low, "high": high}
+            if _has_wide_bounds(space):
+                described["real"] = True
         case spaces.Discrete() | spaces.MultiDiscrete() | spaces.MultiBinary():
             described = _choices(space)
         case _:
@@ -76,6 +91,13 @@ def describe_actions(space: gym.Space) -> Description:
                 f"If the parts belong to several agents: {ONE_AGENT}"
             )
     return described | {"dtype": np.dtype(space.dtype).name}
+
+
+def _has_wide_bounds(space: spaces.Box) -> bool:
+    """Whether bounds are as wide as a frequency's in hertz, and not just their type's limits."""
+    half = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
+    is_wide = (half >= WIDEST_RANGE) & (half < WIDEST_REAL_RANGE)
+    return bool(is_wide.any()) and np.dtype(space.dtype).kind == "f"
 
 
 def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) -> Description:

@@ -10,9 +10,6 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-# What Gymnasium, Stable-Baselines3, Tianshou and others call a normaliser's running moments.
-OBSERVATION_MOMENTS = {"obs_rms", "ob_rms"}
-REWARD_MOMENTS = {"return_rms", "ret_rms"}
 MOST_LAYERS = 100
 
 
@@ -29,7 +26,7 @@ def layers(env: Any) -> list[Any]:
 def held_environments(layer: Any) -> list[Any]:
     """Return the environments that are attributes of `layer`."""
     kinds = gym.Env | gym.vector.VectorEnv
-    return [x for x in _attributes(layer).values() if isinstance(x, kinds) or _is_vec_env(x)]
+    return [x for x in attributes_of(layer).values() if isinstance(x, kinds) or _is_vec_env(x)]
 
 
 def wrappers_of(env: Any) -> list[gym.Wrapper]:
@@ -50,32 +47,9 @@ def is_one_per_process(env: Any) -> bool:
     return any((getattr(x, "metadata", None) or {}).get("one_per_process") for x in layers(env))
 
 
-def normaliser_warnings(env: Any) -> tuple[str, ...]:
-    """One for each wrapper that scales by moments of its own, which no other client shares."""
-    warnings = []
-    for layer in layers(env):
-        name, held = type(layer).__name__, _attributes(layer)
-        kinds = " ".join(type(value).__name__ for value in held.values())
-        is_other = "RunningMeanStd" in kinds or _is_running_normaliser(name, held)
-        scales_rewards = bool(REWARD_MOMENTS & held.keys()) or (is_other and "Reward" in name)
-        if OBSERVATION_MOMENTS & held.keys() or (is_other and not scales_rewards):
-            warnings.append(
-                f"The wrapper {name} normalises observations by statistics that start afresh in "
-                "every rollout and are not saved, so the saved policy is wrong on raw ones. "
-                "Remove it: ppo.normalise_observations does this, and is saved with the policy."
-            )
-        if scales_rewards:
-            warnings.append(
-                f"The wrapper {name} normalises rewards by statistics that start afresh in every "
-                "rollout, so the returns that are reported are not raw. "
-                "Remove it: ppo.normalise_rewards does this, and reports raw returns."
-            )
-    return tuple(dict.fromkeys(warnings))
-
-
 def compiling_warnings(env: Any) -> tuple[str, ...]:
     """For an environment of pure functions that JAX could not trace."""
-    causes = (_attributes(layer).get("why_not_compiled") for layer in layers(env))
+    causes = (attributes_of(layer).get("why_not_compiled") for layer in layers(env))
     return tuple(
         f"JAX cannot compile its functions, so they are called step by step, which is slow. {cause}"
         for cause in causes
@@ -84,9 +58,9 @@ def compiling_warnings(env: Any) -> tuple[str, ...]:
 
 
 def remembers_by_design(env: Any) -> bool:
-    """A normaliser does, and a Box2D world orders its contacts by those of earlier episodes."""
-    held = (value for layer in layers(env) for value in _attributes(layer).values())
-    return bool(normaliser_warnings(env)) or any(type(x).__name__ == "b2World" for x in held)
+    """Whether it has a Box2D world, which orders its contacts by those of earlier episodes."""
+    held = (value for layer in layers(env) for value in attributes_of(layer).values())
+    return any(type(value).__name__ == "b2World" for value in held)
 
 
 def used_state(env: Any) -> dict[tuple[int, str], bytes]:
@@ -94,25 +68,19 @@ def used_state(env: Any) -> dict[tuple[int, str], bytes]:
     digests = {}
     for depth, layer in enumerate(stack := layers(env)):
         mentioned = set(_mentioned(type(layer))) - {"spec"}  # which records every argument
-        for name, value in _attributes(layer).items():
+        for name, value in attributes_of(layer).items():
             if name in mentioned and not any(value is each for each in stack):
                 with suppress(Exception):  # such as a socket, of which nothing can be told
                     digests[depth, name] = _digest(value)
     return digests
 
 
-def _attributes(layer: Any) -> dict[str, Any]:
+def attributes_of(layer: Any) -> dict[str, Any]:
     return getattr(layer, "__dict__", {})
 
 
 def _is_vec_env(value: Any) -> bool:
     return hasattr(type(value), "step_wait")  # as Stable-Baselines3's have
-
-
-def _is_running_normaliser(name: str, held: dict[str, Any]) -> bool:
-    """One with fixed means and scales is part of the task, and counts no samples."""
-    counts = any("count" in attribute or "running" in attribute for attribute in held)
-    return counts and any(word in name.lower() for word in ("normali", "standardi"))
 
 
 def _mentioned(kind: type) -> Iterator[str]:

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from fedrac.core.moments import varies
 from fedrac.core.spaces.observations import Description, flat_size, flatten
 from fedrac.models.normaliser import too_fine_for_float32
 
@@ -53,5 +54,5 @@ def needs_float64(rows: Sequence[np.ndarray] | np.ndarray) -> bool:
     sample = sample.astype(np.float64)
     centre, spread = np.median(sample, 0), sample.std(0)
     usual_spread = np.median(abs(sample - centre), 0)  # which no wild reading can inflate
-    spread = np.where(spread > 1e-6, np.minimum(spread, np.maximum(usual_spread, 1)), 1)
-    return too_fine_for_float32(centre, spread)
+    spread = np.where(usual_spread > 0, usual_spread, spread)
+    return too_fine_for_float32(centre, np.where(varies(spread**2, centre), spread, np.inf))

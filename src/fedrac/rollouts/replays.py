@@ -15,10 +15,7 @@ SEED_CURE = (
     "In reset, call super().reset(seed=seed), and draw all that sets an episode apart, "
     "such as its day, from self.np_random."
 )
-REPLAYS = (
-    "Its episodes ignore the seed and follow from those before them. The environment is made "
-    f"afresh for every rollout and evaluation, so each replays the first ones. {SEED_CURE}"
-)
+REPLAYS = f"Its episodes ignore the seed and follow from those before them. {SEED_CURE}"
 COMPARED_STARTS = 16
 ENOUGH_COINCIDENCES = 20  # with two equally likely starts, chance gives this one time in a million
 
@@ -41,5 +38,5 @@ class Replays:
             changes = sum(one != other for one, other in pairwise(shared))
             self._coincidences[client] += changes if shared == before[: len(shared)] else -math.inf
 
-    def warnings(self, client: int) -> tuple[str, ...]:
-        return (REPLAYS,) if self._coincidences[client] >= ENOUGH_COINCIDENCES else ()
+    def is_replaying(self, client: int) -> bool:
+        return self._coincidences[client] >= ENOUGH_COINCIDENCES

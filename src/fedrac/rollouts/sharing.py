@@ -1,37 +1,43 @@
 """Find out whether two copies of an environment share state, as through a global simulator."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, Literal
 
 import numpy as np
 
+from fedrac.core.seeds import generator
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.layers import is_one_per_process
 from fedrac.rollouts.randomness import seed_global_generators
+from fedrac.rollouts.simulator import Simulator
 
 SEED, OTHER_SEED = 1, 2
-SHARES_STATE = (
-    "Its copies share state: stepping one changed the episode of another, so the policy would "
-    "learn from steps that mix them. Keep all state on the instance, and none in a module or a "
-    "class, or set population.envs_per_client = 1."
-)
+STEPS = 32
+
+Sharing = Literal["none", "found", "declared"]  # declared by metadata["one_per_process"]
 
 
-def is_disturbed(
-    one: GymSimulator,
-    another: Callable[[], AbstractContextManager[GymSimulator]],
-    policy: Policy,
-    noise: np.ndarray,
-) -> bool:
-    """Whether `one` plays otherwise while a second copy steps too."""
-    alone, again = (_trace(one, policy, noise, lambda: None) for _ in range(2))
-    if alone != again:  # it remembers earlier episodes, so nothing can be told
-        return False
-    with another() as other:
-        rows = iter(-noise)
-        beside = _trace(one, policy, noise, lambda: other.collect(policy, [next(rows)], OTHER_SEED))
-    return beside != alone
+def sharing_of(open_simulator: Callable[[], Simulator], policy: Policy) -> Sharing:
+    """Return whether an environment plays otherwise while a second copy steps too."""
+    noise = policy.noise(generator(0, "probe"), STEPS)
+    with suppress(Exception), closing(open_simulator()) as one:  # training names any fault
+        if not isinstance(one, GymSimulator):
+            return "none"
+        if is_one_per_process(one.env):
+            return "declared"
+        alone = _trace(one, policy, noise, lambda: None)
+        if alone != _trace(one, policy, noise, lambda: None):
+            return "none"  # its episodes do not repeat, so nothing can be told
+        with closing(open_simulator()) as other:
+            rows = iter(-noise[:, None])
+            beside = _trace(
+                one, policy, noise, lambda: other.collect(policy, next(rows), OTHER_SEED)
+            )
+        if beside != alone:
+            return "found"
+    return "none"
 
 
 def _trace(

@@ -69,6 +69,9 @@ class Rollout(NamedTuple):
         joined = cls(steps, episodes, rollouts[0].mdp, context, masks, _joined(twins))
         return joined._replace(breaks=firsts[1:-1] - 1, warnings=rollouts[0].warnings)
 
+    def with_warning(self, warning: str) -> "Rollout":
+        return self._replace(warnings=(*self.warnings, warning))
+
     @property
     def metrics(self) -> dict[str, float]:
         legal = {} if self.masks is None else {LEGAL_ACTIONS: float(self.masks.mean())}

@@ -10,11 +10,9 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.progress import duration
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.pitfalls import point_out_pitfalls
-from fedrac.federation.server.records import evaluation_record
 from fedrac.federation.server.references import try_controller
 from fedrac.population.maps import check_maps
-from fedrac.runs.loop import advice_on, first_state
+from fedrac.runs.loop import first_state
 from fedrac.runs.resolve import resolve
 
 log = logging.getLogger("fedrac")
@@ -40,7 +38,6 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
             yield f"Spaces       {state.spaces}"
             if state.imitation and not config.start_from:
                 yield f"Start        {state.imitation.in_words()}"
-            point_out_pitfalls(coordinator.send, state)
             try_controller(coordinator.send, state)
             first, _ = coordinator.run_round(state)  # this one compiles
             started = perf_counter()
@@ -52,7 +49,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         # This compiles too. It plays another policy, as no score may enter two masked sums.
         coordinator.evaluate(state, tried[:per_round])
         started = perf_counter()
-        reports, _ = coordinator.evaluate(first, tried)
+        coordinator.evaluate(first, tried)
         evaluation_seconds = (perf_counter() - started) * len(clients) / len(tried)
         if failed := coordinator.send.ever_failed:
             raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
@@ -65,8 +62,6 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
         yield f"Privacy      {budget} takes a noise multiplier of {record['noise_multiplier']:.3g}"
     if config.privacy.secure_aggregation:
         yield "Privacy      secure aggregation: the coordinator got only masked sums"
-    for advice in sorted(advice_on(config, record | evaluation_record(reports))):
-        yield f"Warning      {advice}"
     evaluations = -(-rounds // every) + len(config.references) + 1 if every else 0  # 1 confirms
     seconds = start_seconds + rounds * round_seconds + evaluations * evaluation_seconds
     yield f"Time         about {duration(seconds)} in all, at {round_seconds:.2g} s a round"

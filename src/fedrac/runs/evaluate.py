@@ -58,7 +58,9 @@ def evaluate(
     with TemporaryDirectory(ignore_cleanup_errors=True) as home:
         config, clients, state = open_trained(Path(folder), overrides, best, Path(home), last)
         if video is not None:
-            _record(config, clients, state, client_number(config, clients, video_client), Path(video))
+            _record(
+                config, clients, state, client_number(config, clients, video_client), Path(video)
+            )
         with processes(config, clients, workers) as backend:
             coordinator = Coordinator(config, clients, backend)
             reports, failures = coordinator.evaluate(state)

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedrac.backends.sites.roster import is_served
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, nearest
-from fedrac.models.policy import Policy, load_policy, policy_file_in
+from fedrac.models.policy import Policy, load_policy, policy_file_in, with_context
 from fedrac.population.context import context_of
 from fedrac.population.names import client_name
 from fedrac.population.params import Params
@@ -44,7 +44,7 @@ def policy_for(
     policy = policy_in(config, folder.read_state(config, checkpoint), number)
     if policy.needs and is_served(path):  # only the site knows its context
         return policy
-    return policy.given(**context_of(config, policy.needs, clients[number]))
+    return with_context(policy, context_of(config, policy.needs, clients[number]))
 
 
 def evaluation_of(path: Path, best: bool, last: bool) -> Evaluation | None:
@@ -73,7 +73,8 @@ def client_number(config: Config, clients: Sequence[Params], client: str | int) 
     try:
         number = int(client)
     except ValueError:
-        raise BadInput(f"There is no client {client!r:.80}. {nearest(client, names):.300}") from None
+        hint = nearest(client, names)
+        raise BadInput(f"There is no client {client!r:.80}. {hint:.300}") from None
     if not 0 <= number < len(clients):
         raise BadInput(f"There is no client {number}. They are numbered 0 to {len(clients) - 1}.")
     return number

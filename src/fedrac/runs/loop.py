@@ -7,13 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 
-from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.progress import progress_display, score
 from fedrac.federation.server.attendance import fitted
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.pitfalls import point_out_pitfalls
+from fedrac.federation.server.pitfalls import probed
 from fedrac.federation.server.records import Record
 from fedrac.federation.server.references import try_controller
 from fedrac.federation.server.start import from_controller
@@ -76,7 +75,7 @@ def _loop(
     callback: Callback | None,
     progress: bool,
 ) -> None:
-    state, total, advised = journal.state, coordinator.config.federation.rounds, set[str]()
+    state, total = journal.state, coordinator.config.federation.rounds
     with progress_display("round", state.round, total, progress) as show:
         scorer.score_start(state)
         if scorer.has_new_best(state):  # the start, or a best that a kill kept from being saved
@@ -89,9 +88,6 @@ def _loop(
             coordinator.attendance.publish(state)
             record["seconds"] = perf_counter() - started
             record |= scorer.evaluate(state) if scorer.is_due(state) else {}
-            for advice in sorted(advice_on(coordinator.config, record) - advised):
-                advised.add(advice)
-                log.warning(advice)
             journal.add(state, record)
             if scorer.has_new_best(state):
                 journal.save()  # so that the best policy is never ahead of the checkpoint
@@ -108,7 +104,7 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
     call_roll(coordinator, folder)
     if progress and config.federation.start == "controller" and not config.start_from:
         print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
-    point_out_pitfalls(coordinator.send, state := first_state(coordinator))
+    state = first_state(coordinator)
     try_controller(coordinator.send, state)
     for doubt in coordinator.mode.doubts(state):
         log.warning(doubt)
@@ -121,7 +117,7 @@ def first_state(coordinator: Coordinator) -> State:
     if not config.start_from:
         imitates = config.federation.start == "controller"
         begin = from_controller if imitates else coordinator.mode.calibrated
-        return begin(coordinator.send, initial_state(coordinator.send))
+        return begin(coordinator.send, probed(coordinator.send, initial_state(coordinator.send)))
     checkpoint = starting_checkpoint(config.start_from)
     if not checkpoint.is_file():
         raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
@@ -136,7 +132,7 @@ def first_state(coordinator: Coordinator) -> State:
         raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
     weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
     return replace(
-        fresh,
+        probed(coordinator.send, fresh),
         spaces=replace(fresh.spaces, masked=trained.spaces.masked and config.uses_masks),
         weights=transferred(config, weights, trained.spaces, fresh.spaces),
         statistics=trained.statistics,
@@ -147,17 +143,3 @@ def first_state(coordinator: Coordinator) -> State:
 def _headline(record: Record) -> str:
     names = {"train_return": "return", "eval_return": "evaluation", "held_out_return": "held out"}
     return "  ".join(f"{names[k]} {score(record[k])}" for k in names if record.get(k) is not None)
-
-
-def advice_on(config: Config, record: Record) -> set[str]:
-    advice = set()
-    if record["unfinished"] and not config.population.keep_alive:
-        served = config.population.env is None  # the sites choose their own
-        cure = (
-            "Join with --keep-alive, if not yet" if served else "Set population.keep_alive = true"
-        )
-        advice.add(
-            f"An episode outlasts a whole rollout of {config.ppo.steps} steps, so its later states "
-            f"are never trained on. {cure}, or raise ppo.steps."
-        )
-    return advice

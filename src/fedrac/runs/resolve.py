@@ -4,20 +4,25 @@ from typing import Any
 
 from fedrac.config import Config
 from fedrac.config.derived import MOST_PER_ROUND, underived
-from fedrac.config.start import with_start_defaults
+from fedrac.config.start import over_usual_defaults, with_start_defaults
 from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.draw import draw_clients
 from fedrac.population.holdout import count_trained
 from fedrac.population.names import check_names
 from fedrac.population.params import Params
+from fedrac.store.best import starting_checkpoint
+from fedrac.store.checkpoint import load_checkpoint
 
 DEFAULT_CLIENTS_PER_ROUND = 6
 
 
 def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config, list[Params]]:
     """What was derived before is derived again. `clients` are those of a run that has begun."""
-    config = with_start_defaults(underived(config))
+    is_copied = bool(config.derived) and not clients  # a new run, from another's config.toml
+    config = underived(config)
+    if config.federation.start == "controller" or (not clients and _continues_imitation(config)):
+        config = with_start_defaults(over_usual_defaults(config) if is_copied else config)
     clients = clients or draw_clients(config)
     check_names(config.population, clients)
     if config.population.holdout and len(clients) < 2:
@@ -39,6 +44,14 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
         derived["federation.clients_per_round"] = min(most, trained)
         record[MOST_PER_ROUND] = most
     return with_values(config, derived | {"derived": derived | record}), clients
+
+
+def _continues_imitation(config: Config) -> bool:
+    """Whether `start_from` names a run that began at a controller."""
+    if not config.start_from:
+        return False
+    checkpoint = starting_checkpoint(config.start_from)
+    return checkpoint.is_file() and load_checkpoint(checkpoint).imitation is not None
 
 
 def _most_per_round(config: Config, clients: int) -> int | None:

@@ -35,7 +35,7 @@ class Scorer:
         return bool(every) and (state.round % every == 0 or state.round == total)
 
     def score_start(self, state: State) -> None:
-        """Evaluate networks that were trained or imitated before round 1, as they may be the best."""
+        """Evaluate networks that were trained or imitated before round 1: they may be the best."""
         is_trained = state.imitation or self.config.start_from
         if is_trained and not (state.round or self.best) and self.is_due(state):
             self.evaluate(state)
@@ -88,7 +88,9 @@ class Scorer:
         references = {"controller": play_reference(send, state, "controller", clients, fresh=True)}
         return summarise(self.config, self.coordinator.clients, reports, failures, references)
 
-    def _play_references(self, state: State, reports: list[Report], failures: list[Failure]) -> None:
+    def _play_references(
+        self, state: State, reports: list[Report], failures: list[Failure]
+    ) -> None:
         # A real site's episodes never repeat, and may drift.
         replays = self.config.population.env is None and self._is_last(state, reports, failures)
         if replays:
@@ -149,7 +151,9 @@ class _Summed(Scorer):
         reports, failures = self.coordinator.mode.play(self.coordinator.send, tasks)
         return self._summary(reports, failures) if tried_clients(reports, failures) else None
 
-    def _play_references(self, state: State, reports: list[Report], failures: list[Failure]) -> None:
+    def _play_references(
+        self, state: State, reports: list[Report], failures: list[Failure]
+    ) -> None:
         pass
 
     def _summary(self, reports: list[Report], failures: list[Failure]) -> Record:

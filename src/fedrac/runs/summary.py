@@ -10,11 +10,12 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.federation.messages import Failure, Report
 from fedrac.federation.server import records
-from fedrac.federation.server.references import Played, Plays, plays_in
+from fedrac.federation.server.references import Plays, plays_in
 from fedrac.population.holdout import held_out
 from fedrac.population.names import client_name
 from fedrac.population.params import Params
-from fedrac.runs.comparisons import ROUNDING, Difference, Verdict, clients_differ, paired
+from fedrac.runs.comparisons import Difference, Verdict, clients_differ, paired
+from fedrac.runs.doubts import Pair, doubts_about, early_shares, mean_lengths
 from fedrac.store.evaluation import Doubt
 
 ENDINGS = ("episode_length", "early_terminations")
@@ -95,16 +96,17 @@ def _group(
     for name, reference in references.items():
         if not (both := [client for client in policy if client in reference]):
             continue
-        ours = [policy[client] for client in both]
-        theirs = [reference[client] for client in both]
-        whole, each = paired(_returns(ours), _returns(theirs), config.evaluation.same_episodes)
-        means[name] = float(_returns(theirs).mean())
-        doubts = _doubts(config, name, ours, theirs)
-        comparisons[name] = _comparison(whole, ours, theirs, doubts)
+        pairs = [Pair(policy[client], reference[client]) for client in both]
+        ours = np.array([pair.policy.returns for pair in pairs])
+        theirs = np.array([pair.reference.returns for pair in pairs])
+        whole, each = paired(ours, theirs, config.evaluation.same_episodes)
+        means[name] = float(theirs.mean())
+        doubts = doubts_about(config, name, pairs)
+        comparisons[name] = _comparison(whole, pairs, doubts)
         if failed:
             comparisons[name] |= _verdict_with_failures(whole, doubts, failed, reference)
-        for client, difference in zip(both, each, strict=True):
-            doubts = _doubts(config, name, [policy[client]], [reference[client]])
+        for client, pair, difference in zip(both, pairs, each, strict=True):
+            doubts = doubts_about(config, name, [pair])
             entries[client]["references"][name] = float(np.mean(reference[client].returns))
             entries[client]["verdicts"][name] = _verdict(difference, doubts)
     record = records.evaluation_record(reports)
@@ -116,34 +118,17 @@ def _group(
     }
 
 
-def _comparison(
-    difference: Difference, ours: Sequence[Played], theirs: Sequence[Played], doubts: list[Doubt]
-) -> Entry:
+def _comparison(difference: Difference, pairs: Sequence[Pair], doubts: list[Doubt]) -> Entry:
     mean, margin = difference
     return {
         "verdict": _verdict(difference, doubts),
         "difference": mean,
         "interval": [mean - margin, mean + margin] if math.isfinite(margin) else None,
-        "clients": len(ours),
-        "early_terminations": [_early_share(ours), _early_share(theirs)],
+        "clients": len(pairs),
+        "early_endings": early_shares(pairs),
+        "episode_lengths": mean_lengths(pairs),
         "doubts": doubts,
     }
-
-
-def _doubts(
-    config: Config, reference: str, ours: Sequence[Played], theirs: Sequence[Played]
-) -> list[Doubt]:
-    """Return what may flatter the policy's return, less what `population.allow` overrules.
-
-    Only a controller shows how episodes ought to end. A policy that ends them early more often than
-    a random one has usually found the goal.
-    """
-    doubts: list[Doubt] = []
-    if reference == "controller" and _early_share(ours) > _early_share(theirs) + ROUNDING:
-        doubts.append("early-endings")
-    if any(played.cut for played in (*ours, *theirs)):
-        doubts.append("cut-episodes")
-    return [doubt for doubt in doubts if doubt not in config.population.allow]
 
 
 def _verdict(difference: Difference, doubts: Sequence[Doubt]) -> Verdict:
@@ -157,11 +142,3 @@ def _verdict_with_failures(
     doubts = ["failures", *doubts]
     verdict = _verdict(difference, doubts) if failed.isdisjoint(reference) else "loses"
     return {"verdict": verdict, "doubts": doubts}
-
-
-def _returns(plays: Sequence[Played]) -> np.ndarray:
-    return np.array([played.returns for played in plays])
-
-
-def _early_share(plays: Sequence[Played]) -> float:
-    return fmean(played.early_terminations for played in plays)

@@ -305,8 +305,10 @@ def _check_resumable(config: Config, state: State, folder: RunFolder) -> None:
             f"The checkpoint has {len(state.betas)} clients, and the settings now give "
             f"{config.population.clients}. For a changed fleet, train anew with start_from."
         )
-    if config.population.keep_alive and 0 < state.round < config.federation.rounds:
-        log.warning("With population.keep_alive, every environment restarts from a reset here.")
+    if (
+        config.population.keep_alive or state.keep_alive
+    ) and 0 < state.round < config.federation.rounds:
+        log.warning("Every environment that was kept alive restarts from a reset here.")
 
 
 def _name_of(source: Source, config: Config) -> str:

@@ -46,6 +46,7 @@ def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
         "spaces": state.spaces.to_json(),
         "activation": state.activation,
         "witnesses": list(state.witnesses),
+        "keep_alive": state.keep_alive,
         "pace": state.pace._asdict(),
         "shared_units": sorted(state.shared_units),
     }
@@ -78,6 +79,7 @@ def load_checkpoint(path: Path) -> State:
             pace=Pace(**facts.get("pace", {})),
             imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
             activation=facts.get("activation", "relu"),
+            keep_alive=facts.get("keep_alive", False),
             acting={int(client): actor for client, actor in under("acting", arrays).items()},
             own_units={int(c): Moments.from_arrays(own) for c, own in own_units.items()},
             shared_units=frozenset(facts.get("shared_units", ())),

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from fedrac.config.schema import Reference
 
 Index = Annotated[int, Field(ge=0)]
+Two = Annotated[list[float], Field(min_length=2, max_length=2)]
 Verdict = Literal["wins", "loses", "ties", "cannot tell"]
 Doubt = Literal["failures", "early-endings", "cut-episodes"]
 
@@ -44,10 +45,11 @@ class Absence(_Strict):
 class _Comparison(_Strict):
     verdict: Verdict
     difference: float
-    interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None
+    interval: Two | None
     clients: Index
     doubts: list[Doubt] = []  # what keeps the returns from deciding the verdict
-    early_terminations: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    early_endings: Two | None = None  # the policy's share, and the reference's
+    episode_lengths: Two | None = None
 
 
 class _Group(_Compared):

@@ -96,10 +96,10 @@ class RunFolder:
         for file in (self.evaluation, self.references, self.best_evaluation):
             file.unlink(missing_ok=True)
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Config, private: bool = False) -> None:
         """Store the settings. A table is copied in, so that later edits cannot change the run."""
         table = to_table(config) | {"derived": config.derived}
-        private = config.is_confidential or self.is_private
+        private = private or config.is_confidential or self.is_private
         if config.population.table:
             if not self.is_own_table(config):
                 write_whole(self.table, Path(config.population.table).read_bytes(), private)

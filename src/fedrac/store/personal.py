@@ -65,7 +65,8 @@ class PersonalFolder:
     def holds_other_results(self) -> bool:
         """Whether a first personalisation here would write over something."""
         is_run = RunFolder(self.path).holds_a_run() or self.tuning.holds_a_run()
-        return is_run or self.report.exists() or self.policy(0).exists()
+        has_policies = any(self.path.glob(f"clients/*/{POLICY_FILE}"))
+        return is_run or has_policies or self.report.exists() or self.chosen.exists()
 
     def read(self) -> Personalisation:
         return checked(self.manifest, read_json(self.manifest, FORMAT_VERSION), Personalisation)
@@ -75,5 +76,5 @@ class PersonalFolder:
             raise BadInput(f"{self.path} is unfinished. Repeat the personalise command to go on.")
         return record
 
-    def write(self, record: Personalisation) -> None:
-        write_json(self.manifest, record.model_dump(), FORMAT_VERSION)
+    def write(self, record: Personalisation, private: bool) -> None:
+        write_json(self.manifest, record.model_dump(), FORMAT_VERSION, private)

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +14,10 @@ from fedrac.config.sources import to_table
 from fedrac.config.tags import Tag, tagged, tagged_values
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import UNNAMED, load_module
+from fedrac.envs.stock import users_registration
 from fedrac.population.maps import map_files
 from fedrac.population.params import Params
+from fedrac.store.best import starting_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.study.fingerprint import fingerprint
 from fedrac.study.sources import sources_of
@@ -48,7 +49,7 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
     parts: dict[str, Iterable[Path | str]] = {
         "table": [Path(population.table)] if population.table else [],
         "maps": map(Path, map_files(config, clients)),
-        "start_from": [RunFolder(Path(config.start_from)).checkpoint] if config.start_from else [],
+        "start_from": [starting_checkpoint(config.start_from)] if config.start_from else [],
     }
     names = settings_of(config)
     for key, code in tagged_values(config, Tag.CODE).items():
@@ -84,24 +85,9 @@ def _behind(code: Any, import_path: str | None) -> list[Path | str]:
     module, colon, _ = code.partition(":")
     if colon:
         return sources_of(module, import_path) or _own_file(module, import_path)
-    if (spec := _users_registration(code)) is None:
+    if (spec := users_registration(code)) is None:
         return []
     return _behind(spec, import_path) + _behind(spec.entry_point, import_path)
-
-
-def is_built_in(code: Any) -> bool:
-    """Return whether an environment or a wrapper is fedrac's or Gymnasium's own."""
-    if not isinstance(code, str):
-        return False
-    if ":" in code:
-        return code.startswith(("fedrac.", "gymnasium."))
-    return _users_registration(code) is None
-
-
-def _users_registration(name: str) -> Any:
-    """Return the EnvSpec of an id that the program has registered, or None."""
-    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(name)
-    return None if spec is None or str(spec.entry_point).startswith("gymnasium.") else spec
 
 
 def _own_file(module: str, import_path: str | None) -> list[Path | str]:

@@ -16,10 +16,11 @@ from fedrac.config import Config
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.moments import Statistics
 from fedrac.core.runtime import prepare_process
+from fedrac.envs.stock import is_built_in
 from fedrac.learners.models import model_for, policy_of
 from fedrac.population.params import Params
 from fedrac.runs.resolve import resolve
-from fedrac.study.identity import digest, is_built_in
+from fedrac.study.identity import digest
 from fedrac.study.plan import Job
 
 FORMAT_VERSION = 1

@@ -10,6 +10,7 @@ from typing import Any
 from fedrac.core.errors import BadInput
 from fedrac.core.progress import each_warning_once
 from fedrac.store.folder import RunFolder, locked
+from fedrac.store.ownership import remove_if_empty
 from fedrac.study.folder import Manifest, StudyFolder
 from fedrac.study.outputs import Study, write_outputs
 from fedrac.study.plan import Job, plan_study
@@ -65,7 +66,7 @@ def run_study(
             ) from error
         except BadInput:
             if not existed:
-                RunFolder(folder.path).remove_if_bare()
+                remove_if_empty(folder.path)
             raise
     if stale := [row["stale"] for row in study.summary if row["stale"]]:
         log.warning(

@@ -68,6 +68,7 @@ class _ChoiceAction(_Choices):
 class _BoxAction(Section):
     kind: Literal["Box"]
     shape: Shape
+    real: bool = False
     low: list[float | None]
     high: list[float | None]
     dtype: Literal["float16", "float32", "float64"] | Whole

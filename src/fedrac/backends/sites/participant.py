@@ -17,6 +17,7 @@ from fedrac.backends.sites.settings import Limits, check_limits, decode_settings
 from fedrac.config import Config
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed, import_extra
+from fedrac.core.progress import score
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.noise import check_cap
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
@@ -114,8 +115,8 @@ class Participant:
             if outcome.cause != FORGOT:
                 cause = with_flags(outcome.cause)
                 log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
-        elif task.last and (score := outcome.metrics.get("return")) is not None:
-            print(f"{self.occasion(task)}: return {score:.1f}", file=sys.stderr, flush=True)
+        elif task.last and (earned := outcome.metrics.get("return")) is not None:
+            print(f"{self.occasion(task)}: return {score(earned)}", file=sys.stderr, flush=True)
         return outcome
 
     def occasion(self, task: Task) -> str:

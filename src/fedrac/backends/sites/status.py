@@ -81,7 +81,7 @@ def read_status(folder: Path) -> dict[str, Any]:
             ).model_dump()
         entry |= {} if hashed else {"state": "revoked", "task": None, "task_since": None}
         sites.append({"id": client, "name": roster.name(client) or None} | entry)
-    away = [site["id"] for site in sites if site["state"] in ("invited", "away")]
+    away = [client for client, site in enumerate(sites) if site["state"] in ("invited", "away")]
     for client, entry in group_status(folder, away if running else None).items():
         sites[client] |= entry
     run = {"running": running, "url": roster.url, "round": status.round, "rounds": status.rounds}

@@ -12,7 +12,9 @@ import numpy as np
 from fedrac.core.recurrence import accumulate
 from fedrac.core.spaces.observations import Description
 
-WIDEST_RANGE = 1e9  # bounds this far from their centre stand for "unbounded"
+# Bounds this far from their centre stand for "unbounded", unless a space says that they are "real".
+WIDEST_RANGE = 1e9
+WIDEST_REAL_RANGE = 1e18  # past any physical unit, and short of the largest int64
 
 
 class BoxActions:
@@ -29,7 +31,7 @@ class BoxActions:
         self.high = np.array([np.inf if x is None else x for x in space["high"]], exact)
         self.outputs = len(self.low)
         half = self.high / 2 - self.low / 2
-        self.bounded = bounded = half < WIDEST_RANGE
+        self.bounded = bounded = half < (WIDEST_REAL_RANGE if space.get("real") else WIDEST_RANGE)
         self.scale = np.where(bounded, half, 1).astype(exact)
         nearest_to_zero = np.clip(0, self.low, self.high)
         self.centre = (
@@ -62,7 +64,7 @@ class BoxActions:
 
     def encode(self, action: Any) -> np.ndarray:
         """The draw that gives one action."""
-        return (np.ravel(action) - self.centre) / self.scale
+        return (np.ravel(action) - self.centre) / np.where(self.scale > 0, self.scale, 1)
 
 
 class ChoiceActions:

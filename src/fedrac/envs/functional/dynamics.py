@@ -16,6 +16,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 
+from fedrac.envs.functional.outside import outside_numbers
 from fedrac.envs.functional.purity import unless_a_generator, without_side_effects
 from fedrac.envs.functional.rules import Rules, Transition
 
@@ -49,7 +50,7 @@ def dynamics_of(rules: Rules) -> Dynamics:
     leaves, tree = jax.tree.flatten(
         rules._replace(env=_Object.of(rules.env), params=_opened(rules.params))
     )
-    spaces, shared = rules.spaces(), _class_numbers(type(rules.env))
+    spaces, shared = rules.spaces(), outside_numbers(rules.env)
 
     def split(is_number: Callable[[Any], bool]) -> Dynamics:
         numbers = [leaf for leaf in leaves if is_number(leaf)]
@@ -116,12 +117,6 @@ def _is_number(leaf: Any) -> bool:
     """Not a whole number, which is often a size."""
     is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array)
     return isinstance(leaf, float) or (is_array and jax.numpy.issubdtype(leaf.dtype, np.floating))
-
-
-def _class_numbers(kind: type) -> str:
-    """They are compiled in, and a function that makes a client's environment may have set them."""
-    members = (member for base in kind.__mro__ for member in vars(base).values())
-    return repr([member for member in members if isinstance(member, int | float)])
 
 
 class _Method(NamedTuple):

@@ -4,14 +4,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.config.checks import Check, refusal
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
+from fedrac.envs.stock import is_built_in
 from fedrac.federation.client.room import check_room
+from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Task, with_local_settings
 from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
@@ -20,30 +24,49 @@ from fedrac.population.directory import returning_home
 from fedrac.population.params import Params
 from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.copies import Copies
-from fedrac.rollouts.describe import describe
+from fedrac.rollouts.describe import describes
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.pauses import notify
-from fedrac.rollouts.replays import Replays
+from fedrac.rollouts.replays import REPLAYS, Replays
+from fedrac.rollouts.sharing import Sharing, sharing_of
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.steps import Rollout, Steps
 from fedrac.rollouts.twins import twinned
 
 Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
 
+TRAINING = ("train", "collect")
+OUTLASTS = "An episode outlasts a whole rollout"
+NEVER_TRAINED = (
+    f"{OUTLASTS}, so its later steps are never trained on. "
+    "Set population.keep_alive = true, or raise ppo.steps."
+)
+KEPT_ALIVE = (
+    "Its environment is kept alive from round to round, as a new one for each rollout would only "
+    "ever show its beginning. It restarts from a reset when the run is resumed."
+)
+ONE_COPY = (
+    "Its copies share state, through a module or a class, so it steps one at a time. "
+    "Keep all state on the instance to use population.envs_per_client."
+)
+
 
 class Environments:
     """A round's rollouts are held for its later tasks, and are collected again, to the same
-    bits, if they are gone. With `keep_alive`, the environments stay too."""
+    bits, if they are gone. The environments stay too: with `keep_alive`, and wherever a new one
+    for each rollout would only ever show its beginning."""
 
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
         self.config, self.clients = config, clients
         self._alive: dict[int, Simulator] = {}
-        self._directories: dict[int, str] = {}  # where each of those was last working
+        self._directories: dict[int, Path] = {}  # where each of those was last working
         self._held: dict[tuple[int, int], Rollout] = {}
         self.work: dict[tuple[Any, ...], Work] = {}  # between a round's turns
         self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
         self._has_room = False
-        self.replays = Replays()
+        self._replays = Replays()
+        self.kept_alive: set[int] = set()  # the clients that turned out to need it
+        self._sharing: Sharing | None = None  # until it has been tried
         self.mdp = lru_cache(maxsize=64)(self._mdp)
 
     def open(self, task: Task) -> Simulator:
@@ -51,8 +74,8 @@ class Environments:
         make = open_controlled if task.player == "controller" else open_simulator
         simulator = make(self.config, task.client, self.clients[task.client])
         if task.spaces and simulator.spaces != task.spaces:
-            if isinstance(simulator, GymSimulator) and describe(simulator.env) == task.spaces:
-                simulator.spaces = task.spaces  # it was trained with a wrapper's wider bounds
+            if isinstance(simulator, GymSimulator) and describes(task.spaces, simulator.env):
+                simulator.spaces = task.spaces
                 return simulator
             simulator.close()
             difference = simulator.spaces.contrast(task.spaces)
@@ -60,11 +83,10 @@ class Environments:
         return simulator
 
     def open_copies(self, task: Task) -> Simulator:
-        """The same, as wide as `population.envs_per_client`."""
-        first = self.open(task)
-        if self.config.population.envs_per_client == 1:
-            return first
-        return Copies(first, self.config, task.client, self.clients[task.client])
+        """The same, as wide as `population.envs_per_client`, unless its copies share state."""
+        if self.config.population.envs_per_client == 1 or self._shares_state(task):
+            return self.open(task)
+        return Copies(self.open(task), self.config, task.client, self.clients[task.client])
 
     def rollout(self, task: Task, policy: Policy) -> Rollout:
         """The client's steps in the task's round. Only training moves a living environment on."""
@@ -79,15 +101,20 @@ class Environments:
             return simulator.collect(policy, policy.noise(rng, steps, ppo.noise_correlation), seed)
 
         self.demonstrations.clear()
-        if task.kind == "train" and self.config.population.keep_alive:
+        is_kept = self.config.population.keep_alive or task.client in self.kept_alive
+        if task.keep_alive and not is_kept:
+            is_kept = self._keep_alive(task, "ignored-seed", REPLAYS)
+        if task.kind in TRAINING and is_kept:
             self._check_room(task)
             with self._living(task) as simulator:
                 rollout = self._finished(collect(simulator, ppo.steps), task)
         else:
             rollout = self.afresh(task, collect, self.open_copies)
-        if not self.config.population.keep_alive:
-            played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
-            self.replays.add(task.client, seed, Steps(*(part[:played] for part in rollout.steps)))
+            rollout = self._checked_for_repeats(task, rollout, seed)
+        if task.client in self.kept_alive:
+            rollout = rollout.with_warning(KEPT_ALIVE)
+        if self.config.population.envs_per_client > 1 and self._shares_state(task):
+            rollout = rollout.with_warning(ONE_COPY)
         if task.kind == "train" and (not task.last or self.config.diagnostics.due(task.round)):
             self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
             self._held[key] = rollout
@@ -119,6 +146,45 @@ class Environments:
                     os.chdir(self._directories[client])
                 simulator.close()
 
+    def _checked_for_repeats(self, task: Task, rollout: Rollout, seed: int) -> Rollout:
+        """Keep the environment alive from now on, if new ones only ever show their beginning."""
+        if task.kind not in TRAINING:
+            return rollout
+        if self.config.site.folder:  # elsewhere the probe finds this out, before round 1
+            played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
+            self._replays.add(task.client, seed, Steps(*(part[:played] for part in rollout.steps)))
+            if self._replays.is_replaying(task.client):
+                self._keep_alive(task, "ignored-seed", REPLAYS)
+        if rollout.episodes or rollout.mdp:
+            return rollout
+        # The built-in environments are the same at any time of an episode.
+        if is_built_in(self.config.population.env):
+            return rollout.with_warning(NEVER_TRAINED)
+        self._keep_alive(task, "long-episodes", f"{OUTLASTS}, so raise ppo.steps.")
+        return rollout
+
+    def _keep_alive(self, task: Task, check: Check, problem: str) -> bool:
+        """Keep the client's environment open between rounds, unless `check` is overruled."""
+        if check in self.config.population.allow:
+            return False
+        if not self.config.site.folder and self._shares_state(task, even_if_declared=True):
+            raise refusal(
+                check,
+                f"{problem} It cannot be kept alive instead, as two of it in one process disturb "
+                "each other. Keep all of its state on the instance.",
+            )
+        self.kept_alive.add(task.client)
+        return True
+
+    def _shares_state(self, task: Task, even_if_declared: bool = False) -> bool:
+        """Whether two of the environment disturb each other. A process tries that once."""
+        population = self.config.population
+        if "shared-state" in population.allow or is_built_in(population.env):
+            return False
+        if self._sharing is None:
+            self._sharing = sharing_of(partial(self.open, task), policy_in(self.config, task, 0))
+        return self._sharing == "found" or (self._sharing == "declared" and even_if_declared)
+
     def _mdp(self, client: int) -> MDP | None:
         with closing(open_simulator(self.config, client, self.clients[client])) as simulator:
             return getattr(simulator, "mdp", None)
@@ -149,7 +215,7 @@ class Environments:
                 notify(simulator, "on_resume", self.config.population.timeout)
             yield simulator
             notify(simulator, "on_pause", self.config.population.timeout)
-            self._directories[task.client] = os.getcwd()
+            self._directories[task.client] = Path.cwd()
             self._alive[task.client] = simulator  # not after an error: that one starts afresh
         finally:
             if task.client not in self._alive:

@@ -21,7 +21,7 @@ from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
 from fedrac.population.directory import returning_home
 from fedrac.population.params import Params
-from fedrac.rollouts.layers import normaliser_warnings
+from fedrac.rollouts.normalisers import refuse_known_normalisers
 from fedrac.rollouts.steps import BadStep
 
 if TYPE_CHECKING:
@@ -45,7 +45,10 @@ class Host:
             self._masking = masking.Masking(config)
 
     def __call__(self, task: Task) -> Outcome:
-        return self._masking(task, self._run) if self._masking else self._run(task)
+        outcome = self._masking(task, self._run) if self._masking else self._run(task)
+        if isinstance(outcome, Report) and task.client in self.environments.kept_alive:
+            return replace(outcome, kept_alive=True)
+        return outcome
 
     def close(self) -> None:
         self.environments.close()
@@ -66,10 +69,10 @@ class Host:
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             return Failure(task.client, cause, users_traceback(error))
-        noticed = self.environments.replays.warnings(task.client)
         if task.spaces and task.context:
-            noticed += tuple(task.spaces.told.warnings(task.context))
-        return replace(report, warnings=report.warnings + noticed) if noticed else report
+            noticed = task.spaces.told.warnings(task.context)
+            return replace(report, warnings=(*report.warnings, *noticed))
+        return report
 
     def _with_context(self, task: Task) -> Task:
         if not (task.spaces and task.spaces.context):
@@ -84,9 +87,8 @@ def _describe(config: Config, environments: Environments, task: Task) -> Report:
     elif config.federation.start == "controller" and not config.start_from:
         raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
-        env = getattr(simulator, "env", None)
-        warnings = normaliser_warnings(env)
-        return task.answer(spaces=simulator.spaces, warnings=warnings)
+        refuse_known_normalisers(config, getattr(simulator, "env", None))
+        return task.answer(spaces=simulator.spaces)
 
 
 HANDLERS = {

@@ -56,13 +56,11 @@ class Masking:
 
     def _work(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
         self._pending.pop(task.client, None)
-        if task.kind not in SUMMED:
+        if task.kind not in SUMMED or task.player != "policy":
             return Failure(task.client, f"under secure aggregation it takes no task to {task.kind}")
         memory, outcome = self._memory(task.client), run(task)
         if isinstance(outcome, Failure):
             return outcome
-        if task.player != "policy" and not outcome.returns:  # it lacks that player
-            return task.answer(parcels={task.client: b""})
         ppo = self.config.ppo  # the coordinator cannot screen the report, so that is done here
         if fault := fault_in(replace(task, step=None), outcome, ppo.steps, ppo.plays):
             return Failure(task.client, fault)
@@ -70,7 +68,7 @@ class Masking:
 
     def _advertise(self, task: Task, report: Report, memory: SumMemory) -> Report:
         """Keep the report's number, and answer with a new public key."""
-        number = Summands(task, self.config.evaluation.episodes).of(report)
+        number = Summands(task).of(report)
         asked = task_digest(task)
         answer, number, answered = memory.recall(asked, report_digest(report), number)
         participant = Participant(task.client, number)

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedrac.core.moments import TINY_VARIANCE, WIDEST, Moments
+from fedrac.core.moments import WIDEST, Moments
 from fedrac.federation.messages import Oddity
 
 FEWEST_SAMPLES = 8
 TAIL = 0.01  # the share at either end that is not in the bulk
 PLAINLY = 30  # a factor that no mere difference between clients gives
-GLITCH_IN_A_CONSTANT = 10_000  # high, since a force or a reward may well leap from 0 to thousands
+GLITCH_IN_A_CONSTANT = 1000  # times its size. It is high, since a force may well leap from rest
 
 
 def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Oddity]]:
@@ -43,24 +43,34 @@ def reward_oddities(returns: np.ndarray, shared: Moments) -> list[Oddity]:
     return [Oddity("rewards")] if far else []
 
 
-def tamed_rewards(rewards: np.ndarray, shared: Moments) -> np.ndarray:
+def tamed_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Moments) -> np.ndarray:
     """`rewards` itself, or a copy in which the few wild ones count as the edge of the bulk.
 
-    A rare prize is often a thousand times the other rewards, so a wild one has to be far more.
+    A rare prize is often hundreds of times the other rewards, so a wild one has to be more. One
+    that ends its episode is a prize or a penalty, however large it is.
     """
-    if len(rewards) < FEWEST_SAMPLES or np.ptp(rewards) < GLITCH_IN_A_CONSTANT:
+    if len(rewards) < FEWEST_SAMPLES:
         return rewards
     ordered, tail = np.sort(rewards), max(1, int(TAIL * len(rewards)))
     low, high = ordered[tail], ordered[-1 - tail]
-    margin = max(PLAINLY**2 * max(high - low, float(shared.scale)), GLITCH_IN_A_CONSTANT)
-    return _clipped(rewards, low, high, margin)
+    usual = max(high - low, abs(low), abs(high), float(shared.scale) if shared.has_scale else 0)
+    if not usual:  # there is nothing to call a reward wild by
+        return rewards
+    tamed = np.where(terminated, rewards, _clipped(rewards, low, high, PLAINLY**2 * usual))
+    return rewards if np.array_equal(tamed, rewards) else tamed
 
 
 def _tamed(values: np.ndarray, deviation: float) -> np.ndarray:
-    """`values` are sorted. A flag that is seldom raised has no bulk, so its width counts as 1."""
+    """`values` are sorted. A flag that is seldom raised has a bulk without a width."""
     low, high = -_top_of_bulk(-values[::-1], deviation), _top_of_bulk(values, deviation)
-    margin = WIDEST * max(deviation, high - low if (high - low) ** 2 > TINY_VARIANCE else 1)
-    return _clipped(values, low, high, margin)
+    if high > low:
+        return _clipped(values, low, high, WIDEST * max(deviation, high - low))
+    return _clipped(values, low, high, _leap_from_a_constant(high, deviation))
+
+
+def _leap_from_a_constant(constant: float, deviation: float) -> float:
+    """Return how far a resting reading must leap to be a glitch. From a mere 0, none is too far."""
+    return GLITCH_IN_A_CONSTANT * max(abs(constant), deviation) or np.inf
 
 
 def _clipped(values: np.ndarray, low: float, high: float, margin: float) -> np.ndarray:
@@ -84,7 +94,8 @@ def _glitches(values: np.ndarray, deviation: float) -> np.ndarray:
     low, high = _quartiles(values)
     tail = values[-1 - len(values) // 4 :]
     usual = np.maximum(tail[:-1] - low, deviation)
-    gaps = np.diff(tail) > np.maximum(PLAINLY * usual, GLITCH_IN_A_CONSTANT * (high == low))
+    least = _leap_from_a_constant(high, deviation) if high == low else 0
+    gaps = np.diff(tail) > np.maximum(PLAINLY * usual, least)
     return tail[1:][np.logical_or.accumulate(gaps)]
 
 

@@ -1,89 +1,116 @@
 """Try a client's environment for mistakes that would train without an error, and wrongly.
 
-Each trial makes the environment anew and closes it, so that two are never open at once, unless
-the run steps copies.
+Each trial makes the environment anew and closes it, so that two are never open at once.
 """
 
+import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from fedrac.config import Config
+from fedrac.config.checks import refusal
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Report, Task
 from fedrac.population.arguments import environment_arguments
+from fedrac.population.controller import controllers_arguments
+from fedrac.population.factory import argument_names
 from fedrac.population.holdout import trainable
 from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import (
-    compiling_warnings,
-    is_one_per_process,
-    remembers_by_design,
-    used_state,
-)
-from fedrac.rollouts.randomness import next_draws
-from fedrac.rollouts.replays import REPLAYS, SEED_CURE
-from fedrac.rollouts.sharing import SHARES_STATE, is_disturbed
+from fedrac.rollouts.layers import compiling_warnings, remembers_by_design, used_state
+from fedrac.rollouts.normalisers import refuse_hidden_normalisers
+from fedrac.rollouts.randomness import next_draws, seed_global_generators
+from fedrac.rollouts.replays import SEED_CURE
 from fedrac.rollouts.simulator import make_for
+from fedrac.rollouts.watchdog import watch
 
 SEED, OTHER_SEED = 7919, 104729
-FEW_STEPS, SHARING_STEPS, MANY_STEPS = 8, 32, 256
+FEW_STEPS, MANY_STEPS = 8, 256
+STARTS, DISTINCT_STARTS = 12, 6  # that are compared; and that make a sequence more than luck
 SECONDS_FOR_ARGUMENTS = 10  # no further argument is tried after this
 SCANNED_CLIENTS, TRIED_VALUES = 1000, 3
+MISSPELT = 0.75  # how alike two names must be, from 0 to 1
 
 UNREPEATABLE = (
-    "Its episodes ignore the seed: the same seed and actions gave different ones. So no run can "
-    f"be repeated, and evaluations do not play the same episodes. {SEED_CURE}"
+    "Its episodes never repeat: the same seed and actions gave different ones. It trains all the "
+    f"same, but no run can be repeated, and evaluations do not play the same episodes. {SEED_CURE}"
+)
+FIRST_EPISODES = (
+    "Its episodes ignore the seed and follow from those before them, so every evaluation plays "
+    f"only the first ones. {SEED_CURE}"
 )
 OWN_SEED = (
     "Its episodes ignore the seed: reset uses a seed of its own, so every rollout and evaluation "
-    f"replays the same episode. {SEED_CURE}"
+    f"would replay the same episode. {SEED_CURE}"
 )
 
 
 def probe(config: Config, environments: Environments, task: Task) -> Report:
+    """Raise BadInput for a mistake that cannot be put right.
+
+    The report is `kept_alive` if every client's environment has to be.
+    """
     trials = _Trials(config, task, environments.clients[task.client])
-    others = trainable(config.population, range(len(environments.clients)))
-    idle = trials.idle([environments.clients[client] for client in others])
-    about_seeds = tuple(trials.seed_warnings())
-    about_copies = () if UNREPEATABLE in about_seeds else trials.copy_warnings()
-    return task.answer(warnings=(*about_seeds, *about_copies, *idle))
+    warnings = tuple(trials.seed_warnings())
+    if "unused-argument" not in config.population.allow:
+        others = trainable(config.population, range(len(environments.clients)))
+        trials.refuse_unused_arguments([environments.clients[client] for client in others])
+        trials.refuse_misspelt_arguments()
+    return task.answer(warnings=warnings, kept_alive=FIRST_EPISODES in warnings)
 
 
 class _Trials:
     def __init__(self, config: Config, task: Task, params: Params) -> None:
-        self.config, self.client, self.params = config, task.client, params
+        self.config, self.client = config, task.client
+        self.params, self.arguments = params, environment_arguments(config, params)
         self.policy = policy_in(config, task, 0)
         self._states: list[dict[Any, bytes]] = []  # as made with the client's own arguments
 
     def seed_warnings(self) -> Iterator[str]:
-        with self._opened(self.params) as simulator:
+        allowed = self.config.population.allow
+        with self._opened(self.arguments) as simulator:
             self._states.append(used_state(simulator.env))
             yield from compiling_warnings(simulator.env)
-            excused = remembers_by_design(simulator.env)
+            excused = remembers_by_design(simulator.env) or "running-normaliser" in allowed
             first, *again = (self._trace(simulator, SEED, FEW_STEPS) for _ in range(3))
-        with self._opened(self.params) as simulator:
+            refuse_hidden_normalisers(self.config, simulator.env)
+        with self._opened(self.arguments) as simulator:
             self._states.append(used_state(simulator.env))
             unused = next_draws(simulator.env)
-            if self._trace(simulator, SEED, FEW_STEPS) != first:
-                yield UNREPEATABLE
-            elif any(trace != first for trace in again) and not excused:
-                yield REPLAYS
-            elif self._has_own_seed(simulator, next_draws(simulator.env) - unused):
-                yield OWN_SEED
-
-    def copy_warnings(self) -> Iterator[str]:
-        if self.config.population.envs_per_client == 1:
+            repeats = self._trace(simulator, SEED, FEW_STEPS) == first
+            remembers = repeats and any(trace != first for trace in again) and not excused
+            draws = next_draws(simulator.env) - unused
+            has_own_seed = repeats and not remembers and self._has_own_seed(simulator, draws)
+        if "ignored-seed" in allowed:
             return
-        noise = self.policy.noise(generator(0, "probe"), SHARING_STEPS)
-        with suppress(Exception), self._opened(self.params) as one:  # training names any fault
-            another = partial(self._opened, self.params)
-            if not is_one_per_process(one.env) and is_disturbed(one, another, self.policy, noise):
-                yield SHARES_STATE
+        if has_own_seed:
+            raise refusal("ignored-seed", OWN_SEED)
+        if remembers or self._starts_in_one_sequence():
+            yield FIRST_EPISODES
+        elif not repeats:
+            yield UNREPEATABLE
+
+    def _starts_in_one_sequence(self) -> bool:
+        """Whether a reading goes through the same first values under any seed, as a date does."""
+        one, other = self._starts(SEED), self._starts(OTHER_SEED)
+        same = one[:, (one == other).all(axis=0)]
+        return len(np.unique(same, axis=0)) >= DISTINCT_STARTS
+
+    def _starts(self, seed: int) -> np.ndarray:
+        """Return the first observations of a new environment's first episodes."""
+        with self._opened(self.arguments) as simulator, watch(simulator.timeout) as still_alive:
+            seed_global_generators(seed)
+            starts = [simulator.reset(seed)]
+            while len(starts) < STARTS:
+                still_alive()
+                starts.append(simulator.reset())
+        return np.array(starts)
 
     def _has_own_seed(self, simulator: GymSimulator, draws: set[int]) -> bool:
         """Unlike one fixed start, this leaves a generator in the same state under any seed."""
@@ -93,34 +120,54 @@ class _Trials:
         one, other = (self._trace(simulator, seed, MANY_STEPS) for seed in (SEED, OTHER_SEED))
         return one == other
 
-    def idle(self, clients: Sequence[Params]) -> Iterator[str]:
-        """A warning for each argument whose other values change nothing that can be seen."""
+    def refuse_unused_arguments(self, clients: Sequence[Params]) -> None:
+        """Raise BadInput for an argument whose other values change nothing that can be seen."""
         deadline = monotonic() + SECONDS_FOR_ARGUMENTS
+        spared = {self.config.population.name_column}
+        if self.config.population.controller:
+            spared.update(controllers_arguments(self.config, self.params))
         for name, variants in _variants(self.params, clients).items():
-            if name == self.config.population.name_column:
+            if name in spared or monotonic() > deadline:
                 continue
-            with suppress(Exception):  # a value that it refuses has changed something
-                if monotonic() < deadline and all(map(self._seems_the_same, variants)):
-                    yield (
-                        f"The varied argument '{name}' seems to change nothing: with other values, "
-                        f"{MANY_STEPS} steps were the same. Check its spelling, and that the "
-                        "environment uses it. An attribute must be set on env.unwrapped."
-                    )
+            if all(self._seems_the_same(environment_arguments(self.config, v)) for v in variants):
+                raise refusal(
+                    "unused-argument",
+                    f"The varied argument '{name}' changes nothing: with other values, "
+                    f"{MANY_STEPS} steps were the same, so the clients would not differ in it. "
+                    f"{self._nearest_name(name)}Check that the environment uses it. An attribute "
+                    "must be set on env.unwrapped.",
+                )
 
-    def _seems_the_same(self, params: Params) -> bool:
+    def refuse_misspelt_arguments(self) -> None:
+        """Raise BadInput for a near miss of a name, which the environment's **kwargs swallow."""
+        for name in self.arguments:
+            without = {key: value for key, value in self.arguments.items() if key != name}
+            if (hint := self._nearest_name(name)) and self._seems_the_same(without):
+                raise refusal(
+                    "unused-argument", f"The argument '{name}' changes nothing. {hint}".strip()
+                )
+
+    def _nearest_name(self, name: str) -> str:
+        named, _ = argument_names(self.config)
+        unset = [each for each in named if each not in self.arguments]
+        close = difflib.get_close_matches(name, unset, n=1, cutoff=MISSPELT)
+        return f"Did you mean '{close[0]}'? " if close and name not in named else ""
+
+    def _seems_the_same(self, arguments: Params) -> bool:
         """An argument may matter only late in an episode, so it is enough that it is used."""
         one, other = self._states
-        with self._opened(params) as simulator:
-            state = used_state(simulator.env)
-            if any(one.get(key) == other.get(key) != state.get(key) for key in one | state):
-                return False
-            trace = self._trace(simulator, SEED, MANY_STEPS)
-        with self._opened(self.params) as simulator:
-            return trace == self._trace(simulator, SEED, MANY_STEPS)
+        with suppress(Exception):  # a value that it refuses has changed something
+            with self._opened(arguments) as simulator:
+                state = used_state(simulator.env)
+                if any(one.get(key) == other.get(key) != state.get(key) for key in one | state):
+                    return False
+                trace = self._trace(simulator, SEED, MANY_STEPS)
+            with self._opened(self.arguments) as simulator:
+                return trace == self._trace(simulator, SEED, MANY_STEPS)
+        return False
 
     @contextmanager
-    def _opened(self, params: Params) -> Iterator[GymSimulator]:
-        arguments = environment_arguments(self.config, params)
+    def _opened(self, arguments: Params) -> Iterator[GymSimulator]:
         env, reseed = make_for(self.config, self.client, arguments)
         timeout, masks = self.config.population.timeout, self.config.uses_masks
         with closing(GymSimulator(env, timeout, reseed, masks)) as simulator:

@@ -13,6 +13,7 @@ from fedrac.learners.models import policy_of
 from fedrac.models.policy import Policy, with_context
 from fedrac.rollouts.steps import Rollout, Steps
 
+FAINTEST = 300  # high, as a policy that has yet to find a prize earns very little too
 WILD_REWARD = (
     "a reward took a value far from all its others. It is kept out of the rewards' scale. "
     "Check what the reward is worked out from."
@@ -38,20 +39,26 @@ def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Roll
 
 
 def reward_scale(config: Config, task: Task, steps: Steps) -> float:
-    """The one that was sent, unless these rewards are so much larger that they would drown the
-    other clients' updates."""
+    """Return the shared scale, or this rollout's own where its rewards are of another size.
+
+    Far larger rewards would drown the other clients' updates, and far smaller ones teach nothing.
+    """
     assert task.statistics
     if not config.ppo.normalise_rewards:
         return 1.0
-    sent, own = float(task.statistics.returns.scale), float(_earnings(config, steps).std())
-    return own if own > WIDEST * sent else sent
+    shared, own = task.statistics.returns, Moments.of(_earnings(config, steps))
+    sent = float(shared.scale)
+    if not own.has_scale:
+        return sent if shared.has_scale else abs(float(own.mean)) or sent
+    is_other_size = not sent / FAINTEST <= own.scale <= WIDEST * sent
+    return float(own.scale) if is_other_size or not shared.has_scale else sent
 
 
 def with_moments(config: Config, task: Task, steps: Steps, report: Report) -> Report:
     """`report` with the moments of `steps`, and what is odd about those that are used to scale."""
     assert task.statistics
     observations, odd = observation_moments(steps.observations, task.statistics.observations)
-    rewards = tamed_rewards(steps.rewards, task.statistics.returns)
+    rewards = tamed_rewards(steps.rewards, steps.terminated, task.statistics.returns)
     earnings, ppo = _earnings(config, steps._replace(rewards=rewards)), config.ppo
     oddities = odd if ppo.normalise_observations else []
     oddities += reward_oddities(earnings, task.statistics.returns) if ppo.normalise_rewards else []

@@ -10,10 +10,10 @@ from fedrac.config.tags import with_values
 from fedrac.core.spaces.actions import BoxActions
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.messages import Ending, Report, Task
 from fedrac.models.policy import Policy
 from fedrac.rollouts.episodes import evaluation_episodes
-from fedrac.rollouts.steps import episode_metrics
+from fedrac.rollouts.steps import Episode, episode_metrics
 
 
 def score(config: Config, environments: Environments, task: Task) -> Report:
@@ -28,8 +28,18 @@ def score(config: Config, environments: Environments, task: Task) -> Report:
             simulator.play(policy, seed, config.evaluation.max_steps, rng)
             for seed, rng in evaluation_episodes(config, task.client, task.fresh)
         ]
-    returns = tuple(episode.total for episode in episodes)
-    return task.answer(metrics=episode_metrics(episodes), returns=returns)
+    return task.answer(
+        metrics=episode_metrics(episodes),
+        returns=tuple(episode.total for episode in episodes),
+        lengths=tuple(episode.length or 0 for episode in episodes),
+        endings=tuple(_ending_of(episode) for episode in episodes),
+    )
+
+
+def _ending_of(episode: Episode) -> Ending:
+    if episode.tally.get("cut"):
+        return "cut"
+    return "terminated" if episode.terminated else "truncated"
 
 
 class _RandomPolicy(Policy):

@@ -74,7 +74,7 @@ def with_new_groups(groups: Sequence[Group], fleet: Fleet, seed: int) -> list[Gr
 
 def why_sitting_out(groups: Sequence[Group], fleet: Fleet) -> dict[int, str]:
     """Return the reason for each site that is not revoked and cannot be summed now."""
-    reasons = {}
+    reasons: dict[int, str] = {}
     waiting = set(range(fleet.size)) - fleet.gone
     for group in groups:
         if fleet.may_regroup(group):

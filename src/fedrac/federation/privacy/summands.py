@@ -33,8 +33,7 @@ STEPS_UNIT = 2048  # keeps a change times its steps near the size of the change
 class Summands:
     """The lanes for one task, in an order that both ends work out from it."""
 
-    def __init__(self, task: Task, episodes: int) -> None:
-        """`episodes` is the number that a site plays in an evaluation."""
+    def __init__(self, task: Task) -> None:
         assert task.statistics
         self.task, self.shared = task, task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
@@ -45,9 +44,8 @@ class Summands:
         self.counts = COUNTS if plays else ()
         has_moments = task.last and task.kind in ("calibrate", "train")
         self.readings = (self.shared.observations.mean.size + 1) * has_moments  # and the return
-        self.episodes = episodes if task.kind in ("evaluate", "score") else 0
         self._first_reading = 2 + 2 * len(self.means) + len(self.counts)
-        wide = self._first_reading + 3 * self.readings + self.episodes
+        wide = self._first_reading + 3 * self.readings
         self.size = packed_size(self.narrow, wide)
 
     def of(self, report: Report) -> bytes:
@@ -66,10 +64,6 @@ class Summands:
             for mean, variance, is_far in _against(self.shared, report.statistics):
                 wide += [noise(), noise()] if is_far else _moment_sums(steps, mean, variance)
                 wide.append(Fraction(is_far))
-        if len(report.returns) == self.episodes:
-            wide += map(Fraction, report.returns)
-        elif self.episodes:
-            wide += [Fraction(metrics["return"])] * self.episodes
         return pack(np.concatenate([[], *changes]) * (steps / STEPS_UNIT), wide)
 
     def without_noise(self, total: bytes, sites: int) -> bytes | None:
@@ -93,8 +87,7 @@ class Summands:
 
     def report(self, total: bytes, sites: int) -> Report | None:
         """Return the report of one client that had taken all the steps, if `total` fits."""
-        # An evaluation that was stored before there were groups lacks the episodes' lanes.
-        if len(total) not in (self.size, self.size - packed_size(0, self.episodes)):
+        if len(total) != self.size:
             return None
         narrow, wide = unpack(total, self.narrow, sites)
         lanes, metrics, weights = iter(wide), {}, {}
@@ -113,9 +106,8 @@ class Summands:
             if metrics.get(name) == 0:
                 del metrics[name]
         statistics = self._pooled(list(lanes), steps, sites) if self.readings else None
-        returns = tuple(float(lane / sites) for lane in lanes)
         return self.task.answer(
-            steps=steps, weights=weights, metrics=metrics, statistics=statistics, returns=returns
+            steps=steps, weights=weights, metrics=metrics, statistics=statistics
         )
 
     def _pooled(self, lanes: list[Fraction], steps: int, sites: int) -> Statistics:

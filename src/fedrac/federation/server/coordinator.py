@@ -89,10 +89,12 @@ class Coordinator:
             reports = [report for exchange in exchanges for report in exchange.samples]
             history = state.history or blank_history(len(state.betas))
             state = replace(state, history=extended(history, state.round + 1, reports))
-        if state.imitation:  # its statistics stay: its actions would shift by more than its noise
-            state = with_imitations_scale(self.config.ppo, state, last.reports)
-        else:
+        # An imitation's statistics stay, as its actions would shift by more than its noise.
+        if not state.imitation:
             state = self.mode.with_moments(self.config, state, last.samples)
+        elif last.reports and not self.config.privacy.epsilon:  # their KLs have no noise
+            state = with_imitations_scale(self.config.ppo, state, last.reports)
+        state = self._inspector.with_own_units(state)
         return replace(
             self.mode.with_action_masks(state, last.samples),
             round=state.round + 1,

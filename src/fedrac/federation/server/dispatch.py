@@ -15,6 +15,7 @@ from fedrac.rollouts.steps import MISFIT
 log = logging.getLogger("fedrac")
 
 MOST_NAMED = 3
+RECORDED = ("train", "collect", "sum", "evaluate")
 OCCASIONS = {
     "train": "round {}",
     "collect": "round {}",
@@ -46,7 +47,9 @@ class Dispatcher:
             if tasks[0].kind == "sum" and failure.cause == FORGOT:
                 continue  # it is given its task again
             self.ever_failed.add(failure.client)
-            log.warning(self._news(failure, f"is left out of {occasion}"))
+            # The metrics list these, so warnings.json need not.
+            extra = {"in_metrics": True} if tasks[0].kind in RECORDED else None
+            log.warning(self._news(failure, f"is left out of {occasion}"), extra=extra)
         for report in reports:
             for warning in report.warnings:
                 self.warn(report.client, warning)

@@ -47,8 +47,6 @@ class GroupSums:
         for client, advert in self._ask(tasks, groups).items():
             if len(advert) == ADVERT:
                 self._adverts[client] = advert
-            elif not advert and (player := self._tasks[client].player) != "policy":
-                self._failed[client] = Failure(client, f"it has no {player} to score", absent=True)
             else:
                 self._failed[client] = Failure(client, "its key is misshapen")
 

@@ -1,21 +1,18 @@
 """Name the clients whose samples are odd, and say what to do."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.core.moments import WIDEST
+from fedrac.core.moments import WIDEST, Moments
 from fedrac.federation.messages import MOST_ODDITIES, Failure, Oddity, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.own_units import with_own_readings
 from fedrac.federation.server.statistics import Bounded, judged
 from fedrac.federation.state import State
 
-PER_CLIENT = 'or set federation.statistics = "per-client"'
-CURE = (
-    "Where that holds for half of its readings, its updates are left out too. "
-    f"Convert it in the environment, {PER_CLIENT}."
-)
 FINDINGS = {
     "glitch": "reading {} of its observations took a value far from all its others.",
     "far": "reading {} of its observations lies far from the other clients', as if in other units.",
@@ -23,19 +20,28 @@ FINDINGS = {
     "units, so the policy can hardly see it.",
     "rewards": "its rewards are far larger than the other clients', as if in other units.",
 }
+KEPT_OUT = (
+    "It used to be like theirs, so it is kept out of the shared scale. Where that holds for half "
+    "of its readings, its updates are left out too. Check that sensor."
+)
+OWN_REWARD_SCALE = "It trains on a scale of its own."
 ADVICE = {
     "glitch": "Such values are kept out of the scale, and the policy sees them clipped. "
     "Check that sensor.",
-    "far": f"It is kept out of the shared scale, and the policy sees it clipped. {CURE}",
-    "tiny": CURE,
-    "rewards": "They are kept out of the shared scale, and its updates are left out. "
-    f"Convert them in the environment, {PER_CLIENT}.",
+    "far": KEPT_OUT,
+    "tiny": KEPT_OUT,
+    "rewards": OWN_REWARD_SCALE,
 }
+OWN_UNITS = dict.fromkeys(
+    FINDINGS,
+    "It gets a scale of its own, and so a policy of its own: deploy that with --client, or in "
+    "Python with client=.",
+) | {"rewards": OWN_REWARD_SCALE}
 STILL_COUNTED = dict.fromkeys(
     FINDINGS, "It counts all the same. If its units do differ, convert them in the environment."
 )
 
-LEFT_OUT = "its rewards, or half of its readings, are in other units"
+LEFT_OUT = "half of its readings are in other units"
 
 
 class Inspector:
@@ -48,7 +54,8 @@ class Inspector:
     def __init__(self, send: Dispatcher, leaves_out: bool) -> None:
         """Unless it `leaves_out` such clients, it only names them."""
         self.send, self._leaves_out = send, leaves_out
-        self._advice = ADVICE if leaves_out else STILL_COUNTED
+        self._found: dict[int, Moments] = {}  # this round's, as State.own_units holds them
+        self._fitting: set[int] = set()  # this round's clients with no odd reading
         self._suspects: dict[int, list[Oddity]] = {}  # of the last round; only ever named
 
     def exchange(self, state: State, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
@@ -59,7 +66,9 @@ class Inspector:
             return reports, failures
         earlier, self._suspects = self._suspects, _suspects(self.send.config, state, reports)
         for client, oddities in [*earlier.items(), *self._suspects.items()]:
-            _name(self.send, client, _confirmed(client, oddities, reports), self._advice)
+            confirmed = _confirmed(client, oddities, reports)
+            _name(self.send, client, confirmed, self._advice_for(state, client))
+        self._note_units(state, reports)
         blind = [
             c for c, odd in self._suspects.items() if _blinds(state, _confirmed(c, odd, reports))
         ]
@@ -67,6 +76,31 @@ class Inspector:
             return reports, failures
         failures += [Failure(client, LEFT_OUT, excused=True) for client in blind]
         return [report for report in reports if report.client not in blind], failures
+
+    def with_own_units(self, state: State) -> State:
+        """Return `state` with a scale of its own for each client that is new, and in other units.
+
+        A client that once fitted the shared scale gets none: its sensor has more likely failed.
+        """
+        own_units = state.own_units | self._found
+        shared_units = state.shared_units.union(self._fitting).difference(own_units)
+        self._found, self._fitting = {}, set()
+        return replace(state, own_units=own_units, shared_units=shared_units)
+
+    def _note_units(self, state: State, reports: Sequence[Report]) -> None:
+        for report in reports if self._leaves_out else ():
+            client, suspected = report.client, self._suspects.get(report.client, [])
+            readings = _readings_in(_confirmed(client, suspected, reports))
+            if not _readings_in(suspected):
+                self._fitting.add(client)
+            elif readings and report.statistics and client not in state.shared_units:
+                seen = report.statistics.observations
+                self._found[client] = with_own_readings(state.own_units.get(client), seen, readings)
+
+    def _advice_for(self, state: State, client: int) -> Mapping[str, str]:
+        if not self._leaves_out:
+            return STILL_COUNTED
+        return ADVICE if client in state.shared_units else OWN_UNITS
 
     def _shares_scales(self, state: State) -> bool:
         return self.send.config.federation.statistics == "shared" and not state.own_statistics
@@ -92,7 +126,11 @@ def _confirmed(client: int, oddities: Sequence[Oddity], reports: Sequence[Report
 def _blinds(state: State, oddities: Sequence[Oddity]) -> bool:
     """With fewer odd readings a client can still learn, and it is better served by taking part."""
     varying = min(int(state.statistics.observations.has_scale.sum()), MOST_ODDITIES)
-    return Oddity("rewards") in oddities or 2 * len(oddities) >= max(varying, 1)
+    return 2 * len(_readings_in(oddities)) >= max(varying, 1)
+
+
+def _readings_in(oddities: Sequence[Oddity]) -> list[int]:
+    return [oddity.reading for oddity in oddities if oddity.kind in ("far", "tiny")]
 
 
 def name_glitches(send: Dispatcher, reports: Sequence[Report]) -> None:

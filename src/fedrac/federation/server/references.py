@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Player, Report, Task
+from fedrac.federation.messages import Ending, Player, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.state import State
@@ -21,13 +21,12 @@ class Played:
     """How one player fared in one client's episodes."""
 
     returns: tuple[float, ...]
-    early_terminations: float = 0.0  # the share that the environment ended before any time limit
-    cut: float = 0.0  # the share that evaluation.max_steps ended
+    lengths: tuple[int, ...] = ()
+    endings: tuple[Ending, ...] = ()
 
     @classmethod
     def of(cls, report: Report) -> "Played":
-        metrics = report.metrics
-        return cls(report.returns, metrics.get("early_terminations", 0), metrics.get("tally/cut", 0))
+        return cls(report.returns, report.lengths, report.endings)
 
 
 Plays = dict[int, Played]  # by client
@@ -46,7 +45,7 @@ class References:
         self.plays.clear()
 
     def complete(self, state: State, clients: Sequence[int]) -> bool:
-        """Ask those of `clients` that were never asked, and return whether that brought anything."""
+        """Ask those of `clients` that were never asked. Return whether any of them played."""
         brought = False
         for name in reference_names(self.send):
             wanted = _sample(self.send, name).intersection(clients)

@@ -10,6 +10,7 @@ from fedrac.core.seeds import generator
 from fedrac.federation.messages import Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.oddities import name_glitches
+from fedrac.federation.server.own_units import in_shared_units, updated_own_units
 from fedrac.federation.server.statistics import WITNESSES, bounded, judged, merged
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
@@ -19,16 +20,16 @@ MOST_CALIBRATED = 15
 
 
 def calibrated(send: Dispatcher, state: State) -> State:
-    """One rollout sets the statistics, so that round 1 learns on scaled data.
+    """Set the statistics from three clients' rollouts, so that round 1 learns on scaled data.
 
-    Two more bear it out. If they do not, up to MOST_CALIBRATED are pooled, less the outliers.
+    If those disagree, up to MOST_CALIBRATED are pooled, less the outliers. Two are always pooled as
+    they are: neither can outvote the other, and neither may be sent the other's own moments.
     """
     order = calibration_order(send)
     reports, failures = send(plan_to_act("calibrate", state, order[:WITNESSES]))
-    reports.sort(key=lambda report: order.index(report.client))
     seen = list(_moments_in(reports).values())
-    if seen and not failures and _agree(state.statistics, seen):
-        statistics = seen[0]
+    if seen and not failures and (len(seen) < WITNESSES or _agree(state.statistics, seen)):
+        statistics = merged(send.config.federation, state.statistics, seen)
     else:
         if others := order[WITNESSES:MOST_CALIBRATED]:
             reports += send(plan_to_act("calibrate", state, others))[0]
@@ -60,9 +61,12 @@ def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> 
 
 
 def with_shared(config: Config, state: State, reports: Sequence[Report]) -> State:
-    """Take a round's moments into the shared statistics."""
-    sound = [verdict.statistics for verdict in judged(config, state, _moments_in(reports))]
-    return replace(state, statistics=merged(config.federation, state.statistics, sound))
+    """Take a round's moments into the shared statistics, and into any client's own units."""
+    new = _moments_in(reports)
+    shared = {client: in_shared_units(state, client, each) for client, each in new.items()}
+    sound = [verdict.statistics for verdict in judged(config, state, shared)]
+    statistics = merged(config.federation, state.statistics, sound)
+    return replace(state, statistics=statistics, own_units=updated_own_units(state, new))
 
 
 def with_own(state: State, reports: Sequence[Report]) -> State:

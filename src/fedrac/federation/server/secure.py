@@ -1,6 +1,5 @@
 """Federation under secure aggregation: the coordinator learns only the sums of whole groups."""
 
-import hashlib
 import json
 import logging
 from collections import Counter
@@ -70,8 +69,7 @@ class Summed(Mode):
         self._absent = absent
         if stored := self.ledger.stored(number, _label("train", this_round.stage.networks, 0)):
             self.grouping.update(config, absent)
-            failures, _ = _read_details(stored)
-            return sorted([*stored["counted"].tolist(), *failures])
+            return sorted([*stored["counted"].tolist(), *_read_failures(stored)])
         self.grouping.await_whole(config, absent, self._attendance)
         wanted = config.federation.clients_per_round or 0
         return self.grouping.draw(wanted, generator(config.seed, "drawn groups", number))
@@ -81,12 +79,11 @@ class Summed(Mode):
         if not tasks:
             return Exchange([], [], [], [])
         first = tasks[0]
-        summands = Summands(first, self.config.evaluation.episodes)
-        summed = self.ledger.once(
-            first.round, _label_of(tasks), lambda: self._sum(send, tasks, summands)
-        )
+        summands = Summands(first)
+        label = _label(first.kind, first.steering, first.turn.number)
+        summed = self.ledger.once(first.round, label, lambda: self._sum(send, tasks, summands))
         counted = summed["counted"].tolist()
-        known, group_returns = _read_details(summed)
+        known = _read_failures(summed)
         missing = (task.client for task in tasks if task.client not in counted)
         failures = [known.get(c, Failure(c, UNCOUNTED, excused=True, absent=True)) for c in missing]
         if not counted:
@@ -95,7 +92,6 @@ class Summed(Mode):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
         self._has_trained |= first.kind == "train"
         total = replace(total, client=counted[0], summed=tuple(counted))
-        total = replace(total, group_returns=group_returns)
         samples = [total, *(Report(first.kind, first.round, client) for client in counted[1:])]
         return Exchange(tasks, [total], failures, samples, *summed["traffic"].tolist())
 
@@ -115,8 +111,7 @@ class Summed(Mode):
             exchange = self.exchange(send, [replace(tasks[0], client=c) for c in members])
             reports, failures = exchange.reports, exchange.failures
         except Unsummed as error:
-            if tasks[0].player == "policy":
-                log.warning(f"There is no evaluation. {error}")
+            log.warning(f"There is no evaluation. {error}")
             reports, failures = [], error.failures
         summed = reports[0].summed if reports else ()  # a stored sum may hold some that sit out now
         failures = failures + [each for each in sitting_out if each.client not in summed]
@@ -165,7 +160,7 @@ class Summed(Mode):
             "total": np.frombuffer(total, np.uint8),
             "counted": np.array(sorted(c for each in sums.totals for c in each.members), np.int64),
             "traffic": np.array([sums.bytes_up, sums.bytes_down]),
-            "details": _details(sums, summands),
+            "failures": _encode_failures(sums.failures),
         }
 
     def _require_enough(self, tasks: list[Task], groups: list[Group], sums: GroupSums) -> None:
@@ -193,29 +188,14 @@ def _label(kind: str, networks: Collection[str], turn: int) -> str:
     return "-".join([kind, *networks, str(turn)])
 
 
-def _label_of(tasks: Sequence[Task]) -> str:
-    """Name a sum in the ledger. A reference plays as round 0, whenever and by whomever."""
-    first = tasks[0]
-    label = _label(first.kind, first.steering, first.turn.number)
-    if first.player == "policy":
-        return label
-    occasion = repr((first.fresh, [task.client for task in tasks]))
-    return f"{label}-{first.player}-{hashlib.sha256(occasion.encode()).hexdigest()[:16]}"
+def _encode_failures(failures: Sequence[Failure]) -> np.ndarray:
+    """Return them as the bytes of a JSON list, since the ledger stores only arrays."""
+    entries = [asdict(replace(failure, detail="")) for failure in failures]
+    return np.frombuffer(json.dumps(entries).encode(), np.uint8)
 
 
-def _details(sums: GroupSums, summands: Summands) -> np.ndarray:
-    """Return the failures and, of an evaluation, each group's mean return, as JSON."""
-    returns = []
-    for group, total in sums.totals.items() if summands.episodes else ():
-        if report := summands.report(total, len(group.members)):
-            returns.append((group.members, report.metrics["return"]))
-    failures = [asdict(replace(failure, detail="")) for failure in sums.failures]
-    return np.frombuffer(json.dumps({"failures": failures, "returns": returns}).encode(), np.uint8)
-
-
-def _read_details(summed: Arrays) -> tuple[dict[int, Failure], dict[tuple[int, ...], float]]:
-    if "details" not in summed:  # it was stored before there were groups
-        return {}, {}
-    details = json.loads(summed["details"].tobytes())
-    failures = {fields["client"]: Failure(**fields) for fields in details["failures"]}
-    return failures, {tuple(members): mean for members, mean in details["returns"]}
+def _read_failures(summed: Arrays) -> dict[int, Failure]:
+    if "failures" not in summed:  # it was stored before there were groups
+        return {}
+    entries = json.loads(summed["failures"].tobytes())
+    return {fields["client"]: Failure(**fields) for fields in entries}

@@ -8,7 +8,6 @@ from statistics import fmean, median
 
 import numpy as np
 
-from fedrac.config.start import keeps_usual_defaults
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments
@@ -37,17 +36,10 @@ RATE, WARM_UP = 0.02, 20  # Adam's, which rises for so many exchanges, and then 
 MOST_ERROR = 0.1  # of a good imitation
 CHOICES_SCALE = 0.1  # a fitted choice is about as touchy as an action with this much noise
 
-USUAL_DEFAULTS = (
-    "These settings spell out PPO's usual defaults, as a run's config.toml does, and so displace "
-    "those that suit a start from the controller. Begin from a file with only your own settings."
-)
-
 
 def from_controller(send: Dispatcher, state: State) -> State:
     """`state` with networks that imitate the clients' controllers, and the statistics they need."""
     config, has_choices = send.config, bool(state.spaces.actions.choices)
-    if keeps_usual_defaults(config):
-        log.warning(USUAL_DEFAULTS)
     room = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
     clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, room))]
     demonstrate = _Demonstrations(send, state)

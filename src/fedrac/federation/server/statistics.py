@@ -15,7 +15,7 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.federation import Federation
-from fedrac.core.moments import TINY_VARIANCE, WIDEST, Moments, Statistics
+from fedrac.core.moments import WIDEST, Moments, Statistics, varies
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import State
 from fedrac.population.holdout import count_trained
@@ -104,7 +104,7 @@ def _narrowest(pooled: Moments, witnesses: Sequence[Moments], judged: Moments) -
 def _varying(moments: Sequence[Moments], centre: np.ndarray) -> np.ndarray:
     """Each one's squared reach, or NaN where it has none, and so no say."""
     squares = np.array([m.variance + (m.mean - centre) ** 2 for m in moments])
-    return np.where(squares > TINY_VARIANCE, squares, np.nan)
+    return np.where(varies(squares, centre), squares, np.nan)
 
 
 def _median_mean(moments: Sequence[Moments]) -> np.ndarray:

@@ -126,6 +126,7 @@ class Round:
             statistics=state.statistics_of(client),
             beta=local_beta(state, client),
             pinned=self.config.population.keep_alive or not stage.first,
+            keep_alive=state.keep_alive,
             settings=local_rate(self.config.ppo, state, own),
             **now,
         )
