@@ -239,3 +239,16 @@ def test_a_run_on_a_lambda_takes_it_again_and_keeps_its_personal_parts(tmp_path)
         personalised(run, out := tmp_path / "out", env=env, rounds=rounds, settings=still)
     np.testing.assert_array_equal(actions(out, 1), policy_for(run, 1).act(SEEN))
     assert (actions(out, 1) != actions(out, 2)).all()
+
+
+def test_a_lost_policy_is_written_again_but_not_over_the_users_file(run, tmp_path):
+    personalised(run, tmp_path, rounds=2)
+    file = tmp_path / "clients/1/policy.safetensors"
+    before = actions(tmp_path, 1)
+    file.unlink()
+    personalised(run, tmp_path, rounds=2)
+    assert (actions(tmp_path, 1) == before).all()
+    file.write_text("mine")
+    with pytest.raises(fedrac.BadInput, match="did not write"):
+        personalised(run, tmp_path, rounds=2)
+    assert file.read_text() == "mine"

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import SMALL, arrays, assert_same_arrays, cli, flags, resume_here, small, train_here
+from scipy.stats import norm
 
 import fedrac
 from fedrac.core.moments import Moments, Statistics
@@ -48,6 +49,14 @@ def test_the_known_answers(rate, multiplier, steps, epsilon):
 
 def test_the_multiplier_is_the_least_that_keeps_the_budget():
     assert 1 <= multiplier_for(1.194588, 1 / 60, 100, 1e-5) < 1.002
+
+
+def test_a_tiny_epsilon_gets_no_more_noise_than_it_needs():
+    """Without sampling, n steps are one Gaussian mechanism, whose δ has a closed form."""
+    epsilon, steps = 0.01, 100
+    mu = steps**0.5 / multiplier_for(epsilon, 1.0, steps, 1e-5)
+    delta = norm.cdf(mu / 2 - epsilon / mu) - np.exp(epsilon) * norm.cdf(-mu / 2 - epsilon / mu)
+    assert 0.9e-5 < delta <= 1e-5
 
 
 def test_sampling_is_poisson_and_follows_the_key():

@@ -5,6 +5,7 @@ from helpers import small, train_here
 
 import fedrac
 from fedrac.report.privacy import privacy_in_words
+from fedrac.runs.serve import serve
 
 PRIVATE, SECURE = {"privacy.epsilon": 2.0}, {"privacy.secure_aggregation": True}
 
@@ -73,3 +74,10 @@ def test_a_presets_selection_gives_way_and_false_turns_the_noise_off():
 def test_no_protection_is_claimed_for_rounds_that_had_none(protection, entries, words):
     records = [{"clients": []} | each for each in entries]
     assert words in privacy_in_words(small(protection), records)[0]
+
+
+def test_serve_refuses_too_many_sites_before_it_invites_any(tmp_path):
+    config = small({"privacy.secure_aggregation": True, "population.clients": 256})
+    with pytest.raises(fedrac.BadInput, match="3 to 255"):
+        serve(config, tmp_path / "run", progress=False)
+    assert not (tmp_path / "run/invites").exists()

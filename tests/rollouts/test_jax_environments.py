@@ -230,3 +230,27 @@ def test_a_table_is_read_as_for_any_environment(tmp_path):
     table.write_text("rink,pay,notes\na,2,x\nb,3,y\nc,4,z\n")
     with pytest.raises(BadInput, match="notes"):
         resolve(config)
+
+
+PRICES = {"pay": 0.0}
+
+
+def pay():
+    return PRICES["pay"]
+
+
+class PaidFromOutside(Puck):
+    def reward(self, state, action, after, rng, params=None):
+        return pay()
+
+
+def paid_from_outside(amount):
+    PRICES["pay"] = amount
+    return PaidFromOutside()
+
+
+@pytest.mark.parametrize("settings", [{}, PLAIN])
+def test_each_client_reads_the_modules_variable_that_its_factory_set(settings):
+    for amount in (2.0, 5.0):
+        rollout = collected(opened(paid_from_outside, {"amount": amount}, settings), 10)
+        assert set(rollout.steps.rewards) == {amount}

@@ -236,3 +236,21 @@ def test_an_earlier_runs_settings_are_said_to_displace_its_defaults(tmp_path, ca
     )
     train_here(again, tmp_path / "again")
     assert "usual defaults" in caplog.text
+
+
+def test_start_from_and_a_policy_file_go_on_as_gently_as_the_start(tmp_path):
+    first = train_here(config("idle"), tmp_path / "first")
+    scale = imitation_of(first).scale
+    onward = small_on("tanks:Tank", {"start_from": str(first.folder), "federation.rounds": 1})
+    folder = RunFolder(train_here(onward, tmp_path / "onward").folder)
+    stored = folder.read_config()
+    assert (stored.ppo.twins, stored.ppo.observation_clip) == (True, 10)
+    assert folder.read_state(stored).imitation.scale == pytest.approx(scale, rel=0.6)
+
+    own = tmp_path / "own"
+    options = {"env": "tanks:Tank", "settings": {"import_path": stored.import_path}}
+    fedrac.personalise(
+        first.folder / "policy.safetensors", own, rounds=1, progress=False, **options
+    )
+    tuning = RunFolder(own / "fine-tuning")
+    assert tuning.read_state(tuning.read_config()).imitation.scale == pytest.approx(scale, rel=0.6)

@@ -1,9 +1,11 @@
 """What a study's folder holds is reused only if it is whole, and said to be stale if it is."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import TESTS, assert_same_arrays
+from probes import Gauge
 
 import fedrac
 from fedrac.core.errors import BadInput
@@ -62,3 +64,27 @@ def test_a_released_study_keeps_its_folders_and_is_said_to_be_stale(tmp_path, mo
     assert {(row["status"], row["stale"]) for row in study.summary} == {
         ("done", "an earlier fedrac")
     }
+
+
+class Priced(Gauge):
+    def __init__(self, file):
+        super().__init__(pay=float(Path(file).read_text()))
+
+
+def test_a_run_is_not_reused_after_its_environments_data_has_changed(run_study, tmp_path):
+    (prices := tmp_path / "prices").write_text("1")
+    source = {"population": {"env": Priced, "kwargs": {"file": str(prices)}}, "study": {"seeds": 1}}
+    first = run_study(source)
+    assert run_study(source).summary == first.summary and not list(first.folder.glob("runs/*.*"))
+    prices.write_text("4")
+    assert run_study(source).summary[0]["final"] == pytest.approx(4 * first.summary[0]["final"])
+    assert len(list(first.folder.glob("runs/*.changed"))) == 1
+
+
+@pytest.mark.parametrize("name", ["summary.csv", "report.html", "study.json", "replays.json"])
+def test_a_study_overwrites_no_file_of_the_users(name, run_study, tmp_path):
+    (mine := tmp_path / "out" / name).parent.mkdir()
+    mine.write_text('{"format_version": 1, "mine": true}')
+    with pytest.raises(BadInput):
+        run_study({"population": {"env": Gauge}, "study": {"seeds": 1}})
+    assert "mine" in mine.read_text()

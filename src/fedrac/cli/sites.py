@@ -179,18 +179,26 @@ def invite(
     name: Annotated[str | None, Option(metavar="TEXT", help="What to call the site.")] = None,
 ) -> None:
     """Invite one more site, or replace a site's invitation. Its old one then stops working."""
-    from fedrac.backends.sites import roster
+    from fedrac.backends.sites import groups, roster
 
     if new == (site is not None):
         raise BadInput("Give either a site's number or name, or --new for one more site.")
+    groups.check_invitation(folder, site)
     print(roster.invite(folder, site, name))
 
 
-def revoke(folder: Folder, site: Annotated[str, Argument(metavar="ID", help=SITE)]) -> None:
+def revoke(
+    folder: Folder,
+    site: Annotated[str, Argument(metavar="ID", help=SITE)],
+    regroup: Annotated[
+        bool,
+        Option("--regroup", help="Under secure aggregation, let the rest of its group go on."),
+    ] = False,
+) -> None:
     """Shut a site out of a served run, also while the run goes on."""
-    from fedrac.backends.sites import roster
+    from fedrac.backends.sites import groups
 
-    print(f"Site {roster.revoke(folder, site)} is revoked.")
+    print(groups.revoke(folder, site, regroup))
 
 
 def status(

@@ -30,7 +30,11 @@ KEY_FILE, GROUPS_FILE, RELEASED_FILE = "key.json", "groups.json", "regroup.json"
 FIELDS = {KEY_FILE: {"key", "terms"}, GROUPS_FILE: {"sum_groups"}, RELEASED_FILE: {"released"}}
 LARGEST_JSON = 1_000_000  # bytes
 SUM_NAME = re.compile(r"[0-9]+\.[a-z0-9-]+\.safetensors")
-SUM_ARRAYS = ({"mean"}, {"total", "counted", "traffic"}, {"total", "counted", "traffic", "details"})
+SUM_ARRAYS = (
+    {"mean"},
+    {"total", "counted", "traffic"},
+    {"total", "counted", "traffic", "failures"},
+)
 
 
 class _Key(BaseModel):

@@ -39,8 +39,8 @@ Play = Callable[[Sequence[Config]], list[Episodes]]
 class Replays(BaseModel):
     """The episodes that each run's environment played when the run was made."""
 
-    episodes: dict[str, Episodes] = {}  # by their digest, as many runs share them
-    runs: dict[str, str] = {}  # that digest, by the name of the run's folder
+    episodes: dict[str, Episodes]  # by their digest, as many runs share them
+    runs: dict[str, str]  # that digest, by the name of the run's folder
 
     def of_run(self, run: Path) -> Episodes | None:
         return self.episodes.get(self.runs.get(run.name, ""))
@@ -58,7 +58,7 @@ class Comparison:
 def read_replays(folder: Path) -> Replays:
     path = folder / REPLAYS_FILE
     if not path.exists():
-        return Replays()
+        return Replays(episodes={}, runs={})
     return checked(path, read_json(path, FORMAT_VERSION), Replays)
 
 

@@ -1,13 +1,11 @@
 """The real site loop and the real masks, round a learner that adds its number to every weight.
 
 Usage: masked_site.py INVITATION POLICY [ROUND=STEP]...   It dies when it is asked for that step.
-With the step "late", it holds its masked number back until there is a file named gate.
 """
 
 import os
 import signal
 import sys
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -43,12 +41,7 @@ def stand_in(config, clients):
     def answer(task):
         if task.step and faults.get(task.round) == task.step:
             os.kill(os.getpid(), signal.SIGKILL)
-        outcome = masking(task, learn)
-        if task.step == "mask" and faults.get(task.round) == "late":
-            out.with_name("late").write_bytes(outcome.parcels[task.client])
-            while not out.with_name("gate").exists():
-                time.sleep(0.02)
-        return outcome
+        return masking(task, learn)
 
     return nullcontext(lambda tasks: list(map(answer, tasks)))
 

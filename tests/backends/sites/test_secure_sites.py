@@ -1,17 +1,14 @@
 """Both protections among real processes."""
 
-import hashlib
 import json
 import re
 
 import numpy as np
 import pytest
-from Crypto.Protocol.SecretSharing import Shamir
-from helpers import arrays, assert_same_arrays, small, train_here, wait_for
+from helpers import arrays, assert_same_arrays, cli, small, train_here
 
 import fedrac
-from fedrac.backends.sites.sessions import Sessions
-from fedrac.federation.privacy import masks
+from fedrac.backends.sites.status import read_status
 from fedrac.runs.resolve import resolve
 from fedrac.store.checkpoint import load_checkpoint
 
@@ -48,53 +45,43 @@ def test_sites_give_the_simulations_arrays_and_send_only_parcels(world, relay):
     assert json.loads(own[-1])["kl"] > 0
 
 
-def test_a_site_may_die_at_each_step(world):
-    steps, actors = ["advertise", "share", "mask", "unmask"], []
-    settings = LIGHT | {"federation.rounds": 5}
-    run = world.serve(7, settings, lambda _: actors.append(arrays(world.run)["actor"]))
-    for site in range(7):
-        faults = [f"{site + 2}={steps[site]}"] if site < 4 else []
-        world.light_site(site, *faults, script="masked_site.py")
+def group_of(world, site):
+    return read_status(world.run)["sites"][site]["group"]
+
+
+@pytest.mark.parametrize("step", ["advertise", "mask"])
+def test_a_site_that_dies_takes_only_its_own_group_out(world, step):
+    actors = []
+    settings = LIGHT | {"federation.rounds": 3}
+    run = world.serve(6, settings, lambda _: actors.append(arrays(world.run)["actor"]))
+    for site in range(6):
+        world.light_site(site, *[f"2={step}"] * (site == 0), script="masked_site.py")
     counted = [line["clients"] for line in run.result(200).metrics]
-    assert counted == [list(range(first, 7)) for first in (0, 1, 2, 3, 3)]
-    for change, sites in zip(np.diff(actors, axis=0), counted[1:], strict=True):
-        np.testing.assert_allclose(change, np.mean(2 ** np.array(sites)), rtol=1e-5)
+    others = sorted(set(range(6)) - set(group_of(world, 0)))
+    assert len(others) == 3 and counted == [list(range(6)), others, others]
+    np.testing.assert_allclose(np.diff(actors, axis=0), np.mean(2 ** np.array(others)), rtol=1e-5)
 
 
-def test_a_late_number_gives_nothing_away_and_its_site_goes_on(world, monkeypatch):
-    until, answer, heard = Sessions._until, Sessions.answer, {}
+def test_after_a_revocation_the_operator_decides_whether_the_group_goes_on(world):
+    said = []
 
-    async def until_only_the_late_one_is_left(sessions, condition, seconds):
-        def is_time_up():
-            awaited = {c: site.task for c, site in sessions.sites.items() if site.task}
-            is_last = [(c, t.round, t.step) for c, t in awaited.items()] == [(0, 1, "mask")]
-            return is_last and (world.folder / "late").exists()
+    def between_rounds(record):
+        if record["round"] == 1:
+            large = next(site for site in range(7) if len(group_of(world, site)) == 4)
+            said.extend([large, cli("revoke", world.run, large).stdout])
+        elif record["round"] == 2:
+            said.append(cli("status", world.run).stdout)
+            assert cli("revoke", world.run, said[0], "--regroup").returncode == 0
 
-        await until(sessions, lambda: condition() or is_time_up(), seconds)
-
-    def noted(sessions, site, outcome):
-        heard.setdefault((outcome.round, site.task.step), {})[outcome.client] = outcome.parcels
-        answer(sessions, site, outcome)
-
-    def let_it_come(record):
-        (world.folder / "gate").touch()
-        sites[0].says("too late for its round")
-        wait_for(lambda: world.status()[0] == "connected")
-
-    monkeypatch.setattr(Sessions, "_until", until_only_the_late_one_is_left)
-    monkeypatch.setattr(Sessions, "answer", noted)
-    run = world.serve(4, LIGHT | {"federation.rounds": 2}, let_it_come)
-    sites = [world.light_site(s, *["1=late"] * (s == 0), script="masked_site.py") for s in range(4)]
-    assert [line["clients"] for line in run.result(200).metrics] == [[1, 2, 3], [0, 1, 2, 3]]
-
-    # All that a coordinator can take off the late number are the masks of its pairs.
-    roster = {site: parcels[site] for site, parcels in heard[1, "advertise"].items()}
-    seed = Shamir.combine([(site + 1, shares[0]) for site, shares in heard[1, "unmask"].items()])
-    key, late = masks._private_key(seed), (world.folder / "late").read_bytes()
-    assert masks._public(key) in roster[0] and hashlib.sha256(seed).digest() not in roster[0]
-    pairs = sum(masks._pair_mask(key, 0, peer, roster, len(late)) for peer in (1, 2, 3))
-    lanes = np.frombuffer(masks._written(masks._read(late) - pairs, len(late)), "<u8")
-    assert len(set(lanes)) == len(lanes)  # it changed every weight by the same
+    settings = LIGHT | {"federation.rounds": 3, "federation.clients_per_round": 6}
+    run = world.serve(7, settings, between_rounds)
+    for site in range(7):
+        world.light_site(site, script="masked_site.py")
+    assert [len(line["clients"]) for line in run.result(200).metrics] == [7, 3, 6]
+    revoked, warned, status = said
+    assert "the coordinator can work out" in warned and "--regroup" in warned
+    assert f"its group sits out, as site {revoked} is revoked" in status
+    assert "would hide nobody" in cli("invite", world.run, revoked).stderr
 
 
 def test_sites_train_under_differential_privacy(world):
@@ -116,10 +103,10 @@ def test_sites_train_under_differential_privacy(world):
 
 
 def test_with_too_few_left_the_round_fails_cleanly(world):
-    run = world.serve(3, LIGHT)
+    run = world.serve(3, LIGHT | {"sites.deadline": 2})
     for site in range(3):
-        world.light_site(site, *["2=unmask"] * (site == 1), script="masked_site.py")
-    with pytest.raises(fedrac.RunFailed, match="round 2: 2 sites sent the shares"):
+        world.light_site(site, *["2=mask"] * (site == 1), script="masked_site.py")
+    with pytest.raises(fedrac.RunFailed, match=r"Secure aggregation.*(Client|[Ss]ite) 1"):
         run.result(200)
     assert fedrac.load_policy(world.run)
 

@@ -19,7 +19,6 @@ from fedrac.backends.sites.settings import limits_from
 from fedrac.config.numbers import MAX_CLIENTS
 from fedrac.config.sources import build_config
 from fedrac.core.errors import BadInput, RunFailed, nearest
-from fedrac.federation.messages import Report
 
 log = logging.getLogger("fedrac")
 
@@ -70,12 +69,6 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
             participant.finish(_bytes(envelope, "policy"), *best)
             return {"kind": kind}
         outcome = participant.run(task)
-    if isinstance(outcome, Report) and outcome.kept_alive:
-        raise BadInput(
-            "An episode outlasts a whole rollout, and nothing stays alive on a Flower node, so its "
-            "later steps would never be trained on. Raise ppo.steps, or use fedrac serve. "
-            f'If they do not matter, set {PREFIX}allow="long-episodes".'
-        )
     return {"kind": kind, "report": wire.encode_outcome(outcome)}
 
 

@@ -36,11 +36,8 @@ from fedrac.rollouts.twins import twinned
 Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
 
 TRAINING = ("train", "collect")
-OUTLASTS = "An episode outlasts a whole rollout"
-NEVER_TRAINED = (
-    f"{OUTLASTS}, so its later steps are never trained on. "
-    "Set population.keep_alive = true, or raise ppo.steps."
-)
+OUTLASTS = "An episode outlasts a whole rollout of ppo.steps, so its end would never be trained on."
+NEVER_TRAINED = f"{OUTLASTS} Set population.keep_alive = true, or raise ppo.steps."
 KEPT_ALIVE = (
     "Its environment is kept alive from round to round, as a new one for each rollout would only "
     "ever show its beginning. It restarts from a reset when the run is resumed."
@@ -160,14 +157,20 @@ class Environments:
         # The built-in environments are the same at any time of an episode.
         if is_built_in(self.config.population.env):
             return rollout.with_warning(NEVER_TRAINED)
-        self._keep_alive(task, "long-episodes", f"{OUTLASTS}, so raise ppo.steps.")
+        self._keep_alive(task, "long-episodes", OUTLASTS)
         return rollout
 
     def _keep_alive(self, task: Task, check: Check, problem: str) -> bool:
         """Keep the client's environment open between rounds, unless `check` is overruled."""
         if check in self.config.population.allow:
             return False
-        if not self.config.site.folder and self._shares_state(task, even_if_declared=True):
+        if self.config.site.folder:  # only its owner may leave a machine running
+            raise refusal(
+                check,
+                f"{problem} To let episodes carry on, where that is safe for the machine, "
+                "set population.keep_alive = true.",
+            )
+        if self._shares_state(task, even_if_declared=True):
             raise refusal(
                 check,
                 f"{problem} It cannot be kept alive instead, as two of it in one process disturb "

@@ -4,6 +4,7 @@ A step is one Poisson sample of the clients, and all that is released about it. 
 releases are one Gaussian mechanism with the run's noise multiplier.
 """
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,9 @@ from fedrac.core.errors import BadInput, import_extra
 from fedrac.population.holdout import count_trained
 
 CALIBRATION_SPANS = (8.0, 8.0, 4.0, 4.0, 2.0, 2.0, 1.0, 1.0)  # see votes.py; each is a step
-GRID = 1e-3  # of the privacy loss. It is rounded up, so ε is never understated
+# The privacy loss is rounded up to a grid, so ε is never understated.
+COARSEST_GRID, FINEST_GRID = 1e-3, 1e-7
+CELLS_IN_A_STEP = 30  # the least, for a step's share of ε
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.25, 1e6
 
 
@@ -57,7 +60,17 @@ def check_budget(config: Config, terms: Terms) -> None:
 
 
 def epsilon_of(multiplier: float, rate: float, steps: int, delta: float) -> float:
-    return float(_one_step(multiplier, rate).self_compose(steps).get_epsilon_for_delta(delta))
+    """Return the ε of so many steps, on a grid that is fine enough for an ε of that size."""
+
+    def on_grid(grid: float) -> float:
+        losses = _one_step(multiplier, rate, grid).self_compose(steps)
+        return float(losses.get_epsilon_for_delta(delta))
+
+    rough = on_grid(COARSEST_GRID)
+    needed = max(FINEST_GRID, rough / math.sqrt(steps) / CELLS_IN_A_STEP)
+    if not rough or needed >= COARSEST_GRID:
+        return rough
+    return on_grid(2.0 ** math.floor(math.log2(needed)))  # few grids, so that each is made once
 
 
 @lru_cache(maxsize=64)
@@ -71,9 +84,9 @@ def multiplier_for(epsilon: float, rate: float, steps: int, delta: float) -> flo
     return high
 
 
-@lru_cache(maxsize=1)
-def _one_step(multiplier: float, rate: float) -> Any:
+@lru_cache(maxsize=2)
+def _one_step(multiplier: float, rate: float, grid: float) -> Any:
     losses = import_extra("dp_accounting.pld.privacy_loss_distribution", "privacy")
     return losses.from_gaussian_mechanism(
-        multiplier, sampling_prob=rate, value_discretization_interval=GRID
+        multiplier, sampling_prob=rate, value_discretization_interval=grid
     )
