@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedrac.backends.sites.identity import open_identity
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
@@ -56,6 +57,8 @@ class MaskedFleet(Attendance):
 
     def run(self, callback=None):
         """Start the run, or carry it on."""
+        self.folder.mkdir(exist_ok=True)
+        open_identity(self.folder)
         return coordinate(self.config, self.folder, lambda *_: nullcontext(self), callback, False)
 
     def roll(self):

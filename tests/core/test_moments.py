@@ -22,7 +22,7 @@ def test_pooled_moments_are_those_of_all_the_samples(groups):
 
 def test_each_sample_is_counted_once(tmp_path):
     train_here(small({"federation.rounds": 10, "federation.clients_per_round": 1}), tmp_path)
-    assert arrays(tmp_path)["statistics/observations/count"] == 128 * (10 + 1)  # 1 to calibrate
+    assert arrays(tmp_path)["statistics/observations/count"] == 128 * (10 + 3)  # 3 to calibrate
 
 
 def test_data_that_never_varies_leaves_the_weights_finite(tmp_path):

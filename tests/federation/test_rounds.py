@@ -147,4 +147,4 @@ def test_the_pooled_learner_gets_the_same_steps():
 def test_statistics_per_client_hold_only_that_clients_samples():
     state, record = run_round(settings={"federation.statistics": "per-client"})
     counts = [state.statistics_of(client).observations.count for client in record["clients"]]
-    assert (counts, state.statistics.observations.count) == ([128] * 3, 4 * 128)
+    assert (counts, state.statistics.observations.count) == ([128] * 3, 6 * 128)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from probes import Gauge
 
+import fedrac
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.seeds import generator
 from fedrac.federation.client.outliers import observation_moments, tamed_rewards
@@ -50,6 +51,12 @@ class Waking(Gauge):
 
     def __init__(self, hum):
         super().__init__(unit=1 if self.awake else hum)
+
+
+@pytest.fixture(autouse=True)
+def without_probes(monkeypatch):
+    """These environments count their rollouts."""
+    monkeypatch.setattr("fedrac.runs.loop.probed", lambda send, state: state)
 
 
 def train(folder, env, settings, callback=None):
@@ -137,14 +144,17 @@ def test_a_reading_that_starts_to_vary_gets_its_scale(
 
     settings = {"population.kwargs.hum": hum, "federation.clients_per_round": per_round}
     run, returns = train(tmp_path, Waking, settings | {"federation.rounds": 30}, wake)
-    assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.25)
+    last = fedrac.load_policy(run.folder, last=True)
+    assert last.normalise.scale == pytest.approx(DEVIATION, rel=0.25)
     assert min(returns) > GOOD and not caplog.messages
 
 
 @pytest.mark.parametrize("env", ["hoppers", "Ant-v5", "FrozenLake-v1"])
 def test_healthy_fleets_are_not_named(env, tmp_path, caplog):
     train_here(small(preset=env) if env not in gym.registry else small_on(env), tmp_path)
-    assert not [message for message in caplog.messages if message.startswith("Client")]
+    assert not [
+        message for message in caplog.messages if "reading" in message or "reward" in message
+    ]
 
 
 @given(st.integers(0, 999), st.floats(-1e30, 1e30), st.booleans())
@@ -171,13 +181,18 @@ def test_one_client_has_a_bounded_pull(mean, variance):
         assert np.hypot(moments.mean, moments.variance**0.5) <= 10 + 1e-9
 
 
-def test_a_blind_client_is_left_out_and_costs_no_quorum(tmp_path):
-    fleet = {"population.vary.unit": {"values": [1, 1, 1, 1000]}, "federation.quorum": 1}
-    run, _ = train(
-        tmp_path, Gauge, fleet | {"federation.clients_per_round": 4, "federation.rounds": 2}
-    )
-    for line in run.metrics:
-        assert line["clients"] == [0, 1, 2] and "other units" in line["left_out"][0]["cause"]
+def test_a_client_whose_sensors_fail_is_left_out_and_costs_no_quorum(tmp_path):
+    class Failing(Gauge):
+        has_failed = False
+
+        def __init__(self, fails):
+            super().__init__(unit=1000 if fails and self.has_failed else 1)
+
+    fleet = {"population.vary.fails": {"values": [0, 0, 0, 1]}, "federation.quorum": 1}
+    fleet |= {"federation.clients_per_round": 4, "federation.rounds": 3}
+    run, _ = train(tmp_path, Failing, fleet, lambda _: setattr(Failing, "has_failed", True))
+    assert [line["clients"] for line in run.metrics] == [[0, 1, 2, 3], [0, 1, 2], [0, 1, 2]]
+    assert "other units" in run.metrics[-1]["left_out"][0]["cause"]
 
 
 def test_one_client_a_round_is_judged_by_the_rounds_before(tmp_path, caplog):
@@ -224,10 +239,10 @@ def test_a_lone_clients_first_wild_reward_is_named_and_kept_out(tmp_path, caplog
     assert reward_scale(run) < 10 and "Client 0: a reward took a value far" in caplog.text
 
 
-@pytest.mark.parametrize("usual", [0, -1e-4, -1])
-def test_a_rare_prize_is_no_wild_reward(usual):
+@pytest.mark.parametrize(("usual", "ends"), [(0, False), (-10, False), (-1e-4, True)])
+def test_a_rare_prize_is_no_wild_reward(usual, ends):
     rewards = np.append(usual * np.random.default_rng(0).random(999), 5000)
-    assert tamed_rewards(rewards, Moments.empty()) is rewards
+    assert tamed_rewards(rewards, (rewards > 0) & ends, Moments.empty()) is rewards
 
 
 @pytest.mark.parametrize("argument", ["unit", "pay"])

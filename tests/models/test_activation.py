@@ -28,7 +28,7 @@ def test_the_file_the_rollout_and_the_export_agree(tmp_path):
     outputs = np.tanh(policy.normalise(seen) @ first.T + first_biases) @ last.T + last_biases
     export_onnx(policy, tmp_path / "policy.onnx")
     [exported] = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(
-        None, {"observations": seen}
+        ["actions"], {"observations": seen}
     )
     np.testing.assert_allclose([stepper(policy)(row) for row in seen], outputs, atol=1e-5)
     for actions in policy.act(seen), exported:

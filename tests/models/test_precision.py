@@ -59,7 +59,7 @@ def test_the_saved_policy_and_its_export_keep_the_precision(plain, tmp_path, cap
 
     export_onnx(policy, tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-    [exported] = session.run(None, {"observations": CLOCK + levels})
+    [exported] = session.run(["actions"], {"observations": CLOCK + levels})
     np.testing.assert_allclose(exported, actions, atol=1e-5)
     assert "takes float64" in caplog.text
 

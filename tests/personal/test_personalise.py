@@ -1,7 +1,6 @@
 """A policy for each client: fine-tuned, chosen on some episodes and measured on others."""
 
 import json
-import logging
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -116,9 +115,10 @@ def test_a_policy_that_wins_and_then_fails_is_not_deployed():
     assert tripped.after == tripped.before == pytest.approx(-1, abs=0.1)
 
 
-def test_what_a_personalisation_cannot_do_is_said(run, tmp_path, caplog):
-    personalised(run, tmp_path, rounds=1, settings={"ppo.initial_std": 0.001})
-    assert "ppo.initial_std has no effect" in caplog.text
+def test_what_a_personalisation_cannot_do_is_said(run, tmp_path):
+    with pytest.raises(fedrac.BadInput, match="initial_std has no effect"):
+        personalised(run, tmp_path, rounds=1, settings={"ppo.initial_std": 0.001})
+    personalised(run, tmp_path, rounds=1)
     with pytest.raises(fedrac.BadInput, match="is no run"):
         policy_for(tmp_path, 0, best=True)
 
@@ -193,12 +193,13 @@ def test_a_policy_file_and_one_environment_are_enough(run, tmp_path):
     assert scored["mean_return"] > -0.05 and not scored["references"]
 
 
-def test_a_policy_file_names_its_wrappers_and_never_runs_them(run, tmp_path, caplog):
+def test_a_policy_file_names_its_wrappers_and_never_runs_them(run, tmp_path):
     policy = replace(fedrac.load_policy(run).given(target=0), wrappers=[{"name": "absent:Wrapper"}])
     save_policy(policy, file := tmp_path / "wrapped.safetensors")
-    with caplog.at_level(logging.WARNING, "fedrac"):
+    with pytest.raises(fedrac.BadInput, match=r"absent:Wrapper.*--wrapper"):
         personalised(file, tmp_path / "out", rounds=1, **LEVER)
-    assert "absent:Wrapper" in caplog.text and "--wrapper" in caplog.text
+    allowed = LEVER["settings"] | {"population.allow": ["missing-wrappers"]}
+    personalised(file, tmp_path / "out", rounds=1, env=LEVER["env"], settings=allowed)
     assert fedrac.load_policy(tmp_path / "out/clients/0").context == {"target": 0}
 
 

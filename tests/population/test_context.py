@@ -171,14 +171,14 @@ def test_onnx_takes_the_context_or_has_a_clients_built_in(dials, tmp_path):
         "categories": ["left", "right"],
     }
     context = np.array([[1, 0.003, 4], [0, 0.5, 4]], np.float32)
-    [actions] = session.run(None, {"observations": SEEN, "context": context})
+    [actions] = session.run(["actions"], {"observations": SEEN, "context": context})
     wanted = dial("right", 0.003), dial("left", 0.5)
     expected = [dials.policy.given(**c).act(seen) for c, seen in zip(wanted, SEEN, strict=True)]
     np.testing.assert_allclose(actions, expected, atol=1e-5)
 
     assert cli("export", dials.folder, "--client=1", "--onnx", path).returncode == 0
     params = json.loads((dials.folder / "clients.json").read_text())["clients"][1]
-    [actions] = onnxruntime.InferenceSession(path).run(None, {"observations": SEEN})
+    [actions] = onnxruntime.InferenceSession(path).run(["actions"], {"observations": SEEN})
     own = dials.policy.given(**dial(params["side"], params["motor.gain"]))
     np.testing.assert_allclose(actions, own.act(SEEN), atol=1e-5)
 

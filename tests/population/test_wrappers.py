@@ -61,10 +61,9 @@ def test_the_users_own_is_found_sent_to_dask_and_counted_in_a_study(tmp_path):
 
 
 def test_none_travels_to_a_site():
-    assert b"wrappers" not in (body := encode_settings(wrapped(STACK), 0))
-    assert decode_settings(body, wrapped("own:Wrapper"))[1].population.wrapper_names == [
-        "own:Wrapper"
-    ]
+    assert b"gymnasium" not in (body := encode_settings(wrapped(STACK), 0))
+    own = wrapped("own:Wrapper", STACK)
+    assert decode_settings(body, own)[1].population.wrappers == own.population.wrappers
     with pytest.raises(fedrac.BadInput, match="not a coordinator's to set"):
         decode_settings(b'{"client": 0, "settings": {"population.wrappers": ["a:b"]}}', wrapped())
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers import SMALL, arrays, assert_same_arrays, cli, flags, resume_here, small, train_here
 from scipy.stats import norm
 
@@ -251,7 +252,8 @@ def test_the_wait_for_one_site_does_not_depend_on_the_others():
 
 def test_a_key_that_comes_home_or_is_copied_stays_its_owners(tmp_path):
     config, secret = resolve(small(PRIVATE))[0], tmp_path / "secret"
-    Homes({0: (config, tmp_path)}).finish(0, {"secret/1.kl.safetensors": b""})
+    release = safetensors.numpy.save({"mean": np.ones(1)}, {"format_version": "1"})
+    Homes({0: (config, tmp_path)}).finish(0, {"secret/1.kl.safetensors": release})
     assert stat.S_IMODE(secret.stat().st_mode) == 0o700
     Homes({0: (config, tmp_path)}).finish(0, {"metrics.jsonl": b""})
     assert not list(secret.iterdir())

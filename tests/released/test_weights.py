@@ -1,7 +1,6 @@
-"""Short runs end at the weights that release a3244e7 reached, up to another CPU's rounding.
+"""Short runs end at the weights that version 0.2 reached, up to another CPU's rounding.
 
 weights.json holds, for each case, a few random projections of how far each network moved.
-Mode `alone` is not among them: that release let statistics pass between its clients.
 """
 
 import json

@@ -22,7 +22,7 @@ def test_a_trained_run_gets_one_page_with_its_numbers(tmp_path):
     assert f"<dt>Mean return</dt><dd>{number(run.mean_return)}</dd>" in page
     assert f"<dt>Worst client</dt><dd>{number(run.worst_return)}</dd>" in page
     assert "<dt>ppo.steps</dt><dd>128</dd>" in page
-    assert (page.count("<img"), page.count("shift=")) == (4, 4)
+    assert (page.count("<img"), page.count("<td>shift=")) == (4, 4)
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert "Unfinished" not in page and "Diagnostics" not in page
 

@@ -16,13 +16,12 @@ from probes import Counter, Faulty, Sloppy, Spaced
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.seeds import generator
+from fedrac.federation.client.environments import ONE_COPY
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.pitfalls import point_out_pitfalls
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.learners.advantages import generalised_advantages
 from fedrac.rollouts.copies import ONE_AT_A_TIME, TOO_LONG
-from fedrac.rollouts.sharing import SHARES_STATE
 from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.steps import BadStep, Rollout
 from fedrac.runs.resolve import resolve
@@ -230,12 +229,13 @@ def test_copies_that_share_state_are_pointed_out(env, width, shares):
     config, clients = resolve(small_on(env, {"population.envs_per_client": width}))
     with inline(config, clients) as backend:
         send = Coordinator(config, clients, backend).send
-        point_out_pitfalls(send, initial_state(send))
-    assert (SHARES_STATE in send.warnings) == shares
+        [report], _ = send(plan_to_act("collect", initial_state(send), [0]))
+    assert (ONE_COPY in report.warnings) == shares
+    assert not (shares and len(report.rollout.breaks))
 
 
-def test_a_coordinator_of_sites_says_that_they_step_no_copies(tmp_path, caplog, monkeypatch):
+def test_a_coordinator_of_sites_says_that_they_step_no_copies(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("fedrac.runs.serve.start", lambda config, *_: config)
     served = coordinate(small_on(Counter, {"population.envs_per_client": 2}), tmp_path, None)
     assert served.population.envs_per_client == 1
-    assert "population.envs_per_client is not used" in caplog.text
+    assert "population.envs_per_client" in capsys.readouterr().err

@@ -51,8 +51,8 @@ def test_the_saved_policy_and_its_onnx_model_take_the_same_legal_actions(taxi, t
         actions = policy.act(states, rng, mask=masks)
         assert masks[states, actions].all()
     assert policy.act(7, mask=masks[7]) == actions[7]
-    with pytest.warns(UserWarning, match="trained with action masks"):
-        assert not masks[states, policy.act(states)].all()
+    with pytest.raises(fedrac.BadInput, match="trained with action masks"):
+        policy.act(states)
 
     export_onnx(policy, tmp_path / "taxi.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "taxi.onnx")
@@ -171,17 +171,17 @@ def test_a_model_with_a_context_and_masks_describes_and_takes_all_three_inputs(t
     assert (facts["observation_space"]["shape"], facts["action_space"]["sizes"]) == ([1], [3, 4])
     mask = np.array([[0, 1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, 0, 1]], bool)
     seen, told = np.zeros((2, 1), np.float32), np.ones((2, 1), np.float32)
-    [actions] = session.run(None, {"observations": seen, "context": told, "mask": mask})
+    [actions] = session.run(["actions"], {"observations": seen, "context": told, "mask": mask})
     assert actions.tolist() == [[11, 2], [10, 3]]
     assert (
         policy.given(open=1).act(seen, mask=(mask[:, :3], mask[:, 3:])).tolist() == actions.tolist()
     )
 
 
-@pytest.mark.parametrize("kind", [property, lambda method: method])
-def test_action_masks_that_is_no_method_is_pointed_out(tmp_path, caplog, kind):
+@pytest.mark.parametrize("kind", [property, lambda method: method(None)])
+def test_action_masks_may_be_a_property_or_an_attribute(tmp_path, kind):
     class Slip(Switch):
         action_masks = kind(lambda self: [True, True, False])
 
-    train_here(small_on(Slip, {"federation.rounds": 1}), tmp_path)
-    assert ("is not a method" in caplog.text) == (kind is property)
+    run = train_here(small_on(Slip, {"federation.rounds": 1}), tmp_path)
+    assert run.metrics[0]["legal_actions"] <= 2 / 3 + 1e-6 and run.policy.spaces.masked

@@ -65,16 +65,17 @@ def test_keep_alive_reaches_an_episodes_late_states(tmp_path, caplog):
     assert "keep_alive" not in caplog.text
 
 
-def test_long_episodes_without_keep_alive_get_one_warning(tmp_path, caplog):
-    run = train_here(small_on("probes:Counter", LONG), tmp_path)
+def test_long_episodes_start_afresh_where_that_is_allowed(tmp_path, caplog):
+    allowed = LONG | {"population.allow": ["long-episodes"]}
+    run = train_here(small_on("probes:Counter", allowed), tmp_path)
     assert [record["train_return"] for record in run.metrics] == [None] * 3
-    assert caplog.text.count("population.keep_alive") == 1
+    assert not caplog.messages
 
 
-def test_the_evaluation_of_an_endless_environment_ends(tmp_path, caplog):
+def test_the_evaluation_of_an_endless_environment_ends(tmp_path):
     settings = {"population.kwargs.length": -1, "evaluation.max_steps": 50}
-    assert train_here(small_on("probes:Counter", settings), tmp_path).mean_return == 50
-    assert "evaluation.max_steps" in caplog.text
+    run = train_here(small_on("probes:Counter", settings), tmp_path)
+    assert (run.mean_return, run.cut) == (50, 1)
 
 
 @pytest.mark.parametrize(

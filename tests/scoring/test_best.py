@@ -24,9 +24,9 @@ def stopped(tmp_path_factory):
 
 def test_the_best_policy_is_kept_and_confirmed_and_the_run_stops(stopped):
     returns = [record["eval_return"] for record in stopped.metrics]
-    assert len(returns) == 5 and stopped.mean_return == returns[-1]
+    assert len(returns) == 5 and stopped.mean_return == max(returns)
     assert policy_for(stopped.folder, None, best=True).act([0.3]) == [5]
-    assert stopped.policy.act([0.3]) == [7.5]
+    assert policy_for(stopped.folder, None, last=True).act([0.3]) == [7.5]
     best = json.loads((stopped.folder / "best.json").read_text())
     assert (best["round"], best["mean_return"]) == (3, max(returns))
     assert 0 < best["confirmed"]["mean_return"] != best["mean_return"]  # other luck, no error
@@ -68,7 +68,7 @@ def test_a_run_that_dies_anywhere_resumes_to_the_same(stopped, tmp_path, owner, 
 def test_neither_a_missing_client_nor_a_held_out_one_makes_a_policy_the_best():
     def evaluation(*returns):
         clients = [{"id": n, "return": x, "held_out": n == 0} for n, x in enumerate(returns)]
-        return {"clients": clients}
+        return {"clients": clients, "mean_return": 0}
 
     best = evaluation(0, 5, -100)
     assert not bests.improves(evaluation(0, 4), best)
@@ -78,9 +78,9 @@ def test_neither_a_missing_client_nor_a_held_out_one_makes_a_policy_the_best():
 
 def test_a_best_that_can_no_longer_be_compared_gives_way():
     def on(client):
-        return {"clients": [{"id": client, "return": 0}]}
+        return {"clients": [{"id": client, "return": 0}], "mean_return": 0}
 
-    assert bests.improves(on(1), on(0)) and not bests.improves({"clients": []}, on(0))
+    assert bests.improves(on(1), on(0)) and not bests.improves({"mean_return": None}, on(0))
     whole, part = {"summed": [0, 1], "mean_return": 5}, {"summed": [0], "mean_return": 9}
     assert bests.improves(part, whole, revoked=[1]) and not bests.improves(part, whole)
 

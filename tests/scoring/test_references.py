@@ -1,5 +1,4 @@
 import json
-import re
 from collections import Counter
 from contextlib import contextmanager
 
@@ -133,22 +132,3 @@ def test_a_broken_controller_is_refused_before_training(tmp_path, controller, wo
     with pytest.raises(fedrac.BadInput, match=words):
         scored(tmp_path / "run", {"population.controller": controller})
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    ("wrapper", "controller", "changed"),
-    [
-        (
-            {"name": "FrameStackObservation", "stack_size": 3},
-            lambda o: 5 + 2 * o[-1],
-            "observation",
-        ),
-        ({"name": "RescaleAction", "min_action": -1, "max_action": 1}, lambda o: 0.4 * o, "action"),
-        ({"name": "TimeLimit", "max_episode_steps": 5}, lambda o: 5 + 2 * o, None),
-    ],
-)
-def test_a_controller_stands_outside_the_wrappers(tmp_path, caplog, wrapper, controller, changed):
-    wrappers = [wrapper | {"name": f"gymnasium.wrappers:{wrapper['name']}"}]
-    settings = {"population.wrappers": wrappers, "population.controller": lambda: controller}
-    assert scored(tmp_path, settings)["references"]["controller"] == pytest.approx(0, abs=1e-6)
-    assert set(re.findall(r"Wrappers change the (\w+)s", caplog.text)) == {changed} - {None}

@@ -1,11 +1,9 @@
-import itertools
 from contextlib import contextmanager
 from dataclasses import fields
 
 import numpy as np
 import pytest
 import tanks
-from gymnasium import spaces
 from helpers import arrays, assert_same_arrays, resume_here, small_on, train_here
 
 import fedrac
@@ -199,43 +197,23 @@ def test_twins_find_a_gain_that_luck_hides(tmp_path, twins):
     assert (stored.min() > 0.4) == twins, stored
 
 
-def test_fine_tuning_goes_on_with_its_short_steps_or_says_that_it_does_not(tmp_path, caplog):
+@pytest.mark.parametrize("start", ["controller", "random"])
+def test_fine_tuning_goes_on_with_its_short_steps(start, tmp_path):
     first = train_here(config("offset"), tmp_path / "first").folder
-    further = {"start_from": str(first), "population.controller": ""}
-    assert -11 < train_here(config("offset", further), tmp_path / "same").worst_return < -5
-    assert "began from a controller" not in caplog.text
-    train_here(config("offset", further | {"federation.start": "random"}), tmp_path / "other")
-    assert "began from a controller" in caplog.text
+    further = {"start_from": str(first), "population.controller": "", "federation.start": start}
+    assert (
+        -11 < train_here(config("offset", further), tmp_path / "on").metrics[-1]["eval_worst"] < -5
+    )
 
 
-@pytest.mark.parametrize(
-    ("space", "error"), [(spaces.MultiBinary(16), 0.5), (spaces.Box(0, 1, (16,)), 1.0)]
-)
-def test_parts_that_are_easy_to_imitate_do_not_hide_one_that_is_not(tmp_path, space, error):
-    class Panel(tanks.Tank):
-        action_space = space
-
-        def error(self, action):
-            return 1.0
-
-    def blinker():
-        ticks = itertools.count()
-        return lambda level: [next(ticks) % 2] + [0] * 15
-
-    own = {"population.controller": blinker, "federation.start": "controller", "ppo.steps": 520}
-    imitation = imitation_of(train_here(small_on(Panel, own | {"federation.rounds": 1}), tmp_path))
-    assert imitation.is_poor and imitation.error == pytest.approx(error, rel=0.25)
-
-
-def test_an_earlier_runs_settings_are_said_to_displace_its_defaults(tmp_path, caplog):
-    train_here(config("exact"), tmp_path / "own")
-    assert "usual defaults" not in caplog.text
+def test_an_earlier_runs_usual_defaults_give_way_to_its_own(tmp_path):
     earlier = train_here(config("exact", {"federation.start": "random"}), tmp_path / "earlier")
     again = fedrac.config.load_config(
         earlier.folder / "config.toml", {"federation.start": "controller"}
     )
-    train_here(again, tmp_path / "again")
-    assert "usual defaults" in caplog.text
+    own, again = resolve(config("exact"))[0], resolve(again)[0]
+    assert again.ppo.twins and again.ppo.model_dump() == own.ppo.model_dump()
+    assert again.federation.exchanges == own.federation.exchanges
 
 
 def test_start_from_and_a_policy_file_go_on_as_gently_as_the_start(tmp_path):

@@ -42,8 +42,8 @@ def test_a_partial_study_with_awkward_labels_is_written_up(plan, pretend, out):
         pretend(alone, [1, 2] if seed == 0 else [1])
     write_failure(jobs[-1].path, "<b>it broke</b>")
     out.figures.mkdir()
-    for name in ("7-curves.png", "mine.png"):
-        (out.figures / name).touch()
+    out.claim_outputs().write(out.figures / "7-curves.png", b"")
+    (out.figures / "mine.png").touch()
 
     report(out.path)
 

@@ -35,6 +35,7 @@ RELEASED = SMALL | {  # the search that tests/released holds
     "federation.rounds": 4,
     "evaluation.every": 4,
     "evaluation.episodes": 2,
+    "tune.seeds": 2,
 }
 RATES = {"tune.space": {"ppo": {"learning_rate": {"log_uniform": [0.001, 0.05]}}}, "tune.seeds": 3}
 
@@ -135,12 +136,8 @@ def test_eight_trials_try_eight_values(key, draw, tmp_path):
     assert len({search._ask()[1].settings[key] for _ in range(8)}) == 8
 
 
-def idle():
-    return lambda observation: [0.0]
-
-
 def test_best_toml_has_the_very_settings_that_were_confirmed(tmp_path):
-    start = {"federation.start": "controller", "population.controller": f"{__name__}:idle"}
+    start = {"federation.start": "controller", "population.controller": "scripted:idle"}
     space = {"tune.space": {"ppo.standardise_advantages": {"values": [False]}}}
     tuned = tune(BRIEF | start | space | {"population.clients": 3}, tmp_path, trials=1)
     best = to_table(resolve(load_config(tmp_path / "best.toml"))[0])
@@ -156,7 +153,7 @@ def test_best_toml_has_the_very_settings_that_were_confirmed(tmp_path):
 def test_best_toml_keeps_a_winning_value_that_could_pass_for_a_derived_one(tmp_path, monkeypatch):
     monkeypatch.setattr("fedrac.study.tuning.run._has_won", lambda *_: True)
     monkeypatch.setattr("fedrac.study.tuning.run._confirm", lambda *_: NO_DIFFERENCE)
-    start = {"federation.start": "controller", "population.controller": f"{__name__}:idle"}
+    start = {"federation.start": "controller", "population.controller": "scripted:idle"}
     space = {"tune.space": {"ppo.standardise_advantages": {"values": [False]}}}
     tune(BRIEF | start | space | {"population.clients": 3}, tmp_path, trials=1)
     assert not resolve(load_config(tmp_path / "best.toml"))[0].ppo.standardise_advantages

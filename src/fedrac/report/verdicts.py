@@ -58,13 +58,17 @@ def findings(
 def final_findings(evaluation: Evaluation, most: int = MOST_NAMED) -> list[Finding]:
     """Return the findings, with the controller's taken from any fresh episodes.
 
-    The episodes that chose the best policy flatter it. A doubt that they raised still stands.
+    The episodes that chose the best policy flatter it. A doubt or a loss there still stands.
     """
     chosen = findings(evaluation, most=most)
     if "confirmed" not in evaluation:
         return chosen
     fresh = {each.reference: each for each in findings(evaluation["confirmed"], most=most)}
-    doubted = [name for name, each in evaluation["comparisons"].items() if each.get("doubts")]
+    doubted = [
+        name
+        for name, comparison in evaluation["comparisons"].items()
+        if comparison.get("doubts") or comparison["verdict"] == "loses"
+    ]
     return [
         each
         if each.reference in doubted or each.reference not in fresh

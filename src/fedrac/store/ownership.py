@@ -104,6 +104,8 @@ def _succeeds(read: Callable[[], object]) -> bool:
 
 
 def _is_table_copy(folder: RunFolder) -> bool:
+    if not folder.clients.exists():
+        return folder.is_own_table(folder.read_config())
     digest = hashlib.sha256(folder.table.read_bytes()).hexdigest()
     return digest == folder.read_clients().origin.table_sha256
 

@@ -68,7 +68,7 @@ class _ChoiceAction(_Choices):
 class _BoxAction(Section):
     kind: Literal["Box"]
     shape: Shape
-    real: bool = False
+    real: Literal[True] | None = None
     low: list[float | None]
     high: list[float | None]
     dtype: Literal["float16", "float32", "float64"] | Whole
@@ -96,7 +96,7 @@ def encode_spaces(spaces: Spaces) -> bytes:
 
 def decode_spaces(body: bytes) -> Spaces:
     try:
-        spaces = Spaces(**_Spaces.model_validate_json(body).model_dump())
+        spaces = Spaces(**_Spaces.model_validate_json(body).model_dump(exclude_none=True))
     except ValueError:
         raise Malformed("they are not a description of Gymnasium spaces") from None
     if not all(0 < size <= MAX_SIZE for size in (spaces.observation_size, spaces.actions.outputs)):

@@ -127,7 +127,8 @@ class _Trials:
         if self.config.population.controller:
             spared.update(controllers_arguments(self.config, self.params))
         for name, variants in _variants(self.params, clients).items():
-            if name in spared or monotonic() > deadline:
+            is_only_told = name in self.config.population.context and not self._nearest_name(name)
+            if name in spared or is_only_told or monotonic() > deadline:
                 continue
             if all(self._seems_the_same(environment_arguments(self.config, v)) for v in variants):
                 raise refusal(
