@@ -118,8 +118,9 @@ def test_other_units_are_named_and_harm_no_other(
     run, returns = train(tmp_path, Gauge, fleet | settings)
     assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.2)
     assert reward_scale(run) < 10 and min(returns[:3]) > GOOD
+    assert returns[3] / (odd if argument == "pay" else 1) > GOOD
     [message] = caplog.messages
-    assert message.startswith("Client 3 ") and words in message and "per-client" in message
+    assert message.startswith("Client 3 ") and words in message and "a scale of its own" in message
 
 
 @pytest.mark.parametrize("odd", range(4))
@@ -129,7 +130,7 @@ def test_the_first_scale_is_sound_whoever_calibrates(odd, tmp_path):
     assert run.policy.normalise.scale == pytest.approx(DEVIATION, rel=0.1)
 
 
-def test_the_cure_that_is_offered_works(tmp_path, caplog):
+def test_statistics_for_each_client_take_any_units(tmp_path, caplog):
     settings = {"population.vary.unit": {"values": [1, 1, 1, 1000]}}
     _, returns = train(tmp_path, Gauge, settings | {"federation.statistics": "per-client"})
     assert min(returns) > GOOD and not caplog.messages

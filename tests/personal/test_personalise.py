@@ -238,7 +238,8 @@ def test_a_run_on_a_lambda_takes_it_again_and_keeps_its_personal_parts(tmp_path)
     for rounds in (1, 2):
         still = {"ppo.learning_rate": 0}
         personalised(run, out := tmp_path / "out", env=env, rounds=rounds, settings=still)
-    np.testing.assert_array_equal(actions(out, 1), policy_for(run, 1).act(SEEN))
+    own = fedrac.load_policy(out, client=1).layers[-1][1]
+    np.testing.assert_array_equal(own, policy_for(run, 1).layers[-1][1])
     assert (actions(out, 1) != actions(out, 2)).all()
 
 

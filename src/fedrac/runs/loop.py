@@ -131,10 +131,11 @@ def first_state(coordinator: Coordinator) -> State:
         difference = trained.spaces.contrast(fresh.spaces)
         raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
     weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
+    weights = transferred(config, weights, trained.spaces, fresh.spaces)
     return replace(
         probed(coordinator.send, fresh),
         spaces=replace(fresh.spaces, masked=trained.spaces.masked and config.uses_masks),
-        weights=transferred(config, weights, trained.spaces, fresh.spaces),
+        weights=weights,
         statistics=trained.statistics,
         imitation=trained.imitation,
     )

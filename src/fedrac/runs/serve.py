@@ -19,6 +19,7 @@ from fedrac.config.sites import Site
 from fedrac.config.sources import read_settings
 from fedrac.config.tags import off_default, values_of, with_values
 from fedrac.core.errors import BadInput
+from fedrac.federation.privacy.groups import check_fleet
 from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
 from fedrac.population.names import check_names
@@ -63,6 +64,7 @@ def coordinate(
     folder, given = RunFolder(path), underived(config)
     config, clients = resolve(_with_stored_fleet(_without_environments(given, folder), folder))
     check_options(config)
+    check_fleet(config)
     if _has_begun(folder):
         return carry_on(path, _changes(config, folder), backend, callback, progress)
     if given.population.revoked:

@@ -136,7 +136,7 @@ def test_the_analysed_learner_resumes_to_the_same_bits(settings, tmp_path):
         {},
         {"federation.order": "two-stage"},
         {"population.keep_alive": True},
-        {"analysis.learner": "analysed"},
+        {"analysis.learner": "analysed", "analysis.beta": 0.01},
     ],
     ids=str,
 )

@@ -44,7 +44,7 @@ def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     gaps = np.asarray(divergences(merged, own, states, choices, rollout.masks))
     metrics = {
         "kappa": heterogeneity(own_values, list(map(values, sent["critics"])), occupancy),
-        "omega": abs(float(visits @ gaps)),  # with these actions, Lemma 4.6's mean is a KL
+        "omega": float(visits @ gaps),  # with these actions, Lemma 4.6's mean is a KL
     }
     if not mdp:
         return task.answer(metrics=metrics)

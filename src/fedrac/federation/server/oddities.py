@@ -17,7 +17,7 @@ FINDINGS = {
     "glitch": "reading {} of its observations took a value far from all its others.",
     "far": "reading {} of its observations lies far from the other clients', as if in other units.",
     "tiny": "reading {} of its observations is far smaller than the other clients', as if in other "
-    "units, so the policy can hardly see it.",
+    "units.",
     "rewards": "its rewards are far larger than the other clients', as if in other units.",
 }
 KEPT_OUT = (
