@@ -47,6 +47,14 @@ def is_one_per_process(env: Any) -> bool:
     return any((getattr(x, "metadata", None) or {}).get("one_per_process") for x in layers(env))
 
 
+def has_users_code(env: Any) -> bool:
+    """Whether any layer, or any layer's pure functions, is neither Gymnasium's nor fedrac's."""
+    parts = layers(env)
+    parts += [layer.rules.env for layer in parts if type(layer).__name__ == "JaxEnv"]
+    parts += [layer.func_env for layer in parts if "func_env" in attributes_of(layer)]
+    return not all(type(part).__module__.startswith(("gymnasium.", "fedrac.")) for part in parts)
+
+
 def compiling_warnings(env: Any) -> tuple[str, ...]:
     """For an environment of pure functions that JAX could not trace."""
     causes = (attributes_of(layer).get("why_not_compiled") for layer in layers(env))

@@ -67,7 +67,7 @@ def test_a_fleet_grows_and_shrinks_in_mid_run_under_scaffold(world):
     run = world.serve_config(settings(**given, federation__rounds=4))
     sites = [world.light_site(site) for site in (1, 2, 3)]
     assert run.result(200).metrics[-1]["clients"] == [1, 2, 3]
-    assert control_error(world, [1, 2, 3]) < 1e-5 and run.result().policy.log_std == [4]
+    assert control_error(world, [1, 2, 3]) < 1e-5 and arrays(world.run)["actor"][-1] == 4
     assert arrays(world.run)["history/rounds"].tolist() == [2, 4, 3, 1]
     world.fedrac("report", "run").ends()
     assert "Zürich 2" in (world.run / "report.html").read_text()

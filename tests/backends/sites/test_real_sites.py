@@ -104,7 +104,14 @@ def test_nothing_private_crosses_the_wire(world, relay):
     reports = [safetensors.numpy.load(body) for body in bodies["/report"]]
     facts = [json.loads(report.pop("facts").tobytes()) for report in reports]
     assert facts.count({"failed": True, "steps": 0, "metrics": {}}) == 2
-    assert {key for each in facts for key in each} == {"failed", "steps", "metrics", "returns"}
+    assert {key for each in facts for key in each} == {
+        "failed",
+        "steps",
+        "metrics",
+        "returns",
+        "endings",
+        "lengths",
+    }
     assert {name for each in facts for name in each["metrics"]} == {
         *("return", "episodes", "kl", "entropy", "critic_loss", "explained_variance"),
         *("advantage_correlation", "episode_length", "early_terminations"),

@@ -103,7 +103,7 @@ def test_sites_train_under_differential_privacy(world):
 
 
 def test_with_too_few_left_the_round_fails_cleanly(world):
-    run = world.serve(3, LIGHT | {"sites.deadline": 2})
+    run = world.serve(3, LIGHT | {"sites.deadline": 2, "federation.rounds": 6})
     for site in range(3):
         world.light_site(site, *["2=mask"] * (site == 1), script="masked_site.py")
     with pytest.raises(fedrac.RunFailed, match=r"Secure aggregation.*(Client|[Ss]ite) 1"):
@@ -120,4 +120,4 @@ def test_a_site_can_insist_and_an_old_one_must_upgrade(world):
 
     world.run = world.folder / "secure"
     world.serve(3, SECURE | {"sites.wait": 30})
-    world.light_site(0, "0=old").ends(1, "uses privacy.secure_aggregation. Upgrade")
+    world.light_site(0, "0=old").ends(1, "Upgrade fedrac at the site")

@@ -26,10 +26,13 @@ class Handout:
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._config, self._kept = config, kept_state(folder, config)
+        self._shared = folder.policy.read_bytes() if folder.policy.is_file() else None
         self.best = self._kept if folder.best_checkpoint.is_file() else None
 
     def policy(self, client: int) -> bytes:
         """Return a site's policy file: the best one, or the last if the run has no best."""
+        if self._shared and client not in self._kept.own_units:
+            return self._shared
         with TemporaryDirectory() as scratch:
             file = Path(scratch, POLICY_FILE)
             save_policy(policy_in(self._config, self._kept, client), file)

@@ -13,7 +13,7 @@ from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.protocol import HAS_NONE
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import OWNER_ONLY
+from fedrac.core.files import OWNER_ONLY, write_whole
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.noise import capped
@@ -116,12 +116,16 @@ class Keeper:
             self._save_state(self._last, self.folder.checkpoint)
         if best:
             last = policy_in(self.config, self._last) if self._last else final
-            self._save_policy(final, self.folder.best_policy)
             self._save_state(self._state_in(best, imitation), self.folder.best_checkpoint)
         else:
             self._forget_best()
         last_file = self._save_policy(last, self.folder.path / LAST_POLICY)
         final_file = self._save_policy(final, self.folder.policy)
+        if not (self._context or self.config.site.max_noise or self.config.population.wrappers):
+            final_file = policy  # so that a checksum shows it to be the coordinator's
+            write_whole(self.folder.policy, policy, private=True)
+        if best:
+            write_whole(self.folder.best_policy, final_file, private=True)
         self.out.write(last_file if self.out.last else final_file, self.folder.path)
 
     def _checked(self, sent: bytes) -> Policy:

@@ -26,6 +26,7 @@ from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.copies import Copies
 from fedrac.rollouts.describe import describes
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.layers import has_users_code
 from fedrac.rollouts.pauses import notify
 from fedrac.rollouts.replays import REPLAYS, Replays
 from fedrac.rollouts.sharing import Sharing, sharing_of
@@ -62,6 +63,7 @@ class Environments:
         self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
         self._has_room = False
         self._replays = Replays()
+        self._is_users: dict[int, bool] = {}  # whether a client's environment has its own code
         self.kept_alive: set[int] = set()  # the clients that turned out to need it
         self._sharing: Sharing | None = None  # until it has been tried
         self.mdp = lru_cache(maxsize=64)(self._mdp)
@@ -70,6 +72,8 @@ class Environments:
         """A new environment for the task's client, which the caller closes."""
         make = open_controlled if task.player == "controller" else open_simulator
         simulator = make(self.config, task.client, self.clients[task.client])
+        if task.player != "controller" and task.client not in self._is_users:
+            self._is_users[task.client] = has_users_code(getattr(simulator, "env", simulator))
         if task.spaces and simulator.spaces != task.spaces:
             if isinstance(simulator, GymSimulator) and describes(task.spaces, simulator.env):
                 simulator.spaces = task.spaces
@@ -155,7 +159,7 @@ class Environments:
         if rollout.episodes or rollout.mdp:
             return rollout
         # The built-in environments are the same at any time of an episode.
-        if is_built_in(self.config.population.env):
+        if not self._is_users[task.client]:
             return rollout.with_warning(NEVER_TRAINED)
         self._keep_alive(task, "long-episodes", OUTLASTS)
         return rollout
