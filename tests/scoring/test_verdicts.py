@@ -27,6 +27,7 @@ def test_a_policy_that_fails_on_a_client_never_beats_one_that_does_not(tmp_path)
     run, _, lines = outcome(scripted([0.2, 0.9], FRAGILE), tmp_path)
     assert (action_of(run.policy), run.failures) == (0.2, {})
     assert run.worst_return == pytest.approx(2) and "Beats your controller" in lines
+    assert "Round 2, which scored 9.00. The policy fails on client 3" in lines
 
 
 def test_failures_are_named_and_lose_to_a_controller_that_runs(tmp_path):

@@ -30,7 +30,8 @@ def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
         yield _line("Best policy", verdicts.best_in_words(best))
     if evaluation["round"] != latest["round"] and latest["mean_return"] is not None:
         last = f"Round {latest['round']:,}, which scored {number(latest['mean_return'])}."
-        yield _line("Last policy", f"{last} Take it with --last.")
+        failures = verdicts.failures_in_words(latest)
+        yield _line("Last policy", f"{last} {failures or 'Take it with --last.'}")
     if stops_early(config, latest["round"], best):
         yield _line(
             "Stopped",
