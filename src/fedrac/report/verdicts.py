@@ -162,7 +162,9 @@ def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> s
 def _doubts(comparison: Mapping[str, Any]) -> Iterator[str]:
     doubts = comparison.get("doubts", ())
     if "failures" in doubts:
-        yield "Those returns leave out the clients on which it fails."
+        yield "It fails on some clients, which those returns leave out."
+    if comparison["verdict"] == "loses":
+        return
     if "early-endings" in doubts:
         shares, lengths = comparison["early_endings"], comparison["episode_lengths"]
         yield (

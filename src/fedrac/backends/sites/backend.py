@@ -23,7 +23,7 @@ from fedrac.federation.messages import Backend, Outcome, Task
 from fedrac.federation.server.attendance import Attendance, Roll
 from fedrac.federation.state import State
 from fedrac.population.params import Params
-from fedrac.store.best import read_best_evaluation, stops_early
+from fedrac.store.best import read_best_evaluation, starting_checkpoint, stops_early
 from fedrac.store.folder import RunFolder
 
 __all__ = ["Endpoint", "at_sites"]
@@ -37,7 +37,9 @@ def at_sites(
 ) -> Iterator[Backend]:
     run = RunFolder(folder)
     state = run.read_state(config) if run.checkpoint.exists() else None
-    trained = state or (config.start_from and RunFolder(Path(config.start_from)).read_state(config))
+    trained = state
+    if not state and config.start_from:
+        trained = run.read_state(config, starting_checkpoint(config.start_from))
     check_diagnostics(config, trained.spaces if trained else None)
     listener, roster, identity = open_endpoint(folder, endpoint or Endpoint(), config.population)
     spaces = trained.spaces if trained else None
