@@ -87,7 +87,7 @@ def test_the_annotation_types_the_cells(clients, annotation, cells, values):
         (int, ["2", "2,5"], [2, 2.5], "integer"),
         (Literal[1, 3], ["1", "33"], [1, 33], "1 or 3"),
         (tuple[float], ["[1]", "[1, 2]"], [[1], [1, 2]], "at most 1"),
-        (Annotated[float, Field(gt=0)], ["1", "-1"], [1, -1], "greater than 0"),
+        (Annotated[float, Field(gt=0)], ["1", "-1"], [1.0, -1], "greater than 0"),
     ],
 )
 def test_a_misfit_is_refused_unless_allowed(clients, annotation, cells, values, rule):

@@ -8,18 +8,11 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import arrays, assert_same_arrays, cli, resume_here
-from safetensors.numpy import load
 
 import fedrac
-from fedrac.backends.sites import settings as shared
-from fedrac.backends.sites import wire
-from fedrac.config import load_config
-from fedrac.envs.mountain_car import ShiftedMountainCar
 from fedrac.report.run_page import write_run_report
-from fedrac.rollouts.describe import describe
 
 HERE = Path(__file__).parent
 
@@ -56,19 +49,3 @@ def test_a_study_is_reported_with_every_value_that_it_had(tmp_path):
         for old, new in zip(rows(HERE / "study-1" / table), rows(folder / table), strict=True):
             for name in old.keys() - {"format_version"}:
                 assert new[name] == old[name] or float(new[name]) == pytest.approx(float(old[name]))
-
-
-def test_a_coordinator_sends_a_released_site_what_the_release_sent():
-    sent = shared.encode_settings(load_config(HERE / "served-1/config.toml"), 0)
-    assert json.loads(sent) == json.loads((HERE / "protocol-1/terms.json").read_bytes())
-
-
-def test_the_releases_messages_are_read_and_written_alike():
-    task_bytes, report_bytes = (
-        (HERE / f"protocol-1/{name}.safetensors").read_bytes() for name in ("task", "report")
-    )
-    spaces = describe(ShiftedMountainCar())
-    task = wire.decode_task(task_bytes, 0, spaces, {"actor": 34, "critic": 33})
-    np.testing.assert_equal(load(wire.encode_task(task)), load(task_bytes))
-    report = wire.decode_outcome(report_bytes, task)
-    np.testing.assert_equal(load(wire.encode_outcome(report)), load(report_bytes))

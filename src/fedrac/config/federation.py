@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from fedrac.config.base import Section
 from fedrac.config.numbers import Amount, Clients, Count, Fraction, Positive
-from fedrac.config.tags import Class, Code, Shared, SharedIfUsed, names_a_class
+from fedrac.config.tags import Class, Code, Shared, names_a_class
 from fedrac.core.errors import nearest
 
 STRATEGIES = ("fedavg", "fedprox", "scaffold")
@@ -18,15 +18,15 @@ Exchanges = Annotated[int, Field(ge=1, le=10_000)]
 class Federation(Section):
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
     strategy: Code = "fedavg"
-    start: SharedIfUsed[Literal["random", "controller"]] = "random"
+    start: Shared[Literal["random", "controller"]] = "random"
     mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
     statistics: Shared[Literal["shared", "per-client"]] = "shared"
     rounds: Shared[Count] = 100
     clients_per_round: Shared[Clients | None] = None
     quorum: Shared[Fraction] = 0.5
     mu: Shared[Amount] = 0.01
-    exchanges: SharedIfUsed[Exchanges] = 1
-    coordinated: SharedIfUsed[bool | None] = None
+    exchanges: Shared[Exchanges] = 1
+    coordinated: Shared[bool | None] = None
     selection: Literal["uniform", "lowest-returns"] = "uniform"
     transform: Class = None
     aggregator: Literal["mean", "median", "trimmed-mean"] = "mean"

@@ -10,7 +10,7 @@ from fedrac.config.base import Section
 from fedrac.config.checks import Allowed
 from fedrac.config.layers import DRAWS
 from fedrac.config.numbers import Clients, Range, Seed
-from fedrac.config.tags import Code, PathText, Shared, SharedIfUsed, names_a_class
+from fedrac.config.tags import Code, PathText, Shared, names_a_class
 from fedrac.config.wrappers import Wrappers
 from fedrac.core.errors import nearest
 
@@ -95,10 +95,10 @@ class Population(Section):
     kwargs: dict[str, Any] = Field(default_factory=dict)
     vary: dict[str, Draw] = Field(default_factory=dict)
     wrappers: Wrappers = Field(default=[])
-    action_masks: bool = True
-    allow: SharedIfUsed[Allowed] = Field(default=[])
-    context: SharedIfUsed[Annotated[list[str], Field(max_length=MAX_CONTEXT)]] = Field(default=[])
-    context_ranges: SharedIfUsed[dict[str, Draw]] = Field(default={})
+    action_masks: Shared[bool] = True
+    allow: Shared[Allowed] = Field(default=[])
+    context: Shared[Annotated[list[str], Field(max_length=MAX_CONTEXT)]] = Field(default=[])
+    context_ranges: Shared[dict[str, Draw]] = Field(default={})
 
     @property
     def wrapper_names(self) -> list[str]:

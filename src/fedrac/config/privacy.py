@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from fedrac.config.base import Section
 from fedrac.config.layers import Table
 from fedrac.config.numbers import Positive
-from fedrac.config.tags import SharedIfUsed, off_default
+from fedrac.config.tags import Shared, off_default
 
 ONE_BY_ONE = "it needs each client's own update or scores"
 # Both protections refuse any of these that is off its default.
@@ -29,7 +29,7 @@ class Privacy(Section):
     epsilon: Annotated[float, Field(ge=0.01, le=100)] | None = None
     delta: Annotated[float, Field(ge=1e-12, le=0.1)] = 1e-5
     clip: Positive = 0.1
-    secure_aggregation: SharedIfUsed[bool] = False
+    secure_aggregation: Shared[bool] = False
 
     @property
     def name(self) -> str | None:

@@ -14,7 +14,7 @@ from fedrac.config.numbers import Amount, Count, Fraction, Period, Positive, See
 from fedrac.config.population import Population
 from fedrac.config.privacy import Privacy, conflicts, yielding_to_privacy
 from fedrac.config.sites import Site, Sites
-from fedrac.config.tags import Class, PathText, Shared, SharedIfUsed, off_default
+from fedrac.config.tags import Class, PathText, Shared, off_default
 from fedrac.presets import preset_text
 
 FORMAT_VERSION = 1
@@ -40,21 +40,21 @@ Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=
 
 class PPO(Section):
     steps: Shared[Count] = 2048
-    twins: SharedIfUsed[bool] = False
+    twins: Shared[bool] = False
     epochs: Shared[Epochs] = 10
     batch_size: Shared[Count] = 128
     optimizer: Shared[Optimizer] = "adam"
     objective: Shared[Literal["kl", "clip"]] = "kl"
     loss: Class = None
-    fused: SharedIfUsed[bool] = True
+    fused: Shared[bool] = True
     learning_rate: Shared[Amount] = 0.001
     critic_learning_rate: Shared[Amount | None] = None
     learning_rate_decay: Shared[Decay] = 0.99
-    critic_learning_rate_decay: SharedIfUsed[Decay | None] = None
-    critic_optimizer: SharedIfUsed[Optimizer | None] = None
-    critic_epochs: SharedIfUsed[Epochs | None] = None
-    critic_target: SharedIfUsed[Literal["lambda", "monte-carlo"]] = "lambda"
-    critic_l2: SharedIfUsed[Amount] = 0.0
+    critic_learning_rate_decay: Shared[Decay | None] = None
+    critic_optimizer: Shared[Optimizer | None] = None
+    critic_epochs: Shared[Epochs | None] = None
+    critic_target: Shared[Literal["lambda", "monte-carlo"]] = "lambda"
+    critic_l2: Shared[Amount] = 0.0
     max_gradient_norm: Shared[Positive] = 10.0
     clip_range: Shared[Annotated[float, Field(gt=0, lt=1)]] = 0.2
     kl_target: Shared[Positive] = 0.03
@@ -69,14 +69,14 @@ class PPO(Section):
     normalise_observations: Shared[bool] = True
     observation_clip: Shared[Positive] = 5.0
     normalise_rewards: Shared[bool] = True
-    reward_scale: SharedIfUsed[Literal["returns", "per-step"]] = "returns"
-    reward_clip: SharedIfUsed[Positive | None] = None
+    reward_scale: Shared[Literal["returns", "per-step"]] = "returns"
+    reward_clip: Shared[Positive | None] = None
     entropy_bonus: Shared[Amount] = 0.0
     initial_std: Shared[Annotated[float, Field(ge=1e-6, le=1e6)]] = 1.0
     noise_correlation: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     actor_hidden: Shared[Hidden] = Field(default=[64, 64])
     critic_hidden: Shared[Hidden] = Field(default=[64, 64])
-    activation: SharedIfUsed[Literal["relu", "tanh"]] = "relu"
+    activation: Shared[Literal["relu", "tanh"]] = "relu"
     hidden_gain: Shared[Positive] = 2**0.5
     actor_gain: Shared[Amount] = 0.01
     critic_gain: Shared[Amount] = 1.0
@@ -134,7 +134,7 @@ class Evaluation(Section):
     max_steps: Shared[Count] = 10_000
     sample: Shared[bool] = False
     seed: Shared[Seed | None] = None
-    same_episodes: SharedIfUsed[bool] = False
+    same_episodes: Shared[bool] = False
     references: list[Reference] = Field(default=["controller", "untrained", "random"])
     patience: Count | None = None
 

@@ -18,7 +18,6 @@ class Tag(Enum):
     CODE = auto()  # may be "module:name", or in Python the object itself
     PATH = auto()  # a file or folder, relative to the settings file
     SHARED = auto()  # sent to every site: never anything that names code or a file
-    SHARED_IF_USED = auto()  # sent only when off its default, as an older site does not know it
 
 
 def names_a_class(value: Any) -> bool:
@@ -40,7 +39,6 @@ Code = Annotated[Any, Tag.CODE]
 Class = Annotated[Any, Tag.CODE, AfterValidator(_class_or_none)]
 PathText = Annotated[str | None, Tag.PATH]
 Shared = Annotated[Kind, Tag.SHARED]
-SharedIfUsed = Annotated[Kind, Tag.SHARED_IF_USED]
 
 
 def tagged(schema: type[BaseModel], *tags: Tag) -> list[str]:

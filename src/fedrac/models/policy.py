@@ -21,7 +21,7 @@ from fedrac.models.normaliser import Normaliser
 POLICY_FILE = "policy.safetensors"
 LAST_FILE = "last.safetensors"  # in an ended run whose POLICY_FILE is its best policy
 SHARED_FILE = "shared.safetensors"  # in place of both, where each client has a policy of its own
-FORMAT_VERSION = 2  # adds the activation, the context and masks. One that needs none stays at 1
+FORMAT_VERSION = 2  # version 1 had no activation, context or masks
 UNMASKED = (
     "This policy was trained with action masks, so it never learned to avoid illegal actions. "
     'Call act(observation, mask=info["action_mask"]).'
@@ -153,9 +153,8 @@ def save_policy(policy: Policy, path: Path, private: bool = False) -> None:
     facts = {"spaces": spaces.to_json(), "layers": len(policy.layers)}
     facts |= {"given": policy.context} if policy.context else {}
     facts |= {"wrappers": policy.wrappers} if policy.wrappers else {}
-    newer = {} if policy.network.activation == "relu" else {"activation": policy.network.activation}
-    version = FORMAT_VERSION if newer or policy.needs or spaces.masked else 1
-    save_arrays(path, arrays, "policy", version, facts | newer, private or bool(policy.context))
+    facts["activation"] = policy.network.activation
+    save_arrays(path, arrays, "policy", FORMAT_VERSION, facts, private or bool(policy.context))
 
 
 def policy_file_in(folder: Path, last: bool = False) -> Path:

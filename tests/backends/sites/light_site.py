@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrac.backends.sites import link, protocol, site, wire
+from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.invitation import read_invitation
 from fedrac.backends.sites.link import Link
 from fedrac.backends.sites.site import take_part
@@ -56,7 +56,7 @@ def answer(config, task):
             weights["actor"] = np.zeros(2_000_000, np.float32)
         case "forged":
             metrics["round"] = 99.0
-            wire.FULLER_METRICS += ("round",)
+            wire.METRICS += ("round",)
     return replace(report, spaces=SPACES)
 
 
@@ -75,9 +75,6 @@ class FaultyLink(Link):
         return super().ask(path, body, **options)
 
 
-if fault == "old":  # it names nothing beyond version 1, and uses nothing
-    link.known_header, site.known_to = dict, lambda headers: set()
-    site._Site._ask_for_work = lambda self, path, report=None: self.link.ask(path, report)
 if fault == "protocol":
     protocol.VERSION = "0"
 try:

@@ -99,8 +99,7 @@ def test_a_site_that_is_revoked_in_mid_round_lowers_its_quorum(world):
     assert lines[1]["left_out"] == [{"client": 1, "cause": "its token is revoked"}]
 
 
-@pytest.mark.parametrize("version", ["new", "old"])
-def test_rounds_are_full_while_a_third_of_the_fleet_is_away(world, version):
+def test_rounds_are_full_while_a_third_of_the_fleet_is_away(world):
     """The deadline is far past the test's own patience, so no round can have waited for one."""
 
     def after_round(line):
@@ -110,11 +109,11 @@ def test_rounds_are_full_while_a_third_of_the_fleet_is_away(world, version):
             wait_for(lambda: world.status()[gone] == "away")
         if line["round"] in (6, 9):
             back = line["round"] // 3 - 2
-            sites[back] = joined(world.light_site(back, f"0={version}"))
+            sites[back] = joined(world.light_site(back))
 
     given = {"federation.clients_per_round": 2, "federation.rounds": 9, "federation.quorum": 1.0}
     run = world.serve(3, given | {"sites.deadline": 1e6}, after_round)
-    sites = [world.light_site(site, f"0={version}") for site in range(3)]
+    sites = [world.light_site(site) for site in range(3)]
     lines = run.result(200).metrics
     assert [line["clients"] for line in lines[3:]] == [[1, 2]] * 3 + [[0, 2]] * 3
     assert not any(line["left_out"] for line in lines)
@@ -234,7 +233,6 @@ def test_an_exchange_is_one_request(world, relay):
 def test_diagnostics_work_with_200_sites(world):
     given = {"ppo.critic_hidden": [64, 64], "ppo.steps": 8, "diagnostics.every": 1}
     run = world.serve(200, given | {"federation.rounds": 1, "evaluation.every": 0})
-    world.light_site(0, "0=old").ends(1, "diagnostics_of_many_sites. Upgrade fedrac")
     invitations = map(world.invitation, range(200))
     script = TESTS.parent / "benchmarks/sites.py"
     crowd = world.start([sys.executable, script, "load", "--as-sites", *invitations])

@@ -1,12 +1,8 @@
 """A user's own parts on real sites, and what a site from an earlier release is told."""
 
-import pytest
 from helpers import assert_same_arrays, small, train_here
 
 import fedrac
-from fedrac.backends.sites.invitation import read_invitation
-from fedrac.backends.sites.link import Link
-from fedrac.backends.sites.protocol import Refusal
 from fedrac.runs.resolve import resolve
 
 PARTS = """
@@ -47,27 +43,6 @@ def test_a_strategys_local_settings_are_held_to_a_sites_limits(world):
     overtaxed.ends(1, "ppo.epochs = 101, and this site's limit is 100")
     modest.ends()
     assert run.result(200).metrics[0]["clients"] == [0]
-
-
-@pytest.mark.parametrize(
-    ("settings", "new"),
-    [
-        ({"federation.aggregator": "median", "federation.server_optimizer": "adam"}, None),
-        ({"ppo.activation": "tanh"}, "ppo.activation"),
-        ({"federation.strategy": Demanding}, "local_settings"),
-    ],
-)
-def test_an_old_site_must_upgrade_only_for_what_the_run_uses(world, monkeypatch, settings, new):
-    run = world.serve(1, settings | ONE_ROUND)
-    monkeypatch.setattr("fedrac.backends.sites.link.known_header", dict)
-    with Link(read_invitation(world.invitation(0))) as link:
-        if new:
-            with pytest.raises(Refusal, match=f"uses {new}. Upgrade fedrac"):
-                link.ask("/terms")
-        else:
-            assert b"activation" not in link.ask("/terms").body
-    world.light_site(0).ends()
-    run.result(200)
 
 
 def test_a_site_names_its_own_wrappers_and_its_policy_records_them(world):

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from helpers import TESTS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load, save
@@ -14,15 +13,22 @@ from fedrac import BadInput, Config
 from fedrac.backends.sites import wire
 from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.backends.sites.protocol import Malformed
-from fedrac.backends.sites.settings import decode_settings
+from fedrac.backends.sites.settings import decode_settings, encode_settings
+from fedrac.core.moments import Moments, Statistics
 from fedrac.envs.mountain_car import ShiftedMountainCar
+from fedrac.federation.messages import Task
+from fedrac.learners.protocol import Steering
 from fedrac.rollouts.describe import describe
 
-TASK, REPORT, TERMS = (
-    (TESTS / "released/protocol-1" / name).read_bytes()
-    for name in ("task.safetensors", "report.safetensors", "terms.json")
-)
 SPACES, SIZES = describe(ShiftedMountainCar()), {"actor": 34, "critic": 33}
+WEIGHTS = {name: np.ones(size, np.float32) for name, size in SIZES.items()}
+MOMENTS = Statistics(Moments.of(np.eye(2)), Moments.of(np.arange(2)))
+SOUND = Task("train", 1, 0, SPACES, WEIGHTS, MOMENTS, dict.fromkeys(SIZES, Steering()))
+TASK = wire.encode_task(SOUND)
+REPORT = wire.encode_outcome(
+    SOUND.answer(steps=2, weights=WEIGHTS, statistics=MOMENTS, metrics={"kl": 0.1})
+)
+TERMS = encode_settings(Config(), 0)
 OWN = Config(population={"env": "Pendulum-v1"})
 
 JSON = st.recursive(

@@ -103,7 +103,7 @@ def test_nothing_private_crosses_the_wire(world, relay):
 
     reports = [safetensors.numpy.load(body) for body in bodies["/report"]]
     facts = [json.loads(report.pop("facts").tobytes()) for report in reports]
-    assert facts.count({"failed": True, "steps": 0, "metrics": {}}) == 2
+    assert facts.count({"failed": True}) == 2
     assert {key for each in facts for key in each} == {
         "failed",
         "steps",
@@ -130,8 +130,7 @@ def test_nothing_private_crosses_the_wire(world, relay):
 
 HEADERS = {
     *("host", "accept", "accept-encoding", "connection", "content-length", "user-agent"),
-    *("authorization", "fedrac-protocol", "fedrac-session", "fedrac-knows"),
-    *("fedrac-next", "fedrac-has"),
+    *("authorization", "fedrac-protocol", "fedrac-session", "fedrac-has"),
 }
 
 

@@ -4,7 +4,6 @@ import pytest
 from helpers import small
 
 from fedrac import BadInput, Config
-from fedrac.backends.sites.features import REQUIREMENTS, known_header, known_to, settings_in_use
 from fedrac.backends.sites.participant import with_flags
 from fedrac.backends.sites.settings import decode_settings, encode_settings
 from fedrac.config import Population
@@ -17,7 +16,7 @@ ONE_ROUND = {"federation.rounds": 1, "evaluation.every": 0}
 
 
 def at_a_site(run, **own):
-    sent = encode_settings(Config(population=run), 0, known_to(known_header()))
+    sent = encode_settings(Config(population=run), 0)
     return decode_settings(sent, Config(population={"env": "Pendulum-v1"} | own))[1].population
 
 
@@ -48,7 +47,6 @@ def test_a_site_takes_over_the_runs_timeout_and_slow_paths_and_both_sides_allowa
 def test_a_site_that_departs_from_the_run_is_refused(run, own, words):
     with pytest.raises(BadInput, match=words):
         at_a_site(run, **own)
-    assert REQUIREMENTS in settings_in_use(Config(population=run))  # so an older one must upgrade
 
 
 def test_a_wrappers_module_and_arguments_never_travel():

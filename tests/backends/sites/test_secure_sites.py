@@ -38,9 +38,7 @@ def test_sites_give_the_simulations_arrays_and_send_only_parcels(world, relay):
         site.ends()
     sent = b"".join(between.up)
     assert set(re.findall(rb'"([a-z]+)(?:/[a-z0-9/]+)?":\{"dtype"', sent)) == {b"facts", b"parcels"}
-    assert set(re.findall(rb'"steps": \d+, "metrics": \{.*?\}', sent)) == {
-        b'"steps": 0, "metrics": {}'
-    }
+    assert b'"steps"' not in sent and b'"metrics"' not in sent
     own = next(world.folder.glob("*site-0/metrics.jsonl")).read_text().splitlines()
     assert json.loads(own[-1])["kl"] > 0
 
@@ -111,13 +109,9 @@ def test_with_too_few_left_the_round_fails_cleanly(world):
     assert fedrac.load_policy(world.run)
 
 
-def test_a_site_can_insist_and_an_old_one_must_upgrade(world):
+def test_a_site_can_insist_on_masks(world):
     run = world.serve(1, {"federation.rounds": 1})
     insisting = world.join(0, "--env=Pendulum-v1", "--require=secure-aggregation")
     insisting.ends(2, "requires secure aggregation")
     world.light_site(0).ends()
     run.result(200)
-
-    world.run = world.folder / "secure"
-    world.serve(3, SECURE | {"sites.wait": 30})
-    world.light_site(0, "0=old").ends(1, "Upgrade fedrac at the site")

@@ -2,7 +2,7 @@
 
 The app in examples/flower carries the envelopes. Each has a "kind" and the run's "settings":
 
-    hello    answered with the node's site number, its spaces and what it knows
+    hello    answered with the node's site number, its spaces and its protocol
     task     answered with the report, in the same bytes as between real sites
     final    brings the policy
 

@@ -13,10 +13,9 @@ from fedrac.backends.flower import Envelope
 from fedrac.backends.sites import wire
 from fedrac.backends.sites.critics import check_diagnostics
 from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
-from fedrac.backends.sites.features import known_header, known_to
 from fedrac.backends.sites.handout import Handout, encode_imitation, encode_networks
 from fedrac.backends.sites.identity import note_begun, open_identity
-from fedrac.backends.sites.protocol import Malformed
+from fedrac.backends.sites.protocol import VERSION, Malformed
 from fedrac.backends.sites.settings import encode_settings
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
@@ -33,7 +32,6 @@ log = logging.getLogger("fedrac")
 
 SECONDS_BETWEEN_LOOKS = 1.0
 SECONDS_BETWEEN_HELLOS = 600  # to a node that did not join
-KNOWN = known_to(known_header())
 
 
 class Courier(Protocol):
@@ -74,7 +72,7 @@ class _Nodes(Attendance):
         self._run = open_identity(folder, earlier=hashlib.sha256(place.encode()).hexdigest())
         self._folder = folder
         self._latest: State | None = None
-        self._settings = encode_settings(config, 0, KNOWN)  # a node knows its own number
+        self._settings = encode_settings(config, 0)  # a node knows its own number
 
     def gather(self, seconds: float) -> None:
         """Wait for every site. Once that time is up, the first round asks for its quorum."""
@@ -175,8 +173,8 @@ class _Nodes(Attendance):
             return "its --node-config has no fedrac.site"
         if not (isinstance(site, int) and isinstance(described, bytes)):
             return "it cannot take part, and its own log says why"
-        if not KNOWN.issubset(str(reply.get("knows")).split(",")):
-            return "its fedrac is older than the coordinator's. Upgrade it"
+        if reply.get("protocol") != VERSION:
+            return "its fedrac is not the coordinator's version. Upgrade the older one"
         if site not in self._sites or site in self._present():
             return f"fedrac.site={site} is another node's, or is not below {len(self._sites)}"
         try:

@@ -11,10 +11,9 @@ from fedrac.backends.flower import Envelope
 from fedrac.backends.local import processes
 from fedrac.backends.sites import wire
 from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
-from fedrac.backends.sites.features import known_header
 from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.participant import Owner, Participant
-from fedrac.backends.sites.protocol import KNOWS_HEADER, Malformed
+from fedrac.backends.sites.protocol import VERSION, Malformed
 from fedrac.backends.sites.settings import limits_from
 from fedrac.config.numbers import MAX_CLIENTS
 from fedrac.config.sources import build_config
@@ -61,7 +60,7 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
         if kind == "hello":
             own: Envelope = {"site": site, "spaces": encode_spaces(participant.spaces)}
             players = ",".join(config.references)
-            return own | {"kind": kind, "knows": known_header()[KNOWS_HEADER], "players": players}
+            return own | {"kind": kind, "protocol": VERSION, "players": players}
         participant.keeper.open()
         task = participant.receive(_bytes(envelope, "task"), _text(envelope, "imitation"))
         if kind == "final":

@@ -35,23 +35,9 @@ def check_diagnostics(config: Config, spaces: Spaces | None) -> None:
         )
 
 
-def needs_many_critics(config: Config, spaces: Spaces) -> bool:
-    """Whether a task to diagnose is larger than a site of version 1 accepts."""
-    if not config.diagnostics.every:
-        return False
-    sizes = _sizes(config, spaces)
-    numbers = (_most_in_a_round(config) + 2) * sizes["critic"] + 3 * sizes["actor"]
-    moments = 16 * spaces.observation_size
-    return 4 * numbers + moments > _most_in_version_1(spaces, sizes) - wire.ENVELOPE_BYTES // 16
-
-
 def most_reply_bytes(config: Config, spaces: Spaces, sizes: dict[str, int]) -> int:
     critics = MOST_BYTES_FOR_A_SITE if config.diagnostics.every else 0
-    return _most_in_version_1(spaces, sizes) + critics
-
-
-def _most_in_version_1(spaces: Spaces, sizes: dict[str, int]) -> int:
-    return wire.most_task_bytes(spaces, sizes) + protocol.MAX_JSON_BYTES
+    return wire.most_task_bytes(spaces, sizes) + protocol.MAX_JSON_BYTES + critics
 
 
 def _most_in_a_round(config: Config) -> int:

@@ -15,7 +15,7 @@ SECONDS_TO_SAY_GOODBYE = 2
 
 
 @contextmanager
-def beating(link: Link, folder: Path | None) -> Iterator[None]:
+def beating(link: Link, folder: Path) -> Iterator[None]:
     """Send heartbeats, which say whether the environment of the site's `folder` has stepped.
 
     Each call is held open until the next is due, so a process that dies is missed at once.
@@ -23,9 +23,9 @@ def beating(link: Link, folder: Path | None) -> Iterator[None]:
     stopped = threading.Event()
 
     def beat() -> None:
-        pause, before = 0.0, folder and last_stepped(folder)
+        pause, before = 0.0, last_stepped(folder)
         while not stopped.wait(pause):
-            stepped = folder and last_stepped(folder)
+            stepped = last_stepped(folder)
             path = "/alive" if stepped == before else "/alive/stepping"
             before = stepped
             try:

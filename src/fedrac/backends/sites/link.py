@@ -14,7 +14,6 @@ from typing import NamedTuple, Self
 import httpx
 
 from fedrac.backends.sites import protocol
-from fedrac.backends.sites.features import known_header
 from fedrac.backends.sites.invitation import Invitation, trusting
 from fedrac.backends.sites.protocol import Refusal, printable
 from fedrac.backends.sites.proxies import Way, ways_to
@@ -166,7 +165,6 @@ def _client(invitation: Invitation, way: Way) -> httpx.Client:
         "accept-encoding": "identity",
         "user-agent": "fedrac",
         protocol.VERSION_HEADER: protocol.VERSION,
-        **known_header(),
     }
     return httpx.Client(
         base_url=invitation.url,

@@ -16,7 +16,6 @@ SECONDS_TO_RECONNECT = 2.0
 class Session:
     key: str | None = None  # of the process that joined last
     spaces: Spaces | None = None
-    knows: frozenset[str] = frozenset()  # what its fedrac understands beyond version 1
     heard: float | None = None  # when, by the calendar
     expires: float = -math.inf  # it counts as gone from then on, unless it is heard again
     stepped: float = -math.inf  # when a heartbeat last showed progress, by `monotonic`

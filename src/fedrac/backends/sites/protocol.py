@@ -2,20 +2,18 @@
 
 from http import HTTPStatus
 
-VERSION = "1"
+VERSION = "2"  # raise it with every change to a message, as both sides must have the same
 
 VERSION_HEADER = "fedrac-protocol"
-KNOWS_HEADER = "fedrac-knows"  # what its sender understands beyond version 1, with commas between
 SESSION_HEADER = "fedrac-session"
 TICKET_HEADER = "fedrac-ticket"
-NEXT_HEADER = "fedrac-next"  # on a report: answer it with the next task, which saves a round trip
+LEAVING_HEADER = "fedrac-leaving"  # on a report: the site stops, so it wants no next task
 HAS_HEADER = "fedrac-has"  # the number of rounds behind the networks that a site holds
 HAS_NONE = "none"
 RUN_HEADER = "fedrac-run"  # on the terms: the run's identity
 IMITATION_HEADER = "fedrac-imitation"  # on a task: how the run began from a controller
 FINAL_TICKET = "final"  # comes with the policy, in place of a task
 LATEST_TICKET = "latest"  # comes with networks to keep, in the form of a task
-HEARTBEATS = "heartbeats"  # the name for knowing /alive, /away and those two headers
 
 POLL_SECONDS = 20  # short of the idle limits of most firewalls
 BEAT_SECONDS, MISSED_BEATS, BEATS_A_SECOND = 5, 3, 100

@@ -23,7 +23,7 @@ from fedrac.config.sources import read_settings
 from fedrac.core.documents import checked, read_json
 from fedrac.core.errors import BadInput, nearest
 
-FORMAT_VERSION = 2  # adds names and newcomers. A roster with neither is still written as 1
+FORMAT_VERSION = 2  # version 1 had no names and no newcomers
 MAX_SITES = 10_000
 PRIVATE_FOLDER = "sites"
 INVITES_FOLDER = "invites"
@@ -99,8 +99,7 @@ def read_roster(folder: Path) -> Roster:
 
 
 def write_roster(folder: Path, roster: Roster) -> None:
-    version = FORMAT_VERSION if roster.names or roster.has_grown else 1
-    fields = {"format_version": version} | asdict(roster)
+    fields = {"format_version": FORMAT_VERSION} | asdict(roster)
     write_private(roster_file(folder), json.dumps(fields, indent=2))
 
 

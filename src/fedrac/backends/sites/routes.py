@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import sys
 from functools import lru_cache
 from http import HTTPStatus
@@ -15,12 +14,12 @@ from starlette.routing import Route
 
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.descriptions import decode_spaces
-from fedrac.backends.sites.features import known_header, known_to
 from fedrac.backends.sites.handout import encode_imitation, encode_networks
 from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.protocol import Malformed, Refusal
 from fedrac.backends.sites.sessions import Sessions
 from fedrac.backends.sites.settings import encode_settings
+from fedrac.core.version import __version__
 from fedrac.federation.messages import FORGOT, Failure, Outcome, Task
 from fedrac.federation.screening import screen
 from fedrac.federation.state import State
@@ -51,10 +50,10 @@ class _Handlers:
         self._warn_once = lru_cache(1024)(log.warning)  # a stranger can knock all day
 
     async def settings(self, request: Request) -> Response:
-        client, known = self._client(request), known_to(request.headers)
-        body = encode_settings(self.sessions.config, client, known)
+        client = self._client(request)
+        body = encode_settings(self.sessions.config, client)
         self.sessions.sites[client].has_policy = False  # one that had finished has come again
-        headers = known_header() | {protocol.RUN_HEADER: self.sessions.run}
+        headers = {protocol.RUN_HEADER: self.sessions.run}
         return Response(body, headers=headers, media_type="application/json")
 
     async def join(self, request: Request) -> Response:
@@ -64,7 +63,7 @@ class _Handlers:
         except Malformed as error:
             raise Refusal(protocol.OTHER_SPACES, f"its spaces are refused: {error}.") from None
         self.sessions.admit(client, spaces)
-        session = self.sessions.join(self._client(request), spaces, known_to(request.headers))
+        session = self.sessions.join(self._client(request), spaces)
         invited = self.sessions.members.invited()
         count = f"{sum(self.sessions.sites[c].key is not None for c in invited)}/{len(invited)}"
         print(f"{self.sessions.label(client)} has joined ({count})", file=sys.stderr)
@@ -90,7 +89,7 @@ class _Handlers:
 
     async def report(self, request: Request) -> Response:
         ticket, site = request.path_params["ticket"], self._session(request)
-        goes_on = protocol.NEXT_HEADER in request.headers
+        goes_on = protocol.LEAVING_HEADER not in request.headers
         if goes_on and site.answered == ticket:  # only the answer to it was lost
             return await self.task(request)
         outcome = await self._screened(request, self.sessions.task_for(site, ticket))
@@ -131,13 +130,11 @@ class _Handlers:
 
     def _is_behind(self, request: Request) -> bool:
         latest, has = self.sessions.latest, request.headers.get(protocol.HAS_HEADER)
-        return latest is not None and has not in (None, str(latest.round))
+        return latest is not None and has != str(latest.round)
 
     def _news_for(self, request: Request, site: Session) -> Response:
         client, state = request.state.client, self.sessions.latest
         if site.task and site.ticket:
-            if protocol.HEARTBEATS not in site.knows:
-                site.hear(math.inf)  # it is silent while it works, so only a deadline can tell
             headers = _ticket(site.ticket) | _imitation(state)
             return Response(wire.encode_task(site.task), headers=headers)
         if state and self._is_behind(request):
@@ -169,13 +166,7 @@ class _Handlers:
             raise Refusal(
                 protocol.OTHER_VERSION,
                 f"it speaks protocol {theirs[:10]}, and the coordinator {protocol.VERSION}. "
-                "Install the same fedrac on both.",
-            )
-        if lacking := self.sessions.features - known_to(request.headers):
-            raise Refusal(
-                protocol.OTHER_VERSION,
-                f"its fedrac is too old for this run, which uses {', '.join(sorted(lacking))}. "
-                "Upgrade fedrac at the site.",
+                f"Upgrade so that both have the same fedrac. The coordinator's is {__version__}.",
             )
         if self.sessions.closed:
             raise Refusal(protocol.CLOSING, "the coordinator is stopping.")

@@ -5,20 +5,12 @@ import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
 from fedrac.backends.sites import protocol
-from fedrac.backends.sites.critics import check_diagnostics, needs_many_critics
-from fedrac.backends.sites.features import (
-    ACTION_MASKS,
-    ENDINGS,
-    LOCAL_SETTINGS,
-    MANY_CRITICS,
-    SCORES,
-    settings_in_use,
-)
+from fedrac.backends.sites.critics import check_diagnostics
 from fedrac.backends.sites.handout import Handout
 from fedrac.backends.sites.presence import Session
 from fedrac.backends.sites.protocol import Refusal
@@ -29,10 +21,8 @@ from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.federation.server.attendance import Roll
 from fedrac.federation.server.quorum import quorum
-from fedrac.federation.server.user_strategy import overrides
 from fedrac.federation.state import State
 from fedrac.population.holdout import held_out
-from fedrac.rollouts.steps import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
 
@@ -48,9 +38,6 @@ class Sessions:
         self.config, self.members, self.spaces = config, members, spaces
         self.run = run  # its identity
         self.sites: dict[int, Session] = defaultdict(Session)
-        self.features = settings_in_use(config)
-        self.features |= {LOCAL_SETTINGS} if overrides(config, LOCAL_SETTINGS) else set()
-        self.features |= {ACTION_MASKS} if spaces and spaces.masked else set()
         self.latest: State | None = None
         self.handout: Handout | None = None  # once the run has ended
         self._slow: set[int] = set()  # sites that have been waited for past a deadline
@@ -60,19 +47,19 @@ class Sessions:
     # What the sites do
 
     def admit(self, client: int, spaces: Spaces) -> None:
-        """Refuse spaces that are not the run's. The first ones settle what else a site needs."""
+        """Refuse spaces that are not the run's."""
         if spaces != (rule := self.spaces or self._described(but=client) or spaces):
             words = f"its spaces are not the run's: {spaces.contrast(rule)}."
             raise Refusal(
                 protocol.OTHER_SPACES, words if self.spaces else f"{words} {SET_BY_FIRST}"
             )
-        self.features |= {MANY_CRITICS} if needs_many_critics(self.config, spaces) else set()
 
-    def join(self, client: int, spaces: Spaces, knows: Iterable[str]) -> str:
+    def join(self, client: int, spaces: Spaces) -> str:
         site = self.sites[client]
         if site.is_present:
             log.warning(f"{self.label(client)} has joined again, and replaces its older process.")
-        site.key, site.spaces, site.knows = secrets.token_hex(16), spaces, frozenset(knows)
+        site.key = secrets.token_hex(16)
+        site.spaces = spaces
         site.wake()
         self.hear_from(site)
         return site.key
@@ -89,8 +76,7 @@ class Sessions:
         """Unless it is `ready` for work, it only says that it lives."""
         if not site.is_present:
             self._news.set()
-        beats = protocol.HEARTBEATS in site.knows
-        site.hear(protocol.MISSED_BEATS * self.beat if beats else 2 * protocol.POLL_SECONDS)
+        site.hear(protocol.MISSED_BEATS * self.beat)
         site.late &= not ready
 
     def task_for(self, site: Session, ticket: str) -> Task:
@@ -101,8 +87,6 @@ class Sessions:
 
     def answer(self, site: Session, outcome: Outcome) -> None:
         site.task, site.outcome, site.answered = None, outcome, site.ticket
-        if isinstance(outcome, Report) and LEGAL_ACTIONS in outcome.metrics:
-            self.features.add(ACTION_MASKS)
         self._news.set()
 
     def leave(self, site: Session, has_policy: bool) -> None:
@@ -188,8 +172,6 @@ class Sessions:
         if tasks and tasks[0].kind == "describe":  # joining has answered that
             joined = [task for task in tasks if self.sites[task.client].spaces]
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]
-        declined = {t.client: t.answer() for t in tasks if self._cannot_know(t)}
-        tasks = [task for task in tasks if task.client not in declined]
         sites = {task.client: self.sites[task.client] for task in tasks}
         for task, site in zip(tasks, sites.values(), strict=True):
             site.task, site.outcome, site.ticket = task, None, secrets.token_hex(8)
@@ -211,8 +193,7 @@ class Sessions:
             return [client for client, site in sites.items() if site.task]
 
         await self._until_deadline(settled, working)
-        outcomes = [site.outcome or self._give_up_on(client) for client, site in sites.items()]
-        return [*outcomes, *declined.values()]
+        return [site.outcome or self._give_up_on(client) for client, site in sites.items()]
 
     async def hand_out(self, handout: Handout) -> None:
         def waiting() -> list[int]:
@@ -232,10 +213,6 @@ class Sessions:
         self.closed = True
         for site in self.sites.values():
             site.wake()
-
-    def _cannot_know(self, task: Task) -> bool:
-        needed = SCORES if task.player == "policy" else ENDINGS
-        return task.kind == "score" and needed not in self.sites[task.client].knows
 
     def _give_up_on(self, client: int) -> Failure:
         site = self.sites[client]

@@ -1,22 +1,24 @@
 """The settings that a coordinator sends, and the limits that a site holds them to."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from fedrac.backends.sites.features import ACTION_MASKS, CLIENT_CODE, CONTINUED_START
 from fedrac.backends.sites.protocol import printable
 from fedrac.backends.sites.requirements import Requirements, meet, requirements_of
 from fedrac.config import Config
 from fedrac.config.base import Section, explained, plain
 from fedrac.config.layers import nested
 from fedrac.config.numbers import MAX_CLIENTS
-from fedrac.config.tags import Tag, off_default, tagged, tagged_values, values_of, with_values
+from fedrac.config.tags import Tag, tagged, tagged_values, values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.learners.models import model_for
+
+# A client's code, and the flag with which a site names its own copy. Code is never sent.
+CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
 
 Limit = Annotated[int, Field(ge=1)]
 
@@ -38,7 +40,6 @@ class _Message(Section):
         default_factory=list
     )  # never its name
     options: dict[str, bool | int | float] = Field(default_factory=dict)
-    action_masks: bool = False  # as under a coordinator that knows nothing of them
     requirements: Requirements = Requirements()
     continues: bool = False  # another run's start from the controller, so it imitates none
 
@@ -52,20 +53,17 @@ def limits_from(given: Mapping[str, Any]) -> Limits:
 
 def shared_keys() -> list[str]:
     """All that a coordinator may set."""
-    return tagged(Config, Tag.SHARED, Tag.SHARED_IF_USED)
+    return tagged(Config, Tag.SHARED)
 
 
-def encode_settings(config: Config, client: int, known: Collection[str] = ()) -> bytes:
-    """`known` has the features that the site knows."""
-    newer = off_default(config, tagged(Config, Tag.SHARED_IF_USED))
-    message = {"client": client, "settings": tagged_values(config, Tag.SHARED) | newer}
+def encode_settings(config: Config, client: int) -> bytes:
+    """Return the message that tells a site its number and the run's settings."""
+    message = {"client": client, "settings": tagged_values(config, Tag.SHARED)}
     if code := list(values_of(config, CLIENT_CODE)):
         message |= {"code": code, "options": config.federation.options}
-    if config.population.action_masks and ACTION_MASKS in known:
-        message["action_masks"] = True
     if requirements := requirements_of(config.population):
         message["requirements"] = requirements
-    if config.start_from and config.federation.start == "controller" and CONTINUED_START in known:
+    if config.start_from and config.federation.start == "controller":
         message["continues"] = True
     return json.dumps(plain(message)).encode()
 
@@ -92,7 +90,6 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         options = {"federation.options": message.options}
         table = nested(message.settings | own_code | allowed | options)
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
-        population["action_masks"] = message.action_masks
         config = Config(**table | {"population": population, "import_path": own.import_path})
         if config.population.context_ranges.keys() != set(config.population.context):
             raise BadInput("A context comes without its range.")

@@ -4,8 +4,6 @@ import logging
 import re
 import sys
 import time
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,24 +13,16 @@ from fedrac.backends.local import processes
 from fedrac.backends.sites import protocol, wire
 from fedrac.backends.sites.critics import most_reply_bytes
 from fedrac.backends.sites.descriptions import encode_spaces
-from fedrac.backends.sites.features import (
-    BEST_POLICY,
-    ENDINGS,
-    FULLER_REPORTS,
-    PROGRESS,
-    SUM_GROUPS,
-    known_to,
-)
 from fedrac.backends.sites.heartbeat import beating, say_goodbye
 from fedrac.backends.sites.invitation import certificate_hash
 from fedrac.backends.sites.link import Link, Reply
 from fedrac.backends.sites.output import Output
 from fedrac.backends.sites.participant import Owner, Participant
-from fedrac.backends.sites.protocol import HEARTBEATS, Refusal
+from fedrac.backends.sites.protocol import Refusal
 from fedrac.backends.sites.settings import Limits
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.federation.messages import Failure, Report, Task
+from fedrac.federation.messages import Failure, Task
 from fedrac.store.site import is_held, read_membership
 
 log = logging.getLogger("fedrac")
@@ -41,7 +31,6 @@ log = logging.getLogger("fedrac")
 class _Terms(NamedTuple):
     run: str  # its identity
     settings: bytes
-    known: frozenset[str]  # what the coordinator understands beyond version 1
 
 
 def take_part(
@@ -82,11 +71,7 @@ def take_part(
 
 def _ask_terms(link: Link) -> _Terms:
     reply = link.ask("/terms")
-    if protocol.RUN_HEADER in reply.headers:
-        run = _word(reply, protocol.RUN_HEADER)
-    else:
-        run = certificate_hash(link.certificate)
-    return _Terms(run, reply.body, frozenset(known_to(reply.headers)))
+    return _Terms(_word(reply, protocol.RUN_HEADER), reply.body)
 
 
 def _accept(link: Link, owner: Owner, terms: _Terms) -> tuple[int, Config]:
@@ -95,11 +80,6 @@ def _accept(link: Link, owner: Owner, terms: _Terms) -> tuple[int, Config]:
     An older process of this site ends when it hears of this one, and only then lets go.
     """
     client, config = owner.accept(terms.settings, terms.run)
-    if config.privacy.secure_aggregation and SUM_GROUPS not in terms.known:
-        raise BadInput(
-            "The coordinator's fedrac is too old: its secure aggregation does not hide a site "
-            "over a whole run. Ask for it to be upgraded."
-        )
     if is_held(folder := Path(config.site.folder or "")):
         log.warning(f"Waiting for another command to let go of the environment of {folder}.")
         if older := read_membership(folder):
@@ -113,19 +93,16 @@ def _accept(link: Link, owner: Owner, terms: _Terms) -> tuple[int, Config]:
 class _Site:
     def __init__(self, link: Link, participant: Participant) -> None:
         self.link, self.participant, self.keeper = link, participant, participant.keeper
-        self._known: frozenset[str] = frozenset()
         self._most_bytes = most_reply_bytes(
             participant.config, participant.spaces, participant.sizes
         )
 
     def work_on(self, terms: _Terms) -> _Terms | None:
         """Return None when the run is over, or the new terms of a restarted coordinator."""
-        self._known = terms.known
-        watched = self.keeper.folder.path if PROGRESS in self._known else None
         while (current := _ask_terms(self.link)) == terms:
             try:
                 self._join(terms)
-                with beating(self.link, watched) if HEARTBEATS in self._known else nullcontext():
+                with beating(self.link, self.keeper.folder.path):
                     self._work()
                 say_goodbye(self.link, "/leave")
                 return None
@@ -156,27 +133,24 @@ class _Site:
                 reply = None if ticket == protocol.LATEST_TICKET else self._answer(ticket, task)
 
     def _finish(self, policy: bytes) -> None:
-        if BEST_POLICY not in self._known:
-            self.participant.finish(policy)
-            return
         best = self.link.ask("/task/best", most_bytes=self._most_bytes)
         self.participant.finish(policy, best.body, _imitation(best))
 
     def _ask_for_work(self, path: str, report: bytes | None = None) -> Reply:
-        """A coordinator of version 1 ignores the headers, and answers a report with nothing."""
-        headers = {protocol.NEXT_HEADER: "1", protocol.HAS_HEADER: self.keeper.has}
+        headers = {protocol.HAS_HEADER: self.keeper.has}
         return self.link.ask(path, report, most_bytes=self._most_bytes, headers=headers)
 
     def _answer(self, ticket: str, task: Task) -> Reply | None:
         """Run the task and report on it. The reply may hold the next one."""
-        outcome, reply = self.participant.run(task), None
+        outcome = self.participant.run(task)
         is_hopeless = isinstance(outcome, Failure) and outcome.bad_input
-        send = self.link.ask if is_hopeless else self._ask_for_work
-        if isinstance(outcome, Report) and ENDINGS not in self._known:
-            outcome = replace(outcome, endings=(), lengths=())
-        report = wire.encode_outcome(outcome, FULLER_REPORTS in self._known)
+        path, report = f"/report/{ticket}", wire.encode_outcome(outcome)
+        reply = None
         try:
-            reply = send(f"/report/{ticket}", report)
+            if is_hopeless:
+                self.link.ask(path, report, headers={protocol.LEAVING_HEADER: "1"})
+            else:
+                reply = self._ask_for_work(path, report)
         except Refusal as refusal:
             if refusal.status != protocol.LEFT_OUT:
                 raise

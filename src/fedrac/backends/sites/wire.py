@@ -38,9 +38,6 @@ METRICS = (
     *("return", "episodes", "tally/collisions", "tally/cut"),
     *("kl", "entropy", "critic_loss", "explained_variance"),
     *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
-)
-FULLER_METRICS = (
-    *METRICS,
     *("episode_length", "early_terminations", "advantage_correlation", "advantage_rms"),
     *("mean_reward", "mean_value", "imitation_error", LEGAL_ACTIONS),
 )
@@ -48,10 +45,6 @@ LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
 RETURNS_BYTES = 52 * MAX_EPISODES  # as JSON, with their endings and lengths
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
-LATER_FACTS = (
-    *("settings", "turn", "oddities", "forgot", "player", "fresh", "returns", "endings", "lengths"),
-    *("exploration", "step", "generation"),
-)
 SITE_FAILED = "it failed at the site, whose own log says why"
 
 
@@ -145,18 +138,21 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     return replace(task, last=last, settings=facts.settings, turn=turn, anchor=anchor)
 
 
-def encode_outcome(outcome: Outcome, fuller: bool = True) -> bytes:
-    """Without `fuller`, it holds only what a coordinator of version 1 knows."""
+def encode_outcome(outcome: Outcome) -> bytes:
+    """Return all that leaves a site of a task's outcome."""
     if isinstance(outcome, Failure):
         return _encode(_ReportFacts(failed=True, forgot=outcome.cause == FORGOT), None, {})
     if outcome.parcels:
         masked = Report(outcome.kind, outcome.round, outcome.client, parcels=outcome.parcels)
         return _encode(_ReportFacts(), masked, {})
-    names = FULLER_METRICS if fuller else METRICS
-    metrics = {name: float(outcome.metrics[name]) for name in names if name in outcome.metrics}
-    later = ("oddities", "returns", "endings", "lengths") if fuller else ()
-    more = {name: getattr(outcome, name) for name in later}
-    facts = _ReportFacts.model_validate({"steps": outcome.steps, "metrics": metrics} | more)
+    facts = _ReportFacts(
+        steps=outcome.steps,
+        metrics={name: float(outcome.metrics[name]) for name in METRICS if name in outcome.metrics},
+        returns=outcome.returns,
+        endings=outcome.endings,
+        lengths=outcome.lengths,
+        oddities=outcome.oddities,
+    )
     return _encode(facts, outcome, {})
 
 
@@ -167,7 +163,7 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
         return Failure(task.client, FORGOT if facts.forgot else SITE_FAILED)
     if task.step:
         return task.answer(parcels=_parcels(arrays))
-    if not facts.metrics.keys() <= set(FULLER_METRICS):
+    if not facts.metrics.keys() <= set(METRICS):
         raise Malformed("it holds an unknown metric")
     if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
         raise Malformed("its episodes' endings or lengths do not match their returns")
@@ -197,8 +193,7 @@ def _moment_bytes(spaces: Spaces) -> int:
 
 
 def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
-    unused = {name for name in LATER_FACTS if not getattr(facts, name, None)}
-    text = json.dumps(facts.model_dump(exclude=unused))  # version 1 refuses their very names
+    text = json.dumps(facts.model_dump(exclude_defaults=True))
     arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
     if message:
         arrays |= prefixed("weights", message.weights)
