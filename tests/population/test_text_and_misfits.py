@@ -4,12 +4,13 @@ import logging
 from typing import Annotated, Literal
 
 import pytest
-from helpers import cli
+from helpers import cli, small_on, train_here
 from pydantic import Field
 
+import fedrac
 from fedrac import BadInput, Config
 from fedrac.backends.text_arguments import with_text_arguments
-from fedrac.cli.options import context_in, own_environment
+from fedrac.cli.options import context_in, overrides, own_environment
 from fedrac.config.sources import build_config, load_config
 from fedrac.core.spaces.context import Context
 from fedrac.core.terminal import escape_record
@@ -125,3 +126,20 @@ def test_control_codes_in_a_cell_are_printed_as_text(tmp_path):
 
     record = logging.makeLogRecord({"msg": "client %s", "args": ("\x9b2J\r",)})
     assert escape_record(record) and record.getMessage() == r"client \x9b2J\r"
+
+
+def test_a_run_and_a_policy_file_get_typed_text_and_refuse_a_misfit(tmp_path):
+    typed = overrides(["population.kwargs.firmware=2.10", "population.kwargs.fitted=true"])
+    with pytest.raises(BadInput, match="'phases' cannot be 33"):
+        train_here(small_on(heater, {"population.vary.phases.values": [33]}), tmp_path)
+    (tmp_path / "fitted.py").write_text(
+        "from probes import Gauge\n"
+        "def make(firmware='', fitted=False):\n"
+        "    assert firmware == '2.10' and fitted is True\n"
+        "    return Gauge()\n"
+    )
+    here = {"import_path": str(tmp_path)}
+    run = train_here(small_on("fitted:make", typed | here), tmp_path / "run")
+    own = own_environment(["firmware=2.10", "fitted=true"], None, None) | here
+    scored = fedrac.evaluate(run.folder / "policy.safetensors", env="fitted:make", settings=own)
+    assert scored["mean_return"] < 0

@@ -16,14 +16,21 @@ SECONDS_TO_IMPORT = 120
 Question = tuple[str, str | None, tuple[str, ...]]  # an environment, its import path, arguments
 
 
-def with_text_arguments(config: Config) -> Config:
-    """Return `config` with text, as it was typed, for each argument that takes text."""
+def with_text_arguments(config: Config, is_machine: bool = True) -> Config:
+    """Return `config` with text, as it was typed, for each argument that takes text.
+
+    Args:
+        config: Settings whose `population.kwargs` may come from the command line.
+        is_machine: Whether importing the environment may open a machine's port. If so, a
+            short-lived worker imports it.
+    """
     env = config.population.env
     kwargs = config.population.kwargs
     names = tuple(_spelled_names(kwargs))
     if not names:
         return config
-    texts = _ask((env, config.import_path, names)) if isinstance(env, str) else []
+    ask = _ask if is_machine else _take_text
+    texts = ask((env, config.import_path, names)) if isinstance(env, str) else []
     return with_values(config, {"population.kwargs": _settled(kwargs, texts)})
 
 
@@ -51,10 +58,7 @@ def _settled(value: Any, texts: list[str], name: str = "") -> Any:
 
 @lru_cache(maxsize=256)
 def _ask(question: Question) -> list[str]:
-    """Return the arguments that take text.
-
-    A user's module is imported in a short-lived worker, as importing may open a machine's port.
-    """
+    """Return the arguments that take text, without importing a user's module in this process."""
     env = question[0]
     if ":" not in env or env.startswith("fedrac."):  # no module of the user's is imported
         return _take_text(question)

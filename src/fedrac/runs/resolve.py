@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedrac.backends.text_arguments import with_text_arguments
 from fedrac.config import Config
 from fedrac.config.derived import MOST_PER_ROUND, underived
 from fedrac.config.start import over_usual_defaults, with_start_defaults
@@ -20,7 +21,7 @@ DEFAULT_CLIENTS_PER_ROUND = 6
 def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config, list[Params]]:
     """What was derived before is derived again. `clients` are those of a run that has begun."""
     is_copied = bool(config.derived) and not clients  # a new run, from another's config.toml
-    config = underived(config)
+    config = with_text_arguments(underived(config), is_machine=bool(config.site.folder))
     if config.federation.start == "controller" or (not clients and _continues_imitation(config)):
         config = with_start_defaults(over_usual_defaults(config) if is_copied else config)
     clients = clients or draw_clients(config)

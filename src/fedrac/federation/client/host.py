@@ -20,6 +20,7 @@ from fedrac.federation.messages import Failure, Outcome, Report, Task, with_loca
 from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
 from fedrac.population.directory import returning_home
+from fedrac.population.misfits import check_arguments
 from fedrac.population.params import Params
 from fedrac.rollouts.normalisers import refuse_known_normalisers
 from fedrac.rollouts.steps import BadStep
@@ -82,6 +83,7 @@ class Host:
 
 
 def _describe(config: Config, environments: Environments, task: Task) -> Report:
+    check_arguments(config, environments.clients[task.client])
     if config.population.controller:  # so that one which cannot be made is refused at once
         controller_maker(config, environments.clients[task.client])()
     elif config.federation.start == "controller" and not config.start_from:
