@@ -7,10 +7,10 @@ PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models tests/study/test_tuning.py \
 	tests/privacy/test_protocol.py tests/privacy/test_differential.py \
 	tests/envs/test_robots.py tests/envs/driving/test_env.py \
-	tests/backends/on_dask/test_registrations.py tests/backends/sites/test_released_run.py
+	tests/backends/on_dask/test_registrations.py tests/sites/test_released_run.py
 
 # What `make newest` runs: all that has to do with the sites' sockets, signals and processes.
-SITE_TESTS ?= $(patsubst %,tests/backends/sites/test_%.py,faults fleet guards machines networks real_sites)
+SITE_TESTS ?= $(patsubst %,tests/sites/test_%.py,faults fleet guards machines networks real_sites)
 NEWEST := 3.15
 FLOWER := flwr==1.42.0
 # For the tests, with what it imports. It pins gymnasium<1.4, so it is installed with --no-deps.

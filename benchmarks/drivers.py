@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from fedrac.envs.driving import Driving
-from fedrac.envs.driving.env import STEP_SECONDS
+from fedrac.envs.driving.env import CARS, STEP_SECONDS
 from fedrac.envs.driving.maps import find_maps
-from fedrac.envs.driving.settings import CARS
 
 
 def hold_target(observation: np.ndarray, car: str, rng: np.random.Generator) -> float:

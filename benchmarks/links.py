@@ -26,11 +26,11 @@ from pathlib import Path
 import numpy as np
 from sites import STEPS, light_site
 
-from fedrac.backends.sites.backend import Endpoint
-from fedrac.backends.sites.link import Link
-from fedrac.backends.sites.roster import invitation_file, is_served
 from fedrac.config import Config
 from fedrac.runs.serve import serve
+from fedrac.sites.backend import Endpoint
+from fedrac.sites.link import Link
+from fedrac.sites.roster import invitation_file, is_served
 
 SITES, WARM_UP_ROUNDS = 3, 2
 # Seconds of delay and share of packets lost, each way, and the width of the networks' layers.

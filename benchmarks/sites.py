@@ -20,14 +20,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrac.backends.sites.invitation import read_invitation
-from fedrac.backends.sites.link import Link
-from fedrac.backends.sites.site import take_part
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Report
+from fedrac.sites.invitation import read_invitation
+from fedrac.sites.link import Link
+from fedrac.sites.site import take_part
 
 STEPS = 8
 WARM_UP_ROUNDS = 2
@@ -79,8 +79,8 @@ def site_commands(plan, invitations):
 
 
 def measure(plan, masked, folder):
-    from fedrac.backends.sites.roster import invitation_file, is_served
     from fedrac.runs.serve import serve
+    from fedrac.sites.roster import invitation_file, is_served
 
     sites, rounds, width, _ = PLANS[plan]
     hidden = {"actor_hidden": [width] * 2, "critic_hidden": [width] * 2}

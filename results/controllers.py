@@ -15,7 +15,7 @@ import fedrac
 from fedrac.core.seeds import reset_seed
 from fedrac.rollouts.controlled import open_controlled
 from fedrac.runs.export import policy_for
-from fedrac.runs.reopen import reopen
+from fedrac.runs.resolve import reopen
 from fedrac.store.folder import RunFolder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -6,7 +6,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedrac.backends.sites.backend import Endpoint
+from fedrac.sites.backend import Endpoint
 
 
 def issued_certificate(folder, days, first_day=-9):

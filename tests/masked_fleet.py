@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedrac.backends.sites.identity import open_identity
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Failure
-from fedrac.federation.server.attendance import Attendance, Roll
+from fedrac.federation.server.availability import Availability, Membership
 from fedrac.runs.serve import coordinate
+from fedrac.sites.identity import open_identity
 
 ACTION = {"kind": "Box", "shape": [1], "low": [-1.0], "high": [1.0], "dtype": "float32"}
 SPACES = Spaces({"kind": "Box", "shape": [2]}, ACTION)
@@ -32,7 +32,7 @@ def report_of(task, value, episodes=2):
     )
 
 
-class MaskedFleet(Attendance):
+class MaskedFleet(Availability):
     """A backend, and its attendance.
 
     Attributes:
@@ -42,7 +42,7 @@ class MaskedFleet(Attendance):
 
     def __init__(self, folder, sites, **tables):
         self.folder, self.founders, self.size = folder, sites, sites
-        self.attendance, self.revoked, self.absent = self, set(), set()
+        self.availability, self.revoked, self.absent = self, set(), set()
         self.opened, self.fault, self.answer = [], lambda task: None, self._own_number
         base = {
             "population": {"clients": sites},
@@ -64,7 +64,9 @@ class MaskedFleet(Attendance):
     def roll(self):
         settings = {"clients": self.size, "added": self.size - self.founders}
         settings["revoked"] = sorted(self.revoked)
-        return Roll({f"population.{k}": x for k, x in settings.items()}, frozenset(self.absent))
+        return Membership(
+            {f"population.{k}": x for k, x in settings.items()}, frozenset(self.absent)
+        )
 
     def __call__(self, tasks):
         outcomes = list(map(self._outcome, tasks))

@@ -5,8 +5,7 @@ from helpers import TESTS
 
 from fedrac import BadInput
 from fedrac.config import load_config
-from fedrac.runs.reopen import reopen
-from fedrac.runs.resolve import resolve
+from fedrac.runs.resolve import reopen, resolve
 from fedrac.store.folder import RunFolder
 
 PAPER = {"analysis.schedule": "paper", "federation.rounds": 7}

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedrac import BadInput, Config
-from fedrac.backends.sites.invitation import read_invitation
 from fedrac.config import load_config
 from fedrac.config.base import fields_of
 from fedrac.config.sources import parse_assignments, to_table, to_toml
 from fedrac.core.documents import parse_toml
 from fedrac.population.table import read_table
 from fedrac.runs.resolve import resolve
+from fedrac.sites.invitation import read_invitation
 from fedrac.study.spec import read_spec
 
 PAST_A_LIMIT = {

@@ -34,7 +34,7 @@ print(jax.jit(lambda x: x + 1)(1), os.environ["XLA_FLAGS"])
 def test_the_memory_to_spare_follows_ulimit():
     script = """
 import resource
-from fedrac.core.memory import spare_bytes
+from fedrac.core.runtime import spare_bytes
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
 print(spare_bytes())
 """
@@ -42,7 +42,7 @@ print(spare_bytes())
 
 
 def test_a_rollout_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrac.federation.client.room.spare_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr("fedrac.federation.client.memory_check.spare_bytes", lambda: 2 * 10**9)
     pictures = spaces.Box(0, 255, (84, 84, 3), np.uint8)
     config = small_on(lambda: Spaced(pictures, spaces.Discrete(2)), {"ppo.steps": 9000})
     with pytest.raises(fedrac.BadInput, match=r"5\.3 GB.*ppo\.steps to 3,374"):

@@ -11,7 +11,7 @@ from fedrac.backends.local import make_host
 from fedrac.federation.messages import Failure, Report
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.pacing import coordinated
-from fedrac.federation.state import Pace
+from fedrac.federation.state import KLController
 from fedrac.runs.loop import first_state
 from fedrac.runs.resolve import resolve
 
@@ -86,7 +86,7 @@ def test_a_client_that_is_lost_between_exchanges_is_left_out_from_there():
     ("kl", "share", "beta"), [(0.05, 0.4, 2), (0.03, 0.72, 1), (0.01, 0.72, 0.5)]
 )
 def test_the_fleet_has_one_beta_one_scale_and_a_rate_that_follows_the_kl(kl, share, beta):
-    before = replace(one_round({})[0], betas=np.ones(4), pace=Pace(0.6))
+    before = replace(one_round({})[0], betas=np.ones(4), pace=KLController(0.6))
     reports = [
         Report("train", 2, client, 1, metrics={"kl": kl * times, "advantage_rms": rms})
         for client, (times, rms) in enumerate([(0.2, 1), (1.8, 7)])

@@ -16,8 +16,8 @@ from fedrac.backends.local import inline
 from fedrac.config.tags import with_values
 from fedrac.federation.client.probes import FIRST_EPISODES, UNREPEATABLE
 from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.env_checks import probed
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.pitfalls import probed
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.runs.check import check
 from fedrac.runs.resolve import resolve

@@ -11,7 +11,7 @@ from probes import Gauge
 import fedrac
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.client.outliers import observation_moments, tamed_rewards
+from fedrac.federation.client.outliers import observation_moments, winsorised_rewards
 from fedrac.federation.server.statistics import bounded
 from fedrac.store.folder import RunFolder
 
@@ -223,8 +223,8 @@ def test_a_long_tail_is_no_glitch(tail, named):
 def test_a_burst_of_one_glitch_needs_no_other_client_to_be_kept_out(code, count):
     seen = np.random.default_rng(0).uniform(-1, 1, (1000, 1))
     seen[:count] = code
-    moments, [oddity] = observation_moments(seen, Moments.empty(1))
-    assert moments.scale == pytest.approx(DEVIATION, rel=0.2) and oddity.kind == "glitch"
+    moments, [anomaly] = observation_moments(seen, Moments.empty(1))
+    assert moments.scale == pytest.approx(DEVIATION, rel=0.2) and anomaly.kind == "glitch"
 
 
 def test_a_force_that_comes_and_goes_keeps_its_scale():
@@ -243,7 +243,7 @@ def test_a_lone_clients_first_wild_reward_is_named_and_kept_out(tmp_path, caplog
 @pytest.mark.parametrize(("usual", "ends"), [(0, False), (-10, False), (-1e-4, True)])
 def test_a_rare_prize_is_no_wild_reward(usual, ends):
     rewards = np.append(usual * np.random.default_rng(0).random(999), 5000)
-    assert tamed_rewards(rewards, (rewards > 0) & ends, Moments.empty()) is rewards
+    assert winsorised_rewards(rewards, (rewards > 0) & ends, Moments.empty()) is rewards
 
 
 @pytest.mark.parametrize("argument", ["unit", "pay"])

@@ -11,7 +11,7 @@ from probes import Gauge
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.moments import Moments
-from fedrac.federation.client.outliers import observation_moments, tamed_rewards
+from fedrac.federation.client.outliers import observation_moments, winsorised_rewards
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.runs.loop import first_state
 from fedrac.runs.resolve import resolve
@@ -77,10 +77,10 @@ def test_the_guards_against_wild_values_have_no_unit(seed, exponent, spread):
     rng, unit = np.random.default_rng(seed), 2.0**exponent
     values = rng.integers(2) + spread * rng.normal(size=200)
     values[rng.integers(200)] = 10.0 ** rng.integers(7)
-    plain, oddities = observation_moments(values[:, None], Moments.empty(1))
+    plain, anomalies = observation_moments(values[:, None], Moments.empty(1))
     scaled, same = observation_moments(unit * values[:, None], Moments.empty(1))
-    assert (scaled.variance, same) == (plain.variance * unit**2, oddities)
+    assert (scaled.variance, same) == (plain.variance * unit**2, anomalies)
     rewards = [
-        tamed_rewards(x, np.zeros(200, bool), Moments.empty()) for x in (values, unit * values)
+        winsorised_rewards(x, np.zeros(200, bool), Moments.empty()) for x in (values, unit * values)
     ]
     np.testing.assert_array_equal(rewards[0] * unit, rewards[1])

@@ -9,7 +9,7 @@ from probes import Gauge
 
 import fedrac
 from fedrac.models.export import export_onnx
-from fedrac.rollouts.readings import needs_float64
+from fedrac.rollouts.describe import needs_float64
 
 CLOCK = 1.76e9
 LEARNS = {"federation.rounds": 12, "ppo.learning_rate": 0.02, "evaluation.episodes": 3}

@@ -6,8 +6,7 @@ from probes import Counter
 import fedrac
 from fedrac.config import Population
 from fedrac.population.arguments import environment_arguments
-from fedrac.population.holdout import held_out, with_substitutes
-from fedrac.population.names import client_name
+from fedrac.population.clients import client_name, held_out, with_substitutes
 from fedrac.runs.resolve import resolve
 
 

@@ -14,8 +14,8 @@ from fedrac.cli.options import context_in, overrides, own_environment
 from fedrac.config.sources import build_config, load_config
 from fedrac.core.spaces.context import Context
 from fedrac.core.terminal import escape_record
+from fedrac.population.arguments import check_arguments
 from fedrac.population.context import check_context, describe_context
-from fedrac.population.misfits import check_arguments
 
 BOILERS = """
 import gymnasium as gym

@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 import fedrac
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Failure, Oddity
+from fedrac.federation.messages import Anomaly, Failure
 from fedrac.federation.privacy import gaussian, votes
 from fedrac.federation.privacy.accounting import (
     CALIBRATION_SPANS,
@@ -23,16 +23,16 @@ from fedrac.federation.privacy.accounting import (
     multiplier_for,
 )
 from fedrac.federation.privacy.gaussian import SHARES, Mechanism
-from fedrac.federation.privacy.ledger import Ledger
-from fedrac.federation.server.attendance import fitted
+from fedrac.federation.privacy.ledger import PrivacyState
+from fedrac.federation.server.availability import fitted
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
-from fedrac.rollouts.steps import LEGAL_ACTIONS
-from fedrac.runs.homecoming import Homes
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 from fedrac.runs.resolve import resolve
 from fedrac.runs.serve import coordinate
+from fedrac.runs.sync_runs import Homes
 from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
@@ -62,7 +62,7 @@ def test_a_tiny_epsilon_gets_no_more_noise_than_it_needs():
 
 def test_sampling_is_poisson_and_follows_the_key():
     def sizes(key):
-        mechanism = Mechanism(Ledger(key), Terms(1, 0.1, 10, 0))
+        mechanism = Mechanism(PrivacyState(key), Terms(1, 0.1, 10, 0))
         return np.array([len(mechanism.sample(str(number), 100)) for number in range(2000)])
 
     assert sizes(KEY).mean() == pytest.approx(10, abs=0.3)
@@ -75,7 +75,7 @@ class Fleet:
 
     def __init__(self, settings, answer, amend=lambda report: report):
         config, clients = resolve(small(PRIVATE | settings))
-        self.ledger = Ledger(KEY, Terms(2.0, 1.0, 20, 8))
+        self.ledger = PrivacyState(KEY, Terms(2.0, 1.0, 20, 8))
         self.answer, self.spaces = answer, open_simulator(config, 0, {}).spaces
         self.amend = amend
         self.coordinator = Coordinator(config, clients, self.backend, self.ledger)
@@ -209,7 +209,7 @@ def test_check_says_that_a_fleet_is_too_small():
 
 def test_a_client_in_other_units_is_named_and_still_counts(caplog):
     def amend(report):
-        return replace(report, oddities=(Oddity("rewards"),) * (report.client == 3))
+        return replace(report, anomalies=(Anomaly("rewards"),) * (report.client == 3))
 
     coordinator = Fleet({}, lambda task: (0, 1e6 if task.client == 3 else 1.0), amend).coordinator
     _, record = coordinator.run_round(initial_state(coordinator.send))

@@ -13,14 +13,14 @@ from fedrac.federation.messages import Failure
 from fedrac.federation.privacy.groups import Fleet, with_new_groups
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
-from fedrac.report.privacy import privacy_in_words
+from fedrac.report.verdicts import privacy_in_words
 from fedrac.runs.resolve import resolve
-from fedrac.store.ledger import StoredLedger, open_ledger
+from fedrac.store.ledger import StoredPrivacyState, open_ledger
 from fedrac.store.metrics import read_metrics
 
 
 def ledger_of(fleet):
-    return StoredLedger(folder=fleet.folder / "secret")
+    return StoredPrivacyState(folder=fleet.folder / "secret")
 
 
 def groups_of(fleet):

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from fedrac.federation.privacy.encoding import SumEncoding
 from masked_fleet import SPACES, report_of
 
 from fedrac.config import Config
@@ -15,7 +16,6 @@ from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Failure, Task
 from fedrac.federation.privacy import fixed_point
 from fedrac.federation.privacy.masks import Participant, Refused, added
-from fedrac.federation.privacy.summands import Summands
 
 SIZE = 64
 SCALE = Statistics(Moments(99, np.zeros(2), np.ones(2)), Moments(99, np.zeros(()), np.ones(())))
@@ -71,10 +71,10 @@ class Sites:
 
 
 def mean_return(outcomes):
-    summands = Summands(TASK)
-    total = added((each.parcels[each.client] for each in outcomes), summands.size)
-    total = summands.without_noise(total, len(outcomes))
-    return summands.report(total, len(outcomes)).metrics["return"]
+    encoding = SumEncoding(TASK)
+    total = added((each.parcels[each.client] for each in outcomes), encoding.size)
+    total = encoding.without_noise(total, len(outcomes))
+    return encoding.report(total, len(outcomes)).metrics["return"]
 
 
 def test_a_restarted_site_refuses_another_group_before_its_number_leaves(tmp_path):
@@ -124,12 +124,12 @@ def test_a_site_overwrites_no_file_of_its_owners_and_takes_no_other_task(tmp_pat
 
 
 def test_a_lane_that_a_member_cannot_fill_shows_nothing_of_the_others():
-    summands, sound = Summands(TASK), report_of(TASK, 0.5)
+    encoding, sound = SumEncoding(TASK), report_of(TASK, 0.5)
     unfinished = replace(report_of(TASK, 1000), metrics={"episodes": 0.0})
-    total = added(map(summands.of, [sound, unfinished, unfinished]), summands.size)
+    total = added(map(encoding.of, [sound, unfinished, unfinished]), encoding.size)
     _, lanes = fixed_point.unpack(total, 0, 3)
     assert all(lane.denominator == 1 or fixed_point.is_noise(lane) for lane in lanes)
-    report = summands.report(summands.without_noise(total, 3), 3)
+    report = encoding.report(encoding.without_noise(total, 3), 3)
     assert "return" not in report.metrics and report.metrics["unfinished"] == 2
     assert report.statistics.observations.mean.tolist() == [0, 0]
 

@@ -4,7 +4,7 @@ import pytest
 from helpers import small, train_here
 
 import fedrac
-from fedrac.report.privacy import privacy_in_words
+from fedrac.report.verdicts import privacy_in_words
 from fedrac.runs.serve import serve
 
 PRIVATE, SECURE = {"privacy.epsilon": 2.0}, {"privacy.secure_aggregation": True}

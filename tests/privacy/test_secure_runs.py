@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fedrac.federation.privacy.encoding import SumEncoding
 from helpers import arrays, assert_same_arrays, resume_here, small, small_on, train_here
 
 import fedrac
@@ -13,7 +14,6 @@ from fedrac.backends.local import inline
 from fedrac.federation.client.host import Host
 from fedrac.federation.messages import Failure
 from fedrac.federation.privacy.fixed_point import unpack
-from fedrac.federation.privacy.summands import Summands
 from fedrac.report.run_page import write_run_report
 from fedrac.runs import check
 from fedrac.runs.train import carry_on, start
@@ -82,7 +82,7 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
     masked = {
         t.client: r.parcels[t.client]
         for t, r in heard
-        if t.step == "mask" and t.round == 1 and t.answer_bytes == Summands(trained[0]).size
+        if t.step == "mask" and t.round == 1 and t.answer_bytes == SumEncoding(trained[0]).size
     }
     assert len(trained) == len(masked) == 5
     for task in trained:
@@ -92,7 +92,7 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
         def likeness(number, change=change, size=size):
             return abs(np.corrcoef(unpack(number[: 8 * size], size, 1)[0], change)[0, 1])
 
-        assert likeness(Summands(task).of(report)) > 0.999  # as it would be without masks
+        assert likeness(SumEncoding(task).of(report)) > 0.999  # as it would be without masks
         assert max(map(likeness, masked.values())) < 6 / size**0.5
 
 

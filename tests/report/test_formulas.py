@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from fedrac.report.drawing import house_style, render, typeset
-from fedrac.report.formulas import for_latex
+from fedrac.report.drawing import for_latex, house_style, render, typeset
 
 
 @pytest.mark.parametrize(

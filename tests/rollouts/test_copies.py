@@ -23,7 +23,7 @@ from fedrac.federation.server.transitions import plan_to_act
 from fedrac.learners.advantages import generalised_advantages
 from fedrac.rollouts.copies import ONE_AT_A_TIME, TOO_LONG
 from fedrac.rollouts.simulator import open_simulator
-from fedrac.rollouts.steps import BadStep, Rollout
+from fedrac.rollouts.trajectory import BadStep, Rollout
 from fedrac.runs.resolve import resolve
 from fedrac.runs.serve import coordinate
 

@@ -11,7 +11,7 @@ import fedrac
 from fedrac.core.spaces.observations import flatten
 from fedrac.rollouts import describe as describing
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.steps import BadStep
+from fedrac.rollouts.trajectory import BadStep
 
 
 def changed(**members):

@@ -16,7 +16,7 @@ from fedrac.rollouts import jax_loops
 from fedrac.rollouts.compiled import CompiledSimulator
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.simulator import open_simulator
-from fedrac.rollouts.steps import BadStep
+from fedrac.rollouts.trajectory import BadStep
 from fedrac.runs.resolve import resolve
 
 PLAIN = {"population.fast_paths": False}

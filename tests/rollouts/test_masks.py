@@ -16,7 +16,7 @@ import fedrac
 from fedrac.models.export import export_onnx
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.steps import BadStep
+from fedrac.rollouts.trajectory import BadStep
 
 FAST = {"federation.rounds": 2, "evaluation.sample": True}
 

@@ -10,7 +10,7 @@ from scripted import action_of, scripted
 from fedrac.cli.scores import closing_lines
 from fedrac.federation.server.references import Played
 from fedrac.report.run_page import write_run_report
-from fedrac.runs.doubts import Pair, doubts_about
+from fedrac.runs.comparisons import Pair, doubts_about
 from fedrac.store.folder import RunFolder
 
 FRAGILE = {"population.vary.limit.values": [9, 9, 9, 0.5]}

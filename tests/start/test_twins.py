@@ -4,7 +4,7 @@ from helpers import small_on, train_here
 
 from fedrac.learners.ppo.imitation import returns_to_go
 from fedrac.learners.twins import less_luck, twin_weight
-from fedrac.rollouts.steps import Steps
+from fedrac.rollouts.trajectory import Trajectory
 
 
 def test_only_what_twins_share_is_taken_out():
@@ -27,7 +27,7 @@ def test_a_long_episode_is_played_to_its_end_twice(tmp_path, steps, taken):
 def test_an_episode_that_is_cut_off_is_worth_as_much_as_any():
     def values(terminated):
         last, nothing = np.array([False, False, True]), np.zeros(3)
-        steps = Steps(nothing, nothing, np.ones(3), nothing, last & terminated, last)
+        steps = Trajectory(nothing, nothing, np.ones(3), nothing, last & terminated, last)
         return returns_to_go(steps, 0.9)
 
     assert values(False) == pytest.approx([10, 10, 10])

@@ -9,8 +9,7 @@ from helpers import TESTS, resume_here, small, train_here
 
 from fedrac import BadInput
 from fedrac.config.sources import build_config, to_toml
-from fedrac.runs.reopen import reopen
-from fedrac.runs.resolve import resolve
+from fedrac.runs.resolve import reopen, resolve
 from fedrac.runs.trained import open_trained
 from fedrac.store.folder import RunFolder
 

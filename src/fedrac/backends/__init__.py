@@ -5,6 +5,6 @@ from contextlib import AbstractContextManager
 
 from fedrac.config import Config
 from fedrac.federation.messages import Backend
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
 
 OpenBackend = Callable[[Config, Sequence[Params]], AbstractContextManager[Backend]]

@@ -6,14 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedrac.backends.pool import Pool, count_workers
+from fedrac.backends.pool import Pool, count_workers, routed
 from fedrac.backends.registrations import with_users_ids
-from fedrac.backends.routing import routed
 from fedrac.config import Config
 from fedrac.federation.messages import Backend
-from fedrac.population.params import Params
-from fedrac.store.site import holding, outwait_last_worker
-from fedrac.store.stepping import show_steps
+from fedrac.population.clients import Params
+from fedrac.store.site import holding, outwait_last_worker, show_steps
 
 if TYPE_CHECKING:
     from fedrac.federation.client.host import Host

@@ -5,7 +5,7 @@ import pickle
 import signal
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +17,13 @@ from typing import Any, Self
 import cloudpickle
 import loky
 
+from fedrac.backends.autoscale import Usage
 from fedrac.backends.reaper import BY_SIGNAL
-from fedrac.backends.waiting import Usage
 from fedrac.backends.worker import serve
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
 from fedrac.core.runtime import ONE_THREAD
+from fedrac.federation.messages import Backend, Failure, Outcome, Report, Task
 from fedrac.rollouts.watchdog import TIMEOUT_BANNER
 
 ATTEMPTS = 3  # a job that kills this many workers is itself to blame
@@ -211,3 +212,42 @@ def _ignoring(signals: Sequence[int]) -> Iterator[None]:
     finally:
         for sign, handler in handlers.items():
             signal.signal(sign, handler)
+
+
+# (jobs, the workers that some are tied to) → (a job's index, its worker, its result)
+Runner = Callable[[Sequence[Task], dict[int, Any]], Iterable[tuple[int, Any, Outcome | Crash]]]
+
+
+def routed(
+    run: Runner, annotate: Callable[[Failure, Any], Failure] = lambda failure, worker: failure
+) -> Backend:
+    """A pinned task goes to the worker on which its client last trained, or began a masked sum.
+
+    A client whose environment is kept alive trains on the worker that holds it.
+    """
+    last_trained: dict[int, Any] = {}
+    last_masked: dict[int, Any] = {}
+    kept_alive: set[int] = set()
+
+    def is_pinned(task: Task) -> bool:
+        return task.pinned or (task.kind in ("train", "collect") and task.client in kept_alive)
+
+    def backend(tasks: Sequence[Task]) -> list[Outcome]:
+        last = last_masked if tasks and tasks[0].kind == "sum" else last_trained
+        homes = {
+            j: last[t.client] for j, t in enumerate(tasks) if is_pinned(t) and t.client in last
+        }
+        outcomes = []
+        for job, worker, result in run(tasks, homes):
+            if tasks[job].kind in ("train", "collect", "demonstrate"):
+                last_trained[tasks[job].client] = worker
+            if tasks[job].step == "advertise":
+                last_masked[tasks[job].client] = worker
+            if isinstance(result, Report) and result.kept_alive:
+                kept_alive.add(result.client)
+            if isinstance(result, Crash):
+                result = Failure(tasks[job].client, result.cause, result.traceback)
+            outcomes.append(annotate(result, worker) if isinstance(result, Failure) else result)
+        return outcomes
+
+    return backend

@@ -16,9 +16,9 @@ from typing import Any
 
 import cloudpickle
 
+from fedrac.backends.autoscale import with_usage
 from fedrac.backends.reaper import fork_worker
-from fedrac.backends.waiting import with_usage
-from fedrac.rollouts.machine import guarded
+from fedrac.rollouts.hardware_guard import guarded
 from fedrac.rollouts.watchdog import report_to
 
 SPARE_SECONDS = 10  # to reach `close`, after which the reaper counts the closing time

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedrac.cli import inspect, maps, personalise, sites, study, train
+from fedrac.cli import inspect, maps, sites, study, train
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.terminal import EscapingStream, escape_controls, escape_record
 from fedrac.core.version import __version__
@@ -43,7 +43,7 @@ for command in (
     train.train,
     train.resume,
     train.check,
-    personalise.personalise,
+    train.personalise,
     study.study,
     study.tune,
     inspect.evaluate,

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from fedrac.core.errors import BadInput, nearest
-from fedrac.core.files import cache_folder, write_whole
+from fedrac.core.files import cache_folder, write_atomic
 from fedrac.core.terminal import escape_controls
-from fedrac.envs.driving.areas import HONG_KONG, parse_area
 from fedrac.envs.driving.maps import CREDIT, fetched_maps_folder, find_maps, map_name
+from fedrac.envs.driving.overpass import HONG_KONG, parse_area
 
 PUBLIC_SERVER = "https://overpass-api.de/api/interpreter"
 PICTURE_FORMATS = ("png", "svg", "pdf")
@@ -102,7 +102,7 @@ def show(
         checked_key(path)
 
     from fedrac.envs.driving.network import load_network
-    from fedrac.envs.driving.overview import draw_overview
+    from fedrac.envs.driving.pictures import draw_overview
     from fedrac.envs.driving.traffic import starting_places
 
     networks = []
@@ -116,7 +116,7 @@ def show(
         )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, draw_overview(networks, file_format))
+        write_atomic(out, draw_overview(networks, file_format))
     except OSError as error:
         raise BadInput(f"--out {out}: {error.strerror}.") from error
     _tell(f"Wrote {out}")

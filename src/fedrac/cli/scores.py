@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from fedrac.config import Config
-from fedrac.core.progress import score
-from fedrac.population.params import show_params
+from fedrac.core.terminal import score
+from fedrac.population.clients import show_params
 from fedrac.report import verdicts
 from fedrac.report.pages import coverage_of, number
-from fedrac.report.privacy import privacy_in_words
-from fedrac.report.verdicts import Evaluation, Finding
+from fedrac.report.verdicts import Evaluation, Finding, privacy_in_words
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics

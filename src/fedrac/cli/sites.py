@@ -2,8 +2,9 @@
 
 import json
 import signal
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -19,11 +20,14 @@ from fedrac.cli.options import (
     overrides,
     wrappers_in,
 )
-from fedrac.cli.status import status_text
 from fedrac.cli.train import print_outcome
 from fedrac.core.errors import BadInput, import_extra
 
 SITE = "The site's number or name."
+
+
+HEADINGS = ["site", "name", "state", "last heard", "task", "group", "not summed, because"]
+UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
 
 
 def serve(
@@ -45,10 +49,10 @@ def serve(
     settings: Settings = None,
 ) -> None:
     """Coordinate real sites. Writes an invitation for each as DIR/invites/ID.toml."""
-    import_extra("fedrac.backends.sites.backend", "sites")
-    from fedrac.backends.sites.backend import Endpoint
+    import_extra("fedrac.sites.backend", "sites")
     from fedrac.config import load_config
     from fedrac.runs.serve import serve
+    from fedrac.sites.backend import Endpoint
 
     config = load_config(source, overrides(settings))
     print_outcome(serve(config, out, Endpoint(host, port, url, certificate, key)))
@@ -138,12 +142,12 @@ def join(
 ) -> None:
     """Take part in a served run. The environment and its trajectories stay here."""
     import_extra("httpx", "sites")
-    from fedrac.backends.sites.invitation import read_invitation
-    from fedrac.backends.sites.link import Link
-    from fedrac.backends.sites.settings import limits_from
-    from fedrac.backends.sites.site import take_part
     from fedrac.backends.text_arguments import with_text_arguments
     from fedrac.config.sources import build_config
+    from fedrac.sites.invitation import read_invitation
+    from fedrac.sites.link import Link
+    from fedrac.sites.settings import limits_from
+    from fedrac.sites.site import take_part
 
     if not (patience >= 0 and (timeout is None or 0 < timeout <= 1e6)):
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
@@ -179,7 +183,7 @@ def invite(
     name: Annotated[str | None, Option(metavar="TEXT", help="What to call the site.")] = None,
 ) -> None:
     """Invite one more site, or replace a site's invitation. Its old one then stops working."""
-    from fedrac.backends.sites import groups, roster
+    from fedrac.sites import groups, roster
 
     if new == (site is not None):
         raise BadInput("Give either a site's number or name, or --new for one more site.")
@@ -196,7 +200,7 @@ def revoke(
     ] = False,
 ) -> None:
     """Shut a site out of a served run, also while the run goes on."""
-    from fedrac.backends.sites import groups
+    from fedrac.sites import groups
 
     print(groups.revoke(folder, site, regroup))
 
@@ -206,7 +210,42 @@ def status(
     as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Show a served run's sites: who is connected, who is late, and when each was last heard."""
-    from fedrac.backends.sites.status import read_status
+    from fedrac.sites.status import read_status
 
     found = read_status(folder)
     print(json.dumps(found) if as_json else status_text(found))
+
+
+def status_text(status: dict[str, Any]) -> str:
+    sites, now = status["sites"], status["time"]
+    where = f"listening at {status['url']}" if status["running"] else "not running"
+    done = f", with {status['round']} of {status['rounds']} rounds done" * bool(status["rounds"])
+    counts = Counter(site["state"] for site in sites).most_common()
+    rows = [HEADINGS, *(_row(site, now) for site in sites)]
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = list(map(_padded, columns))
+    return "\n".join(
+        [
+            f"The coordinator is {where}{done}.",
+            f"Sites: {', '.join(f'{count} {state}' for state, count in counts)}\n",
+            *("  ".join(row).rstrip() for row in zip(*padded, strict=True)),
+        ]
+    )
+
+
+def _padded(column: tuple[str, ...]) -> list[str]:
+    width = max(map(len, column))
+    return [cell.ljust(width) for cell in column]
+
+
+def _row(site: dict[str, Any], now: float) -> list[str]:
+    heard = f"{_span(now - site['last_heard'])} ago" if site["last_heard"] else "never"
+    task = f"{site['task']}, for {_span(now - site['task_since'])}" if site["task"] else ""
+    group = ",".join(map(str, site.get("group") or ()))
+    reason = site.get("sits_out") or ""
+    return [str(site["id"]), site["name"] or "", site["state"], heard, task, group, reason]
+
+
+def _span(seconds: float) -> str:
+    size, unit = next(((size, unit) for size, unit in UNITS if seconds >= 2 * size), (1, "s"))
+    return f"{max(0, seconds) // size:.0f} {unit}"

@@ -1,17 +1,28 @@
-"""What every group of settings shares: strict types, and errors that name the key and the cure."""
+"""What all settings share: strict types, limits on numbers, and errors that name the cure."""
 
 import ast
 import os
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from fedrac.core.documents import MAX_DEPTH, MAX_DIGITS, too_deep, too_long
 from fedrac.core.errors import BadInput, nearest
+
+MAX_CLIENTS = 100_000
+
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Period = Annotated[int, Field(ge=0, le=1_000_000)]  # in rounds; 0 is never
+Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+Positive = Annotated[float, Field(gt=0, le=1e12)]
+Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 class Section(BaseModel):

@@ -1,15 +1,57 @@
-"""Lay one table of settings over another: a file over a preset, overrides over a file."""
+"""Lay one table of settings over another, and reach into nested ones by dotted names."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fedrac.config.parts import parts_of, wholes_of, with_part
+from pydantic import BaseModel
+
 from fedrac.core.errors import BadInput
 
 Table = dict[str, Any]
 
 DRAWS = ("uniform", "log_uniform", "evenly_spaced", "values")
 KWARGS = "population.kwargs."
+
+
+def parts_of(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """The dotted name of every value that is not a table itself."""
+    for name, value in arguments.items():
+        inner = parts_of(value) if isinstance(value, Mapping) else ()
+        yield from [f"{name}.{part}" for part in inner] or [name]
+
+
+def wholes_of(name: str) -> list[str]:
+    """For "a.b.c": "a", "a.b" and "a.b.c"."""
+    parts = name.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def with_part(whole: Any, place: str, name: str, value: Any) -> Any:
+    """A copy of `whole`, whose own name is `place`, with `value` as its part `name`.
+
+    `whole` is a table, a list, a dataclass, a pydantic model, or None for an empty table.
+    """
+    if name == place:
+        return value
+    rest = name.removeprefix(f"{place}.")
+    part = rest if isinstance(whole, Mapping) and rest in whole else rest.partition(".")[0]
+
+    def changed(inner: Any) -> Any:
+        return with_part(inner, f"{place}.{part}", name, value)
+
+    if whole is None or isinstance(whole, Mapping):
+        return {**(whole or {}), part: changed((whole or {}).get(part))}
+    if isinstance(whole, list | tuple) and part in map(str, range(len(whole))):
+        return [changed(item) if str(n) == part else item for n, item in enumerate(whole)]
+    if isinstance(whole, BaseModel) and part in type(whole).model_fields:
+        return whole.model_copy(update={part: changed(getattr(whole, part))})
+    if not isinstance(whole, type) and part in getattr(whole, "__dataclass_fields__", ()):
+        return dataclasses.replace(whole, **{part: changed(getattr(whole, part))})
+    raise BadInput(
+        f"'{name}' cannot be set: {place} is {whole!r:.80}, which has no part '{part}'. "
+        f"Name one of its parts, or set the whole of {place}."
+    )
 
 
 def nested(dotted: Mapping[str, Any]) -> Table:

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from fedrac.config.base import Section
+from fedrac.config.base import Positive, Section
 from fedrac.config.layers import Table
-from fedrac.config.numbers import Positive
 from fedrac.config.tags import Shared, off_default
 
 ONE_BY_ONE = "it needs each client's own update or scores"

@@ -7,15 +7,26 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from fedrac.config.base import Section, explained, plain
+from fedrac.config.base import (
+    Amount,
+    Count,
+    Fraction,
+    Period,
+    Positive,
+    Section,
+    Seed,
+    explained,
+    plain,
+)
 from fedrac.config.federation import Federation
 from fedrac.config.layers import Table, overlay
-from fedrac.config.numbers import Amount, Count, Fraction, Period, Positive, Seed
 from fedrac.config.population import Population
 from fedrac.config.privacy import Privacy, conflicts, yielding_to_privacy
-from fedrac.config.sites import Site, Sites
 from fedrac.config.tags import Class, PathText, Shared, off_default
 from fedrac.presets import preset_text
+
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+
 
 FORMAT_VERSION = 1
 MAX_EPISODES = 10_000
@@ -36,6 +47,19 @@ Decay = Annotated[float, Field(gt=0, le=1)]
 Optimizer = Literal["sgd", "adam"]
 Reference = Literal["controller", "untrained", "random"]
 Hidden = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(max_length=8)]
+
+
+class Sites(Section):
+    deadline: Seconds = 600.0  # for the reports of a round, or of one of its stages
+    wait: Seconds = 86_400.0  # for the sites to join
+
+
+class Site(Section):
+    """These never travel, and hold for whatever a site later runs by itself."""
+
+    folder: PathText = None  # with it, the environment is treated as a machine
+    max_noise: Positive | None = None
+    context: dict[str, Any] | None = None  # the values that are not the environment's arguments
 
 
 class PPO(Section):

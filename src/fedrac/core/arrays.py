@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from fedrac.core.documents import parse_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format, damaged, write_whole
+from fedrac.core.files import check_format, damaged, write_atomic
 
 Arrays = dict[str, np.ndarray]
 
@@ -43,7 +43,7 @@ def save_arrays(
         "facts": text,
         "sha256": _checksum(arrays, text),
     }
-    write_whole(path, safetensors.numpy.save(arrays, header), private)
+    write_atomic(path, safetensors.numpy.save(arrays, header), private)
 
 
 def load_arrays(path: Path, kind: str, version: int) -> tuple[Arrays, dict[str, Any]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedrac.core.errors import BadInput
-from fedrac.core.files import check_format, damaged, read_bytes, read_text, write_whole
+from fedrac.core.files import check_format, damaged, read_bytes, read_text, write_atomic
 
 MAX_DEPTH = 32  # of tables and lists in what a user writes
 MAX_STORED_DEPTH = 100
@@ -102,7 +102,7 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any], version: int, private: bool = False) -> None:
     text = json.dumps(content | {"format_version": version}, allow_nan=False)
-    write_whole(path, text, private)
+    write_atomic(path, text, private)
 
 
 def checked(path: Path, content: dict[str, Any], schema: type[Stored]) -> Stored:

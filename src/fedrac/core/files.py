@@ -53,7 +53,7 @@ def remove_scratch_files(folder: Path) -> None:
         leftover.unlink()
 
 
-def write_whole(path: Path, content: bytes | str, private: bool = False) -> None:
+def write_atomic(path: Path, content: bytes | str, private: bool = False) -> None:
     with replacing(path, private) as scratch:
         # Under an ASCII locale, what was typed on the command line arrives as escaped bytes.
         raw = content.encode(errors="surrogateescape") if isinstance(content, str) else content
@@ -70,7 +70,7 @@ def cached_bytes(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
     content = make()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, b"\n".join([sha256(content).hexdigest().encode(), content]))
+        write_atomic(path, b"\n".join([sha256(content).hexdigest().encode(), content]))
     return content
 
 

@@ -1,10 +1,12 @@
-"""Set a process up to run clients: one thread, on the CPU, with compiled code cached on disk."""
+"""Set a worker process up to run clients on one thread, and tell how much memory it has left."""
 
 import functools
 import os
+import resource
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +28,11 @@ XLA_FLAGS = [
     # That halves the Mountain Car's rollout. The learner's loops are larger, and stay as they are.
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=65536",
 ]
+
+
+PAGE = resource.getpagesize()
+RESERVED_ADDRESSES = 1_200_000_000  # which the threads of XLA take, if they can, and hardly touch
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @functools.cache
@@ -92,3 +99,22 @@ def drop_torn_entries(cache: Path) -> None:
     for name in names:
         if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
             (cache / name).unlink(missing_ok=True)
+
+
+def spare_bytes() -> int:
+    """Within the machine's memory, a container's limit and `ulimit`, were it the only process."""
+    return max(0, min(_allowances()))
+
+
+def _allowances() -> Iterator[int]:
+    mapped = resident = data = 0
+    with suppress(OSError):
+        pages = Path("/proc/self/statm").read_text().split()
+        mapped, resident, data = (PAGE * int(pages[field]) for field in (0, 1, 5))
+    yield PAGE * os.sysconf("SC_PHYS_PAGES") - resident
+    for file in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            yield int(Path(file).read_text()) - resident
+    for kind, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield max(limit - used - RESERVED_ADDRESSES, (limit - used) // 4)

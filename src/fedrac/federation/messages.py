@@ -11,7 +11,7 @@ from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.learners.protocol import Steering, Turn
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.trajectory import Rollout
 
 Kind = Literal[
     "describe",
@@ -29,10 +29,10 @@ Kind = Literal[
 Ending = Literal["terminated", "truncated", "cut"]  # by its own rules, at its time limit, by fedrac
 Player = Literal["policy", "controller", "untrained", "random"]
 Step = Literal["advertise", "mask"]  # of secure aggregation
-Parcels = dict[int, bytes]  # its keys or masked numbers, by the client that each is from
+Payloads = dict[int, bytes]  # its keys or masked numbers, by the client that each is from
 
 NETWORKS = ("actor", "critic")
-MOST_ODDITIES = 100
+MAX_ANOMALIES = 100
 LOCAL_SETTINGS = (
     *("steps", "epochs", "critic_epochs", "batch_size"),
     *("learning_rate", "critic_learning_rate"),
@@ -66,7 +66,7 @@ class Task:
     actions: Moments | None = None  # to imitate: what standardises the controller's
     context: dict[str, Any] = field(default_factory=dict)  # the client's own: it is never sent
     step: Step | None = None  # the first rides on the work, and the second is of the kind "sum"
-    parcels: Parcels = field(default_factory=dict)
+    parcels: Payloads = field(default_factory=dict)
     answer_bytes: int = 0  # the size of a masked number
     generation: int = 0  # of the group whose keys are in `parcels`
 
@@ -82,7 +82,7 @@ class Task:
         return Report(self.kind, self.round, self.client, **contents)
 
 
-class Oddity(NamedTuple):
+class Anomaly(NamedTuple):
     kind: Literal["glitch", "far", "tiny", "rewards"]
     reading: int = 0  # its place in the flat observation
 
@@ -103,9 +103,9 @@ class Report:
     actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
     rollout: Rollout | None = None  # only to collect, which no real site does
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
-    oddities: tuple[Oddity, ...] = ()  # what the client found strange in its own samples
+    anomalies: tuple[Anomaly, ...] = ()  # what the client found strange in its own samples
     reminded: bool = False  # its task had to be sent again, with the anchor
-    parcels: Parcels = field(default_factory=dict)
+    parcels: Payloads = field(default_factory=dict)
     summed: tuple[int, ...] = ()  # the clients that it stands for, if it is made of masked sums
     kept_alive: bool = False  # the worker holds its environment open, so its rounds must go there
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
-from fedrac.core.progress import score
 from fedrac.core.spaces import Spaces
+from fedrac.core.terminal import score
 
 EVERY_CLIENT = -1  # in place of a client's number
 
@@ -18,7 +18,7 @@ POOR = (
 )
 
 
-class Pace(NamedTuple):
+class KLController(NamedTuple):
     """What a coordinated fleet has in common, beside its β."""
 
     rate_share: float = 1.0  # of the server's rate, for the actor
@@ -64,7 +64,7 @@ class State:
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # the server's, for each network
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
     witnesses: dict[int, Statistics] = field(default_factory=dict)  # latest rollouts', oldest first
-    pace: Pace = field(default_factory=Pace)
+    pace: KLController = field(default_factory=KLController)
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
     keep_alive: bool = False  # the probe found that new environments replay the same episodes

@@ -3,11 +3,11 @@
 import numpy as np
 
 from fedrac.core.recurrence import accumulate
-from fedrac.rollouts.steps import Steps
+from fedrac.rollouts.trajectory import Trajectory
 
 
 def generalised_advantages(
-    steps: Steps, values: np.ndarray, next_values: np.ndarray, gamma: float, gae_lambda: float
+    steps: Trajectory, values: np.ndarray, next_values: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
     """Aₜ = δₜ + γλ·Aₜ₊₁, with δₜ = rₜ + γ·V(s′) − V(s). Add `values` to get λ-returns.
 
@@ -18,7 +18,7 @@ def generalised_advantages(
     return accumulate(errors[::-1], carry[::-1])[::-1]
 
 
-def discounted_returns(steps: Steps, gamma: float) -> np.ndarray:
+def discounted_returns(steps: Trajectory, gamma: float) -> np.ndarray:
     """Each episode's running discounted sum of rewards, whose spread sets the rewards' scale."""
     return accumulate(steps.rewards, gamma * ~np.roll(steps.terminated | steps.truncated, 1))
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedrac.core.spaces.actions import option_grid
-from fedrac.models.kernel.slopes import IMPOSSIBLE
+from fedrac.models.kernel.gradients import IMPOSSIBLE
 from fedrac.models.networks import Network
 from fedrac.models.passes import batch_outputs
 

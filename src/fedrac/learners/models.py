@@ -10,7 +10,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed.model import AnalysedModel
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Model
-from fedrac.models.normaliser import Normaliser
+from fedrac.models.networks import Normaliser
 from fedrac.models.policy import Policy
 
 MODELS: dict[str, Callable[[Config, Spaces], Model]] = {"ppo": PPOModel, "analysed": AnalysedModel}

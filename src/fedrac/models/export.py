@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedrac.core.errors import import_extra
-from fedrac.core.files import write_whole
+from fedrac.core.files import write_atomic
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
 from fedrac.core.spaces.context import LIMIT, SMALLEST, Category, Context
 from fedrac.core.spaces.observations import column_names
@@ -95,7 +95,7 @@ def export_onnx(policy: Policy, path: Path) -> None:
     model = graph.model()
     graph.onnx.helper.set_model_props(model, _metadata(policy))
     graph.onnx.checker.check_model(model, full_check=True)
-    write_whole(path, model.SerializeToString(), private=bool(policy.context))
+    write_atomic(path, model.SerializeToString(), private=bool(policy.context))
 
 
 def _validate(graph: _Graph, policy: Policy) -> None:

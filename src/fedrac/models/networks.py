@@ -1,11 +1,16 @@
-"""Multilayer perceptrons. Outside a learner, each is one flat float32 vector."""
+"""Multilayer perceptrons, and the normaliser of their inputs.
+
+Outside a learner, each network is one flat float32 vector.
+"""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 Layers = Sequence[tuple[Any, Any]]  # (weights [outputs, inputs], biases), NumPy's or JAX's
 
@@ -13,6 +18,9 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "relu": lambda units: units.clip(0),
     "tanh": lambda units: units.__array_namespace__().tanh(units),
 }
+
+
+LARGEST_FLOAT32_OFFSET = 2**15  # in deviations, where float32's steps are up to 0.4% of one
 
 
 def forward(
@@ -85,3 +93,25 @@ class Layout:
             block, flat = flat[: (inputs + 1) * outputs], flat[(inputs + 1) * outputs :]
             layers.append((block[:-outputs].reshape(outputs, inputs), block[-outputs:]))
         return Network(layers, flat, self.activation)
+
+
+class Normaliser(NamedTuple):
+    mean: np.ndarray  # observations are centred in its dtype
+    scale: np.ndarray
+    limit: np.ndarray
+
+    @classmethod
+    def of(cls, mean: np.ndarray, scale: np.ndarray, limit: float) -> Self:
+        precision = np.float64 if too_fine_for_float32(mean, scale) else np.float32
+        return cls(mean.astype(precision), scale.astype(np.float32), np.array(limit, np.float32))
+
+    def __call__(self, observations: Any) -> np.ndarray:
+        centred = np.subtract(observations, self.mean, dtype=self.mean.dtype)
+        centred = centred.astype(np.float32, copy=False)
+        centred /= self.scale
+        return centred.clip(-self.limit, self.limit, out=centred)
+
+
+def too_fine_for_float32(mean: np.ndarray, deviation: np.ndarray) -> bool:
+    """Whether any reading varies so little, for its size, that float32 would blur it."""
+    return bool((abs(mean) > LARGEST_FLOAT32_OFFSET * deviation).any())

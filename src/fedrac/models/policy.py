@@ -15,8 +15,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import flat_mask, leaves_no_option, masked
 from fedrac.core.spaces.observations import flatten
-from fedrac.models.networks import Layers, Network
-from fedrac.models.normaliser import Normaliser
+from fedrac.models.networks import Layers, Network, Normaliser
 
 POLICY_FILE = "policy.safetensors"
 LAST_FILE = "last.safetensors"  # in an ended run whose POLICY_FILE is its best policy

@@ -15,9 +15,8 @@ from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.references import Played, Plays, plays_in
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
-from fedrac.population.names import client_name
-from fedrac.runs.comparisons import Difference, paired
-from fedrac.runs.doubts import Pair, doubts_about
+from fedrac.population.clients import client_name
+from fedrac.runs.comparisons import Difference, Pair, doubts_about, paired
 from fedrac.store.personal import Choice, Summary
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedrac.config.sources import to_table
-from fedrac.population.params import show_params
+from fedrac.population.clients import show_params
 from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, fitted, house_style, render
 from fedrac.report.pages import coverage, fill, number, write_page
 from fedrac.report.run_figures import draw_charts

@@ -12,7 +12,7 @@ from fedrac.backends import OpenBackend
 from fedrac.config import Config
 from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.progress import progress_display
+from fedrac.core.terminal import progress_display
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
@@ -20,15 +20,13 @@ from fedrac.models.policy import load_policy, save_policy, with_context
 from fedrac.personal import tuning
 from fedrac.personal.choice import choose, summary_of
 from fedrac.personal.page import write_personal_report
+from fedrac.population.clients import Params, held_out
 from fedrac.population.context import context_of
-from fedrac.population.holdout import held_out
-from fedrac.population.params import Params
 from fedrac.report.pages import check_page
 from fedrac.runs.comparisons import FEWEST_ALIKE
 from fedrac.runs.loop import run_rounds
-from fedrac.runs.standalone import is_standalone
 from fedrac.runs.train import choose_backend
-from fedrac.runs.trained import open_trained
+from fedrac.runs.trained import is_standalone, open_trained
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
 from fedrac.store.folder import RunFolder, locked, policy_in
 from fedrac.store.ownership import refuse_foreign_files_on_resume

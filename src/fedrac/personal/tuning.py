@@ -19,7 +19,7 @@ from fedrac.core.seeds import reset_seed
 from fedrac.federation.server.pacing import IMITATION_SPEEDUP
 from fedrac.federation.server.start import CHOICES_SCALE
 from fedrac.federation.state import Imitation, State
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import policy_in
 from fedrac.store.personal import Choice

@@ -8,12 +8,12 @@ from typing import Any
 
 from fedrac.config import Config, Population
 from fedrac.config.checks import refusal
-from fedrac.config.parts import parts_of, wholes_of
+from fedrac.config.layers import parts_of, wholes_of
 from fedrac.config.population import Draw
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.spaces.context import Context
 from fedrac.core.spaces.observations import Description
-from fedrac.population.params import MAP, Params, shown
+from fedrac.population.clients import MAP, Params, shown
 
 MAX_CATEGORIES = 1000
 DECADE = 10

@@ -9,8 +9,8 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import UNNAMED, blaming, load_callable, name_of
 from fedrac.population.arguments import environment_arguments
-from fedrac.population.directory import visiting_home
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
+from fedrac.population.factory import visiting_home
 
 Act = Callable[..., Any]  # from the environment's own observation to its action
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config, Population
-from fedrac.config.numbers import MAX_CLIENTS
+from fedrac.config.base import MAX_CLIENTS
 from fedrac.config.population import Draw
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator
+from fedrac.population.clients import MAP, Params
 from fedrac.population.maps import has_folder_of_maps, listed_maps
-from fedrac.population.params import MAP, Params
 from fedrac.population.table import read_table
 
 DEFAULT_CLIENTS = 10

@@ -1,12 +1,14 @@
 """Make a client's Gymnasium environment from `population.env` and its arguments."""
 
 import inspect
+import os
 import re
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, suppress
 from copy import deepcopy
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, TypeGuard
 
 import gymnasium as gym
@@ -17,11 +19,36 @@ from fedrac.config import Config
 from fedrac.config.sources import UNNAMED
 from fedrac.core.errors import BadInput, import_extra, nearest
 from fedrac.core.plugins import blaming, load_callable, load_module
-from fedrac.population.directory import go_home, visiting_home
+from fedrac.population.clients import Params
 from fedrac.population.functional import as_gymnasium, creator_of, is_functional
-from fedrac.population.params import Params
+
+_home: Path | None = None  # the working directory when the present task began
+
 
 MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
+
+
+@contextmanager
+def returning_home() -> Iterator[None]:
+    """Run a task, and undo any change of the working directory that it makes."""
+    global _home
+    outer_home, _home = _home, Path.cwd()
+    try:
+        yield
+    finally:
+        os.chdir(_home)
+        _home = outer_home
+
+
+def go_home() -> None:
+    """Move to the directory in which the present task began. Outside a task, do nothing."""
+    if _home:
+        os.chdir(_home)
+
+
+def visiting_home() -> "chdir[Path]":
+    """Return a context that runs in that directory, and then moves back to the simulator's."""
+    return chdir(_home or Path())
 
 
 def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:

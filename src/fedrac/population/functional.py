@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from fedrac.core.errors import BadInput, nearest
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
 
 FUNC_ENV = "gymnasium.experimental.functional.FuncEnv"
 GYMNAX = "gymnax.environments.environment.Environment"

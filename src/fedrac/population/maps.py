@@ -6,7 +6,7 @@ from typing import Any
 
 from fedrac.config import Config, Population
 from fedrac.envs.driving import cache, maps
-from fedrac.population.params import MAP, Params
+from fedrac.population.clients import MAP, Params
 
 DRIVING = "fedrac.envs.driving:Driving"
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedrac.config.numbers import MAX_CLIENTS
+from fedrac.config.base import MAX_CLIENTS
 from fedrac.core.documents import MAX_DEPTH
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.files import read_text
-from fedrac.population.cells import decimal_mark
-from fedrac.population.columns import BadCell, Column
+from fedrac.population.columns import BadCell, Column, decimal_mark
 from fedrac.population.totals import check_for_totals
 
 log = logging.getLogger("fedrac")

@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from fedrac.population.cells import DecimalMark, apparent_value
-from fedrac.population.columns import BadCell, Column
+from fedrac.population.columns import BadCell, Column, DecimalMark, apparent_value
 
 LABEL = re.compile(
     r"\b(?:(?:sub)?tota(?:le?s?|al|ux)|sum(?:me|a)?|somme|gesamt\w*|итого|всего|合計|合计"

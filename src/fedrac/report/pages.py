@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedrac.core.errors import BadInput
-from fedrac.core.files import write_whole
+from fedrac.core.files import write_atomic
 from fedrac.core.version import __version__
 
 MISSING = "–"
@@ -38,7 +38,7 @@ def check_page(path: Path) -> None:
 
 def write_page(path: Path, page: str, private: bool) -> None:
     check_page(path)
-    write_whole(path, page, private)
+    write_atomic(path, page, private)
 
 
 def number(value: float | None, signed: bool = False) -> str:

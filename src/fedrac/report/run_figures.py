@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from fedrac.federation.server.records import Record
-from fedrac.population.params import shown
+from fedrac.population.clients import shown
 from fedrac.report.drawing import (
     COLOURS,
     INK,

@@ -7,20 +7,19 @@ from pathlib import Path
 from fedrac.config import Config
 from fedrac.config.sources import to_table
 from fedrac.core.errors import BadInput
-from fedrac.core.progress import duration
+from fedrac.core.terminal import duration
 from fedrac.federation.server.records import Record
-from fedrac.population.names import client_name
-from fedrac.population.params import show_params
+from fedrac.population.clients import client_name, show_params
 from fedrac.report import run_figures as figures
 from fedrac.report import verdicts
 from fedrac.report.drawing import house_style, render
 from fedrac.report.pages import check_page, coverage_of, fill, write_page
-from fedrac.report.privacy import privacy_in_words
+from fedrac.report.verdicts import privacy_in_words
 from fedrac.store.best import read_best_evaluation, stops_early
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.store.provenance import read_stages
-from fedrac.store.site import as_a_runs, read_membership
+from fedrac.store.site import as_a_runs, read_site_record
 from fedrac.store.warnings import read_warnings
 
 LISTED_CLIENTS = 200
@@ -40,7 +39,7 @@ def write_run_report(path: Path) -> Path:
     if not folder.config.is_file():
         raise BadInput(f"{path} holds no run and no study. Give the folder that --out named.")
     config, records = folder.read_config(), list(read_metrics(path))
-    if is_site := read_membership(path) is not None:
+    if is_site := read_site_record(path) is not None:
         records = list(as_a_runs(records))
     check_page(folder.report)
     latest, best = folder.read_evaluation(), read_best_evaluation(folder)

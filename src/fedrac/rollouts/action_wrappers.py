@@ -15,8 +15,8 @@ from gymnasium.spaces import Box
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions
 from fedrac.rollouts.describe import actions_of, describe_actions
-from fedrac.rollouts.layers import wrappers_of
 from fedrac.rollouts.stand_ins import StandIn, Stepped, copy_of_wrapper
+from fedrac.rollouts.wrappers import wrappers_of
 
 # Errors are shares of half an action's range, so that its unit does not matter.
 EXACT, CLOSE_ENOUGH = 1e-6, 1e-3

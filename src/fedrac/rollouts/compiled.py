@@ -20,10 +20,10 @@ from fedrac.envs.functional.rules import FuncEnvRules, Rules
 from fedrac.envs.stock import is_unchanged, unwrapped_limit
 from fedrac.models.policy import Policy
 from fedrac.rollouts import jax_loops
+from fedrac.rollouts.action_masks import has_action_masks
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.lockstep import side_by_side
-from fedrac.rollouts.masks import has_action_masks
-from fedrac.rollouts.steps import BadStep, Episode, Rollout, Scorekeeper, Steps, tally_of
+from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Scorekeeper, Trajectory, tally_of
 from fedrac.rollouts.watchdog import watch
 
 PATIENCE = 10  # a rollout, with its compiling, may take as long as so many steps may
@@ -81,7 +81,7 @@ class CompiledSimulator:
         for copy, count in enumerate(counts):
             seen, step = jax.tree.map(itemgetter((copy, slice(count))), taken)
             _check(step.reward, seen, step.after)
-            steps = Steps(seen, self.spaces.actions.draws(step.scores), *step[1:5])
+            steps = Trajectory(seen, self.spaces.actions.draws(step.scores), *step[1:5])
             tallies = map(partial(_tally, step.tally), steps.ends)
             episodes = self._keepers[copy].episodes(steps, tallies)
             rollouts.append(Rollout(steps, episodes))

@@ -6,7 +6,7 @@ return is measured as the policy's is.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,15 +16,16 @@ from fedrac.config import Config
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions
+from fedrac.models.policy import Policy
+from fedrac.population.clients import Params
 from fedrac.population.controller import Act, controller_maker
-from fedrac.population.params import Params
+from fedrac.rollouts.action_masks import Mask, mask_reader
 from fedrac.rollouts.action_wrappers import ActionPath
 from fedrac.rollouts.describe import actions_of
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.masks import Mask, mask_reader
 from fedrac.rollouts.simulator import open_simulator
-from fedrac.rollouts.snapshots import with_own_observation
-from fedrac.rollouts.steps import BadStep
+from fedrac.rollouts.trajectory import BadStep, Rollout
+from fedrac.rollouts.wrappers import with_own_observation
 
 BAD_ACTION = "The controller's action"
 NOT_INVERTIBLE = (
@@ -193,3 +194,44 @@ def valid_action(actions: BoxActions | ChoiceActions, action: Any) -> Any:
     if ((options < 0) | (options >= actions.choices) | (options % 1 != 0)).any():
         raise BadStep(f"{BAD_ACTION} is not in the action space: {action!r:.60}.")
     return flat.astype(actions.dtype).reshape(actions.shape)[()]
+
+
+def demonstration(
+    simulator: Any,
+    silent: Policy,
+    exploration: Sequence[float],
+    steps: int,
+    rng: np.random.Generator,
+    seed: int,
+) -> Rollout:
+    """Record the controller at work, while a little noise shows how it recovers from mistakes.
+
+    The noise moves the action that is taken, and not the recorded one (Laskey et al., DART).
+
+    Args:
+        simulator: As `open_controlled` gives it.
+        silent: A policy whose outputs are zero, and which so proposes legal choices at random.
+        exploration: For each part of an action, the noise's deviation or a random choice's chance.
+        steps: The rollout's length.
+        rng: The source of the noise.
+        seed: For the first reset.
+    """
+    actions, noise = simulator.spaces.actions, silent.noise(rng, steps)
+    draws: list[np.ndarray] = []
+    if isinstance(actions, BoxActions):
+        pushes = noise * np.array(exploration)
+    else:
+        pushes = rng.random((steps, len(exploration))) < exploration
+
+    def disturb(own: Any, proposal: Any) -> Any:
+        push = pushes[len(draws)]
+        draws.append(actions.encode(own))
+        if not push.any():
+            return own
+        if isinstance(actions, BoxActions):
+            return actions.decode(draws[-1] + push).astype(own.dtype)
+        return np.where(push.reshape(own.shape), proposal, own)[()]
+
+    simulator.env.disturb = disturb
+    rollout: Rollout = simulator.collect(silent, noise, seed)
+    return rollout._replace(steps=rollout.steps._replace(draws=np.array(draws)))

@@ -11,14 +11,13 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.seeds import generator
 from fedrac.models.policy import Policy
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import is_one_per_process, time_limit
 from fedrac.rollouts.lockstep import Lockstep
-from fedrac.rollouts.native import Native, open_native
 from fedrac.rollouts.simulator import LEAST_SECONDS_TO_MAKE, Simulator, more_like, open_simulator
-from fedrac.rollouts.steps import Episode, Rollout
+from fedrac.rollouts.trajectory import Episode, Rollout
 from fedrac.rollouts.watchdog import watch
+from fedrac.rollouts.wrappers import is_one_per_process, time_limit
 
 TOO_LONG = (
     "Its episodes are too long for every copy to finish one, and the policy would never meet "
@@ -42,7 +41,6 @@ class Copies:
         self.members: list[Any] = [first]
         self.spaces, self.seeds_every_reset = first.spaces, False
         self._config, self._client, self._params = config, client, params
-        self._native: Native | None = None
         self._collector: Collector | None = None
         self._width = 1
         self._warnings: tuple[str, ...] = ()
@@ -63,7 +61,7 @@ class Copies:
 
     def close(self) -> None:
         with watch(self._config.population.timeout) as still_alive, ExitStack() as closing:
-            for each in filter(None, [*self.members, self._native]):
+            for each in self.members:
                 closing.callback(getattr(each.env, "close", lambda: None))
                 closing.callback(still_alive)
 
@@ -85,9 +83,6 @@ class Copies:
         if hasattr(first, "collect_each"):
             return first.collect_each
         is_plain = type(first) is GymSimulator and self._width > 1
-        if is_plain and (native := open_native(self._config, self._params, first, self._width)):
-            self._native = native
-            return native.collect_each
         another = partial(more_like, first) if is_plain else open_simulator
         with watch(max(self._config.population.timeout, LEAST_SECONDS_TO_MAKE)) as still_alive:
             for _ in range(self._width - 1):

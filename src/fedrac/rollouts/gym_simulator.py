@@ -12,13 +12,12 @@ from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
-from fedrac.rollouts.describe import describe
+from fedrac.rollouts.action_masks import Mask, mask_reader, stacked_masks
+from fedrac.rollouts.describe import describe, flattener, needs_float64
 from fedrac.rollouts.interface import bad_observation, bad_reset, bad_step
-from fedrac.rollouts.masks import Mask, mask_reader, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.readings import flattener, needs_float64
 from fedrac.rollouts.stepper import stepper
-from fedrac.rollouts.steps import BadStep, Episode, Rollout, Steps, tally_of
+from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory, tally_of
 from fedrac.rollouts.watchdog import watch
 
 
@@ -144,9 +143,9 @@ class GymSimulator:
         return flat
 
 
-def _stacked(rows: list[tuple[Any, ...]], precision: np.dtype) -> Steps:
+def _stacked(rows: list[tuple[Any, ...]], precision: np.dtype) -> Trajectory:
     """Observations take the policy's `precision`, unless these ones show that it is too coarse."""
     seen, scores, rewards, after, *ends = zip(*rows, strict=True)
     dtype = np.float64 if needs_float64(seen) else precision
     acted = np.array(seen, dtype), np.array(scores), np.array(rewards)
-    return Steps(*acted, np.array(after, dtype), *map(np.array, ends))
+    return Trajectory(*acted, np.array(after, dtype), *map(np.array, ends))

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from fedrac.core.errors import BadInput
-from fedrac.rollouts.steps import MISFIT, BadStep
+from fedrac.rollouts.trajectory import MISFIT, BadStep
 
 FROM_OLD_GYM = (
     "Change it to reset(*, seed=None, options=None) → (observation, info) and step(action) → "

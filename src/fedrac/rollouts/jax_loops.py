@@ -13,9 +13,8 @@ from fedrac.core.spaces.actions import BoxActions, option_grid
 from fedrac.core.spaces.observations import Description
 from fedrac.envs.functional.dynamics import compiled_for_each_blueprint, next_keys
 from fedrac.envs.functional.rules import Rules
-from fedrac.models.networks import Network
-from fedrac.models.normaliser import Normaliser
-from fedrac.rollouts.steps import MISFIT, BadStep
+from fedrac.models.networks import Network, Normaliser
+from fedrac.rollouts.trajectory import MISFIT, BadStep
 
 Actor = tuple[Network, Normaliser]
 
@@ -34,7 +33,7 @@ class Fixed:
         return isinstance(other, Fixed) and self._key == other._key
 
 
-class Course(NamedTuple):
+class EnvState(NamedTuple):
     """Where one copy of the environment stands."""
 
     key: Any
@@ -64,17 +63,17 @@ def collect(
     """
 
     def one_copy(course: Any, starts: Any, noise: Any, count: Any) -> Any:
-        course, used = (course, 0) if isinstance(course, Course) else (begin(course, starts), 1)
+        course, used = (course, 0) if isinstance(course, EnvState) else (begin(course, starts), 1)
         offset = used - course.episode - 1
 
-        def advance(course: Course, row: Any) -> Any:
+        def advance(course: EnvState, row: Any) -> Any:
             moved, step = _step(fixed, rules, actor, course, row[0])
             ended = step.terminated | step.truncated
             moved = jax.lax.cond(ended, restart, lambda same: same, moved)
             kept = jax.tree.map(partial(jnp.where, row[1] < count), moved, course)
             return kept if len(counts) > 1 else moved, (course.observation, step)
 
-        def restart(old: Course) -> Course:
+        def restart(old: EnvState) -> EnvState:
             episode = old.episode + 1
             key = jax.random.fold_in(old.first_key, episode) if fixed.seeds_every_reset else old.key
             fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[episode + offset], starts))
@@ -82,7 +81,7 @@ def collect(
 
         return jax.lax.scan(advance, course, (noise, jnp.arange(len(noise))))
 
-    def begin(key: Any, starts: Any) -> Course:
+    def begin(key: Any, starts: Any) -> EnvState:
         fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[0], starts))
         return _settled(fixed, rules, actor, fresh)
 
@@ -116,16 +115,16 @@ def can_flatten(space: Description) -> bool:
     return space["kind"] not in ("Text", "OneOf") and all(map(can_flatten, space.get("parts", ())))
 
 
-def _begin(fixed: Fixed, rules: Rules, key: Any, start: Any) -> Course:
+def _begin(fixed: Fixed, rules: Rules, key: Any, start: Any) -> EnvState:
     used, kept = next_keys(key)
     state, observation, _ = rules.reset(used, start)
     zero = jnp.int32(0)
-    return Course(kept, key, zero, zero, state, _flat(fixed.spaces.observation, observation))
+    return EnvState(kept, key, zero, zero, state, _flat(fixed.spaces.observation, observation))
 
 
 def _step(
-    fixed: Fixed, rules: Rules, actor: Actor, course: Course, noise: Any
-) -> tuple[Course, Step]:
+    fixed: Fixed, rules: Rules, actor: Actor, course: EnvState, noise: Any
+) -> tuple[EnvState, Step]:
     network, (mean, scale, limit) = actor
     scores = network(((course.observation - mean) / scale).clip(-limit, limit)) + noise
     used, kept = next_keys(course.key)
@@ -141,13 +140,13 @@ def _step(
     return course._replace(key=kept, age=age, state=state, observation=after), step
 
 
-def _settled(fixed: Fixed, rules: Rules, actor: Actor, course: Course) -> Course:
+def _settled(fixed: Fixed, rules: Rules, actor: Actor, course: EnvState) -> EnvState:
     """With the types that a step leaves, as where `initial` gives 0 for what is later a float."""
     noise = jnp.zeros(fixed.spaces.actions.outputs)
     return _typed_as(jax.eval_shape(partial(_step, fixed, rules, actor), course, noise)[0], course)
 
 
-def _typed_as(model: Course, course: Course) -> Course:
+def _typed_as(model: EnvState, course: EnvState) -> EnvState:
     def typed(like: Any, leaf: Any) -> Any:
         return jnp.asarray(leaf, like.dtype).reshape(like.shape)
 

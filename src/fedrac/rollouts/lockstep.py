@@ -8,12 +8,12 @@ import numpy as np
 
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
+from fedrac.rollouts.action_masks import has_action_masks, stacked_masks
+from fedrac.rollouts.describe import needs_float64
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.masks import has_action_masks, stacked_masks
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.readings import needs_float64
 from fedrac.rollouts.stepper import stepper
-from fedrac.rollouts.steps import Rollout, Scorekeeper, Steps, tally_of
+from fedrac.rollouts.trajectory import Rollout, Scorekeeper, Trajectory, tally_of
 from fedrac.rollouts.watchdog import watch
 
 LARGEST_SQUARE = 1e76  # of a number that float32 holds
@@ -105,7 +105,7 @@ class _Record:
             after, ends = seen[1:].copy(), self.ends[:, :count, n]
             for t, (last, _) in endings.items():
                 after[t] = last
-            steps = Steps(seen[:-1], draws[own], self.rewards[own], after, *ends)
+            steps = Trajectory(seen[:-1], draws[own], self.rewards[own], after, *ends)
             episodes = keepers[n].episodes(steps, [tally for _, tally in endings.values()])
             rollouts.append(Rollout(steps, episodes, masks=None if masks is None else masks[own]))
         return rollouts

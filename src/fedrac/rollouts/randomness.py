@@ -1,19 +1,31 @@
-"""Make the seed reach an environment that draws from other generators than Gymnasium's."""
+"""Make the seed reach every generator of an environment, and notice episodes that ignore it."""
 
 import gc
+import math
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from itertools import islice
+from itertools import islice, pairwise
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from fedrac.rollouts.trajectory import Trajectory
+
 MOST_SEARCHED = 50_000  # of the objects that an environment holds
 
 AnyGenerator = np.random.BitGenerator | np.random.RandomState | random.Random
+
+
+SEED_CURE = (
+    "In reset, call super().reset(seed=seed), and draw all that sets an episode apart, "
+    "such as its day, from self.np_random."
+)
+REPLAYS = f"Its episodes ignore the seed and follow from those before them. {SEED_CURE}"
+COMPARED_STARTS = 16
+ENOUGH_COINCIDENCES = 20  # with two equally likely starts, chance gives this one time in a million
 
 
 def seed_global_generators(seed: int) -> None:
@@ -92,3 +104,28 @@ def _seed(generator: AnyGenerator, seed: int) -> None:
         generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
     else:
         generator.seed(seed)
+
+
+class Replays:
+    """A client replays if its episodes start in several ways, but always in the same sequence.
+
+    This uses only rollouts that are collected anyway, since a site's machine is never probed.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[int, list[int]]] = {}
+        self._coincidences: defaultdict[int, float] = defaultdict(float)
+
+    def add(self, client: int, seed: int, steps: Trajectory) -> None:
+        """`steps` come from a new environment, which was reset with `seed`."""
+        ends = np.flatnonzero(steps.terminated | steps.truncated)[:-1][: COMPARED_STARTS - 1]
+        starts = [hash(steps.observations[step].tobytes()) for step in (0, *(ends + 1))]
+        last_seed, before = self._last.get(client, (seed, []))
+        self._last[client] = seed, starts
+        if seed != last_seed:
+            shared = starts[: len(before)]
+            changes = sum(one != other for one, other in pairwise(shared))
+            self._coincidences[client] += changes if shared == before[: len(shared)] else -math.inf
+
+    def is_replaying(self, client: int) -> bool:
+        return self._coincidences[client] >= ENOUGH_COINCIDENCES

@@ -9,9 +9,9 @@ import numpy as np
 from fedrac.core.seeds import generator
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import is_one_per_process
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.simulator import Simulator
+from fedrac.rollouts.wrappers import is_one_per_process
 
 SEED, OTHER_SEED = 1, 2
 STEPS = 32

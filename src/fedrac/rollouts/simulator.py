@@ -15,19 +15,19 @@ from fedrac.core.spaces import Spaces
 from fedrac.envs.stock import is_stock, unwrapped_limit
 from fedrac.models.policy import Policy
 from fedrac.population.arguments import environment_arguments
+from fedrac.population.clients import Params
 from fedrac.population.factory import argument_names, find_creator, find_wrappers, make_env
-from fedrac.population.params import Params
-from fedrac.rollouts import machine
+from fedrac.rollouts import hardware_guard
+from fedrac.rollouts.action_masks import has_action_masks
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.interface import check_kind
-from fedrac.rollouts.masks import has_action_masks
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
-from fedrac.rollouts.snapshots import copy_observations_for_wrappers
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
-from fedrac.rollouts.steps import Episode, Rollout
+from fedrac.rollouts.trajectory import Episode, Rollout
 from fedrac.rollouts.watchdog import watch
+from fedrac.rollouts.wrappers import copy_observations_for_wrappers
 
 WALKERS = {
     "Hopper-v5": "gymnasium.envs.mujoco.hopper_v5:HopperEnv",
@@ -104,7 +104,7 @@ def more_like(one: GymSimulator, config: Config, client: int, params: Params) ->
 
 
 def _opened(config: Config, arguments: Params, on_bare: OnBare | None = None) -> gym.Env:
-    env: gym.Env = machine.opened(partial(make_env, config, arguments, on_bare))
+    env: gym.Env = hardware_guard.opened(partial(make_env, config, arguments, on_bare))
     copy_observations_for_wrappers(env)
     return env
 

@@ -14,7 +14,7 @@ from fedrac.envs.tabular import TabularEnv
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.steps import Episode, Rollout
+from fedrac.rollouts.trajectory import Episode, Rollout
 
 ONLOOKERS = (OrderEnforcing, PassiveEnvChecker, RecordEpisodeStatistics)
 

@@ -11,7 +11,7 @@ from contextlib import closing
 import numpy as np
 
 from fedrac.rollouts.simulator import Simulator
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.trajectory import Rollout
 
 
 def twinned(

@@ -16,9 +16,9 @@ from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.files import replacing
 from fedrac.models.policy import Policy, with_context
 from fedrac.population.arguments import environment_arguments
+from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.factory import argument_names
-from fedrac.population.params import Params
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.episodes import evaluation_episodes

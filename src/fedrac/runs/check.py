@@ -8,7 +8,7 @@ from time import perf_counter
 from fedrac.backends.local import processes
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.progress import duration
+from fedrac.core.terminal import duration
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.references import try_controller
 from fedrac.population.maps import check_maps

@@ -14,8 +14,7 @@ from fedrac.core.plugins import users_traceback
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.references import References
 from fedrac.federation.state import State
-from fedrac.population.holdout import trainable
-from fedrac.population.params import Params
+from fedrac.population.clients import Params, trainable
 from fedrac.runs.export import client_number
 from fedrac.runs.summary import summarise, tried_clients
 from fedrac.runs.trained import open_trained

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrac.backends.sites.roster import is_served
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, nearest
 from fedrac.models.policy import Policy, load_policy, policy_file_in, with_context
+from fedrac.population.clients import Params, client_name
 from fedrac.population.context import context_of
-from fedrac.population.names import client_name
-from fedrac.population.params import Params
-from fedrac.runs.reopen import reopen
+from fedrac.runs.resolve import reopen
 from fedrac.runs.trained import UNUSED, refuse_choice_outside_a_run
+from fedrac.sites.roster import is_served
 from fedrac.store.best import Evaluation, chosen_checkpoint, read_best_evaluation
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import RunFolder, policy_in

@@ -7,18 +7,19 @@ from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 
+from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
-from fedrac.core.progress import progress_display, score
-from fedrac.federation.server.attendance import fitted
+from fedrac.core.terminal import progress_display, score
+from fedrac.federation.server.availability import fitted
 from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.env_checks import probed
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.pitfalls import probed
 from fedrac.federation.server.records import Record
 from fedrac.federation.server.references import try_controller
 from fedrac.federation.server.start import from_controller
 from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.learners.transfer import transferred
-from fedrac.runs.fleet import call_roll
+from fedrac.runs.resolve import resolve
 from fedrac.runs.scorer import Scorer, scorer_for
 from fedrac.store.best import hand_over, starting_checkpoint
 from fedrac.store.folder import RunFolder
@@ -53,7 +54,7 @@ def run_rounds(
     config = coordinator.config
     if state is None:
         state = _begin(coordinator, folder, progress)
-    coordinator.attendance.publish(state := fitted(coordinator.config, state))
+    coordinator.availability.publish(state := fitted(coordinator.config, state))
     scorer, journal = scorer_for(coordinator, folder), Journal(folder, config, state, warnings)
     try:
         with journal:
@@ -81,11 +82,11 @@ def _loop(
         if scorer.has_new_best(state):  # the start, or a best that a kill kept from being saved
             scorer.keep_as_best(state)
         while state.round < total and not scorer.stops_early(state):
-            if call_roll(coordinator, journal.folder):
+            if update_members(coordinator, journal.folder):
                 state = fitted(coordinator.config, state)
             started = perf_counter()
             state, record = coordinator.run_round(state)
-            coordinator.attendance.publish(state)
+            coordinator.availability.publish(state)
             record["seconds"] = perf_counter() - started
             record |= scorer.evaluate(state) if scorer.is_due(state) else {}
             journal.add(state, record)
@@ -101,7 +102,7 @@ def _loop(
 def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State:
     """Return the state before round 1, once the environment and the controller have been tried."""
     config = coordinator.config
-    call_roll(coordinator, folder)
+    update_members(coordinator, folder)
     if progress and config.federation.start == "controller" and not config.start_from:
         print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
     state = first_state(coordinator)
@@ -144,3 +145,16 @@ def first_state(coordinator: Coordinator) -> State:
 def _headline(record: Record) -> str:
     names = {"train_return": "return", "eval_return": "evaluation", "held_out_return": "held out"}
     return "  ".join(f"{names[k]} {score(record[k])}" for k in names if record.get(k) is not None)
+
+
+def update_members(coordinator: Coordinator, folder: RunFolder) -> bool:
+    """Tell `coordinator` who is away, and store any change of members. Whether there was one."""
+    settings, coordinator.absent = coordinator.availability.roll()
+    if values_of(coordinator.config, settings) == settings:
+        return False
+    changed = with_values(coordinator.config, settings)
+    config, clients = resolve(changed, [{}] * settings["population.clients"])
+    folder.write_config(config)  # first: the other files follow from it after any kill
+    folder.write_clients(config, clients)
+    coordinator.regroup(config, clients)
+    return True

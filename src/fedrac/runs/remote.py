@@ -14,12 +14,12 @@ from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
 from fedrac.config.tags import Tag, tagged_values, with_values
 from fedrac.core.errors import BadInput
+from fedrac.population.clients import Params
 from fedrac.population.maps import has_folder_of_maps, map_files
-from fedrac.population.params import Params
-from fedrac.runs.homecoming import Files, Homes, files_of, scratch_prefix
 from fedrac.runs.resolve import resolve
+from fedrac.runs.run_job import Ending, attempt, lost_in, with_isolation_if_lost
+from fedrac.runs.sync_runs import Files, Homes, files_of, scratch_prefix
 from fedrac.runs.train import carry_on
-from fedrac.runs.whole import Ending, attempt, lost_in, with_isolation_if_lost
 from fedrac.store.best import starting_checkpoint
 from fedrac.store.folder import RunFolder
 

@@ -11,7 +11,7 @@ from fedrac.federation.server.records import Record
 from fedrac.federation.server.references import References, play_reference
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
-from fedrac.population.holdout import held_out
+from fedrac.population.clients import held_out
 from fedrac.runs.summary import endings, summarise, tried_clients
 from fedrac.store import best as bests
 from fedrac.store.folder import RunFolder
@@ -47,7 +47,7 @@ class Scorer:
         self._play_references(state, reports, failures)
         self.latest = self._summary(reports, failures) | {"round": state.round}
         self.folder.write_evaluation(self.latest)
-        self._note_attendance(self.latest)
+        self._note_unanswered(self.latest)
         record = self._record(reports, self.latest)
         if failures:
             record["eval_left_out"] = records.left_out(failures)
@@ -111,7 +111,7 @@ class Scorer:
             record["held_out_worst"] = apart["worst_return"]
         return record
 
-    def _note_attendance(self, evaluation: Record) -> None:
+    def _note_unanswered(self, evaluation: Record) -> None:
         """Keep an evaluation that too few clients answered from counting against the patience."""
         if not self.best:
             return
@@ -144,7 +144,7 @@ class _Private(Scorer):
         return False
 
 
-class _Summed(Scorer):
+class _Masked(Scorer):
     """A scorer that knows the sum of the clients' returns, and nothing of any one."""
 
     def _confirmation(self, state: State, tasks: list[Task]) -> Record | None:
@@ -170,5 +170,5 @@ class _Summed(Scorer):
 
 def scorer_for(coordinator: Coordinator, folder: RunFolder) -> Scorer:
     privacy = coordinator.config.privacy
-    kind = _Private if privacy.epsilon else _Summed if privacy.secure_aggregation else Scorer
+    kind = _Private if privacy.epsilon else _Masked if privacy.secure_aggregation else Scorer
     return kind(coordinator, folder)

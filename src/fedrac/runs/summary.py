@@ -11,11 +11,17 @@ from fedrac.config import Config
 from fedrac.federation.messages import Failure, Report
 from fedrac.federation.server import records
 from fedrac.federation.server.references import Plays, plays_in
-from fedrac.population.holdout import held_out
-from fedrac.population.names import client_name
-from fedrac.population.params import Params
-from fedrac.runs.comparisons import Difference, Verdict, clients_differ, paired
-from fedrac.runs.doubts import Pair, doubts_about, early_shares, mean_lengths
+from fedrac.population.clients import Params, client_name, held_out
+from fedrac.runs.comparisons import (
+    Difference,
+    Pair,
+    Verdict,
+    clients_differ,
+    doubts_about,
+    early_shares,
+    mean_lengths,
+    paired,
+)
 from fedrac.store.evaluation import Doubt
 
 ENDINGS = ("episode_length", "early_terminations")

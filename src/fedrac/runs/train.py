@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.backends import OpenBackend
-from fedrac.backends.dask.clients import on_cluster
+from fedrac.backends.dask.cluster import on_cluster
 from fedrac.backends.local import processes
-from fedrac.backends.sites.roster import is_served
 from fedrac.config import Config, Source, load_config
 from fedrac.config.sources import read_settings
 from fedrac.config.tags import with_values
@@ -22,12 +21,12 @@ from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.models.policy import Policy, load_policy
+from fedrac.population.clients import Params
 from fedrac.population.maps import check_maps
-from fedrac.population.params import Params
 from fedrac.presets import preset_names
 from fedrac.runs.loop import Callback, run_rounds
-from fedrac.runs.reopen import reopen
-from fedrac.runs.resolve import resolve
+from fedrac.runs.resolve import reopen, resolve
+from fedrac.sites.roster import is_served
 from fedrac.store.best import kept_evaluation
 from fedrac.store.evaluation import failures_in
 from fedrac.store.folder import RunFolder, locked
@@ -40,7 +39,7 @@ from fedrac.store.ownership import (
     remove_if_empty,
     unused_folder,
 )
-from fedrac.store.site import read_membership
+from fedrac.store.site import read_site_record
 from fedrac.store.warnings import Warnings, collecting_warnings
 
 log = logging.getLogger("fedrac")
@@ -160,7 +159,7 @@ def resume(
     if is_served(path := Path(folder)):
         if workers or scheduler or env:
             raise BadInput(f"{path} runs on its own sites, so it takes no workers or scheduler.")
-        at_sites = import_extra("fedrac.backends.sites.backend", "sites").at_sites
+        at_sites = import_extra("fedrac.sites.backend", "sites").at_sites
         backend = partial(at_sites, folder=path)
     return carry_on(path, overrides, backend, callback, progress)
 
@@ -211,7 +210,7 @@ def carry_on(
     progress: bool = False,
 ) -> Run:
     folder = RunFolder(path)
-    if read_membership(path):
+    if read_site_record(path):
         raise BadInput(f"{path} is a site's folder. To take part again, repeat: fedrac join")
     with collecting_warnings() as warnings:
         config, clients = reopen(folder, overrides)

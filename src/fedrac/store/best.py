@@ -8,7 +8,7 @@ from typing import Any
 from fedrac.config import Config
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import write_whole
+from fedrac.core.files import write_atomic
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import State
 from fedrac.models.policy import save_policy
@@ -55,7 +55,7 @@ def hand_over(folder: RunFolder, config: Config, last: State) -> None:
         return
     save_policy(policy_in(config, last), folder.last_policy)
     save_policy(best, folder.best_policy)
-    write_whole(folder.policy, folder.best_policy.read_bytes())
+    write_atomic(folder.policy, folder.best_policy.read_bytes())
 
 
 def kept_checkpoint(folder: RunFolder, last: bool = False) -> Path:

@@ -19,7 +19,7 @@ from fedrac.core.arrays import (
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import NETWORKS
-from fedrac.federation.state import Imitation, Pace, State
+from fedrac.federation.state import Imitation, KLController, State
 
 FORMAT_VERSION = 3
 OLD_VARIANCE_FLOOR = 1e-12  # versions 1 and 2 took a smaller variance for none
@@ -76,7 +76,7 @@ def load_checkpoint(path: Path) -> State:
             optimizer=_grouped("optimizer", arrays),
             history=under("history", arrays),
             witnesses={client: witnesses[client] for client in facts.get("witnesses", [])},
-            pace=Pace(**facts.get("pace", {})),
+            pace=KLController(**facts.get("pace", {})),
             imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
             activation=facts.get("activation", "relu"),
             keep_alive=facts.get("keep_alive", False),

@@ -2,28 +2,30 @@
 
 import errno
 import filecmp
+import hashlib
 import os
 import shlex
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field
 
-from fedrac.config import Config, load_config
+from fedrac.config import Config, Population, load_config
 from fedrac.config.sources import to_table, to_toml
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.files import OWNER_ONLY, remove_scratch_files, write_whole
+from fedrac.core.files import OWNER_ONLY, read_bytes, remove_scratch_files, write_atomic
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import EVERY_CLIENT, Imitation, State
 from fedrac.learners.models import model_for, policy_of
 from fedrac.models.policy import LAST_FILE, POLICY_FILE, SHARED_FILE, Policy, save_policy
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
+from fedrac.population.table import MAX_BYTES
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
-from fedrac.store.clients import Fleet, origin_of
 from fedrac.store.evaluation import Evaluation
 from fedrac.store.metrics import METRICS_FILE
 from fedrac.store.provenance import PROVENANCE_FILE
@@ -33,6 +35,40 @@ EVALUATION_FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
 PERSONALISATION_FILE = "personalisation.json"
 TABLE_COPY = "clients.table.csv"
+
+
+class Origin(BaseModel):
+    """The settings that drew the clients, but for their number."""
+
+    seed: int
+    vary: dict[str, Any]
+    maps: str | None = None
+    table_sha256: str | None = None
+    table_encoding: str | None = None
+
+    @property
+    def table(self) -> tuple[str | None, str | None]:
+        return self.table_sha256, self.table_encoding
+
+
+class Fleet(BaseModel):
+    origin: Origin
+    clients: list[Params] = Field(min_length=1)
+
+    @property
+    def rows(self) -> list[Params]:
+        """What the table gave."""
+        varied = self.origin.vary
+        return [{k: x for k, x in params.items() if k not in varied} for params in self.clients]
+
+
+def origin_of(population: Population) -> Origin:
+    origin = Origin(**population.model_dump(include=set(Origin.model_fields), exclude_none=True))
+    if population.table:
+        with suppress(BadInput):  # whoever needs its rows will say why there are none
+            table = read_bytes(Path(population.table), MAX_BYTES)
+            origin.table_sha256 = hashlib.sha256(table).hexdigest()
+    return origin
 
 
 class RunFolder:
@@ -102,9 +138,9 @@ class RunFolder:
         private = private or config.is_confidential or self.is_private
         if config.population.table:
             if not self.is_own_table(config):
-                write_whole(self.table, Path(config.population.table).read_bytes(), private)
+                write_atomic(self.table, Path(config.population.table).read_bytes(), private)
             table["population"]["table"] = TABLE_COPY
-        write_whole(self.config, to_toml(table), private)
+        write_atomic(self.config, to_toml(table), private)
         if private:
             for file in filter(Path.is_file, self.client_files):
                 file.chmod(OWNER_ONLY)

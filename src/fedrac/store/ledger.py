@@ -18,10 +18,10 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.documents import checked, parse_json, read_json, write_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import OWNER_ONLY, check_format, damaged, read_bytes, write_whole
+from fedrac.core.files import OWNER_ONLY, check_format, damaged, read_bytes, write_atomic
 from fedrac.federation.privacy.accounting import Terms, check_budget
 from fedrac.federation.privacy.groups import FEWEST, Group
-from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.store.metrics import read_metrics
 
 FORMAT_VERSION = 1
@@ -59,7 +59,7 @@ class _Released(BaseModel):
 
 
 @dataclass(frozen=True)
-class StoredLedger(Ledger):
+class StoredPrivacyState(PrivacyState):
     folder: Path = Path()
 
     def stored(self, number: int, label: str) -> Arrays | None:
@@ -74,7 +74,7 @@ class StoredLedger(Ledger):
 
     def keep(self, number: int, label: str, arrays: Arrays) -> None:
         content = safetensors.numpy.save(arrays, {"format_version": str(FORMAT_VERSION)})
-        write_whole(self.folder / f"{number}.{label}.safetensors", content, private=True)
+        write_atomic(self.folder / f"{number}.{label}.safetensors", content, private=True)
 
     def groups(self) -> list[Group]:
         stored = self._read(GROUPS_FILE)
@@ -101,7 +101,7 @@ class StoredLedger(Ledger):
         write_json(self.folder / name, content, FORMAT_VERSION, private=True)
 
 
-def open_ledger(run: Path, config: Config, has_begun: bool) -> Ledger | None:
+def open_ledger(run: Path, config: Config, has_begun: bool) -> PrivacyState | None:
     """Make the key of a run that has not begun. Refuse one that would go past its budget."""
     key_file = run / FOLDER / KEY_FILE
     if has_begun and _is_own(key_file) and not config.privacy.epsilon:
@@ -120,18 +120,18 @@ def open_ledger(run: Path, config: Config, has_begun: bool) -> Ledger | None:
         )
     _refuse_foreign(key_file)
     if not key_file.exists():
-        fresh = Ledger.fresh(config)
+        fresh = PrivacyState.fresh(config)
         assert fresh.terms
         content = {"key": fresh.key.hex(), "terms": asdict(fresh.terms)}
         write_json(key_file, content, FORMAT_VERSION, private=True)
     stored = checked(key_file, read_json(key_file, FORMAT_VERSION), _Key)
     check_budget(config, stored.terms)
-    return StoredLedger(bytes.fromhex(stored.key), stored.terms, run / FOLDER)
+    return StoredPrivacyState(bytes.fromhex(stored.key), stored.terms, run / FOLDER)
 
 
-def _with_groups(run: Path, config: Config, has_begun: bool) -> Ledger:
+def _with_groups(run: Path, config: Config, has_begun: bool) -> PrivacyState:
     """Refuse a served run that has lost its groups. Simulated clients get the same ones again."""
-    ledger = StoredLedger(folder=run / FOLDER)
+    ledger = StoredPrivacyState(folder=run / FOLDER)
     _refuse_foreign(run / FOLDER / RELEASED_FILE)
     could_be_lost = not ledger.groups() and has_begun and config.population.env is None
     if could_be_lost and any("groups" in record for record in read_metrics(run)):

@@ -7,6 +7,8 @@ import itertools
 import json
 import os
 import re
+import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,8 +22,9 @@ from fedrac.config.sources import to_table, to_toml
 from fedrac.config.tags import with_values
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import OWNER_ONLY, write_whole
+from fedrac.core.files import OWNER_ONLY, write_atomic
 from fedrac.federation.server.records import Record
+from fedrac.rollouts.watchdog import steps_seen
 from fedrac.store import metrics
 from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
 
@@ -39,7 +42,10 @@ SITE_FILES = (  # all that `join` writes in a site's folder, as patterns
 )
 
 
-class Membership(BaseModel):
+SECONDS_BETWEEN_LOOKS = 0.2
+
+
+class SiteRecord(BaseModel):
     """Which site of which run a folder belongs to."""
 
     coordinator: str  # the run's identity
@@ -47,9 +53,9 @@ class Membership(BaseModel):
     spaces: str  # as the site described them on joining
 
 
-def read_membership(path: Path) -> Membership | None:
+def read_site_record(path: Path) -> SiteRecord | None:
     file = path / MEMBERSHIP_FILE
-    return checked(file, read_json(file, FORMAT_VERSION), Membership) if file.is_file() else None
+    return checked(file, read_json(file, FORMAT_VERSION), SiteRecord) if file.is_file() else None
 
 
 def site_folder(given: Path | None, out: Path, coordinator: str, site: int) -> Path:
@@ -81,7 +87,7 @@ def site_folder(given: Path | None, out: Path, coordinator: str, site: int) -> P
 
 def _belongs_to(path: Path, coordinator: str, site: int) -> bool:
     try:
-        found = read_membership(path)
+        found = read_site_record(path)
     except (BadInput, OSError):  # the user's own site.json, or another user's folder
         return False
     return found is not None and (found.coordinator, found.site) == (coordinator, site)
@@ -112,7 +118,7 @@ def _is_site_file(file: Path) -> bool:
     return any(fnmatch.fnmatchcase(file.name, pattern) for pattern in SITE_FILES)
 
 
-def write_site(path: Path, config: Config, membership: Membership) -> None:
+def write_site(path: Path, config: Config, membership: SiteRecord) -> None:
     """Write the run's settings with this site as the one client, for only its owner to read."""
     site_folder(path, path, membership.coordinator, membership.site)  # it may have been taken
     path.mkdir(parents=True, exist_ok=True)
@@ -123,7 +129,7 @@ def write_site(path: Path, config: Config, membership: Membership) -> None:
     folder.write_clients(alone, [{}])
     folder.clients.chmod(OWNER_ONLY)
     table = to_table(with_values(alone, {"site.folder": "."}))  # so that it can be moved
-    write_whole(folder.config, to_toml(table | {"derived": {}}), private=True)
+    write_atomic(folder.config, to_toml(table | {"derived": {}}), private=True)
 
 
 def keep_copy(policy: Path, folder: Path, unless_in: str) -> None:
@@ -141,7 +147,7 @@ def keep_copy(policy: Path, folder: Path, unless_in: str) -> None:
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     copies = (folder / EARLIER_POLICIES.replace("*", suffix) for suffix in suffixes)
     unused = next(copy for copy in copies if not os.path.lexists(copy))
-    write_whole(unused, policy.read_bytes(), private=True)
+    write_atomic(unused, policy.read_bytes(), private=True)
 
 
 def _make_private(path: Path) -> None:
@@ -223,7 +229,7 @@ class SiteMetrics:
 
     def _rewrite(self, records: list[Record]) -> None:
         lines = list(map(_line, records))
-        write_whole(self._file, b"".join(lines), private=True)
+        write_atomic(self._file, b"".join(lines), private=True)
         self._last, self._start = (
             records[-1] if records else {"round": 0},
             sum(map(len, lines[:-1])),
@@ -245,3 +251,27 @@ def as_a_runs(records: Iterable[Record]) -> Iterator[Record]:
 
 def _line(record: dict[str, Any]) -> bytes:
     return f"{json.dumps(record | {'format_version': metrics.FORMAT_VERSION})}\n".encode()
+
+
+def show_steps(folder: Path) -> None:
+    """From now on, touch the worker's lock in `folder` whenever this process has stepped."""
+
+    def follow() -> None:
+        shown = steps_seen()
+        while True:
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+            if steps_seen() != shown:
+                shown = steps_seen()
+                with suppress(OSError):  # the folder may have been moved
+                    os.utime(folder / WORKER_LOCK)
+
+    folder = folder.absolute()  # an environment may change the working directory
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def last_stepped(folder: Path) -> int | None:
+    """Return a time stamp that changes for as long as the site's environment steps."""
+    try:
+        return (folder / WORKER_LOCK).stat().st_mtime_ns
+    except OSError:
+        return None

@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.report.pages import coverage
 from fedrac.study import caveats
 from fedrac.study.arms import label
-from fedrac.study.flattery import paired_evaluations, unfair_advantages
+from fedrac.study.caveats import paired_evaluations, unfair_advantages
 from fedrac.study.folder import Arm, Manifest
 from fedrac.study.results import Result, scores
 from fedrac.study.statistics import Interval, Judgement, judge, mean_interval, paired_difference

@@ -15,12 +15,11 @@ from fedrac.config.tags import Tag, tagged, tagged_values
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import UNNAMED, load_module
 from fedrac.envs.stock import users_registration
+from fedrac.population.clients import Params
 from fedrac.population.maps import map_files
-from fedrac.population.params import Params
 from fedrac.store.best import starting_checkpoint
 from fedrac.store.folder import RunFolder
-from fedrac.study.fingerprint import fingerprint
-from fedrac.study.sources import sources_of
+from fedrac.study.fingerprint import fingerprint, sources_of
 from fedrac.study.spec import dotted
 
 PATHS = tagged(Config, Tag.PATH)  # a file counts by what it holds, not by where it lies

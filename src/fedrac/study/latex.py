@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedrac.report.formulas import for_latex
+from fedrac.report.drawing import for_latex
 from fedrac.report.pages import MISSING, number
 from fedrac.study.findings import ArmResults, Comparison, Panel, count_verdicts
 from fedrac.study.folder import Manifest

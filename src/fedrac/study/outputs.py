@@ -12,9 +12,8 @@ from fedrac.report.pages import fill
 from fedrac.study import tables
 from fedrac.study.figures import draw_panel
 from fedrac.study.findings import Panel, find
-from fedrac.study.folder import Arm, StudyFolder
+from fedrac.study.folder import Arm, OwnFiles, StudyFolder
 from fedrac.study.latex import to_latex
-from fedrac.study.own_files import OwnFiles
 from fedrac.study.results import read_results
 from fedrac.study.spec import MEASURES, Reporting
 from fedrac.study.tables import Row

@@ -18,7 +18,7 @@ from fedrac.core.moments import Statistics
 from fedrac.core.runtime import prepare_process
 from fedrac.envs.stock import is_built_in
 from fedrac.learners.models import model_for, policy_of
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
 from fedrac.runs.resolve import resolve
 from fedrac.study.identity import digest
 from fedrac.study.plan import Job

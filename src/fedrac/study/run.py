@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.core.errors import BadInput
-from fedrac.core.progress import each_warning_once
+from fedrac.core.terminal import each_warning_once
 from fedrac.store.folder import RunFolder, locked
 from fedrac.store.ownership import remove_if_empty
 from fedrac.study.folder import Manifest, StudyFolder

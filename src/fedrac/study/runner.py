@@ -15,14 +15,14 @@ from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
 from fedrac.config.tags import Tag, tagged, values_of
 from fedrac.core.errors import BadInput
-from fedrac.core.progress import progress_display
+from fedrac.core.terminal import progress_display
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.runs.loop import first_state
 from fedrac.runs.remote import run_remotely
 from fedrac.runs.resolve import resolve
+from fedrac.runs.run_job import Ending, Results, attempt, lost_in, with_isolation_if_lost
 from fedrac.runs.train import carry_on, choose_backend, start
-from fedrac.runs.whole import Ending, Results, attempt, lost_in, with_isolation_if_lost
 from fedrac.store.folder import RunFolder
 from fedrac.study.arms import in_arm
 from fedrac.study.folder import clear_failure, write_failure

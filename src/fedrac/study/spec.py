@@ -9,9 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedrac.config import Config, Source, load_config
-from fedrac.config.base import Section, explained, plain
+from fedrac.config.base import Positive, Section, explained, plain
 from fedrac.config.layers import KWARGS, Table, nested
-from fedrac.config.numbers import Positive
 from fedrac.config.sources import anchored, build_config, read_settings
 from fedrac.core.errors import BadInput, nearest
 from fedrac.presets import STUDIES, preset_names

@@ -28,7 +28,7 @@ from helpers import (
 
 import fedrac
 from fedrac.backends.dask.bundle import Bundle
-from fedrac.backends.dask.clients import on_cluster
+from fedrac.backends.dask.cluster import on_cluster
 from fedrac.config.sources import build_config
 from fedrac.federation.messages import Task
 from fedrac.runs.remote import run_remotely

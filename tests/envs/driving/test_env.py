@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 from PIL import ImageColor
 
 from fedrac.core.errors import BadInput
-from fedrac.envs.driving import Driving, frames, simulator
+from fedrac.envs.driving import Driving, pictures, simulator
 from fedrac.envs.driving.maps import find_maps
 
 
@@ -121,8 +121,8 @@ def test_a_frame_shows_the_learning_car_on_a_road_among_traffic(wake):
         return (pixels == ImageColor.getrgb(colour)).all(axis=-1).any()
 
     middle = frame[225:255, 225:255]
-    assert shows(middle, frames.LEARNER) and shows(middle, frames.ROAD)
-    assert shows(frame, frames.TRAFFIC)
+    assert shows(middle, pictures.LEARNER) and shows(middle, pictures.ROAD)
+    assert shows(frame, pictures.TRAFFIC)
 
 
 @pytest.mark.parametrize(

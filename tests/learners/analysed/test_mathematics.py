@@ -16,7 +16,7 @@ from fedrac.learners.protocol import Steering, Turn
 from fedrac.mdp import MDP
 from fedrac.models.networks import forward
 from fedrac.rollouts.describe import describe
-from fedrac.rollouts.steps import Rollout, Steps
+from fedrac.rollouts.trajectory import Rollout, Trajectory
 
 THREE = st.lists(st.floats(-2, 2), min_size=3, max_size=3).map(np.array)
 
@@ -46,7 +46,7 @@ def test_the_gaussian_update_moves_the_mean_by_the_slope_of_q():
     networks = AnalysedModel(config, describe(Counter()))
     networks.values = lambda critic, observations, actions: 3 * actions
     rng, states = np.random.default_rng(0), np.zeros((256, 1), np.float32)
-    steps = Steps(states, rng.standard_normal((256, 1), np.float32), *[None] * 4)
+    steps = Trajectory(states, rng.standard_normal((256, 1), np.float32), *[None] * 4)
     update = AnalysedUpdate(networks, networks.initial(rng), Rollout(steps, []), 1, {"actor": rng})
     actor, _ = update.fit_actor(update.received["actor"], None, 1, Steering(), Turn())
     assert forward(networks.actor.layers(actor), states[0]) == pytest.approx(0.5 * 3 / 2, 1e-3)

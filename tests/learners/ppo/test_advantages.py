@@ -9,14 +9,14 @@ from fedrac.learners.advantages import (
     explained_variance,
     generalised_advantages,
 )
-from fedrac.rollouts.steps import Steps
+from fedrac.rollouts.trajectory import Trajectory
 
 VALUES, NEXT_VALUES = np.array([10.0, 11, 12]), np.array([11.0, 12, 13])
 LAST, NEVER = np.array([False, False, True]), np.zeros(3, bool)
 
 
 def steps_of(rewards, terminated, truncated):
-    return Steps(None, None, np.array(rewards, float), None, terminated, truncated)
+    return Trajectory(None, None, np.array(rewards, float), None, terminated, truncated)
 
 
 @pytest.mark.parametrize(

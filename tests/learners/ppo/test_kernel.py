@@ -58,7 +58,7 @@ class Case:
             self.samples = fits.ActorSamples(seen, draws, normal(SAMPLES), *drawn, masks)
         steering = Steering(3.0, 0.1 * normal(layout.size)) if self.steered else Steering()
         self.descent = Descent(minibatches(rng, SAMPLES, self.batch_size, 2), 0.003, steering)
-        self.occasion = fits.Occasion(self.start, 1, np.uint32(0), BETA)
+        self.occasion = fits.LossContext(self.start, 1, np.uint32(0), BETA)
 
     def fused(self):
         assert engines.Fused.covers(self.learner)

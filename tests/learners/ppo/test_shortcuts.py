@@ -14,7 +14,7 @@ from fedrac.learners.protocol import Steering, Turn
 from fedrac.models.networks import Layout, Network
 from fedrac.models.passes import FEW_INPUTS, batch_outputs
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.trajectory import Rollout
 
 
 @pytest.mark.parametrize("inputs", range(1, FEW_INPUTS + 2))

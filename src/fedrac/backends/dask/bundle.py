@@ -15,8 +15,8 @@ from fedrac.config import Config
 from fedrac.config.sources import all_code
 from fedrac.config.tags import Tag, tagged_values, with_values
 from fedrac.core.errors import BadInput
+from fedrac.population.clients import Params
 from fedrac.population.maps import map_files, moved_arguments, moved_params
-from fedrac.population.params import Params
 
 MAX_BYTES = 500_000_000
 ENTRY_POINT = re.compile(r"([\w.]+):[A-Za-z_][\w./-]*")

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fedrac.backends.dask import children
@@ -14,8 +16,13 @@ from fedrac.backends.dask.bundle import Bundle, Unpacked
 from fedrac.backends.dask.children import Home
 from fedrac.backends.dask.connection import check_scheduler, check_workers, connected
 from fedrac.backends.dask.simulators import Versions, agreed_versions
-from fedrac.backends.pool import pickled
+from fedrac.backends.local import make_host
+from fedrac.backends.pool import pickled, routed
+from fedrac.backends.registrations import with_users_ids
+from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
+from fedrac.federation.messages import Backend, Failure, Outcome, Task
+from fedrac.population.clients import Params
 
 log = logging.getLogger("fedrac")
 
@@ -142,3 +149,24 @@ class Cluster:
             return self._client.submit(
                 children.work, self.name, job, child, workers=workers, pure=False
             )
+
+
+@contextmanager
+def on_cluster(config: Config, clients: Sequence[Params], scheduler: Any) -> Iterator[Backend]:
+    """`scheduler` is an address or a Dask client."""
+    bundle = Bundle()
+    bundle.add_environment(config, clients)
+    build = with_users_ids(partial(_host, config, clients), [config])
+    with open_cluster(scheduler, bundle, build) as cluster:
+        yield routed(cluster.run, _located)
+
+
+def _host(
+    config: Config, clients: Sequence[Params], unpacked: Unpacked
+) -> Callable[[Task], Outcome]:
+    return make_host(unpacked.config(config), list(map(unpacked.params, clients)))
+
+
+def _located(failure: Failure, home: Home) -> Failure:
+    where = f"This happened on the Dask worker at {home.worker}."
+    return replace(failure, detail=f"{failure.detail}\n{where}".lstrip())

@@ -10,22 +10,20 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fedrac.backends.flower import Envelope
-from fedrac.backends.sites import wire
-from fedrac.backends.sites.critics import check_diagnostics
-from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
-from fedrac.backends.sites.handout import Handout, encode_imitation, encode_networks
-from fedrac.backends.sites.identity import note_begun, open_identity
-from fedrac.backends.sites.protocol import VERSION, Malformed
-from fedrac.backends.sites.settings import encode_settings
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import Backend, Failure, Outcome, Task
-from fedrac.federation.server.attendance import Attendance, Roll
+from fedrac.federation.server.availability import Availability, Membership
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.state import State
-from fedrac.population.holdout import count_trained, trainable
-from fedrac.population.params import Params
+from fedrac.population.clients import Params, count_trained, trainable
+from fedrac.sites import wire
+from fedrac.sites.descriptions import decode_spaces, encode_spaces
+from fedrac.sites.handout import Handout, encode_imitation, encode_networks
+from fedrac.sites.identity import note_begun, open_identity
+from fedrac.sites.protocol import VERSION, Malformed
+from fedrac.sites.settings import check_diagnostics, encode_settings
 from fedrac.store.folder import RunFolder
 
 log = logging.getLogger("fedrac")
@@ -62,9 +60,9 @@ def at_nodes(
     nodes.hand_out(run.read_state(config), Handout(run, config))
 
 
-class _Nodes(Attendance):
+class _Nodes(Availability):
     def __init__(self, config: Config, courier: Courier, folder: Path, spaces: Spaces | None):
-        self.config, self.courier, self.spaces, self.attendance = config, courier, spaces, self
+        self.config, self.courier, self.spaces, self.availability = config, courier, spaces, self
         self._sites = range(config.population.clients or 0)
         self._members: dict[int, _Member] = {}
         self._greeted: dict[int, float] = {}
@@ -82,7 +80,7 @@ class _Nodes(Attendance):
             time.sleep(SECONDS_BETWEEN_LOOKS)
         check_diagnostics(self.config, self.spaces)
 
-    def roll(self) -> Roll:
+    def roll(self) -> Membership:
         population, end = self.config.population, time.monotonic() + self.config.sites.deadline
         trained = count_trained(population)
         needed = quorum(self.config, min(trained, self.config.federation.clients_per_round or 1))
@@ -93,7 +91,7 @@ class _Nodes(Attendance):
                     f"{len(self._sites)} have no node online, the first being site {min(absent)}."
                 )
             time.sleep(SECONDS_BETWEEN_LOOKS)
-        return Roll({}, absent)
+        return Membership({}, absent)
 
     def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
         present = self._present()

@@ -9,15 +9,15 @@ from typing import Any
 from fedrac.backends import OpenBackend
 from fedrac.backends.flower import Envelope
 from fedrac.backends.local import processes
-from fedrac.backends.sites import wire
-from fedrac.backends.sites.descriptions import decode_spaces, encode_spaces
-from fedrac.backends.sites.output import Output
-from fedrac.backends.sites.participant import Owner, Participant
-from fedrac.backends.sites.protocol import VERSION, Malformed
-from fedrac.backends.sites.settings import limits_from
-from fedrac.config.numbers import MAX_CLIENTS
+from fedrac.config.base import MAX_CLIENTS
 from fedrac.config.sources import build_config
 from fedrac.core.errors import BadInput, RunFailed, nearest
+from fedrac.sites import wire
+from fedrac.sites.descriptions import decode_spaces, encode_spaces
+from fedrac.sites.participant import Owner, Participant
+from fedrac.sites.protocol import VERSION, Malformed
+from fedrac.sites.settings import limits_from
+from fedrac.sites.site_store import Output
 
 log = logging.getLogger("fedrac")
 
@@ -61,7 +61,7 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
             own: Envelope = {"site": site, "spaces": encode_spaces(participant.spaces)}
             players = ",".join(config.references)
             return own | {"kind": kind, "protocol": VERSION, "players": players}
-        participant.keeper.open()
+        participant.store.open()
         task = participant.receive(_bytes(envelope, "task"), _text(envelope, "imitation"))
         if kind == "final":
             best = _bytes(envelope, "best"), _text(envelope, "best-imitation")

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from fedrac.core.errors import BadInput
-from fedrac.core.files import cache_folder, write_whole
+from fedrac.core.files import cache_folder, write_atomic
 from fedrac.envs.driving import osm
 from fedrac.envs.driving.elements import BadMap
 from fedrac.envs.driving.maps import other_format_cure, read_map
@@ -32,7 +32,7 @@ def converted(path: Path, side: str, convert: Callable[[bytes, str], bytes]) -> 
             with FileLock(file.with_suffix(".lock")), _named(path):
                 if not _is_whole(file, version(file)):  # else another worker was first
                     network = convert(read_map(path), side)
-                    write_whole(file, network + _seal(network))
+                    write_atomic(file, network + _seal(network))
     except OSError as error:
         raise BadInput(
             f"Cannot keep the network of {path} in {folder}: {error.strerror}. "

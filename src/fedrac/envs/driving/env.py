@@ -2,18 +2,24 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import gymnasium
 import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.spaces import Box
+from pydantic import BaseModel, Field, ValidationError
 
 from fedrac.core.errors import BadInput
 from fedrac.envs.driving import simulator
 from fedrac.envs.driving.network import load_network
-from fedrac.envs.driving.settings import checked
 from fedrac.envs.driving.traffic import METRES_PER_CAR, draw_trips, starting_places
+
+CARS = {"weak": (1.0, 1.5), "strong": (3.0, 4.5)}  # acceleration and braking, in m/s²
+
+Speed = Annotated[float, Field(ge=1, le=70, strict=True)]
+Rate = Annotated[float, Field(ge=0.1, le=9, strict=True)]  # SUMO's emergency stop is 9 m/s²
+
 
 STEP_SECONDS = 0.5
 SIGHT = 100.0  # metres; a car further off reads as one this far away, at the learner's speed
@@ -36,6 +42,40 @@ SUMO_OPTIONS = {
     "--no-warnings": "true",
     "--no-step-log": "true",
 }
+
+
+class Settings(BaseModel, frozen=True):
+    car: Literal["weak", "strong"]
+    acceleration: Rate | None
+    braking: Rate | None
+    target_speed: Speed
+    top_speed: Speed
+    other_cars: Annotated[int, Field(ge=0, le=1000)]
+    side: Literal["left", "right"]
+    safeguards: bool
+    episode_steps: Annotated[int, Field(ge=1, le=10_000)]
+    render_mode: Literal["rgb_array"] | None
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """The learning car's acceleration and braking: its kind's, unless they are given."""
+        acceleration, braking = CARS[self.car]
+        return self.acceleration or acceleration, self.braking or braking
+
+
+def checked(**given: object) -> Settings:
+    try:
+        settings = Settings.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        rule = problem["msg"].replace("Input", "it", 1)
+        raise BadInput(f"Driving's {problem['loc'][0]} is {problem['input']!r}: {rule}.") from None
+    if settings.target_speed > settings.top_speed:
+        raise BadInput(
+            f"Driving's target_speed ({settings.target_speed:g} m/s) is out of reach: "
+            f"lower it, or raise top_speed ({settings.top_speed:g} m/s)."
+        )
+    return settings
 
 
 class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -146,7 +186,7 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         """The streets round the learning car, from above, as an RGB array."""
         if self.render_mode is None:
             return None
-        from fedrac.envs.driving.frames import Car, draw_frame
+        from fedrac.envs.driving.pictures import Car, draw_frame
 
         self._check_simulation_is_ours()
         vehicle = self._sumo.vehicle

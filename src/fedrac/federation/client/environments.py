@@ -14,25 +14,25 @@ from fedrac.config.checks import Check, refusal
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.envs.stock import is_built_in
-from fedrac.federation.client.room import check_room
+from fedrac.federation.client.memory_check import check_memory
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Task, with_local_settings
 from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
-from fedrac.population.directory import returning_home
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
+from fedrac.population.factory import returning_home
 from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.copies import Copies
 from fedrac.rollouts.describe import describes
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import has_users_code
-from fedrac.rollouts.pauses import notify
-from fedrac.rollouts.replays import REPLAYS, Replays
+from fedrac.rollouts.hardware_guard import notify
+from fedrac.rollouts.randomness import REPLAYS, Replays
 from fedrac.rollouts.sharing import Sharing, sharing_of
 from fedrac.rollouts.simulator import Simulator, open_simulator
-from fedrac.rollouts.steps import Rollout, Steps
+from fedrac.rollouts.trajectory import Rollout, Trajectory
 from fedrac.rollouts.twins import twinned
+from fedrac.rollouts.wrappers import has_users_code
 
 Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
 
@@ -61,7 +61,7 @@ class Environments:
         self._held: dict[tuple[int, int], Rollout] = {}
         self.work: dict[tuple[Any, ...], Work] = {}  # between a round's turns
         self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
-        self._has_room = False
+        self._has_memory = False
         self._replays = Replays()
         self._is_users: dict[int, bool] = {}  # whether a client's environment has its own code
         self.kept_alive: set[int] = set()  # the clients that turned out to need it
@@ -106,7 +106,7 @@ class Environments:
         if task.keep_alive and not is_kept:
             is_kept = self._keep_alive(task, "ignored-seed", REPLAYS)
         if task.kind in TRAINING and is_kept:
-            self._check_room(task)
+            self._check_memory(task)
             with self._living(task) as simulator:
                 rollout = self._finished(collect(simulator, ppo.steps), task)
         else:
@@ -128,7 +128,7 @@ class Environments:
         make: Callable[[Task], Simulator],
     ) -> Rollout:
         """What `collect` gives in a new environment, for a number of steps: once, or as twins."""
-        self._check_room(task)
+        self._check_memory(task)
         ppo = with_local_settings(self.config, task.settings).ppo
 
         def finished(simulator: Simulator, steps: int) -> Rollout:
@@ -153,7 +153,9 @@ class Environments:
             return rollout
         if self.config.site.folder:  # elsewhere the probe finds this out, before round 1
             played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
-            self._replays.add(task.client, seed, Steps(*(part[:played] for part in rollout.steps)))
+            self._replays.add(
+                task.client, seed, Trajectory(*(part[:played] for part in rollout.steps))
+            )
             if self._replays.is_replaying(task.client):
                 self._keep_alive(task, "ignored-seed", REPLAYS)
         if rollout.episodes or rollout.mdp:
@@ -196,10 +198,10 @@ class Environments:
         with closing(open_simulator(self.config, client, self.clients[client])) as simulator:
             return getattr(simulator, "mdp", None)
 
-    def _check_room(self, task: Task) -> None:
-        if task.spaces and not self._has_room:  # only once: later, that memory is in use
-            check_room(self.config, task.spaces)
-            self._has_room = True
+    def _check_memory(self, task: Task) -> None:
+        if task.spaces and not self._has_memory:  # only once: later, that memory is in use
+            check_memory(self.config, task.spaces)
+            self._has_memory = True
 
     def _finished(self, rollout: Rollout, task: Task) -> Rollout:
         """As a learner takes it: with its ends marked, and with its context."""

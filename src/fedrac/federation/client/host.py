@@ -17,13 +17,13 @@ from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scoring import score
 from fedrac.federation.client.update import Forgotten, calibrate, collect, local_update
 from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
+from fedrac.population.arguments import check_arguments
+from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
-from fedrac.population.directory import returning_home
-from fedrac.population.misfits import check_arguments
-from fedrac.population.params import Params
+from fedrac.population.factory import returning_home
 from fedrac.rollouts.normalisers import refuse_known_normalisers
-from fedrac.rollouts.steps import BadStep
+from fedrac.rollouts.trajectory import BadStep
 
 if TYPE_CHECKING:
     from fedrac.federation.client.masking import Masking

@@ -14,9 +14,9 @@ from fedrac.federation.messages import Report, Task
 from fedrac.learners.ppo.imitation import Imitator, returns_to_go
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.models.policy import Policy
-from fedrac.rollouts.demonstration import demonstration
+from fedrac.rollouts.controlled import demonstration
 from fedrac.rollouts.simulator import Simulator
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.trajectory import Rollout
 
 
 def demonstrate(config: Config, environments: Environments, task: Task) -> Report:

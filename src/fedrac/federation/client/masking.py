@@ -9,10 +9,10 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.client.sum_memory import Answered, SumMemory, report_digest, task_digest
 from fedrac.federation.messages import FORGOT, Failure, Outcome, Report, Task
+from fedrac.federation.privacy.encoding import SumEncoding
 from fedrac.federation.privacy.fixed_point import Overflow
 from fedrac.federation.privacy.groups import Group
 from fedrac.federation.privacy.masks import ADVERT, KEY, Participant, Refused
-from fedrac.federation.privacy.summands import Summands
 from fedrac.federation.screening import DIVERGED, fault_in
 
 SUMMED = ("calibrate", "train", "evaluate", "score")
@@ -68,12 +68,12 @@ class Masking:
 
     def _advertise(self, task: Task, report: Report, memory: SumMemory) -> Report:
         """Keep the report's number, and answer with a new public key."""
-        number = Summands(task).of(report)
+        number = SumEncoding(task).of(report)
         asked = task_digest(task)
         answer, number, answered = memory.recall(asked, report_digest(report), number)
         participant = Participant(task.client, number)
         self._pending[task.client] = _Pending(participant, asked, answer, answered)
-        warnings = (*report.warnings, ODD) if report.oddities else report.warnings
+        warnings = (*report.warnings, ODD) if report.anomalies else report.warnings
         advert = participant.public_key + bytes([answered])
         keys = task.answer(parcels={task.client: advert}, warnings=warnings)
         if self.config.site.folder:  # for the site's own file. Only the parcels are sent on

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedrac.core.moments import WIDEST, Moments
-from fedrac.federation.messages import Oddity
+from fedrac.federation.messages import Anomaly
 
 FEWEST_SAMPLES = 8
 TAIL = 0.01  # the share at either end that is not in the bulk
@@ -16,7 +16,7 @@ PLAINLY = 30  # a factor that no mere difference between clients gives
 GLITCH_IN_A_CONSTANT = 1000  # times its size. It is high, since a force may well leap from rest
 
 
-def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Oddity]]:
+def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Anomaly]]:
     """The moments of `seen`, in which a wild reading counts as the edge of the bulk.
 
     A reading is wild if it lies WIDEST times the bulk's width, and as many of the shared
@@ -26,24 +26,24 @@ def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, lis
     deviations = np.where(shared.has_scale, shared.scale, 0)
     farthest = np.maximum(high - shared.mean, shared.mean - low)
     suspect = (farthest > WIDEST * deviations) & (shared.has_scale | (high > low))
-    oddities = list(_tiny(seen, np.maximum(high, -low), shared))
+    anomalies = list(_tiny(seen, np.maximum(high, -low), shared))
     for reading in suspect.nonzero()[0].tolist() if len(seen) >= FEWEST_SAMPLES else ():
         values, deviation = np.sort(seen[:, reading]).astype(np.float64), deviations[reading]
-        if (tamed := _tamed(values, deviation)) is not values:
-            moments.mean[reading], moments.variance[reading] = tamed.mean(), tamed.var()
+        if (winsorised := _winsorised(values, deviation)) is not values:
+            moments.mean[reading], moments.variance[reading] = winsorised.mean(), winsorised.var()
         if _glitches(values, deviation).size or _glitches(-values[::-1], deviation).size:
-            oddities.append(Oddity("glitch", reading))
+            anomalies.append(Anomaly("glitch", reading))
         if deviation and _is_far(values, shared.mean[reading], deviation):
-            oddities.append(Oddity("far", reading))
-    return moments, oddities
+            anomalies.append(Anomaly("far", reading))
+    return moments, anomalies
 
 
-def reward_oddities(returns: np.ndarray, shared: Moments) -> list[Oddity]:
+def reward_anomalies(returns: np.ndarray, shared: Moments) -> list[Anomaly]:
     far = shared.has_scale and np.median(abs(returns - shared.mean)) > PLAINLY * shared.scale
-    return [Oddity("rewards")] if far else []
+    return [Anomaly("rewards")] if far else []
 
 
-def tamed_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Moments) -> np.ndarray:
+def winsorised_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Moments) -> np.ndarray:
     """`rewards` itself, or a copy in which the few wild ones count as the edge of the bulk.
 
     A rare prize is often hundreds of times the other rewards, so a wild one has to be more. One
@@ -56,11 +56,11 @@ def tamed_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Moments) 
     usual = max(high - low, abs(low), abs(high), float(shared.scale) if shared.has_scale else 0)
     if not usual:  # there is nothing to call a reward wild by
         return rewards
-    tamed = np.where(terminated, rewards, _clipped(rewards, low, high, PLAINLY**2 * usual))
-    return rewards if np.array_equal(tamed, rewards) else tamed
+    winsorised = np.where(terminated, rewards, _clipped(rewards, low, high, PLAINLY**2 * usual))
+    return rewards if np.array_equal(winsorised, rewards) else winsorised
 
 
-def _tamed(values: np.ndarray, deviation: float) -> np.ndarray:
+def _winsorised(values: np.ndarray, deviation: float) -> np.ndarray:
     """`values` are sorted. A flag that is seldom raised has a bulk without a width."""
     low, high = -_top_of_bulk(-values[::-1], deviation), _top_of_bulk(values, deviation)
     if high > low:
@@ -103,7 +103,7 @@ def _is_far(values: np.ndarray, mean: float, deviation: float) -> bool:
     return max(abs(quartile - mean) for quartile in _quartiles(values)) > WIDEST * deviation
 
 
-def _tiny(seen: np.ndarray, largest: np.ndarray, shared: Moments) -> Iterator[Oddity]:
+def _tiny(seen: np.ndarray, largest: np.ndarray, shared: Moments) -> Iterator[Anomaly]:
     """Readings that vary all the time, yet never come near the size of the others' readings."""
     small = (
         shared.has_scale & (largest > 0) & (PLAINLY * largest < np.hypot(shared.mean, shared.scale))
@@ -111,7 +111,7 @@ def _tiny(seen: np.ndarray, largest: np.ndarray, shared: Moments) -> Iterator[Od
     for reading in small.nonzero()[0].tolist():
         low, high = _quartiles(np.sort(seen[:, reading]))
         if high > low:
-            yield Oddity("tiny", reading)
+            yield Anomaly("tiny", reading)
 
 
 def _quartiles(values: np.ndarray) -> tuple[float, float]:

@@ -18,17 +18,15 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Report, Task
 from fedrac.population.arguments import environment_arguments
+from fedrac.population.clients import Params, trainable
 from fedrac.population.controller import controllers_arguments
 from fedrac.population.factory import argument_names
-from fedrac.population.holdout import trainable
-from fedrac.population.params import Params
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.layers import compiling_warnings, remembers_by_design, used_state
 from fedrac.rollouts.normalisers import refuse_hidden_normalisers
-from fedrac.rollouts.randomness import next_draws, seed_global_generators
-from fedrac.rollouts.replays import SEED_CURE
+from fedrac.rollouts.randomness import SEED_CURE, next_draws, seed_global_generators
 from fedrac.rollouts.simulator import make_for
 from fedrac.rollouts.watchdog import watch
+from fedrac.rollouts.wrappers import compiling_warnings, remembers_by_design, used_state
 
 SEED, OTHER_SEED = 7919, 104729
 FEW_STEPS, MANY_STEPS = 8, 256

@@ -6,12 +6,16 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments, Statistics
-from fedrac.federation.client.outliers import observation_moments, reward_oddities, tamed_rewards
-from fedrac.federation.messages import MOST_ODDITIES, Report, Task
+from fedrac.federation.client.outliers import (
+    observation_moments,
+    reward_anomalies,
+    winsorised_rewards,
+)
+from fedrac.federation.messages import MAX_ANOMALIES, Report, Task
 from fedrac.learners.advantages import discounted_returns
 from fedrac.learners.models import policy_of
 from fedrac.models.policy import Policy, with_context
-from fedrac.rollouts.steps import Rollout, Steps
+from fedrac.rollouts.trajectory import Rollout, Trajectory
 
 FAINTEST = 300  # high, as a policy that has yet to find a prize earns very little too
 WILD_REWARD = (
@@ -38,7 +42,7 @@ def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Roll
     return rollout._replace(steps=seen, mdp=mdp and mdp._replace(rewards=mdp.rewards / scale))
 
 
-def reward_scale(config: Config, task: Task, steps: Steps) -> float:
+def reward_scale(config: Config, task: Task, steps: Trajectory) -> float:
     """Return the shared scale, or this rollout's own where its rewards are of another size.
 
     Far larger rewards would drown the other clients' updates, and far smaller ones teach nothing.
@@ -54,24 +58,26 @@ def reward_scale(config: Config, task: Task, steps: Steps) -> float:
     return float(own.scale) if is_other_size or not shared.has_scale else sent
 
 
-def with_moments(config: Config, task: Task, steps: Steps, report: Report) -> Report:
+def with_moments(config: Config, task: Task, steps: Trajectory, report: Report) -> Report:
     """`report` with the moments of `steps`, and what is odd about those that are used to scale."""
     assert task.statistics
     observations, odd = observation_moments(steps.observations, task.statistics.observations)
-    rewards = tamed_rewards(steps.rewards, steps.terminated, task.statistics.returns)
+    rewards = winsorised_rewards(steps.rewards, steps.terminated, task.statistics.returns)
     earnings, ppo = _earnings(config, steps._replace(rewards=rewards)), config.ppo
-    oddities = odd if ppo.normalise_observations else []
-    oddities += reward_oddities(earnings, task.statistics.returns) if ppo.normalise_rewards else []
+    anomalies = odd if ppo.normalise_observations else []
+    anomalies += (
+        reward_anomalies(earnings, task.statistics.returns) if ppo.normalise_rewards else []
+    )
     is_wild = ppo.normalise_rewards and rewards is not steps.rewards
     return replace(
         report,
         statistics=Statistics(observations, Moments.of(earnings)),
-        oddities=tuple(oddities[:MOST_ODDITIES]),
+        anomalies=tuple(anomalies[:MAX_ANOMALIES]),
         warnings=report.warnings + (WILD_REWARD,) * is_wild,
     )
 
 
-def _earnings(config: Config, steps: Steps) -> np.ndarray:
+def _earnings(config: Config, steps: Trajectory) -> np.ndarray:
     """What the rewards' scale is the deviation of."""
     per_step = config.ppo.reward_scale == "per-step"
     return steps.rewards if per_step else discounted_returns(steps, config.ppo.gamma)

@@ -13,7 +13,7 @@ from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Ending, Report, Task
 from fedrac.models.policy import Policy
 from fedrac.rollouts.episodes import evaluation_episodes
-from fedrac.rollouts.steps import Episode, episode_metrics
+from fedrac.rollouts.trajectory import Episode, episode_metrics
 
 
 def score(config: Config, environments: Environments, task: Task) -> Report:

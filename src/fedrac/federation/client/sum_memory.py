@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedrac.core.documents import checked, read_json, write_json
-from fedrac.core.files import check_format, damaged, write_whole
+from fedrac.core.files import check_format, damaged, write_atomic
 from fedrac.core.moments import Statistics
 from fedrac.federation.messages import Report, Task
 from fedrac.federation.privacy.groups import Group
@@ -85,7 +85,7 @@ class SumMemory:
         contents = {"digests": digests, "number": self._last_number}
         arrays = {name: np.frombuffer(content, np.uint8) for name, content in contents.items()}
         version = {"format_version": str(FORMAT_VERSION)}
-        write_whole(path, safetensors.numpy.save(arrays, version), private=True)
+        write_atomic(path, safetensors.numpy.save(arrays, version), private=True)
 
     def _read_answers(self, path: Path) -> None:
         try:

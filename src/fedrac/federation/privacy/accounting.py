@@ -11,7 +11,7 @@ from typing import Any
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
-from fedrac.population.holdout import count_trained
+from fedrac.population.clients import count_trained
 
 CALIBRATION_SPANS = (8.0, 8.0, 4.0, 4.0, 2.0, 2.0, 1.0, 1.0)  # see votes.py; each is a step
 # The privacy loss is rounded up to a grid, so ε is never understated.

@@ -12,7 +12,7 @@ from fedrac.federation.privacy.groups import Group
 
 
 @dataclass(frozen=True)
-class Ledger:
+class PrivacyState:
     """This one remembers nothing, which will do for work that is never resumed."""
 
     key: bytes = field(default=b"", repr=False)  # draws the clients and the noise

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedrac.federation.messages import Parcels
+from fedrac.federation.messages import Payloads
 from fedrac.federation.privacy.groups import FEWEST
 
 KEY = 32  # bytes
@@ -31,7 +31,7 @@ class Participant:
         self._key = X25519PrivateKey.generate()
         self.public_key = self._key.public_key().public_bytes_raw()
 
-    def masked(self, keys: Parcels) -> bytes:
+    def masked(self, keys: Payloads) -> bytes:
         """Return the number under its masks, given the public key of each site in the group."""
         if keys.get(self.site) != self.public_key or len(set(keys.values())) < len(keys):
             raise Refused("the list of keys is not sound")

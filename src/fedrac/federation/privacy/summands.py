@@ -18,7 +18,7 @@ from fedrac.federation.privacy.fixed_point import (
     unpack,
     with_wide,
 )
-from fedrac.rollouts.steps import LEGAL_ACTIONS
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
 PER_STEP = {
     "actor": ("kl", "entropy", "advantage_rms"),
@@ -30,7 +30,7 @@ POWERS = {"advantage_rms": 2}
 STEPS_UNIT = 2048  # keeps a change times its steps near the size of the change
 
 
-class Summands:
+class SumEncoding:
     """The lanes for one task, in an order that both ends work out from it."""
 
     def __init__(self, task: Task) -> None:
@@ -133,7 +133,7 @@ def _with_counts(report: Report) -> dict[str, float]:
     metrics = {"episodes": 0.0} | report.metrics
     return metrics | {
         "unfinished": float("return" not in metrics),
-        "odd_clients": float(any(odd.kind != "glitch" for odd in report.oddities)),
+        "odd_clients": float(any(odd.kind != "glitch" for odd in report.anomalies)),
         LEGAL_ACTIONS: float(LEGAL_ACTIONS in metrics),
     }
 

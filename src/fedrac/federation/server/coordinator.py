@@ -6,12 +6,12 @@ from functools import partial
 
 from fedrac.config import Config
 from fedrac.federation.messages import Backend, Failure, Report
-from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.federation.server import diagnostics
-from fedrac.federation.server.attendance import attendance_of
+from fedrac.federation.server.anomalies import AnomalyFilter
+from fedrac.federation.server.availability import availability_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange
-from fedrac.federation.server.oddities import Inspector
 from fedrac.federation.server.pacing import with_imitations_scale
 from fedrac.federation.server.protection import protected_mode
 from fedrac.federation.server.quorum import Quorum
@@ -20,7 +20,7 @@ from fedrac.federation.server.selection import blank_history, extended
 from fedrac.federation.server.transitions import Round, plan_to_act, stages
 from fedrac.federation.server.user_strategy import load_strategy, overrides
 from fedrac.federation.state import State
-from fedrac.population.params import Params
+from fedrac.population.clients import Params
 
 
 class Coordinator:
@@ -29,13 +29,13 @@ class Coordinator:
         config: Config,
         clients: Sequence[Params],
         backend: Backend,
-        ledger: Ledger | None = None,
+        ledger: PrivacyState | None = None,
     ) -> None:
-        self.mode, self.attendance = protected_mode(config, ledger), attendance_of(backend)
+        self.mode, self.availability = protected_mode(config, ledger), availability_of(backend)
         self.absent: frozenset[int] = frozenset()
         self.send = Dispatcher(config, clients, backend)
         self.regroup(config, clients)
-        self._inspector = Inspector(self.send, self.mode.leaves_out_odd)
+        self._anomaly_filter = AnomalyFilter(self.send, self.mode.leaves_out_odd)
         self._has_own_starts = overrides(config, "starting_weights")
         selects = overrides(config, "select_participants")
         self._keeps_history = selects or config.federation.selection != "uniform"
@@ -63,7 +63,7 @@ class Coordinator:
         state = self.mode.prepared(self.send, before, clients)
         for stage in stages(self.config):
             tasks = this_round.plan(state, clients, stage, quorum.needed)
-            exchange = self.mode.exchange(partial(self._inspector.exchange, state), tasks)
+            exchange = self.mode.exchange(partial(self._anomaly_filter.exchange, state), tasks)
             quorum.require(exchange)
             state = self.mode.commit(this_round, state, exchange)
             clients = exchange.clients
@@ -94,7 +94,7 @@ class Coordinator:
             state = self.mode.with_moments(self.config, state, last.samples)
         elif last.reports and not self.config.privacy.epsilon:  # their KLs have no noise
             state = with_imitations_scale(self.config.ppo, state, last.reports)
-        state = self._inspector.with_own_units(state)
+        state = self._anomaly_filter.with_own_units(state)
         return replace(
             self.mode.with_action_masks(state, last.samples),
             round=state.round + 1,

@@ -13,15 +13,15 @@ from fedrac.federation.messages import NETWORKS, Report, Task
 from fedrac.federation.privacy import votes
 from fedrac.federation.privacy.accounting import CALIBRATION_SPANS
 from fedrac.federation.privacy.gaussian import SHARES, Mechanism
-from fedrac.federation.privacy.ledger import Ledger
-from fedrac.federation.server.attendance import attendance_of
+from fedrac.federation.privacy.ledger import PrivacyState
+from fedrac.federation.server.availability import availability_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, Mode, Send
 from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
-from fedrac.population.holdout import count_trained, trainable
-from fedrac.rollouts.steps import LEGAL_ACTIONS
+from fedrac.population.clients import count_trained, trainable
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
 
@@ -41,14 +41,14 @@ class Private(Mode):
     fewest = 0
     leaves_out_odd = False  # or one client could decide whether another counts
 
-    def __init__(self, config: Config, ledger: Ledger) -> None:
+    def __init__(self, config: Config, ledger: PrivacyState) -> None:
         assert ledger.terms
         self.config, self.terms = config, ledger.terms
         self.mechanism = Mechanism(ledger, ledger.terms)
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
         for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
-            absent = attendance_of(send.backend).roll().absent
+            absent = availability_of(send.backend).roll().absent
             drawn = self._sample(send.config, label := f"calibration-{step}", absent)
             reports = self.exchange(send, plan_to_act("calibrate", state, drawn)).reports
             state = replace(

@@ -8,9 +8,8 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Report, Task
 from fedrac.federation.screening import screen
-from fedrac.population.names import listed_name
-from fedrac.population.params import Params, show_params
-from fedrac.rollouts.steps import MISFIT
+from fedrac.population.clients import Params, listed_name, show_params
+from fedrac.rollouts.trajectory import MISFIT
 
 log = logging.getLogger("fedrac")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedrac.federation.messages import FORGOT, Failure, Parcels, Task
+from fedrac.federation.messages import FORGOT, Failure, Payloads, Task
+from fedrac.federation.privacy.encoding import SumEncoding
 from fedrac.federation.privacy.groups import Group, named
 from fedrac.federation.privacy.masks import ADVERT, added
-from fedrac.federation.privacy.summands import Summands
 from fedrac.federation.server.modes import Mode, Send
 
 ATTEMPTS = 3  # at a group's sum, while members lose their keys by restarting
@@ -22,11 +22,11 @@ class GroupSums:
     """
 
     def __init__(
-        self, send: Send, tasks: Sequence[Task], groups: Sequence[Group], summands: Summands
+        self, send: Send, tasks: Sequence[Task], groups: Sequence[Group], encoding: SumEncoding
     ) -> None:
-        self._send, self._summands = send, summands
+        self._send, self._encoding = send, encoding
         self._tasks = {task.client: task for task in tasks}
-        self._adverts: Parcels = {}
+        self._adverts: Payloads = {}
         self._failed: dict[int, Failure] = {}
         self.totals: dict[Group, bytes] = {}
         self.bytes_up = self.bytes_down = 0
@@ -51,10 +51,10 @@ class GroupSums:
                 self._failed[client] = Failure(client, "its key is misshapen")
 
     def _collect_numbers(self, groups: Sequence[Group]) -> None:
-        size, tasks = self._summands.size, []
+        size, tasks = self._encoding.size, []
         for group in groups:
             adverts = {client: self._adverts[client] for client in group.members}
-            task = Task("sum", self._summands.task.round, 0, pinned=True, step="mask")
+            task = Task("sum", self._encoding.task.round, 0, pinned=True, step="mask")
             task = replace(task, parcels=adverts, answer_bytes=size, generation=group.generation)
             tasks += [replace(task, client=client) for client in group.members]
         numbers = self._ask(tasks, groups)
@@ -65,19 +65,19 @@ class GroupSums:
                 self._failed[failure.client] = replace(failure, absent=True)
 
     def _add_up(self, group: Group, numbers: Sequence[bytes]) -> None:
-        summands = self._summands
-        if total := summands.without_noise(added(numbers, summands.size), len(numbers)):
+        encoding = self._encoding
+        if total := encoding.without_noise(added(numbers, encoding.size), len(numbers)):
             self.totals[group] = total
         else:
             self._failed |= {client: Failure(client, UNCANCELLED) for client in group.members}
 
-    def _ask(self, tasks: Sequence[Task], groups: Sequence[Group]) -> Parcels:
+    def _ask(self, tasks: Sequence[Task], groups: Sequence[Group]) -> Payloads:
         """Return each client's own parcel, and note the clients that fail."""
         if not tasks:
             return {}
         # A site that is away is waited for if, at worst, no group would be whole without it.
         spare = len(groups) - 1
-        quorum = max(len(tasks) - spare, min(len(tasks), self._summands.task.quorum))
+        quorum = max(len(tasks) - spare, min(len(tasks), self._encoding.task.quorum))
         exchange = Mode().exchange(self._send, [replace(task, quorum=quorum) for task in tasks])
         self.bytes_up += exchange.bytes_up
         self.bytes_down += exchange.bytes_down

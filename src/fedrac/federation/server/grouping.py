@@ -10,8 +10,8 @@ from fedrac.config import Config
 from fedrac.config.tags import values_of
 from fedrac.core.errors import RunFailed
 from fedrac.federation.privacy.groups import Fleet, Group, why_sitting_out, with_new_groups
-from fedrac.federation.privacy.ledger import Ledger
-from fedrac.federation.server.attendance import Attendance
+from fedrac.federation.privacy.ledger import PrivacyState
+from fedrac.federation.server.availability import Availability
 
 log = logging.getLogger("fedrac")
 
@@ -28,7 +28,7 @@ class Grouping:
         sitting_out: Why each other site that is not revoked could not.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: PrivacyState) -> None:
         self._ledger = ledger
         self.groups = ledger.groups()
         self.whole: list[Group] = []
@@ -48,7 +48,9 @@ class Grouping:
         for line in _in_words(news):
             log.warning(line)
 
-    def await_whole(self, config: Config, absent: Collection[int], attendance: Attendance) -> None:
+    def await_whole(
+        self, config: Config, absent: Collection[int], availability: Availability
+    ) -> None:
         """Update the groups, and wait up to `sites.deadline` until one is whole.
 
         The wait also ends if sites are invited or revoked, as `config` is then out of date.
@@ -61,7 +63,7 @@ class Grouping:
                 reasons = " ".join(_in_words(self.sitting_out)[:MOST_REASONS])
                 raise RunFailed(f"Secure aggregation has no whole group to sum. {reasons}")
             time.sleep(SECONDS_BETWEEN_LOOKS)
-            settings, absent = attendance.roll()
+            settings, absent = availability.roll()
             if values_of(config, settings) != settings:
                 return
             self.update(config, absent)

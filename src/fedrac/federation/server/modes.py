@@ -10,7 +10,7 @@ from fedrac.federation.server import pacing, scales
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.transitions import Round
 from fedrac.federation.state import State
-from fedrac.rollouts.steps import LEGAL_ACTIONS, Rollout
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS, Rollout
 
 Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
 

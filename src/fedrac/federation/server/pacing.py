@@ -10,7 +10,7 @@ from fedrac.config import PPO, Config
 from fedrac.config.federation import Federation
 from fedrac.federation.messages import Report
 from fedrac.federation.server.aggregators import aggregator_of
-from fedrac.federation.state import Pace, State
+from fedrac.federation.state import KLController, State
 
 KL_TOLERANCE = 1.5
 SLOWDOWN, SPEEDUP = 1.5, 1.2  # of the server's rate
@@ -45,7 +45,7 @@ def at_one_pace(config: Config, state: State, kl: float, scale: float | None = N
         return state
     too_far, share = kl > config.ppo.kl_target * KL_TOLERANCE, state.pace.rate_share
     share = max(SLOWEST, share / SLOWDOWN) if too_far else min(1.0, share * SPEEDUP)
-    return replace(state, pace=Pace(share, scale or None))
+    return replace(state, pace=KLController(share, scale or None))
 
 
 def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:

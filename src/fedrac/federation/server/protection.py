@@ -2,8 +2,8 @@
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
-from fedrac.federation.privacy.ledger import Ledger
-from fedrac.federation.server.attendance import Attendance
+from fedrac.federation.privacy.ledger import PrivacyState
+from fedrac.federation.server.availability import Availability
 from fedrac.federation.server.differential import Private
 from fedrac.federation.server.modes import Mode, mode_of
 from fedrac.federation.server.user_strategy import overrides
@@ -12,7 +12,7 @@ ONE_BY_ONE = ("select_participants", "starting_weights", "personal_parts", "aggr
 
 
 def protected_mode(
-    config: Config, ledger: Ledger | None, attendance: Attendance | None = None
+    config: Config, ledger: PrivacyState | None, availability: Availability | None = None
 ) -> Mode:
     """Without a `ledger`, nothing is stored for a resume."""
     if not config.privacy.name:
@@ -23,7 +23,9 @@ def protected_mode(
             "as that deals with the clients one by one."
         )
     if config.privacy.epsilon:
-        return Private(config, ledger or Ledger.fresh(config))
+        return Private(config, ledger or PrivacyState.fresh(config))
     secure = import_extra("fedrac.federation.server.secure", "privacy")
-    mode: Mode = secure.Summed(config, ledger or Ledger(), attendance or Attendance())
+    mode: Mode = secure.SecureAggregation(
+        config, ledger or PrivacyState(), availability or Availability()
+    )
     return mode

@@ -8,13 +8,13 @@ from fedrac.core.errors import RunFailed
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
 from fedrac.federation.messages import Report
+from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.oddities import name_glitches
 from fedrac.federation.server.own_units import in_shared_units, updated_own_units
 from fedrac.federation.server.statistics import WITNESSES, bounded, judged, merged
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
-from fedrac.population.holdout import trainable
+from fedrac.population.clients import trainable
 
 MOST_CALIBRATED = 15
 

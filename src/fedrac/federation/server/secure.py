@@ -13,11 +13,11 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.federation.messages import Failure, Report, Task
+from fedrac.federation.privacy.encoding import SumEncoding
 from fedrac.federation.privacy.groups import Group, check_fleet
-from fedrac.federation.privacy.ledger import Ledger
+from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.federation.privacy.masks import added
-from fedrac.federation.privacy.summands import Summands
-from fedrac.federation.server.attendance import Attendance
+from fedrac.federation.server.availability import Availability
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.group_sums import GroupSums
 from fedrac.federation.server.grouping import Grouping
@@ -43,19 +43,19 @@ class Unsummed(RunFailed):
         self.failures = failures
 
 
-class Summed(Mode):
+class SecureAggregation(Mode):
     """A round in which no group stays whole changes nothing, and the run goes on."""
 
-    def __init__(self, config: Config, ledger: Ledger, attendance: Attendance) -> None:
+    def __init__(self, config: Config, ledger: PrivacyState, availability: Availability) -> None:
         check_fleet(config)
-        self.config, self.ledger, self._attendance = config, ledger, attendance
+        self.config, self.ledger, self._availability = config, ledger, availability
         self.grouping = Grouping(ledger)
         self._absent: Collection[int] = ()  # as the round began
         self._failures: Counter[Group] = Counter()  # since any group was last summed
         self._has_trained = self._warned = False
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
-        self.grouping.await_whole(send.config, self._attendance.roll().absent, self._attendance)
+        self.grouping.await_whole(send.config, self._availability.roll().absent, self._availability)
         clients = self.grouping.draw(CALIBRATED, generator(send.config.seed, "calibration"))
         if not clients:
             raise RunFailed("Secure aggregation has no whole group to set the first scales.")
@@ -70,7 +70,7 @@ class Summed(Mode):
         if stored := self.ledger.stored(number, _label("train", this_round.stage.networks, 0)):
             self.grouping.update(config, absent)
             return sorted([*stored["counted"].tolist(), *_read_failures(stored)])
-        self.grouping.await_whole(config, absent, self._attendance)
+        self.grouping.await_whole(config, absent, self._availability)
         wanted = config.federation.clients_per_round or 0
         return self.grouping.draw(wanted, generator(config.seed, "drawn groups", number))
 
@@ -79,16 +79,16 @@ class Summed(Mode):
         if not tasks:
             return Exchange([], [], [], [])
         first = tasks[0]
-        summands = Summands(first)
+        encoding = SumEncoding(first)
         label = _label(first.kind, first.steering, first.turn.number)
-        summed = self.ledger.once(first.round, label, lambda: self._sum(send, tasks, summands))
+        summed = self.ledger.once(first.round, label, lambda: self._sum(send, tasks, encoding))
         counted = summed["counted"].tolist()
         known = _read_failures(summed)
         missing = (task.client for task in tasks if task.client not in counted)
         failures = [known.get(c, Failure(c, UNCOUNTED, excused=True, absent=True)) for c in missing]
         if not counted:
             return Exchange(tasks, [], failures, [], *summed["traffic"].tolist())
-        if not (total := summands.report(summed["total"].tobytes(), len(counted))):
+        if not (total := encoding.report(summed["total"].tobytes(), len(counted))):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
         self._has_trained |= first.kind == "train"
         total = replace(total, client=counted[0], summed=tuple(counted))
@@ -148,14 +148,14 @@ class Summed(Mode):
             record["regrouped"] = True
         return record
 
-    def _sum(self, send: Send, tasks: list[Task], summands: Summands) -> Arrays:
+    def _sum(self, send: Send, tasks: list[Task], encoding: SumEncoding) -> Arrays:
         """Sum the whole groups among the tasks' clients, and return what the ledger stores."""
         asked = {task.client for task in tasks}
         groups = [group for group in self.grouping.whole if asked.issuperset(group.members)]
         members = {client for group in groups for client in group.members}
-        sums = GroupSums(send, [task for task in tasks if task.client in members], groups, summands)
+        sums = GroupSums(send, [task for task in tasks if task.client in members], groups, encoding)
         self._require_enough(tasks, groups, sums)
-        total = added(sums.totals.values(), summands.size)
+        total = added(sums.totals.values(), encoding.size)
         return {
             "total": np.frombuffer(total, np.uint8),
             "counted": np.array(sorted(c for each in sums.totals for c in each.members), np.int64),

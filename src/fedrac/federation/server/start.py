@@ -13,9 +13,9 @@ from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments
 from fedrac.federation.messages import NETWORKS, Failure, Player, Report, Task
 from fedrac.federation.server.aggregators import aggregator_of
+from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.exploration import chosen_level, earns_less, units_of
-from fedrac.federation.server.oddities import name_glitches
 from fedrac.federation.server.optimizers import Adam
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.server.scales import calibration_order
@@ -24,7 +24,7 @@ from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Steering, Turn
-from fedrac.rollouts.steps import LEGAL_ACTIONS
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
 

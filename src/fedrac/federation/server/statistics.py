@@ -18,7 +18,7 @@ from fedrac.config.federation import Federation
 from fedrac.core.moments import WIDEST, Moments, Statistics, varies
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import State
-from fedrac.population.holdout import count_trained
+from fedrac.population.clients import count_trained
 
 WITNESSES = 3  # different clients that it takes to widen a scale
 

@@ -10,7 +10,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.selection import SELECTIONS
 from fedrac.learners.protocol import Steering
-from fedrac.population.holdout import count_trained, trainable
+from fedrac.population.clients import count_trained, trainable
 
 
 class Update(NamedTuple):

@@ -21,7 +21,7 @@ from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.learners.models import model_for
 from fedrac.learners.protocol import Turn
-from fedrac.population.holdout import with_substitutes
+from fedrac.population.clients import with_substitutes
 
 
 class Stage(NamedTuple):

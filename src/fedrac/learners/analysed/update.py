@@ -16,7 +16,7 @@ from fedrac.learners.descent import Descent, minibatches
 from fedrac.learners.distributions import divergences
 from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.models.networks import forward
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.trajectory import Rollout
 
 
 def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) -> np.ndarray:

@@ -29,11 +29,13 @@ class Plain:
         return fits.as_drawn(self.learner, actor, self.observations, draws, masks)
 
     def fit(
-        self, start: np.ndarray, samples: Any, descent: Descent, occasion: fits.Occasion
+        self, start: np.ndarray, samples: Any, descent: Descent, occasion: fits.LossContext
     ) -> np.ndarray:
         return np.asarray(fits.fit(self.learner, start, samples, descent, occasion))
 
-    def measure(self, fitted: np.ndarray, samples: Any, occasion: fits.Occasion) -> dict[str, Any]:
+    def measure(
+        self, fitted: np.ndarray, samples: Any, occasion: fits.LossContext
+    ) -> dict[str, Any]:
         return fits.measure(self.learner, fitted, samples, occasion)
 
 
@@ -61,7 +63,7 @@ class Fused:
         return old, old.log_prob(draws)
 
     def fit(
-        self, start: np.ndarray, samples: Any, descent: Descent, occasion: fits.Occasion
+        self, start: np.ndarray, samples: Any, descent: Descent, occasion: fits.LossContext
     ) -> np.ndarray:
         (batches, rate, (proximal, correction)), learner = descent, self.learner
         if samples is not self._samples:
@@ -76,7 +78,9 @@ class Fused:
         vectors = start, self._decay, 0 if correction is None else correction
         return kernel.fit(self._shape, self._table, batches, numbers, *vectors)
 
-    def measure(self, fitted: np.ndarray, samples: Any, occasion: fits.Occasion) -> dict[str, Any]:
+    def measure(
+        self, fitted: np.ndarray, samples: Any, occasion: fits.LossContext
+    ) -> dict[str, Any]:
         if isinstance(samples, fits.CriticSamples):
             return {"critic_loss": np.mean((self.values(fitted) - samples.targets) ** 2)}
         new = self._policy(fitted, samples.masks)

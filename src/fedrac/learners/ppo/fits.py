@@ -45,7 +45,7 @@ class CriticSamples(NamedTuple):
     twin_weights: Any = None
 
 
-class Occasion(NamedTuple):
+class LossContext(NamedTuple):
     """What a loss is told beside its samples."""
 
     received: Any
@@ -70,7 +70,7 @@ def as_drawn(
 
 @partial(jax.jit, static_argnums=0)
 def fit(
-    learner: Learner, start: jax.Array, samples: Any, descent: Descent, occasion: Occasion
+    learner: Learner, start: jax.Array, samples: Any, descent: Descent, occasion: LossContext
 ) -> jax.Array:
     def objective(network: Network, numbered: tuple[jax.Array, Any]) -> jax.Array:
         batch = _batch(learner, network, *numbered, occasion)
@@ -87,7 +87,7 @@ def fit(
 
 @partial(jax.jit, static_argnums=0)
 def measure(
-    learner: Learner, fitted: jax.Array, samples: Any, occasion: Occasion
+    learner: Learner, fitted: jax.Array, samples: Any, occasion: LossContext
 ) -> dict[str, jax.Array]:
     """A fitted network's metrics, over the whole rollout."""
     whole: Any = _batch(learner, learner.layout.unpack(fitted), jnp.arange(1), samples, occasion)
@@ -99,7 +99,7 @@ def measure(
 
 
 def _batch(
-    learner: Learner, network: Network, rows: jax.Array, samples: Any, occasion: Occasion
+    learner: Learner, network: Network, rows: jax.Array, samples: Any, occasion: LossContext
 ) -> ActorBatch | CriticBatch:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(occasion.seed), rows[0]), rows[-1])
     observations, received = samples.observations, learner.layout.unpack(occasion.received)

@@ -23,7 +23,7 @@ from fedrac.learners.protocol import Steering
 from fedrac.learners.twins import twin_weight
 from fedrac.models.networks import Layout, Network
 from fedrac.models.passes import batch_outputs
-from fedrac.rollouts.steps import Rollout, Steps
+from fedrac.rollouts.trajectory import Rollout, Trajectory
 
 BATCH_SIZE = 512
 MAX_GRADIENT_NORM = 10.0
@@ -85,7 +85,7 @@ class Imitator:
         return float((chosen != steps.draws[rows]).any(-1).mean())
 
 
-def returns_to_go(steps: Steps, gamma: float) -> np.ndarray:
+def returns_to_go(steps: Trajectory, gamma: float) -> np.ndarray:
     """Discounted. An episode that is cut off is taken to go on from a state of average value."""
     carry = gamma * ~(steps.terminated | steps.truncated)
     earned, left = (

@@ -20,7 +20,7 @@ from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.learners.twins import less_luck, twin_weight
-from fedrac.rollouts.steps import Rollout
+from fedrac.rollouts.trajectory import Rollout
 
 Engine = engines.Plain | engines.Fused
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
@@ -152,7 +152,7 @@ class _Fitter:
         self._batches = minibatches(rng, samples, ppo.batch_size, epochs)
         self._rate = ppo.rate(network, update.round)
         seed = rng.integers(2**32, dtype=np.uint32)
-        self._occasion = fits.Occasion(update.received[network], update.round, seed)
+        self._occasion = fits.LossContext(update.received[network], update.round, seed)
 
     def __call__(
         self, start: np.ndarray, samples: Any, steering: Steering, turn: Turn, beta: float = 0.0

@@ -10,7 +10,7 @@ from matplotlib.ticker import LogLocator
 from fedrac.report import drawing
 from fedrac.report.pages import fill
 from fedrac.study.arms import as_text
-from fedrac.study.own_files import OwnFiles
+from fedrac.study.folder import OwnFiles
 from fedrac.study.spec import MEASURES
 from fedrac.study.tables import to_csv
 from fedrac.study.tuning.search import Trial

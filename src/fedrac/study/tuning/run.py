@@ -10,16 +10,14 @@ from fedrac.config import Config
 from fedrac.config.layers import Table, nested, overlay
 from fedrac.config.sources import to_table, to_toml
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.core.progress import each_warning_once
+from fedrac.core.terminal import each_warning_once
 from fedrac.store.folder import RunFolder, locked
 from fedrac.study.arms import variant_of
-from fedrac.study.folder import StudyFolder
-from fedrac.study.own_files import OwnFiles, has_signature
+from fedrac.study.folder import OwnFiles, StudyFolder, has_signature
 from fedrac.study.run import run_study
 from fedrac.study.spec import Design, Spec, StudySource, read_spec
 from fedrac.study.tuning.page import write_page
-from fedrac.study.tuning.runner import Runner, retry_if_lost
-from fedrac.study.tuning.search import Search, Trial, winner_of
+from fedrac.study.tuning.search import Runner, Search, Trial, retry_if_lost, winner_of
 from fedrac.study.tuning.space import Tuning, check_tunable, default_space, read_tuning
 
 MAX_TRIALS = 10_000

@@ -1,0 +1,46 @@
+"""A fleet that changes: who belongs to it, who is away, and the state's room for newcomers."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.federation.messages import Backend
+from fedrac.federation.server.selection import blank_history
+from fedrac.federation.server.strategies import with_members_control
+from fedrac.federation.state import State
+
+
+class Membership(NamedTuple):
+    settings: dict[str, Any]  # the population's, by their dotted names
+    absent: frozenset[int] = frozenset()
+
+
+class Availability:
+    """Simulated clients are always all there. A backend of real ones has its own `availability`."""
+
+    def roll(self) -> Membership:
+        """The fleet as it is now. It may wait for enough clients to make a round."""
+        return Membership({})
+
+    def publish(self, state: State) -> None:
+        """Offer the latest networks to the clients that have no task."""
+
+
+def availability_of(backend: Backend) -> Availability:
+    return getattr(backend, "availability", Availability())
+
+
+def fitted(config: Config, state: State) -> State:
+    """`state` for the clients that `config` has now. A second call changes nothing."""
+    if newcomers := (config.population.clients or 0) - len(state.betas):
+        has_one_beta = config.federation.coordinates or config.privacy.name
+        beta = state.betas[0] if has_one_beta else config.ppo.initial_beta
+        blank, unknown = blank_history(newcomers), np.full(newcomers, np.nan)
+        history = {k: np.append(old, blank.get(k, unknown)) for k, old in state.history.items()}
+        state = replace(state, betas=np.append(state.betas, [beta] * newcomers), history=history)
+    if config.federation.strategy != "scaffold" or config.population.env is not None:
+        return state
+    memory = {name: with_members_control(config, own) for name, own in state.memory.items()}
+    return replace(state, memory=memory)

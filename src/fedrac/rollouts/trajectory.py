@@ -1,0 +1,147 @@
+"""What environments hand to learners. Only the simulated `pooled` reference sends it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedrac.mdp import MDP
+
+MISFIT = "it does not follow Gymnasium's interface"  # begins a cause that no retry can mend
+LEGAL_ACTIONS = "legal_actions"  # the metric that only a rollout with masks has
+RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
+
+
+class BadStep(Exception):
+    """The environment returned something that cannot be learned from."""
+
+
+class Trajectory(NamedTuple):
+    """Consecutive steps. They hold no critic's values: the order decides whose."""
+
+    observations: np.ndarray  # [steps, size]
+    draws: np.ndarray  # [steps, dimensions or choices]: the policy's samples, not yet clipped
+    rewards: np.ndarray
+    next_observations: np.ndarray  # the true ones, also where an episode ended
+    terminated: np.ndarray
+    truncated: np.ndarray  # by a time limit, or by the rollout's end
+
+    @property
+    def ends(self) -> np.ndarray:
+        return (self.terminated | self.truncated).nonzero()[0]
+
+    @classmethod
+    def joined(cls, stretches: Iterable["Trajectory"]) -> "Trajectory":
+        return cls(*map(np.concatenate, zip(*stretches, strict=True)))
+
+
+class Episode(NamedTuple):
+    total: float  # the raw, undiscounted return
+    tally: dict[str, float]  # the environment's own counts, from its last info["tally"]
+    length: int | None = None  # None where the return is worked out, and not played
+    terminated: bool = False  # it ended by its own rules, before any time limit
+
+
+class Rollout(NamedTuple):
+    steps: Trajectory
+    episodes: list[Episode]  # only those that ended within the steps
+    mdp: MDP | None = None  # a tabular problem's own dynamics
+    context: np.ndarray | None = None  # [steps, inputs]: each step's client's, as networks take it
+    masks: np.ndarray | None = None  # [steps, options]: which were legal, if the environment says
+    twins: np.ndarray | None = None  # for each step, the one that had the same luck
+    breaks: Sequence[int] = ()  # steps after which another copy's follow
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
+        episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+        steps = Trajectory.joined(rollout.steps for rollout in rollouts)
+        context = _joined([each.context for each in rollouts])
+        firsts = np.cumsum([0, *(len(each.steps.rewards) for each in rollouts)])
+        twins = [
+            None if each.twins is None else first + each.twins
+            for first, each in zip(firsts, rollouts, strict=False)
+        ]
+        masks = _joined_masks(rollouts)
+        joined = cls(steps, episodes, rollouts[0].mdp, context, masks, _joined(twins))
+        return joined._replace(breaks=firsts[1:-1] - 1, warnings=rollouts[0].warnings)
+
+    def with_warning(self, warning: str) -> "Rollout":
+        return self._replace(warnings=(*self.warnings, warning))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        legal = {} if self.masks is None else {LEGAL_ACTIONS: float(self.masks.mean())}
+        return episode_metrics(self.episodes) | legal
+
+    def inputs(self, normalised: np.ndarray) -> np.ndarray:
+        """What the networks take for each step: its observation, and then any context."""
+        return normalised if self.context is None else np.hstack([normalised, self.context])
+
+
+def _joined(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    present = [part for part in parts if part is not None]
+    return np.concatenate(present) if present else None
+
+
+def _joined_masks(rollouts: Sequence[Rollout]) -> np.ndarray | None:
+    """A client that gives no masks allows everything."""
+    widths = [each.masks.shape[1] for each in rollouts if each.masks is not None]
+    if not widths:
+        return None
+    free = (np.ones((len(each.steps.rewards), widths[0]), bool) for each in rollouts)
+    pairs = zip(rollouts, free, strict=True)
+    return np.concatenate([ones if each.masks is None else each.masks for each, ones in pairs])
+
+
+class Scorekeeper:
+    """Finds the episodes in one environment's steps, which may come in several stretches."""
+
+    def __init__(self) -> None:
+        self._total, self._age = 0.0, 0
+
+    def episodes(self, steps: Trajectory, tallies: Iterable[dict[str, float]]) -> list[Episode]:
+        """`tallies` has one for each end."""
+        episodes, first = [], 0
+        for end, tally in zip(steps.ends.tolist(), tallies, strict=True):
+            self._add(steps.rewards[first : end + 1])
+            episodes.append(Episode(self._total, tally, self._age, bool(steps.terminated[end])))
+            first, self._total, self._age = end + 1, 0.0, 0
+        self._add(steps.rewards[first:])
+        return episodes
+
+    def _add(self, rewards: np.ndarray) -> None:
+        self._total += float(rewards.sum(dtype=np.float64))
+        self._age += len(rewards)
+
+
+def tally_of(info: Any) -> dict[str, float]:
+    """The finite numbers in info["tally"], but for names that fedrac's own scores have."""
+    counts = info.get("tally") if isinstance(info, dict) else None
+    return {
+        str(name): float(count)
+        for name, count in (counts.items() if isinstance(counts, dict) else ())
+        if _is_number(count) and math.isfinite(count) and name not in RESERVED
+    }
+
+
+def _is_number(count: Any) -> bool:
+    """JAX has no scalars, only arrays without axes."""
+    has_no_axes = getattr(count, "shape", None) == () and hasattr(count, "__array__")
+    return isinstance(count, Real) or (has_no_axes and np.asarray(count).dtype.kind in "biuf")
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Their number, and the means of their returns, lengths and tallies."""
+    metrics = {"episodes": float(len(episodes))}
+    if episodes:
+        metrics["return"] = fmean(episode.total for episode in episodes)
+    if lengths := [episode.length for episode in episodes if episode.length]:
+        metrics["episode_length"] = fmean(lengths)
+        metrics["early_terminations"] = fmean(episode.terminated for episode in episodes)
+    for name in sorted({name for episode in episodes for name in episode.tally}):
+        metrics[f"tally/{name}"] = fmean(episode.tally.get(name, 0) for episode in episodes)
+    return metrics

@@ -1,0 +1,114 @@
+"""The backend whose clients are remote sites."""
+
+import json
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedrac.config import Config
+from fedrac.federation.messages import Backend, Outcome, Task
+from fedrac.federation.server.availability import Availability, Membership
+from fedrac.federation.state import State
+from fedrac.population.clients import Params
+from fedrac.sites import roster as rosters
+from fedrac.sites.endpoint import Endpoint, open_endpoint
+from fedrac.sites.handout import Handout
+from fedrac.sites.identity import note_begun
+from fedrac.sites.link import LONGEST_PAUSE
+from fedrac.sites.roster import INVITES_FOLDER
+from fedrac.sites.server import Call, serving
+from fedrac.sites.sessions import Sessions
+from fedrac.sites.settings import check_diagnostics
+from fedrac.sites.status import StatusFile, serving_lock
+from fedrac.store.best import read_best_evaluation, starting_checkpoint, stops_early
+from fedrac.store.folder import RunFolder
+
+__all__ = ["Endpoint", "at_sites"]
+
+SECONDS_TO_CALL_AGAIN = LONGEST_PAUSE + 1
+
+
+@contextmanager
+def at_sites(
+    config: Config, clients: Sequence[Params], folder: Path, endpoint: Endpoint | None = None
+) -> Iterator[Backend]:
+    run = RunFolder(folder)
+    state = run.read_state(config) if run.checkpoint.exists() else None
+    trained = state
+    if not state and config.start_from:
+        trained = run.read_state(config, starting_checkpoint(config.start_from))
+    check_diagnostics(config, trained.spaces if trained else None)
+    listener, roster, identity = open_endpoint(folder, endpoint or Endpoint(), config.population)
+    spaces = trained.spaces if trained else None
+    sessions = Sessions(config, rosters.Members(folder), spaces, identity)
+    certificate, key = folder / roster.certificate_file, folder / roster.key_file
+    done, total = state.round if state else 0, config.federation.rounds
+    best = read_best_evaluation(run)
+    is_over = done >= total or stops_early(config, done, best)
+    status = StatusFile(folder, total, done, is_over)
+    for client in status.finished:
+        sessions.sites[client].has_policy = True
+    with (
+        listener,
+        serving_lock(folder),
+        serving(sessions, listener, certificate, key, status) as call,
+    ):
+        _tell(f"Listening on {roster.host}, port {roster.port}. Sites call {roster.url}")
+        listening_since = time.monotonic()
+        if not state:
+            count = len(roster.hashes)
+            _tell(f"Give each of the {count} sites its file in {folder / INVITES_FOLDER}")
+            _tell(f"There, run: {_join_command(config)}")
+            call(sessions.gather(config.sites.wait))
+        elif not is_over:
+            call(sessions.gather(config.sites.deadline))
+        elif best and "confirmed" not in best:
+            call(sessions.await_unfinished())
+        yield _Sites(sessions, call, folder)
+        if status.finished:  # any of them may be calling again, for a policy that it has lost
+            time.sleep(max(0, listening_since + SECONDS_TO_CALL_AGAIN - time.monotonic()))
+        _tell(f"Handing out the final policy, for up to {config.sites.deadline:g} s")
+        call(sessions.hand_out(Handout(run, config)))
+
+
+class _Sites(Availability):
+    def __init__(self, sessions: Sessions, call: Call, folder: Path) -> None:
+        self._folder = folder
+        self._sessions, self._call, self.availability = sessions, call, self
+
+    def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
+        return self._call(self._sessions.exchange(tasks))
+
+    def roll(self) -> Membership:
+        return self._call(self._sessions.roll())
+
+    def publish(self, state: State) -> None:
+        if self._sessions.latest is None:
+            note_begun(self._folder, self._sessions.run)
+        self._sessions.latest = state
+
+
+def _join_command(config: Config) -> str:
+    """Return the least that a site must type, with the flags that the run holds it to."""
+    words = ["fedrac", "join", "FILE", "--env", "ENV"]
+    if config.population.keep_alive:
+        words.append("--keep-alive")
+    for wrapper in config.population.wrappers:
+        words += ["--wrapper", wrapper["name"] if len(wrapper) == 1 else _inline_toml(wrapper)]
+    return shlex.join(words)
+
+
+def _inline_toml(value: object) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{json.dumps(key)}={_inline_toml(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

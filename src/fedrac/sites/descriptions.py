@@ -1,0 +1,104 @@
+"""Check a site's description of its spaces, before anything is sized by it."""
+
+import json
+import math
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedrac.config.base import Section
+from fedrac.core.spaces import Spaces
+from fedrac.sites.protocol import Malformed
+
+MAX_SIZE = 1_000_000  # of a flat observation, and of the actor's output
+
+Size = Annotated[int, Field(ge=0, le=MAX_SIZE)]
+Shape = Annotated[list[Size], Field(max_length=16)]
+Whole = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"]
+Parts = Annotated[list["Observation"], Field(min_length=1)]
+
+
+class _Array(Section):
+    kind: Literal["Box", "MultiBinary"]
+    shape: Shape
+
+
+class _Choices(Section):
+    kind: Literal["Discrete", "MultiDiscrete"]
+    shape: Shape
+    sizes: list[Annotated[Size, Field(ge=1)]]
+    starts: list[Annotated[int, Field(gt=-(2**62), lt=2**62)]]
+
+    @model_validator(mode="after")
+    def _fills_its_shape(self) -> Self:
+        if not len(self.sizes) == len(self.starts) == math.prod(self.shape):
+            raise ValueError("sizes and starts do not fill the shape")
+        return self
+
+
+class _Text(Section):
+    kind: Literal["Text"]
+    length: Size
+    characters: str
+
+
+class _Sequence(Section):
+    kind: Literal["Tuple", "OneOf"]
+    parts: Parts
+
+
+class _Dict(Section):
+    kind: Literal["Dict"]
+    keys: list[str | int]
+    parts: Parts
+
+    @model_validator(mode="after")
+    def _names_each_part(self) -> Self:
+        if len(self.keys) != len(self.parts):
+            raise ValueError("keys and parts differ in number")
+        return self
+
+
+class _ChoiceAction(_Choices):
+    kind: Literal["Discrete", "MultiDiscrete", "MultiBinary"]  # type: ignore[assignment]
+    dtype: Whole
+
+
+class _BoxAction(Section):
+    kind: Literal["Box"]
+    shape: Shape
+    real: Literal[True] | None = None
+    low: list[float | None]
+    high: list[float | None]
+    dtype: Literal["float16", "float32", "float64"] | Whole
+
+    @model_validator(mode="after")
+    def _is_bounded_in_order(self) -> Self:
+        if not len(self.low) == len(self.high) == math.prod(self.shape):
+            raise ValueError("the bounds do not fill the shape")
+        if (np.array(self.low, float) > np.array(self.high, float)).any():  # None becomes NaN
+            raise ValueError("low is above high")
+        return self
+
+
+Observation = Annotated[_Array | _Choices | _Text | _Sequence | _Dict, Field(discriminator="kind")]
+
+
+class _Spaces(Section):
+    observation: Observation
+    action: Annotated[_BoxAction | _ChoiceAction, Field(discriminator="kind")]
+
+
+def encode_spaces(spaces: Spaces) -> bytes:
+    return json.dumps({"observation": spaces.observation, "action": spaces.action}).encode()
+
+
+def decode_spaces(body: bytes) -> Spaces:
+    try:
+        spaces = Spaces(**_Spaces.model_validate_json(body).model_dump(exclude_none=True))
+    except ValueError:
+        raise Malformed("they are not a description of Gymnasium spaces") from None
+    if not all(0 < size <= MAX_SIZE for size in (spaces.observation_size, spaces.actions.outputs)):
+        raise Malformed(f"one is empty, or has more than {MAX_SIZE:,} numbers")
+    return spaces

@@ -1,0 +1,164 @@
+"""A site's side of the work, whatever carries its messages: check a task, run it, keep it."""
+
+import logging
+import re
+import sys
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+
+from fedrac.config import Config
+from fedrac.config.tags import with_values
+from fedrac.core.errors import BadInput, RunFailed, import_extra
+from fedrac.core.spaces import Spaces
+from fedrac.core.terminal import score
+from fedrac.federation.client.noise import check_cap
+from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
+from fedrac.federation.state import Imitation
+from fedrac.learners.models import model_for
+from fedrac.population.clients import Params, show_params
+from fedrac.population.context import check_context, context_of, describe_context, own_context
+from fedrac.sites import wire
+from fedrac.sites.descriptions import encode_spaces
+from fedrac.sites.handout import decode_imitation
+from fedrac.sites.protocol import Malformed
+from fedrac.sites.settings import Limits, check_limits, decode_settings
+from fedrac.sites.site_store import Output, SiteStore
+from fedrac.store.site import SiteRecord, site_folder
+
+log = logging.getLogger("fedrac")
+
+FLAGS = {
+    "env": "--env",
+    "controller": "--controller",
+    "timeout": "--timeout",
+    "keep_alive": "--keep-alive",
+    "wrappers": "--wrapper",
+    "kwargs": "--kwarg",
+}
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What a site's owner has chosen. `config` names the environment."""
+
+    config: Config
+    out: Output
+    limits: Limits = field(default_factory=Limits)
+
+    def accept(
+        self, settings: bytes, coordinator: str, site: int | None = None
+    ) -> tuple[int, Config]:
+        """The site's number, and the run's settings together with its own."""
+        client, config = decode_settings(settings, own := self.config)
+        if config.privacy.secure_aggregation:
+            import_extra("fedrac.federation.privacy.masks", "privacy")
+        elif own.privacy.secure_aggregation:
+            raise BadInput(
+                "This site requires secure aggregation, and the coordinator's run does not use it. "
+                "Nothing more is sent. The coordinator must set privacy.secure_aggregation = true."
+            )
+        client = client if site is None else site
+        own_context(config.population.context, own.population.kwargs, own.site.context or {})
+        given = Path(own.site.folder) if own.site.folder else None
+        folder = site_folder(given, self.out.path, coordinator, client)
+        self.out.check_beside(folder)
+        return client, with_values(config, {"site": own.site, "site.folder": str(folder)})
+
+
+class Participant:
+    def __init__(
+        self,
+        owner: Owner,
+        coordinator: str,
+        client: int,
+        config: Config,
+        backend: Backend,
+        spaces: Spaces | None = None,
+    ) -> None:
+        """Unless its `spaces` are known, the environment is made once, to read them."""
+        self.config, self.client, self.backend = config, client, backend
+        self._limits, self._warn_once = owner.limits, lru_cache(1024)(log.warning)
+        told = describe_context(config.population, [])
+        self.spaces = replace(spaces or self._describe(), context=told)
+        context = self._checked_context()
+        if context and not spaces:
+            log.warning(
+                f"The policy is told {show_params(context)}. The coordinator can work that out "
+                "from this site's updates."
+            )
+        check_limits(config, self.spaces, self._limits)
+        check_cap(config, self.spaces)
+        self.sizes = model_for(config, self.spaces).sizes
+        described = encode_spaces(self.spaces).decode()
+        membership = SiteRecord(coordinator=coordinator, site=client, spaces=described)
+        self.store = SiteStore(config, self.spaces, membership, owner.out)
+
+    def receive(self, body: bytes, imitation: str = "") -> Task:
+        """Check a task, and keep the policy that it brings."""
+        task, start = self._decode(body, imitation)
+        check_limits(with_local_settings(self.config, task.settings), self.spaces, self._limits)
+        self.store.keep_policy_in(task, start)
+        return task
+
+    def finish(self, policy: bytes, best: bytes = b"", imitation: str = "") -> None:
+        """Keep the final policy and, if the run has a `best` one, the networks behind it."""
+        task, start = self._decode(best, imitation) if best else (None, None)
+        if task and not task.statistics:
+            raise RunFailed("The coordinator's best policy comes without its networks.")
+        self.store.keep_final(policy, task, start)
+
+    def run(self, task: Task) -> Outcome:
+        self.store.record(task, outcome := self._run(task))
+        if isinstance(outcome, Failure):
+            if outcome.cause != FORGOT:
+                cause = with_flags(outcome.cause)
+                log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
+        elif task.last and (earned := outcome.metrics.get("return")) is not None:
+            print(f"{self.occasion(task)}: return {score(earned)}", file=sys.stderr, flush=True)
+        return outcome
+
+    def occasion(self, task: Task) -> str:
+        if task.kind == "score":
+            return f"Scoring '{task.player}'"
+        if task.exploration:
+            return f"Before round 1, the {task.player} with exploration {max(task.exploration):.2g}"
+        return f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
+
+    def _checked_context(self) -> Params:
+        """Return this site's context. Refuse one that the policy would take for another."""
+        context = context_of(self.config, self.config.population.context, {})
+        try:
+            check_context(self.config.population, self.spaces.told, context)
+        except BadInput as error:
+            raise BadInput(with_flags(str(error))) from None
+        return self.spaces.told.read(context)
+
+    def _decode(self, body: bytes, imitation: str) -> tuple[Task, Imitation | None]:
+        try:
+            task = wire.decode_task(body, self.client, self.spaces, self.sizes)
+            return task, decode_imitation(imitation)
+        except Malformed as error:
+            raise RunFailed(f"The coordinator's task is refused: {error}.") from None
+
+    def _describe(self) -> Spaces:
+        outcome = self._run(Task("describe", 0, self.client))
+        if isinstance(outcome, Failure):
+            raise BadInput(f"{with_flags(outcome.cause)}\n{outcome.detail}".rstrip())
+        assert outcome.spaces
+        return outcome.spaces
+
+    def _run(self, task: Task) -> Outcome:
+        [outcome] = self.backend([task])
+        for warning in () if isinstance(outcome, Failure) else outcome.warnings:
+            self._warn_once(with_flags(warning))
+        return outcome
+
+
+def with_flags(message: str) -> str:
+    """Return a message with the flags of `fedrac join` in place of the settings that they give."""
+    message = re.sub(r'([Ss])et population\.allow = \["([\w-]+)"\]', r"\1et --allow \2", message)
+    message = message.replace("population.keep_alive = true", "--keep-alive")
+    for setting, flag in FLAGS.items():
+        message = re.sub(rf"\bpopulation\.{setting}\b", flag, message)
+    return message

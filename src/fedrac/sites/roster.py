@@ -1,0 +1,229 @@
+"""What a served run remembers: where it listens, its certificate, and its sites."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fedrac.config.population import Population, checked_names
+from fedrac.config.sources import read_settings
+from fedrac.core.documents import checked, read_json
+from fedrac.core.errors import BadInput, nearest
+from fedrac.sites.invitation import (
+    Invitation,
+    read_invitation,
+    write_invitation,
+    write_private,
+)
+
+FORMAT_VERSION = 2  # version 1 had no names and no newcomers
+MAX_SITES = 10_000
+PRIVATE_FOLDER = "sites"
+INVITES_FOLDER = "invites"
+
+
+@dataclass
+class Roster:
+    host: str
+    port: int
+    url: str
+    certificate: str  # as the invitations have it
+    certificate_file: str  # relative to the run's folder, unless it is the user's own
+    key_file: str
+    hashes: list[str | None] = field(default_factory=list)  # for each site; None once revoked
+    names: list[str] = field(default_factory=list)  # of the first sites; "" for one without
+    has_grown: bool = False  # by `invite --new`
+
+    def name(self, client: int) -> str:
+        return self.names[client] if client < len(self.names) else ""
+
+    def label(self, client: int) -> str:
+        return f"{client} ({name})" if (name := self.name(client)) else str(client)
+
+    def find(self, site: int | str) -> int:
+        """A site's number, from that or from its name."""
+        if (text := str(site).strip()) and text in self.names:
+            return self.names.index(text)
+        if text.isdecimal() and len(text) < 10 and int(text) < len(self.hashes):
+            return int(text)
+        hint = nearest(text, filter(None, self.names)).partition("Choose")[0]
+        numbers = f"They are numbered 0 to {len(self.hashes) - 1}."
+        raise BadInput(f"There is no site {text:.80}. {hint or numbers}")
+
+    def rename(self, client: int, name: str) -> None:
+        names = self.names + [""] * (client + 1 - len(self.names))
+        names[client] = name.strip()
+        try:
+            self.names = checked_names(names)
+        except ValueError as error:
+            raise BadInput(f"--name: {error}") from None
+
+    def settings(self, population: Population) -> dict[str, Any]:
+        """What `population` should say, to agree with this roster."""
+        return {
+            "population.clients": len(self.hashes),
+            "population.added": len(self.hashes) - population.founders,
+            "population.names": self.names,
+            "population.revoked": [c for c, hashed in enumerate(self.hashes) if not hashed],
+        }
+
+
+def roster_file(folder: Path) -> Path:
+    return folder / PRIVATE_FOLDER / "roster.json"
+
+
+def is_served(folder: Path) -> bool:
+    """Whether the run in `folder` has sites. A local run may follow a `serve` that never began."""
+    if not roster_file(folder).is_file():
+        return False
+    with suppress(BadInput, KeyError, TypeError):
+        return not read_settings(folder / "config.toml")["population"]["env"]
+    return True
+
+
+def require_served(folder: Path) -> None:
+    if not is_served(folder):
+        raise BadInput(f"{folder} holds no served run. Start one with: fedrac serve")
+
+
+def read_roster(folder: Path) -> Roster:
+    path = roster_file(folder)
+    return checked(path, read_json(path, FORMAT_VERSION), Roster)
+
+
+def write_roster(folder: Path, roster: Roster) -> None:
+    fields = {"format_version": FORMAT_VERSION} | asdict(roster)
+    write_private(roster_file(folder), json.dumps(fields, indent=2))
+
+
+def roster_lock(folder: Path) -> FileLock:
+    """Its own lock, as `revoke` and `invite` work while the coordinator holds the folder's."""
+    (folder / PRIVATE_FOLDER).mkdir(mode=0o700, exist_ok=True)
+    return FileLock(folder / PRIVATE_FOLDER / ".lock")
+
+
+def issue_invitations(folder: Path, roster: Roster, clients: Sequence[int]) -> None:
+    for client in clients:
+        token = secrets.token_urlsafe(32)
+        invitation = Invitation(url=roster.url, token=token, certificate=roster.certificate)
+        write_invitation(invitation, client, invitation_file(folder, client))
+        roster.hashes[client : client + 1] = [_hashed(token)]
+
+
+def check_invitations(folder: Path, roster: Roster, clients: Iterable[int]) -> None:
+    """Refuse to invite `clients` if that would overwrite anything but this run's invitations."""
+    invites = folder / INVITES_FOLDER
+    if os.path.lexists(invites) and not invites.is_dir():
+        raise in_the_way(invites)
+    for client in clients:
+        file = invitation_file(folder, client)
+        if os.path.lexists(file) and not _own_invitation(folder, roster, client):
+            raise in_the_way(file)
+
+
+def in_the_way(path: Path) -> BadInput:
+    return BadInput(
+        f"{path} is not this run's, and the run needs that name. Move it, or use another folder."
+    )
+
+
+def update_invitations(folder: Path, old: Roster, new: Roster) -> list[int]:
+    """Put a new address or certificate into the invitations, and return the sites that have none.
+
+    Tokens stay as they are, and so does an address that the user has edited.
+    """
+    lacking = []
+    for client in (client for client, hashed in enumerate(new.hashes) if hashed):
+        invitation = _own_invitation(folder, old, client)
+        if not invitation or _hashed(invitation.token) != new.hashes[client]:
+            lacking.append(client)
+            continue
+        url = new.url if invitation.url == old.url else invitation.url
+        updated = Invitation(url=url, token=invitation.token, certificate=new.certificate)
+        write_invitation(updated, client, invitation_file(folder, client))
+    return lacking
+
+
+def _own_invitation(folder: Path, roster: Roster, client: int) -> Invitation | None:
+    """Return the invitation in a site's file, if this coordinator issued it."""
+    file = invitation_file(folder, client)
+    try:
+        invitation = read_invitation(file) if file.is_file() else None
+    except BadInput:
+        return None
+    if invitation and invitation.certificate == roster.certificate:
+        return invitation
+    return invitation if invitation and _hashed(invitation.token) in roster.hashes else None
+
+
+def invitation_file(folder: Path, client: int) -> Path:
+    return folder / INVITES_FOLDER / f"{client}.toml"
+
+
+def invite(folder: Path, site: int | str | None, name: str | None = None) -> Path:
+    """A new token, which takes the place of the site's old one. With no `site`, one more site."""
+    with _editing(folder) as roster:
+        client = len(roster.hashes) if site is None else roster.find(site)
+        if client >= MAX_SITES:
+            raise BadInput(f"The limit is {MAX_SITES:,} sites.")
+        if name is not None:
+            roster.rename(client, name)
+        roster.has_grown |= site is None
+        check_invitations(folder, roster, [client])
+        issue_invitations(folder, roster, [client])
+    return invitation_file(folder, client)
+
+
+def revoke(folder: Path, site: int | str) -> str:
+    """Returns the site's number and name."""
+    with _editing(folder) as roster:
+        client = roster.find(site)
+        invitation = _own_invitation(folder, roster, client)
+        roster.hashes[client] = None
+    if invitation:
+        invitation_file(folder, client).unlink(missing_ok=True)
+    return roster.label(client)
+
+
+class Members:
+    """The roster as it is on disk at this moment, so that a change to it needs no restart."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._stamp = folder, (0, 0, 0)
+
+    def roster(self) -> Roster:
+        status = roster_file(self._folder).stat()
+        if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
+            self._roster, self._stamp = read_roster(self._folder), stamp
+            self._clients = {hashed: c for c, hashed in enumerate(self._roster.hashes) if hashed}
+            self._invited = frozenset(self._clients.values())
+        return self._roster
+
+    def client_with(self, token: str) -> int | None:
+        # Hashes are compared, so the time that a look-up takes tells nothing about a token.
+        self.roster()
+        return self._clients.get(_hashed(token))
+
+    def invited(self) -> frozenset[int]:
+        self.roster()
+        return self._invited
+
+
+@contextmanager
+def _editing(folder: Path) -> Iterator[Roster]:
+    require_served(folder)
+    with roster_lock(folder):
+        yield (roster := read_roster(folder))
+        write_roster(folder, roster)
+
+
+def _hashed(token: str) -> str:
+    """A token is 256 random bits, so it needs no salt and no slow hash."""
+    return hashlib.sha256(token.encode()).hexdigest()

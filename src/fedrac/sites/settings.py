@@ -1,0 +1,180 @@
+"""The settings that a coordinator sends, and the limits that a site holds them to."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from fedrac.config import Config
+from fedrac.config.base import MAX_CLIENTS, Section, explained, plain
+from fedrac.config.layers import nested
+from fedrac.config.tags import Tag, tagged, tagged_values, values_of, with_values
+from fedrac.core.errors import BadInput
+from fedrac.core.spaces import Spaces
+from fedrac.federation.server.user_strategy import overrides
+from fedrac.learners.models import model_for
+from fedrac.population.context import describe_context
+from fedrac.sites import protocol, wire
+from fedrac.sites.protocol import printable
+from fedrac.sites.requirements import Requirements, meet, requirements_of
+
+# A client's code, and the flag with which a site names its own copy. Code is never sent.
+CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
+
+Limit = Annotated[int, Field(ge=1)]
+
+
+MOST_BYTES_IN_ALL = 2_000_000_000  # which the coordinator may have to hold at once
+MOST_BYTES_FOR_A_SITE = 64_000_000
+OTHER_COPIES = 3  # of both networks, in the same task
+SMALLEST = Spaces(
+    {"kind": "Box", "shape": [1]},
+    {"kind": "Discrete", "shape": [], "sizes": [1], "starts": [0], "dtype": "int64"},
+)
+
+
+class Limits(Section):
+    """The most that a coordinator may ask of this site."""
+
+    weights: Limit = 2_000_000  # in both networks
+    activations: Limit = 100_000_000  # steps × the width of every layer
+    steps: Limit = 100_000
+    epochs: Limit = 100
+    episodes: Limit = 100
+
+
+class _Message(Section):
+    client: Annotated[int, Field(ge=0, lt=MAX_CLIENTS)]
+    settings: dict[str, Any]
+    code: list[Literal["ppo.loss", "federation.transform"]] = Field(
+        default_factory=list
+    )  # never its name
+    options: dict[str, bool | int | float] = Field(default_factory=dict)
+    requirements: Requirements = Requirements()
+    continues: bool = False  # another run's start from the controller, so it imitates none
+
+
+def limits_from(given: Mapping[str, Any]) -> Limits:
+    try:
+        return Limits(**given)
+    except ValidationError as error:
+        raise BadInput(f"--limit: {explained(error, Limits)}") from None
+
+
+def shared_keys() -> list[str]:
+    """All that a coordinator may set."""
+    return tagged(Config, Tag.SHARED)
+
+
+def encode_settings(config: Config, client: int) -> bytes:
+    """Return the message that tells a site its number and the run's settings."""
+    message = {"client": client, "settings": tagged_values(config, Tag.SHARED)}
+    if code := list(values_of(config, CLIENT_CODE)):
+        message |= {"code": code, "options": config.federation.options}
+    if requirements := requirements_of(config.population):
+        message["requirements"] = requirements
+    if config.start_from and config.federation.start == "controller":
+        message["continues"] = True
+    return json.dumps(plain(message)).encode()
+
+
+def check_options(config: Config) -> None:
+    """Text could name a file or a module to the site's own code, so it does not travel."""
+    for name, value in config.federation.options.items() if values_of(config, CLIENT_CODE) else ():
+        if not isinstance(value, int | float):
+            raise BadInput(
+                f"federation.options.{name} would go to the sites, for their loss or transform. "
+                "Only numbers and booleans can."
+            )
+
+
+def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
+    """The site's number, and its settings. `own` has its environment."""
+    try:
+        message = _Message.model_validate_json(body)
+        if foreign := sorted(message.settings.keys() - set(shared_keys())):
+            raise BadInput(f"'{foreign[0]}' is not a coordinator's to set.")
+        own_code = values_of(own, CLIENT_CODE)
+        asked = "references" in own.evaluation.model_fields_set  # a real machine is no toy
+        allowed = {"evaluation.references": own.evaluation.references if asked else ["controller"]}
+        options = {"federation.options": message.options}
+        table = nested(message.settings | own_code | allowed | options)
+        population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
+        config = Config(**table | {"population": population, "import_path": own.import_path})
+        if config.population.context_ranges.keys() != set(config.population.context):
+            raise BadInput("A context comes without its range.")
+        if config.federation.mode != "federated":
+            raise BadInput("Sites only train in mode 'federated'.")
+    except ValueError as error:
+        cause = printable(str(error)) if isinstance(error, BadInput) else "They are malformed."
+        raise BadInput(f"The coordinator's settings are refused: {cause}") from None
+    for key in message.code:
+        if key not in own_code:
+            raise BadInput(
+                f"This run has its own {key}, and code never travels to a site. "
+                f"Ask for its file, read it, and add: {CLIENT_CODE[key]} module:Name"
+            )
+    imitates = config.federation.start == "controller" and not message.continues
+    if imitates and not own.population.controller:
+        raise BadInput(
+            "This run starts from a controller (federation.start), and this site has none. "
+            "Name it as module:callable, with --controller."
+        )
+    own_terms = meet(message.requirements, own.population)
+    own_terms["allow"] = sorted({*config.population.allow, *own.population.allow})
+    return message.client, with_values(config, {f"population.{k}": x for k, x in own_terms.items()})
+
+
+def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:
+    for what, asked, name in _demands(config, spaces):
+        if asked > getattr(limits, name):
+            raise BadInput(
+                f"The coordinator asks for {what} = {asked:,}, and this site's limit is "
+                f"{getattr(limits, name):,}. To allow it, add: --limit {name}={asked}"
+            )
+
+
+def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
+    """What is asked for, how much of it, and the limit that applies."""
+    for key, value in values_of(config, shared_keys()).items():
+        name = key.replace(".", "_").rpartition("_")[2]
+        if name in Limits.model_fields and isinstance(value, int):
+            yield key, value, name
+    model = model_for(config, spaces)
+    units = spaces.input_size + model.hidden_units + spaces.actions.outputs
+    yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
+    yield "activations", steps * units, "activations"
+    yield "weights", sum(model.sizes.values()), "weights"
+
+
+def check_diagnostics(config: Config, spaces: Spaces | None) -> None:
+    """Before any site has told its `spaces`, the smallest ones stand in."""
+    if not config.diagnostics.every:
+        return
+    each = 4 * _sizes(config, spaces or SMALLEST)["critic"]
+    most = min(MOST_BYTES_FOR_A_SITE // each, math.isqrt(MOST_BYTES_IN_ALL // each))
+    if (sites := _most_in_a_round(config)) > max(most, wire.COPIES_IN_A_TASK - OTHER_COPIES):
+        raise BadInput(
+            f"Diagnostics would send {sites:,} critics to each of a round's {sites:,} sites, "
+            f"{sites**2 * each / 1e9:,.1f} GB or more. The limits are {MOST_BYTES_IN_ALL / 1e9:g} "
+            f"GB, and {MOST_BYTES_FOR_A_SITE / 1e6:g} MB for one site. Lower "
+            "federation.clients_per_round, or set diagnostics.every = 0."
+        )
+
+
+def most_reply_bytes(config: Config, spaces: Spaces, sizes: dict[str, int]) -> int:
+    critics = MOST_BYTES_FOR_A_SITE if config.diagnostics.every else 0
+    return wire.most_task_bytes(spaces, sizes) + protocol.MAX_JSON_BYTES + critics
+
+
+def _most_in_a_round(config: Config) -> int:
+    """A strategy that selects for itself may take them all."""
+    chooses = overrides(config, "select_participants")
+    return (config.population.clients if chooses else config.federation.clients_per_round) or 1
+
+
+def _sizes(config: Config, spaces: Spaces) -> dict[str, int]:
+    return model_for(config, replace(spaces, context=describe_context(config.population, []))).sizes
