@@ -95,7 +95,7 @@ def run() -> None:
 
 
 def _spelled_out(error: Any) -> tuple[str | bytes, int]:
-    """A path's own bytes, or else an escape such as \\xe9."""
+    """Encode what the locale cannot: as a path's own bytes, or else as an escape."""
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:

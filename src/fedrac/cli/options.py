@@ -71,12 +71,13 @@ def context_in(assignments: list[str] | None) -> dict[str, Any]:
 def own_environment(
     kwargs: list[str] | None, wrappers: list[str] | None, context: list[str] | None
 ) -> dict[str, Any]:
-    """The settings that --kwarg, --wrapper and --context stand for."""
+    """Return the settings that --kwarg, --wrapper and --context stand for."""
     given = {"population.kwargs": kwargs_in(kwargs), "site.context": context_in(context)}
     return {k: x for k, x in (given | {"population.wrappers": wrappers_in(wrappers)}).items() if x}
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:
+    """Return the settings that --set gives, by their dotted names."""
     from fedrac.config.sources import parse_assignments
 
     return parse_assignments(assignments or [])

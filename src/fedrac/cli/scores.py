@@ -17,7 +17,7 @@ HEADING = 14  # the width of the first column
 
 
 def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
-    """For a run that has ended with an evaluation. They describe the policy that it hands over."""
+    """Yield the summary of a run that has ended, about the policy that it hands over."""
     latest, best = folder.read_evaluation(), read_best_evaluation(folder)
     assert latest
     evaluation = best if best and folder.keeps_best() else latest
@@ -45,6 +45,7 @@ def privacy_lines(folder: RunFolder, config: Config) -> Iterator[str]:
 
 
 def evaluation_lines(result: Evaluation) -> Iterator[str]:
+    """Yield what `fedrac evaluate` prints."""
     trained = sum(not client["held_out"] for client in result["clients"])
     yield from _returns(result, coverage_of(result) or f"over {trained} clients")
     for name, value in result.items():

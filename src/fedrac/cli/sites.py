@@ -217,6 +217,7 @@ def status(
 
 
 def status_text(status: dict[str, Any]) -> str:
+    """Return a served run's sites as a table for the terminal."""
     sites, now = status["sites"], status["time"]
     where = f"listening at {status['url']}" if status["running"] else "not running"
     done = f", with {status['round']} of {status['rounds']} rounds done" * bool(status["rounds"])

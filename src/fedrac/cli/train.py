@@ -101,6 +101,7 @@ def check(source: Source, workers: Workers = None, settings: Settings = None) ->
 
 
 def print_outcome(run: "Run") -> None:
+    """Print a finished run's scores, its folder, and the command to try next."""
     from fedrac.cli.scores import closing_lines, privacy_lines
     from fedrac.store.folder import RunFolder
 

@@ -30,7 +30,7 @@ class Section(BaseModel):
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """Python's spellings of a setting (tuples, paths, NumPy values, sections) as TOML's."""
+    """Convert tuples, paths, NumPy values and sections to the types that TOML has."""
     if depth > MAX_DEPTH:
         raise too_deep()
     match value:
@@ -54,7 +54,7 @@ def explained(error: ValidationError, schema: type[BaseModel]) -> BadInput:
 
 
 def fields_of(schema: type[BaseModel]) -> dict[str, FieldInfo]:
-    """Every setting, by its dotted name."""
+    """Return every setting's field, by its dotted name."""
     fields: dict[str, FieldInfo] = {}
     for name, field in schema.model_fields.items():
         kind = (get_args(field.annotation) or [field.annotation])[0]

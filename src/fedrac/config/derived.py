@@ -21,7 +21,7 @@ EXCHANGES = 8
 
 
 def still_derived(table: Table, above: Table) -> Any:
-    """The [derived] of a file's `table`, less the settings that the layer `above` it gives."""
+    """Return the [derived] of a file's `table`, less the settings that the layer `above` gives."""
     record = table["derived"] if "derived" in table else _derived_unrecorded(table)
     if not isinstance(record, dict):
         return record
@@ -30,12 +30,12 @@ def still_derived(table: Table, above: Table) -> Any:
 
 
 def is_stored_settings(table: Table) -> bool:
-    """Whether fedrac wrote this settings file, as a run's config.toml."""
+    """Return whether fedrac wrote this settings file, as a run's config.toml."""
     return "derived" in table or bool(_derived_unrecorded(table))
 
 
 def underived(config: Config) -> Config:
-    """Without each setting that still has the value that was derived for it."""
+    """Return `config` without each setting that still has the value that was derived for it."""
     for key, value in config.derived.items():
         is_most = key == MOST_PER_ROUND and type(value) is int and value > 0
         if not (is_most or key in DERIVABLE):
@@ -47,7 +47,7 @@ def underived(config: Config) -> Config:
 
 
 def _derived_unrecorded(table: Table) -> dict[str, Any]:
-    """What fedrac 0.1 would have derived, if it wrote this file. These rules never change."""
+    """Return what the first release derived, if it wrote this file. These rules never change."""
     with suppress(AttributeError, KeyError, TypeError):  # a user's own file lacks some of these
         _ = table["format_version"], table["sites"]["wait"], table["ppo"]["critic_gain"]
         population, ppo = table["population"], table["ppo"]

@@ -15,6 +15,8 @@ Exchanges = Annotated[int, Field(ge=1, le=10_000)]
 
 
 class Federation(Section):
+    """The [federation] table."""
+
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
     strategy: Code = "fedavg"
     start: Shared[Literal["random", "controller"]] = "random"
@@ -38,7 +40,7 @@ class Federation(Section):
 
     @property
     def coordinates(self) -> bool:
-        """Many exchanges make one learner of the fleet, which then needs one pace."""
+        """Return whether the fleet has one KL penalty, as it needs with several exchanges."""
         return self.exchanges > 1 if self.coordinated is None else self.coordinated
 
     @field_validator("strategy")

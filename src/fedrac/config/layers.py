@@ -15,20 +15,20 @@ KWARGS = "population.kwargs."
 
 
 def parts_of(arguments: Mapping[str, Any]) -> Iterator[str]:
-    """The dotted name of every value that is not a table itself."""
+    """Yield the dotted name of every value that is not a table itself."""
     for name, value in arguments.items():
         inner = parts_of(value) if isinstance(value, Mapping) else ()
         yield from [f"{name}.{part}" for part in inner] or [name]
 
 
 def wholes_of(name: str) -> list[str]:
-    """For "a.b.c": "a", "a.b" and "a.b.c"."""
+    """Return "a", "a.b" and "a.b.c" for the name "a.b.c"."""
     parts = name.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
 
 
 def with_part(whole: Any, place: str, name: str, value: Any) -> Any:
-    """A copy of `whole`, whose own name is `place`, with `value` as its part `name`.
+    """Return a copy of `whole`, whose own name is `place`, with `value` as its part `name`.
 
     `whole` is a table, a list, a dataclass, a pydantic model, or None for an empty table.
     """
@@ -55,7 +55,7 @@ def with_part(whole: Any, place: str, name: str, value: Any) -> Any:
 
 
 def nested(dotted: Mapping[str, Any]) -> Table:
-    """{"ppo.steps": 64} as {"ppo": {"steps": 64}}. An argument's name keeps its dots."""
+    """Turn {"ppo.steps": 64} into {"ppo": {"steps": 64}}. An argument's name keeps its dots."""
     table: Table = {}
     for key, value in dotted.items():
         for part in reversed(key.split(".", 2 if key.startswith(KWARGS) else -1)):
@@ -65,7 +65,10 @@ def nested(dotted: Mapping[str, Any]) -> Table:
 
 
 def overlay(below: Table, above: Table) -> Table:
-    """`above` wins, and also displaces what it contradicts in the population below."""
+    """Return the settings `below`, overridden by those `above`.
+
+    A population's setting also removes those below that contradict it, as a table does `vary`.
+    """
     merged = _merge(below, above)
     old, new = below.get("population", {}), above.get("population")
     if isinstance(new, dict) and isinstance(old, dict):

@@ -63,7 +63,7 @@ def _check_storable(value: Any) -> None:
 
 
 def checked_names(names: list[str]) -> list[str]:
-    """A command takes a site's name or its number, so no name may be a number."""
+    """Return the sites' names, or raise ValueError. None may be a number, as commands take both."""
     for name in names:
         if len(name) > MAX_NAME or not name.isprintable() or name.strip().isdecimal():
             raise ValueError(
@@ -109,6 +109,8 @@ class Draw(Section):
 
 
 class Population(Section):
+    """The [population] table."""
+
     env: Code = None
     controller: Code = None
     clients: Clients | None = None
@@ -139,7 +141,7 @@ class Population(Section):
 
     @property
     def founders(self) -> int:
-        """How many clients the run began with."""
+        """Return how many clients the run began with."""
         return max(0, (self.clients or 0) - self.added)
 
     @field_validator("env")

@@ -25,6 +25,8 @@ UNCOVERED = {"evaluation.patience": "the scores that would choose the last round
 
 
 class Privacy(Section):
+    """The [privacy] table."""
+
     epsilon: Annotated[float, Field(ge=0.01, le=100)] | None = None
     delta: Annotated[float, Field(ge=1e-12, le=0.1)] = 1e-5
     clip: Positive = 0.1

@@ -63,6 +63,8 @@ class Site(Section):
 
 
 class PPO(Section):
+    """The [ppo] table."""
+
     steps: Shared[Count] = 2048
     twins: Shared[bool] = False
     epochs: Shared[Epochs] = 10
@@ -117,34 +119,37 @@ class PPO(Section):
 
     @property
     def standardises(self) -> bool:
-        """Standardising turns a critic's mere noise into a full-sized signal. Adam with an adaptive
-        penalty needs no fixed scale, so by default that pair goes without."""
+        """Return whether advantages are standardised.
+
+        Standardising turns a critic's mere noise into a full-sized signal. Adam with an adaptive
+        penalty needs no fixed scale, so by default that pair goes without.
+        """
         if self.standardise_advantages is None:
             return (self.optimizer, self.objective) != ("adam", "kl")
         return self.standardise_advantages
 
     @property
     def plays(self) -> int:
-        """How many times `steps` a rollout may be."""
+        """Return how many times `steps` a rollout may be: twins may play them twice."""
         return 2 if self.twins else 1
 
     @property
     def critic_lambda(self) -> float:
-        """With λ = 1, a λ-return is the Monte-Carlo return."""
+        """Return the λ of the critic's targets. At 1, a λ-return is the Monte-Carlo return."""
         return 1.0 if self.critic_target == "monte-carlo" else self.gae_lambda
 
     @property
     def most_exchanges(self) -> int:
-        """Each takes at least one gradient step."""
+        """Return how many exchanges a round can have, as each takes a gradient step."""
         return min(self.gradient_steps(self.steps, name) for name in ("actor", "critic"))
 
     def of(self, network: str, setting: str) -> Any:
-        """A setting as it is for "actor" or "critic". The critic's own follows the actor's."""
+        """Return a setting for "actor" or "critic". The critic's defaults to the actor's."""
         own = getattr(self, f"critic_{setting}") if network == "critic" else None
         return getattr(self, setting) if own is None else own
 
     def rate(self, network: str, round_number: int) -> float:
-        """The learning rate in a round, counted from 1."""
+        """Return a network's learning rate in a round, counted from 1."""
         decay = self.of(network, "learning_rate_decay")
         return self.of(network, "learning_rate") * decay ** (round_number - 1)
 
@@ -153,6 +158,8 @@ class PPO(Section):
 
 
 class Evaluation(Section):
+    """The [evaluation] table."""
+
     every: Shared[Period] = 10
     episodes: Shared[Annotated[int, Field(ge=1, le=MAX_EPISODES)]] = 3
     max_steps: Shared[Count] = 10_000
@@ -170,6 +177,8 @@ class Evaluation(Section):
 
 
 class Analysis(Section):
+    """The [analysis] table, for the learner of the paper's proofs."""
+
     learner: Shared[Literal["ppo", "analysed"]] = "ppo"
     actor: Shared[Literal["two-layer", "log-linear", "table"]] = "two-layer"
     critic: Shared[Literal["two-layer", "table", "exact"]] = "two-layer"
@@ -183,6 +192,8 @@ class Analysis(Section):
 
 
 class Diagnostics(Section):
+    """The [diagnostics] table."""
+
     every: Shared[Period] = 0
 
     def due(self, round_number: int) -> bool:
@@ -228,7 +239,7 @@ class Config(Section):
 
     @property
     def references(self) -> list[Reference]:
-        """Those of evaluation.references that there are to score."""
+        """Return those of evaluation.references that this run can score."""
         if self.privacy.secure_aggregation:  # a comparison pairs each client's own episodes
             return []
         has = {"controller": bool(self.population.controller)}
@@ -236,12 +247,12 @@ class Config(Section):
 
     @property
     def is_confidential(self) -> bool:
-        """Whether only the run's owner may read the clients' data, as at real sites."""
+        """Return whether only the run's owner may read the clients' data, as at real sites."""
         return bool(self.privacy.name or self.site.folder or self.population.env is None)
 
     @property
     def uses_masks(self) -> bool:
-        """The analysed learner's theory has every action open in every state."""
+        """Return whether action masks count. The analysed learner's theory has none."""
         return self.population.action_masks and self.analysis.learner == "ppo"
 
     @model_validator(mode="after")

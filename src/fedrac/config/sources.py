@@ -185,13 +185,14 @@ def parse_assignments(assignments: Iterable[str], prefix: str = "") -> dict[str,
 
 
 def to_table(config: Config) -> Table:
-    """Every setting that has a value, as plain data that stands without its preset."""
+    """Return every setting that has a value, as plain data that needs no preset."""
     code = tagged_values(config, Tag.CODE).items()
     named = with_values(config, {key: _import_name(x) for key, x in code if callable(x)})
     return named.model_dump(exclude_none=True, exclude={"preset"})
 
 
 def to_toml(table: Table) -> str:
+    """Return a table of settings as the text of a TOML file."""
     try:
         return tomli_w.dumps(table)
     except TypeError as error:

@@ -15,12 +15,15 @@ from fedrac.core.plugins import UNNAMED
 
 
 class Tag(Enum):
+    """What a setting holds."""
+
     CODE = auto()  # may be "module:name", or in Python the object itself
     PATH = auto()  # a file or folder, relative to the settings file
     SHARED = auto()  # sent to every site: never anything that names code or a file
 
 
 def names_a_class(value: Any) -> bool:
+    """Return whether `value` is a class, or text that stands for one."""
     return isinstance(value, type) or (
         isinstance(value, str) and (":" in value or value == UNNAMED)
     )
@@ -42,19 +45,19 @@ Shared = Annotated[Kind, Tag.SHARED]
 
 
 def tagged(schema: type[BaseModel], *tags: Tag) -> list[str]:
-    """The dotted names of the settings that have any of `tags`."""
+    """Return the dotted names of the settings that have any of `tags`."""
     fields = fields_of(schema).items()
     return [key for key, field in fields if any(tag in field.metadata for tag in tags)]
 
 
 def values_of(settings: BaseModel, keys: Iterable[str]) -> dict[str, Any]:
-    """Those of the dotted `keys` that have a value."""
+    """Return the value of each of the dotted `keys` that has one."""
     values = {key: attrgetter(key)(settings) for key in keys}
     return {key: value for key, value in values.items() if value is not None}
 
 
 def off_default(settings: BaseModel, keys: Iterable[str]) -> dict[str, Any]:
-    """Those of the dotted `keys` that are in use."""
+    """Return the value of each of the dotted `keys` that differs from its default."""
     fields = fields_of(type(settings))
     return {key: x for key, x in values_of(settings, keys).items() if x != fields[key].default}
 
@@ -64,7 +67,7 @@ def tagged_values(settings: BaseModel, tag: Tag) -> dict[str, Any]:
 
 
 def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    """A copy with `values`, by their dotted names. They are not validated."""
+    """Return a copy with `values`, by their dotted names. They are not validated."""
     for key, value in values.items():
         name, _, rest = key.partition(".")
         inner = with_values(getattr(settings, name), {rest: value}) if rest else value

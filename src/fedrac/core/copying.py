@@ -6,7 +6,7 @@ Record = TypeVar("Record")
 
 
 def changed(record: Record, **changes: Any) -> Record:
-    """It skips `__init__`, in which a frozen dataclass sets each field by a call of its own."""
+    """Return a copy with `changes`. It skips a frozen dataclass's slow `__init__`."""
     copy, old = object.__new__(type(record)), vars(record)
     new = vars(copy)
     for name in record.__dataclass_fields__:  # type: ignore[attr-defined]

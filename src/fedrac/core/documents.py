@@ -53,7 +53,7 @@ def check_depth(value: Any, limit: int = MAX_DEPTH) -> None:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises PastLimit or tomllib.TOMLDecodeError."""
+    """Return the table in `text`. Raise PastLimit or tomllib.TOMLDecodeError if it has none."""
     # Before parsing, as tomllib recurses into lists and needs n² bytes for a key of n parts.
     bare = TOML_TEXT.sub("_", text)
     depths = itertools.accumulate(map(LEVELS.__getitem__, filter(LEVELS.__contains__, bare)))
@@ -66,7 +66,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def read_toml(path: Path, max_bytes: int, newest: int) -> dict[str, Any]:
-    """A user's file, of a format up to `newest`. May raise tomllib.TOMLDecodeError."""
+    """Read a user's TOML file, whose format_version is at most `newest`."""
     text, _ = read_text(path, max_bytes)
     try:
         table = parse_toml(text)
@@ -78,7 +78,7 @@ def read_toml(path: Path, max_bytes: int, newest: int) -> dict[str, Any]:
 
 
 def parse_json(text: str | bytes, depth: int = MAX_STORED_DEPTH) -> Any:
-    """Strict JSON, with finite numbers and at most `depth` levels. Raises ValueError."""
+    """Parse strict JSON, with finite numbers and at most `depth` levels, or raise ValueError."""
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite, parse_int=_whole)
     except RecursionError:
@@ -88,7 +88,7 @@ def parse_json(text: str | bytes, depth: int = MAX_STORED_DEPTH) -> Any:
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON file that fedrac stored, whose format_version is at most `newest`."""
+    """Read a JSON file that fedrac stored, whose format_version is at most `newest`."""
     raw = read_bytes(path, MAX_STORED_BYTES)
     try:
         content = parse_json(raw)
@@ -106,7 +106,7 @@ def write_json(path: Path, content: dict[str, Any], version: int, private: bool 
 
 
 def checked(path: Path, content: dict[str, Any], schema: type[Stored]) -> Stored:
-    """What `path` held, as a dataclass or a pydantic model. A message says what is amiss."""
+    """Return a file's `content` as a dataclass or a pydantic model, or say what is damaged."""
     from pydantic import (
         TypeAdapter,
         ValidationError,

@@ -15,7 +15,7 @@ class RunFailed(RuntimeError):
 
 
 def nearest(wrong: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to `wrong`, or else lists the choices."""
+    """Return a sentence that offers the choice nearest to `wrong`, or else lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(wrong).lower(), by_lower_case, n=1, cutoff=0.55)
     if close:

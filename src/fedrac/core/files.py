@@ -17,7 +17,7 @@ ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
 
 def cache_folder(name: str) -> Path:
-    """A folder in the user's cache, which FEDRAC_CACHE moves. It may not exist yet."""
+    """Return a folder in the user's cache, which FEDRAC_CACHE moves. It may not exist yet."""
     import platformdirs  # here, so that `load_policy` works without it
 
     return Path(os.environ.get("FEDRAC_CACHE") or platformdirs.user_cache_dir("fedrac")) / name
@@ -54,6 +54,7 @@ def remove_scratch_files(folder: Path) -> None:
 
 
 def write_atomic(path: Path, content: bytes | str, private: bool = False) -> None:
+    """Replace a file in one step. Only its owner can read a `private` one."""
     with replacing(path, private) as scratch:
         # Under an ASCII locale, what was typed on the command line arrives as escaped bytes.
         raw = content.encode(errors="surrogateescape") if isinstance(content, str) else content
@@ -61,7 +62,7 @@ def write_atomic(path: Path, content: bytes | str, private: bool = False) -> Non
 
 
 def cached_bytes(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gave for this key. A damaged or read-only cache only costs time."""
+    """Return what `make` gave for this key before. A damaged or read-only cache only costs time."""
     path = cache_folder(folder) / sha256(key.encode()).hexdigest()
     with suppress(OSError):
         digest, _, content = path.read_bytes().partition(b"\n")
@@ -75,6 +76,7 @@ def cached_bytes(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Read a file, or raise BadInput if it is unreadable or larger than `max_bytes`."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -92,7 +94,7 @@ def read_text(
     encoding: str | None = None,
     cure: str = "Save it as plain text, in UTF-8.",
 ) -> tuple[str, str]:
-    """A user's text file, and its encoding: the one given, or else one of ENCODINGS."""
+    """Return a user's text file, and its encoding: the one given, or else one of ENCODINGS."""
     import chardet  # here, so that `load_policy` works without it
 
     raw = read_bytes(path, max_bytes)
@@ -114,6 +116,7 @@ def damaged(path: Path, cause: object) -> BadInput:
 
 
 def check_format(path: Path, found: int, newest: int) -> None:
+    """Raise BadInput if a file's format is newer than this fedrac can read."""
     if found > newest:
         raise BadInput(
             f"{path} comes from a newer fedrac: it has format version {found}, "

@@ -20,13 +20,15 @@ def varies(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Moments:
+    """The count, the mean and the variance of some samples. Adding two pools their samples."""
+
     count: float
     mean: np.ndarray
     variance: np.ndarray
 
     @classmethod
     def of(cls, samples: np.ndarray) -> Self:
-        """The moments of `samples`, one sample a row."""
+        """Return the moments of `samples`, which has a row for each sample."""
         if samples.size > NUMBERS_AT_ONCE and samples[0].size > 1:  # as with images
             halves = [cls.of(half) for half in np.array_split(samples, 2, axis=1)]
             means, variances = zip(*((half.mean, half.variance) for half in halves), strict=True)
@@ -39,7 +41,7 @@ class Moments:
         return cls(0, np.zeros(shape), np.ones(shape))
 
     def __add__(self, other: "Moments") -> "Moments":
-        """The moments of both sets of samples together."""
+        """Return the moments of both sets of samples together."""
         count = self.count + other.count
         share = other.count / count
         gap = other.mean - self.mean
@@ -52,7 +54,7 @@ class Moments:
 
     @property
     def scale(self) -> np.ndarray:
-        """The standard deviation, or 1 for what has never varied and so has no scale yet."""
+        """Return the standard deviation, or 1 for what has never varied."""
         return np.where(varies(self.variance, self.mean), np.sqrt(self.variance), 1.0)
 
     def to_arrays(self) -> Arrays:
@@ -84,7 +86,7 @@ class Statistics:
 
     @property
     def nbytes(self) -> int:
-        """As stored or sent: float64, with the two counts."""
+        """Return the size as stored or sent: in float64, with the two counts."""
         return 8 * (2 + sum(array.size for array in self.parts))
 
     def to_arrays(self) -> Arrays:

@@ -19,6 +19,7 @@ UNNAMED = "<python>"  # stands in a file for code that only a Python program can
 
 
 def load_module(name: str, import_path: str | None) -> ModuleType:
+    """Import a user's module, from `import_path` first, or raise BadInput."""
     if import_path and not name.startswith("fedrac."):
         _prefer(import_path, name.partition(".")[0])
     try:
@@ -39,7 +40,7 @@ def load_module(name: str, import_path: str | None) -> ModuleType:
 
 
 def _prefer(folder: str, top: str) -> None:
-    """Two projects in one program may each have a module of this name."""
+    """Make `folder` supply the module `top`, since two projects may each have one of that name."""
     sys.path[:] = [folder, *(path for path in sys.path if path != folder)]
     here, loaded = (
         PathFinder.find_spec(top, [folder]),
@@ -51,6 +52,7 @@ def _prefer(folder: str, top: str) -> None:
 
 
 def load_callable(reference: str, import_path: str | None) -> Any:
+    """Return the function or class that "module:name" refers to, or raise BadInput."""
     module, _, name = reference.partition(":")
     found: Any = load_module(module, import_path)
     for part in name.split("."):
@@ -64,7 +66,7 @@ def load_callable(reference: str, import_path: str | None) -> Any:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback without fedrac's own frames."""
+    """Return the error's traceback as text, without fedrac's own frames."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         frame for frame in report.stack if not frame.filename.startswith((PACKAGE, "<frozen"))
@@ -73,7 +75,7 @@ def users_traceback(error: BaseException) -> str:
 
 
 def load_subclass(key: str, given: Any, base: type[Base], import_path: str | None) -> type[Base]:
-    """The class that the setting `key` gives, by its name or as itself."""
+    """Return the subclass of `base` that the setting `key` gives, by name or as itself."""
     if given == UNNAMED:
         raise BadInput(
             f"This run's {key} was a Python object, which no file holds. In Python, pass it "
@@ -91,7 +93,7 @@ def name_of(code: Any) -> str:
 
 @contextmanager
 def blaming(culprit: str) -> Iterator[None]:
-    """Around a call of the user's code: its error is bad input, shown with its own traceback."""
+    """Turn an error in the user's code into BadInput that names `culprit`, with its traceback."""
     try:
         yield
     except MemoryError:

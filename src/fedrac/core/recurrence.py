@@ -4,7 +4,7 @@ import numpy as np
 
 
 def accumulate(inputs: np.ndarray, carry: np.ndarray | float) -> np.ndarray:
-    """y[t] = inputs[t] + carry[t] · y[t − 1] along the first axis, from y[0] = inputs[0].
+    """Return y, where y[0] = inputs[0] and y[t] = inputs[t] + carry[t] · y[t − 1].
 
     Each pass doubles the span that y[t] covers, so a rollout takes 11 passes, not 2,048 steps.
     """

@@ -37,7 +37,10 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 @functools.cache
 def prepare_process() -> None:
-    """Call before the first JAX computation. Threads would change rounding, and cost time."""
+    """Make JAX and BLAS use one CPU thread. Call it before the first JAX computation.
+
+    More threads would change the rounding, and cost time.
+    """
     os.environ.update(ONE_THREAD)
     threadpool_limits(1)
 
@@ -68,14 +71,14 @@ def prepare_process() -> None:
 
 
 def known_flags(flags: list[str]) -> list[str]:
-    """XLA ends the process over a flag that it does not know, and later versions drop flags."""
+    """Return the flags that XLA knows. It ends the process over any other."""
     if sys.platform != "linux" or _starts_with(flags) or not _starts_with([]):
         return flags
     return [flag for flag in flags if _starts_with([flag])]
 
 
 def _starts_with(flags: list[str]) -> bool:
-    """Whether XLA does, in a fork of this process, which has imported JAX already."""
+    """Return whether XLA starts with these flags, by trying them in a fork of this process."""
     with warnings.catch_warnings(action="ignore"):  # about threads: the alarm ends a stuck child
         child = os.fork()
     if child:
@@ -94,7 +97,7 @@ def _starts_with(flags: list[str]) -> bool:
 
 
 def drop_torn_entries(cache: Path) -> None:
-    """A kill can leave an entry without its time of use, and JAX then stores no other."""
+    """Delete cache entries that a kill left without a time of use, as they block all others."""
     names = {path.name for path in cache.iterdir()}
     for name in names:
         if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
@@ -102,7 +105,7 @@ def drop_torn_entries(cache: Path) -> None:
 
 
 def spare_bytes() -> int:
-    """Within the machine's memory, a container's limit and `ulimit`, were it the only process."""
+    """Return how much more memory the machine, a container and `ulimit` allow this process."""
     return max(0, min(_allowances()))
 
 

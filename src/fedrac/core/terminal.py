@@ -46,6 +46,7 @@ class EscapingStream:
 
 @contextmanager
 def each_warning_once() -> Iterator[None]:
+    """Drop any message that fedrac's log has already shown inside this block."""
     log, said = logging.getLogger("fedrac"), dict[str, logging.LogRecord]()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -60,6 +61,14 @@ def each_warning_once() -> Iterator[None]:
 
 @contextmanager
 def progress_display(unit: str, done: int, total: int, visible: bool = True) -> Iterator[Show]:
+    """Yield a function that shows progress: as a bar on a terminal, and as lines elsewhere.
+
+    Args:
+        unit: What is counted, such as "round".
+        done: How many are done already.
+        total: How many there are in all.
+        visible: Whether to show anything.
+    """
     if not visible:
         yield lambda done, note: None
         return
@@ -80,7 +89,7 @@ def duration(seconds: float) -> str:
 
 
 def _estimator(total: int) -> Callable[[int], str]:
-    """The clock starts at the first result, because that one also pays for compiling."""
+    """Return a function that estimates the time left. It ignores the first result, which compiles."""
     first: list[tuple[int, float]] = []
 
     def time_left(done: int) -> str:

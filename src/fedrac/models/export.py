@@ -74,6 +74,7 @@ class _Graph:
 
 
 def export_onnx(policy: Policy, path: Path) -> None:
+    """Write `policy` to `path` as an ONNX model, with the outputs "actions" and "valid"."""
     graph, actions = _Graph(), policy.spaces.actions
     _normalise(graph, policy)
     if policy.needs:
@@ -152,7 +153,7 @@ def _normalise(graph: _Graph, policy: Policy) -> None:
 
 
 def _append_context(graph: _Graph, context: Context) -> None:
-    """It has a column for each parameter: a number, or a category's place in its list."""
+    """Add the input "context": a number, or a category's place, for each parameter."""
     observations, encoded = graph.last, []
     graph.take("context", FLOAT32, len(context.names))
     values = graph.cast(FLOAT64)

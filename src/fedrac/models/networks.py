@@ -29,7 +29,7 @@ def forward(
     activate: Callable[[Any], Any] = ACTIVATIONS["relu"],
     product: Callable[[Any, Any], Any] = operator.matmul,
 ) -> Any:
-    """The outputs for one input or for rows of them, with NumPy's arrays or JAX's.
+    """Return the outputs for one input or for rows of them, with NumPy's arrays or JAX's.
 
     Inside, a sample is a column. A minibatch then fills the CPU's vectors whatever a layer's
     width, which makes the paper's deeper networks train a third faster.
@@ -43,6 +43,8 @@ def forward(
 
 @dataclass(frozen=True)
 class Network:
+    """A perceptron's weights. Calling it gives its outputs."""
+
     layers: Layers
     log_std: Any  # empty except in a Gaussian actor
     activation: str = "relu"
@@ -51,7 +53,7 @@ class Network:
         return forward(self.layers, inputs, ACTIVATIONS[self.activation])
 
     def with_last_inputs(self, values: Any) -> "Network":
-        """The network of the other inputs. What these `values` add goes into its first biases."""
+        """Return the network of the other inputs, with these `values` in its first biases."""
         (weights, biases), *deeper = self.layers
         others = weights.shape[1] - len(values)
         first = weights[:, :others].copy(), biases + (weights[:, others:] * values).sum(1)
@@ -79,7 +81,7 @@ class Layout:
 
     @property
     def parts(self) -> dict[str, Part]:
-        """By name: "0/weights", "0/biases", "1/weights" and so on, and any "log_std"."""
+        """Return the parts by name: "0/weights", "0/biases" and so on, and any "log_std"."""
         shapes: dict[str, tuple[int, ...]] = {}
         for depth, (inputs, outputs) in enumerate(pairwise(self.widths)):
             shapes |= {f"{depth}/weights": (outputs, inputs), f"{depth}/biases": (outputs,)}
@@ -96,6 +98,8 @@ class Layout:
 
 
 class Normaliser(NamedTuple):
+    """Standardises observations, and clips them at ± `limit`."""
+
     mean: np.ndarray  # observations are centred in its dtype
     scale: np.ndarray
     limit: np.ndarray
@@ -113,5 +117,5 @@ class Normaliser(NamedTuple):
 
 
 def too_fine_for_float32(mean: np.ndarray, deviation: np.ndarray) -> bool:
-    """Whether any reading varies so little, for its size, that float32 would blur it."""
+    """Return whether any reading varies so little, for its size, that float32 blurs it."""
     return bool((abs(mean) > LARGEST_FLOAT32_OFFSET * deviation).any())

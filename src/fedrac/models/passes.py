@@ -15,7 +15,7 @@ def batch_outputs(network: Network, observations: jax.Array) -> jax.Array:
 
 
 def _product(weights: jax.Array, units: jax.Array) -> jax.Array:
-    """weights @ units. On very few inputs, a sum of outer products saves 5% of a gradient step."""
+    """Return weights @ units. On very few inputs, a sum of outer products is 5% faster."""
     if len(units) > FEW_INPUTS:
         return weights @ units
     first, *others = (jnp.einsum("o,b->ob", weights[:, i], units[i]) for i in range(len(units)))

@@ -29,7 +29,7 @@ UNMASKED = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """Raw observations in, valid actions out. Get one from `load_policy`."""
+    """Turns raw observations into valid actions. Get one from `fedrac.load_policy`."""
 
     spaces: Spaces
     normalise: Normaliser
@@ -39,11 +39,11 @@ class Policy:
 
     @property
     def needs(self) -> list[str]:
-        """The names of the context that it must be `given` before it can act."""
+        """Return the names of the context that the policy must be `given` before it can act."""
         return [] if self.context else self.spaces.told.names
 
     def given(self, /, **context: Any) -> "Policy":
-        """The policy for one client, with its context built in.
+        """Return the policy for one client, with its context built in.
 
         Args:
             context: A value for each name in population.context. Dotted names are written
@@ -69,13 +69,13 @@ class Policy:
 
     @property
     def log_std(self) -> np.ndarray:
-        """Empty for discrete actions."""
+        """Return the logarithm of the exploration noise. It is empty for discrete actions."""
         return self.network.log_std
 
     def act(
         self, observation: Any, rng: np.random.Generator | None = None, *, mask: Any = None
     ) -> Any:
-        """The mean or likeliest action for an observation, or for each of a batch.
+        """Return the mean or likeliest action for an observation, or for each of a batch.
 
         Args:
             observation: As the environment gives it.
@@ -104,7 +104,7 @@ class Policy:
         return self.spaces.actions.decode(scores)
 
     def noise(self, rng: np.random.Generator, steps: int, correlation: float = 0.0) -> np.ndarray:
-        """What to add to the network's outputs, step by step, to sample from the policy."""
+        """Return what to add to the network's outputs, step by step, to sample from the policy."""
         noise = self.spaces.actions.noise(rng, steps, correlation)
         return noise * np.exp(self.log_std) if self.log_std.size else noise
 
@@ -136,7 +136,7 @@ class Policy:
 
 
 def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:
-    """It costs nothing at each step, since a constant input is only a change of biases."""
+    """Build a context into a policy's first biases, so that it costs nothing at each step."""
     if not policy.needs:
         return policy
     network = policy.network.with_last_inputs(policy.spaces.told.encode(values))
@@ -144,6 +144,7 @@ def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:
 
 
 def save_policy(policy: Policy, path: Path, private: bool = False) -> None:
+    """Store a policy atomically. Only the owner can read a `private` one, or one with a context."""
     arrays = {f"observation/{name}": array for name, array in policy.normalise._asdict().items()}
     arrays["actor/log_std"] = policy.log_std
     for index, (weights, biases) in enumerate(policy.layers):

@@ -47,7 +47,7 @@ def choose(
 
 
 def summary_of(choices: Sequence[Choice], same_episodes: bool) -> Summary | None:
-    """None if no client could be measured."""
+    """Return the figures over all measured clients, or None if there are none."""
     if not (measured := [choice.episodes for choice in choices if choice.episodes]):
         return None
     before = np.array([episodes["before"] for episodes in measured])
@@ -68,7 +68,7 @@ def _play(send: Dispatcher, state: State, clients: Sequence[int], fresh: bool = 
 
 
 def _wins(config: Config, own: Played, shared: Played | None) -> bool:
-    """Whether a client's own policy wins by more than luck. `shared` is None if that one failed.
+    """Return whether a client's own policy wins beyond luck. `shared` is None if that one failed.
 
     Where a controller shows that episodes are meant to last, ending them early is no gain.
     """

@@ -25,6 +25,7 @@ FINE_TUNING = [
 
 
 def write_personal_report(folder: PersonalFolder) -> Path:
+    """Write a finished personalisation's report.html, and return its path."""
     record = folder.read_finished()
     assert record.summary
     config, rounds = folder.tuning.read_config(), list(read_metrics(folder.tuning.path))
@@ -52,6 +53,7 @@ def write_personal_report(folder: PersonalFolder) -> Path:
 
 
 def gain_in_words(summary: Summary) -> str:
+    """Describe what personalising has gained, with its interval."""
     if not summary.own:
         return "No fine-tuned policy was clearly better than the shared one."
     gain = f"The mean changes by {number(summary.after - summary.before, signed=True)}"

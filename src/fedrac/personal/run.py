@@ -110,7 +110,10 @@ class _Job:
     private: bool  # only the owner may read what it writes
 
     def begin(self, source: Path) -> Personalisation:
-        """The choices that were made so far stand, if the rounds and the episodes are the same."""
+        """Check the folder, and return its record.
+
+        The choices that were made so far stand, if the rounds and the episodes are the same.
+        """
         folder, run = self.folder, self.folder.tuning
         record = Personalisation(
             source=str(source),
@@ -155,7 +158,7 @@ class _Job:
                 return run_rounds(coordinator, run, state, None, self.progress, warnings)
 
     def settle(self, record: Personalisation, tuned: State, apart: Collection[int]) -> None:
-        """It has workers of its own, so that any environment that was kept alive is closed."""
+        """Choose and measure each client's policy, in new workers that keep no environment alive."""
         config, done, total = self.config, len(record.clients), len(self.clients)
         if record.summary:
             return

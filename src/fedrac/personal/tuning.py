@@ -42,7 +42,7 @@ OF_THE_POLICY = (
 def tuning_config(
     trained: Config, clients: list[Params], rounds: int, changes: Mapping[str, Any]
 ) -> Config:
-    """The trained run's task, under one learner: its own optimiser may have been the server's."""
+    """Return the settings that fine-tune each client alone, on the trained run's task."""
     if trained.population.env is None:
         raise BadInput(
             "This run's environments are at its sites. There, run: fedrac personalise site-ID"
@@ -69,7 +69,7 @@ def tuning_config(
 
 
 def _learner(trained: Config) -> dict[str, Any]:
-    """Never faster than the run's own Adam began, if it had one: that may have been tuned."""
+    """Return the fine-tuning's [ppo]. Its rate is never above the one that the run's Adam had."""
     federation, ppo = trained.federation, trained.ppo
     rates = [RATE] + [ppo.learning_rate] * (ppo.optimizer == "adam")
     if federation.server_optimizer != "sgd" and federation.server_learning_rate:
@@ -87,7 +87,10 @@ def _learner(trained: Config) -> dict[str, Any]:
 
 
 def starting_state(config: Config, trained: State) -> State:
-    """Each client's own copy of the scales goes on from the shared ones, and so moves slowly."""
+    """Return the state in which every client has the policy that it was scored with.
+
+    Each client's own copy of the scales goes on from the shared ones, and so moves slowly.
+    """
     clients = range(config.population.clients or 0)
     weights = len(clients) * sum(array.size for array in trained.weights.values())
     if weights > MAX_WEIGHTS:
@@ -131,7 +134,7 @@ def with_gentle_steps(config: Config, state: State) -> State:
 
 
 def with_own_policies(start: State, tuned: State, choices: Sequence[Choice]) -> State:
-    """`start`, but with the fine-tuned policy for each client that takes its own."""
+    """Return `start`, but with the fine-tuned policy for each client that takes its own."""
     clients = [choice.id for choice in choices if choice.policy == "own"]
     return replace(
         start,
@@ -142,6 +145,7 @@ def with_own_policies(start: State, tuned: State, choices: Sequence[Choice]) -> 
 
 
 def identity_of(clients: Sequence[Params], start: State) -> str:
+    """Return a hash of the clients and of the policies that they start from."""
     digest = hashlib.sha256(json.dumps(clients).encode())
     for weights in (start.weights, *start.own_weights.values()):
         digest.update(weights["actor"].tobytes())
@@ -149,7 +153,7 @@ def identity_of(clients: Sequence[Params], start: State) -> str:
 
 
 def changed_setting(stored: Config, asked: Config) -> str | None:
-    """One that differs, of those that decide the fine-tuned weights."""
+    """Return a setting that differs and would change the fine-tuned weights, or None."""
     keys = [key for key in fields_of(Config) if not key.startswith(MAY_CHANGE_MIDWAY)]
     old, new = (values_of(Config(**to_table(config)), keys) for config in (stored, asked))
     return next((key for key in keys if old.get(key) != new.get(key)), None)

@@ -16,7 +16,7 @@ ROBOT_EDIT = re.compile(r"(geom|body)\.[^.]+\.(size|friction|mass)")
 
 
 def environment_arguments(config: Config, params: Params) -> Params:
-    """`population.kwargs` and a client's `params`, as a copy that the environment may write to.
+    """Return `population.kwargs` with a client's `params`, as a copy that may be changed.
 
     A dotted name sets one part of a nested argument. Its other parts come from `kwargs`, or else
     from what the environment would have used.
@@ -39,7 +39,7 @@ def environment_arguments(config: Config, params: Params) -> Params:
 
 
 def _reaches_in(name: str, signature: Signature) -> bool:
-    """False for an edit to a robot's model, and for a keyword that really has a dot."""
+    """Return whether a dotted name sets a part of an argument, and is no robot's edit."""
     argument = name.partition(".")[0]
     if argument in signature.names or argument in signature.defaults:
         return True

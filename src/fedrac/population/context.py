@@ -72,7 +72,7 @@ def check_context(population: Population, context: Context, values: Params) -> N
 
 
 def range_of(name: str, population: Population, clients: Sequence[Params]) -> Draw:
-    """The range that the settings state, or else the values that `clients` have."""
+    """Return the range that the settings state, or else the values that `clients` have."""
     if name in population.context_ranges:
         return population.context_ranges[name]
     if name in population.vary and not population.vary[name].values:
@@ -82,7 +82,7 @@ def range_of(name: str, population: Population, clients: Sequence[Params]) -> Dr
 
 
 def context_values(names: Sequence[str], arguments: Params) -> Params:
-    """One client's. A dotted name may be a part of one of its `arguments`."""
+    """Return one client's context. A dotted name may be a part of one of its `arguments`."""
     values = {}
     for name in names:
         try:
@@ -98,12 +98,12 @@ def context_values(names: Sequence[str], arguments: Params) -> Params:
 
 
 def context_of(config: Config, names: Sequence[str], params: Params) -> Params:
-    """That of the client with these `params`, or of the site whose settings `config` holds."""
+    """Return the context of the client with these `params`, or of the site in `config`."""
     return context_values(names, config.population.kwargs | params | (config.site.context or {}))
 
 
 def own_context(names: Sequence[str], kwargs: Params, flagged: Params) -> Params:
-    """A site's, from its environment's `kwargs` and from what it gave to --context."""
+    """Return a site's context, from its environment's `kwargs` and from its --context."""
     if unused := sorted(flagged.keys() - set(names)):
         hint = nearest(unused[0], names) if names else "It has no context."
         raise BadInput(f"--context: the policy is not told '{unused[0]}'. {hint}")
@@ -154,7 +154,7 @@ def _described(name: str, draw: Draw) -> Description:
 
 
 def _spans_decades(values: Sequence[float]) -> bool:
-    """Whether they are more evenly spread on a logarithmic scale."""
+    """Return whether the values are more evenly spread on a logarithmic scale."""
     low, middle, high = min(values), median(values), max(values)
     if not 0 < DECADE * low <= high:
         return False

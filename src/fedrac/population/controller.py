@@ -20,7 +20,7 @@ CONTRACT = (
 
 
 def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
-    """What makes the client's controller afresh, so that no episode inherits another's state."""
+    """Return what makes a client's controller afresh, so that episodes share no state."""
     make, title = _load(config), _title(config)
     arguments = controllers_arguments(config, params)
 

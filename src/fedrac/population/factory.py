@@ -157,7 +157,7 @@ def _make_registered(spec: EnvSpec, arguments: Params) -> gym.Env:
 
 
 def argument_names(config: Config) -> tuple[list[str], bool]:
-    """The keyword arguments that the environment names, and whether it takes others too."""
+    """Return the keyword arguments that the environment names, and whether it takes others."""
     creator, extra = find_creator(config), []
     if isinstance(creator, EnvSpec):
         extra = MAKE_ARGUMENTS + ["gravity"] * _is_mujoco(creator)
@@ -167,7 +167,7 @@ def argument_names(config: Config) -> tuple[list[str], bool]:
 
 
 def _keywords(creator: Callable[..., Any]) -> tuple[list[str], bool]:
-    """Kept for a class or a function, as an environment is made for every task."""
+    """Read a creator's keywords. A class's are cached, as one is made for every task."""
     is_plain = inspect.isclass(creator) or inspect.isfunction(creator)
     return (_read_keywords if is_plain else _read_keywords.__wrapped__)(creator)
 

@@ -27,7 +27,10 @@ def is_functional(kind: Any) -> bool:
 
 @lru_cache(maxsize=64)
 def creator_of(kind: type) -> Callable[..., gym.Env]:
-    """An argument goes to the class if it names it, else to its params, else to a constant."""
+    """Return a function that makes a Gymnasium environment of a class that is written in JAX.
+
+    An argument goes to the class if it names it, else to its params, else to a constant.
+    """
     parameters = inspect.signature(kind).parameters.values()
     own = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_others = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -53,7 +56,7 @@ def creator_of(kind: type) -> Callable[..., gym.Env]:
 
 
 def _made(kind: type, arguments: Params, constants: Params) -> Any:
-    """The constants are set first too, as __init__ may work out others from them."""
+    """Make an instance with its constants set before __init__ too, which may derive others."""
     env: Any = object.__new__(kind)
     vars(env).update(constants)
     env.__init__(**arguments)
@@ -62,14 +65,14 @@ def _made(kind: type, arguments: Params, constants: Params) -> Any:
 
 
 def _usual_fields(kind: type) -> Params | None:
-    """Those of its params. None if only an environment with its arguments can tell."""
+    """Return the fields of its params, or None if it cannot be made without arguments."""
     with suppress(Exception):
         return _fields(_default_params(kind()))
     return None
 
 
 def _signature(own: dict[str, Parameter], defaults: Params, is_open: bool) -> inspect.Signature:
-    """So that tables and dotted names see its arguments, as they see any environment's."""
+    """Return a signature, so that tables see these arguments as they see any environment's."""
     names = (name for name in defaults if str(name).isidentifier() and not iskeyword(name))
     added = {
         name: Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in names
@@ -80,7 +83,7 @@ def _signature(own: dict[str, Parameter], defaults: Params, is_open: bool) -> in
 
 
 def as_gymnasium(made: Any, render_mode: str | None = None) -> Any:
-    """Of such an environment, or a pair of one and its params. Anything else stays as it is."""
+    """Wrap an environment in JAX, or a pair of one and its params. Others stay as they are."""
     is_pair = isinstance(made, tuple) and len(made) == 2
     env = made[0] if is_pair else made
     if not is_functional(type(env)):
@@ -122,17 +125,17 @@ def _check_overrides(kind: type) -> None:
 
 
 def _lineage(kind: type) -> set[str]:
-    """By name, so that neither library is imported for another environment's sake."""
+    """Return the names of a class's bases, so that neither library has to be imported."""
     return {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
 
 
 def _default_params(env: Any) -> Any:
-    """A FuncEnv's __init__ sets them, if it calls its base's."""
+    """Return an environment's params. A FuncEnv's __init__ sets them, if it calls its base's."""
     return env.default_params if hasattr(env, "default_params") else env.get_default_params()
 
 
 def _constants(kind: type) -> Params:
-    """The class's own. What __init__ sets is left alone, as it may have derived others from it."""
+    """Return a class's own constants. What __init__ sets may have others derived from it."""
     members = {name: inspect.getattr_static(kind, name) for name in dir(kind) if name[0] != "_"}
     return {k: x for k, x in members.items() if isinstance(x, Real | str) or hasattr(x, "dtype")}
 
@@ -153,7 +156,7 @@ def _changed(params: Any, changes: Params) -> Any:
 
 
 def _as(default: Any, value: Any) -> Any:
-    """A file's 10 for a float is 10.0, and its list for an array is an array."""
+    """Convert a file's 10 to 10.0 if `default` is a float, and its list if that is an array."""
     if isinstance(default, float) and type(value) is int:
         return float(value)
     is_array = hasattr(default, "dtype") and isinstance(value, list)

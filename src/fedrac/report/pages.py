@@ -18,6 +18,7 @@ FOOTER = b"<footer>Written by fedrac "
 
 
 def fill(template: str, **values: Any) -> str:
+    """Return the page that `template` makes of `values`."""
     pages = Environment(
         loader=PackageLoader("fedrac.report"),
         autoescape=True,
@@ -42,7 +43,7 @@ def write_page(path: Path, page: str, private: bool) -> None:
 
 
 def number(value: float | None, signed: bool = False) -> str:
-    """Three significant digits, and all those before the point."""
+    """Format a number with three significant digits, and all those before the point."""
     if value is None or not math.isfinite(value):
         return MISSING
     sign = "+" if signed and value else ""
@@ -55,6 +56,7 @@ def count(value: float) -> str:
 
 
 def size(octets: float) -> str:
+    """Format a number of bytes, as in "4.39 MB"."""
     if not math.isfinite(octets):
         return MISSING
     for unit in ("B", "kB", "MB", "GB"):
@@ -65,13 +67,14 @@ def size(octets: float) -> str:
 
 
 def coverage(scored: Sequence[int], clients: int) -> str:
-    """What qualifies scores over `scored` clients each. It is empty if none is missing."""
+    """Return "of 3 in 5 clients" for scores over `scored` clients, or "" if none is missing."""
     fewest, most = min(scored, default=clients), max(scored, default=clients)
     span = f"{fewest:,} to {most:,}" if fewest < most else f"{fewest:,}"
     return f"of {span} in {clients:,} clients" if fewest < clients else ""
 
 
 def coverage_of(evaluation: Mapping[str, Any] | None) -> str:
+    """Return the `coverage` of one evaluation."""
     apart, summed, absent = (
         len((evaluation or {}).get(part, ())) for part in ("clients", "summed", "left_out")
     )

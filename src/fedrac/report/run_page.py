@@ -35,6 +35,7 @@ class Absence:
 
 
 def write_run_report(path: Path) -> Path:
+    """Write the report.html of the run in `path`, finished or not, and return its path."""
     folder = RunFolder(path)
     if not folder.config.is_file():
         raise BadInput(f"{path} holds no run and no study. Give the folder that --out named.")
@@ -89,7 +90,7 @@ def write_run_report(path: Path) -> Path:
 
 
 def absences(records: Sequence[Record]) -> dict[int, Absence]:
-    """By client, the most often absent first."""
+    """Return each client's absences, with the most often absent client first."""
     found: dict[int, Absence] = {}
     for record in records:
         for entry in record.get("left_out") or ():
@@ -104,7 +105,7 @@ def absences(records: Sequence[Record]) -> dict[int, Absence]:
 
 
 def _names(folder: RunFolder, config: Config) -> dict[int, str]:
-    """Also of the clients that no evaluation has scored. Empty unless the user named them."""
+    """Return the names that the user gave, also of the clients that no evaluation has scored."""
     if not (
         (config.population.name_column or config.population.names) and folder.clients.is_file()
     ):

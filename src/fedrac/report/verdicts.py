@@ -32,6 +32,8 @@ Evaluation = Mapping[str, Any]
 
 
 class Finding(NamedTuple):
+    """The policy's verdict against one reference, in words."""
+
     reference: str
     verdict: str
     claim: str
@@ -42,7 +44,10 @@ class Finding(NamedTuple):
 def findings(
     evaluation: Evaluation, held_out: bool = False, most: int = MOST_NAMED
 ) -> list[Finding]:
-    """One for each reference, on the clients that train or on the others. It names `most`."""
+    """Return a finding for each reference, on the clients that train or on the held-out ones.
+
+    Each names up to `most` clients on which the policy does not win.
+    """
     group = evaluation.get("held_out", {}) if held_out else evaluation
     clients = [c for c in evaluation["clients"] if c.get("held_out", False) == held_out]
     return [
@@ -119,6 +124,7 @@ def cautions_before_deploying(evaluation: Evaluation, client: int | None = None)
 
 
 def best_in_words(best: Evaluation) -> str:
+    """Say which policy is the best, and what it scored on fresh episodes."""
     when = f"Round {best['round']:,}" if best["round"] else "The one before round 1"
     chosen = f"{when}, which scored {number(best['mean_return'])}"
     confirmed = best.get("confirmed", {}).get("mean_return")
@@ -130,19 +136,19 @@ def best_in_words(best: Evaluation) -> str:
 
 
 def name_of(client: Mapping[str, Any]) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Return a client's name on one line, with nothing that a terminal would obey."""
     name = client.get("name") or f"client {client['id']}"
     return "".join(letter if letter.isprintable() else " " for letter in name[:80])
 
 
 def in_order(evaluation: Evaluation) -> list[dict[str, Any]]:
-    """The lowest return first, but by number where a ranking would be one of luck."""
+    """Return the clients with the lowest return first, or by number if a ranking would be luck."""
     key = "return" if evaluation.get("clients_differ") else "id"
     return sorted(evaluation["clients"], key=lambda client: client[key])
 
 
 def why_unranked(evaluation: Evaluation) -> str:
-    """Empty if the clients are ranked, or if there is only one."""
+    """Say why the clients are not ranked. It is empty if they are, or if there is only one."""
     differ = evaluation.get("clients_differ")
     if differ or len(evaluation["clients"]) < 2:
         return ""
@@ -215,7 +221,7 @@ def _losers(evaluation: Evaluation, client: int | None) -> list[Mapping[str, Any
 
 
 def _standing(client: Mapping[str, Any], reference: str) -> str | None:
-    """Its verdict or, where there is no telling, which way its episodes went."""
+    """Return a client's verdict or, where there is no telling, which way its episodes went."""
     if (verdict := client.get("verdicts", {}).get(reference)) != "cannot tell":
         return verdict
     gap = client["return"] - client["references"].get(reference, client["return"])

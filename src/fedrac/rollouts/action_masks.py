@@ -18,7 +18,10 @@ Mask = np.ndarray | None  # a boolean for each of the network's outputs. None al
 
 
 def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
-    """From the `info` of a reset or a step to the next action's mask. Of two, both hold."""
+    """Return a function from a reset's or a step's `info` to the next action's mask.
+
+    Where the environment gives two masks, an action must pass both.
+    """
     own_mask = _mask_attribute(env)
 
     def read(info: Any) -> Mask:
@@ -37,7 +40,7 @@ def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
 
 
 def has_action_masks(env: Any) -> bool:
-    """Whether it or a wrapper has `action_masks`, as a method, a property or an attribute."""
+    """Return whether `env` or a wrapper has `action_masks`, in any form."""
     return any(_defines_masks(layer) for layer in _stack(env))
 
 
@@ -88,7 +91,7 @@ def _checked(actions: ChoiceActions, mask: Any, source: str) -> Mask:
 
 
 def stacked_masks(masks: Sequence[Mask]) -> Mask:
-    """A row for each, or None if none is a mask."""
+    """Return the masks as rows of one array, or None if none of them is a mask."""
     if (one := next((mask for mask in masks if mask is not None), None)) is None:
         return None
     return np.array([np.ones_like(one) if mask is None else mask for mask in masks])

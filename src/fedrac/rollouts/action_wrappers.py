@@ -74,7 +74,7 @@ class ActionPath:
         return action, culprit
 
     def delivers(self, sent: Any, arrived: Any) -> bool:
-        """Whether `arrived` is what the wrappers should make of `sent`, with no delay or noise."""
+        """Return whether the wrappers turn `sent` into `arrived`, with no delay or noise."""
         for each in self._maps:
             sent = each.forward(sent)
         expected, actual = (_flat(self._bare_space, action) for action in (sent, arrived))
@@ -83,7 +83,7 @@ class ActionPath:
 
     @property
     def suspects(self) -> str:
-        """The names of the wrappers that may have altered an action."""
+        """Return the names of the wrappers that may have altered an action."""
         names = [type(each).__name__ for each in self.wrappers if _handles_actions(each)]
         return " or ".join(dict.fromkeys(names)) or "in population.wrappers"
 
@@ -128,7 +128,7 @@ class _ActionMap:
 
     @cached_property
     def _table(self) -> tuple[list[Any], np.ndarray]:
-        """Every choice, and what the wrapper makes of each."""
+        """Return every choice, and what the wrapper makes of each."""
         actions = self._actions
         assert isinstance(actions, ChoiceActions)
         if math.prod(actions.choices) > MOST_OPTIONS:
@@ -202,7 +202,7 @@ def _half_ranges(space: gym.Space, if_unbounded: np.ndarray) -> np.ndarray:
 
 
 def _handles_actions(wrapper: Any) -> bool:
-    """Whether its code gets hold of actions, and is not known to pass them on as they are."""
+    """Return whether a wrapper sees actions, and is not known to pass them on as they are."""
     is_gymnasiums = type(wrapper).step.__module__.startswith("gymnasium.")
     return isinstance(wrapper, gym.ActionWrapper) or not is_gymnasiums
 
@@ -234,7 +234,7 @@ def _keeps_usual_actions(wrapper: Any) -> bool:
 
 
 def _only_clips(wrapper: Any) -> bool:
-    """Whether it passes actions on as they are, or clipped to limits within the inner bounds."""
+    """Return whether a wrapper passes actions on as they are, or clipped within the bounds."""
     if not _handles_actions(wrapper):
         return True
     inner, forward = wrapper.env.action_space, _ActionMap(wrapper).forward

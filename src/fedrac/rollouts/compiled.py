@@ -30,7 +30,7 @@ PATIENCE = 10  # a rollout, with its compiling, may take as long as so many step
 
 
 def compiled_simulator(env: gym.Env, timeout: float, masks: bool) -> "CompiledSimulator | None":
-    """None if it is not in JAX, or if a wrapper, a subclass or a mask must see each step."""
+    """Return a compiled simulator, or None if `env` is not in JAX or must see each step."""
     inner, limit = unwrapped_limit(env)
     if not is_unchanged(inner, ("reset", "step")) or (masks and has_action_masks(env)):
         return None
@@ -48,6 +48,8 @@ def compiled_simulator(env: gym.Env, timeout: float, masks: bool) -> "CompiledSi
 
 
 class CompiledSimulator:
+    """Runs the policy and an environment in JAX as one compiled loop."""
+
     def __init__(
         self, env: gym.Env, rules: Rules, dynamics: Dynamics, limit: int | None, timeout: float
     ) -> None:
@@ -60,13 +62,13 @@ class CompiledSimulator:
         self.seeds_every_reset = False
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
-        """A second call carries on where the first stopped."""
+        """Take a step for each row of `noise`. A second call carries on from the first."""
         return self.collect_each(policy, [noise], [seed])[0]
 
     def collect_each(
         self, policy: Policy, noises: Sequence[np.ndarray], seeds: Sequence[int]
     ) -> list[Rollout]:
-        """A rollout of each of several copies."""
+        """Return a rollout of each of several copies."""
         if is_first := self._courses is None:
             self._courses = np.array([key_of(seed) for seed in seeds])
             self._rngs = [np.random.default_rng(seed) for seed in seeds]

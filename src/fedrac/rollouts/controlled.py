@@ -156,7 +156,7 @@ class _Tap:
         return result
 
     def _asked(self) -> Any:
-        """An `act` that names `mask` is given it, flat. It may take no illegal action."""
+        """Ask the controller for a legal action. An `act` that names `mask` is given it, flat."""
         actions, observation, info = self.actions, self._latest[0], self._latest[-1]
         if not isinstance(actions, ChoiceActions):
             action = self._act(observation)
@@ -178,7 +178,7 @@ class _Tap:
 
 
 def valid_action(actions: BoxActions | ChoiceActions, action: Any) -> Any:
-    """A controller's action in the space's own shape and type. It is clipped, as a policy's is."""
+    """Return a controller's action in the space's shape and type, clipped as a policy's is."""
     try:
         flat = np.asarray(action, np.float64).reshape(actions.shape).ravel()
     except (TypeError, ValueError):

@@ -46,7 +46,7 @@ class Copies:
         self._warnings: tuple[str, ...] = ()
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
-        """The copies' steps, one copy's after another's. A second call carries on."""
+        """Return the copies' steps, one copy's after another's. A second call carries on."""
         parts = [] if self._collector else self._begin(policy, noise, seed)
         noise = noise[sum(len(part.steps.rewards) for part in parts) :]
         if self._collector and len(noise):
@@ -95,7 +95,7 @@ class Copies:
 def _first_episode(
     simulator: Any, policy: Policy, noise: np.ndarray, seed: int
 ) -> tuple[int, list[Rollout]]:
-    """Its length, up to that of `noise`, and its steps if they are worth keeping."""
+    """Play one episode, and return its length and any steps that are worth keeping."""
     if not isinstance(simulator, GymSimulator):
         return simulator.play(policy, seed, len(noise), np.random.default_rng(seed)).length, []
     rows = chain(noise[:1], takewhile(lambda _: simulator.age, noise[1:]))

@@ -22,6 +22,7 @@ SAMPLED_ROWS = 64
 
 
 def describe(env: gym.Env) -> Spaces:
+    """Return the environment's spaces as plain data, or raise BadInput for unsupported ones."""
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(env, name, None), gym.Space):
             agents = f" If it has one for each agent: {ONE_AGENT}" * isinstance(space, dict | list)
@@ -35,7 +36,7 @@ def describe(env: gym.Env) -> Spaces:
 
 
 def describes(stored: Spaces, env: gym.Env) -> bool:
-    """Whether a policy of version 0.1 has these spaces, if it was trained in `env`.
+    """Return whether a policy of version 0.1 has these spaces, if it was trained in `env`.
 
     That version took the bounds that the outermost wrapper declares, and never very wide ones.
     """
@@ -80,6 +81,7 @@ def actions_of(space: gym.Space) -> BoxActions | ChoiceActions:
 
 
 def describe_actions(space: gym.Space) -> Description:
+    """Return an action space as plain data, or raise BadInput for an unsupported one."""
     described: Description
     match space:
         case spaces.Box():
@@ -102,7 +104,7 @@ def describe_actions(space: gym.Space) -> Description:
 
 
 def _has_wide_bounds(space: spaces.Box) -> bool:
-    """Whether bounds are as wide as a frequency's in hertz, and not just their type's limits."""
+    """Return whether bounds are as wide as a frequency's, and not just a type's limits."""
     half = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
     is_wide = (half >= WIDEST_RANGE) & (half < WIDEST_REAL_RANGE)
     return bool(is_wide.any()) and np.dtype(space.dtype).kind == "f"
@@ -125,7 +127,7 @@ def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 
 
 def flattener(space: gym.Space, description: Description) -> Callable[[Any], np.ndarray]:
-    """A quick `flatten` for one observation. It gives a copy, in the readings' own dtype."""
+    """Return a quick `flatten` for one observation. That gives a copy, in the readings' dtype."""
     match space:
         case spaces.Box() | spaces.MultiBinary():
             size = math.prod(space.shape)
@@ -155,7 +157,7 @@ def _joiner(parts: list[gym.Space], description: Description) -> Callable[[Any],
 
 
 def needs_float64(rows: Sequence[np.ndarray] | np.ndarray) -> bool:
-    """Whether float32 would blur a rollout's readings, as it does a clock's."""
+    """Return whether float32 would blur a rollout's readings, as it does a clock's."""
     sample = np.array(rows[:: math.ceil(len(rows) / SAMPLED_ROWS)])
     if np.can_cast(sample.dtype, np.float32):
         return False

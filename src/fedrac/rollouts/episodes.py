@@ -11,7 +11,7 @@ from fedrac.core.seeds import generator, reset_seed
 def evaluation_episodes(
     config: Config, client: int, fresh: bool = False
 ) -> Iterator[tuple[int, np.random.Generator | None]]:
-    """For each episode, its reset's seed and, if actions are sampled, their source of noise.
+    """Yield each episode's seed and, if actions are sampled, their source of noise.
 
     The `fresh` ones are a second set, so that one can choose a policy and the other measure it.
     """

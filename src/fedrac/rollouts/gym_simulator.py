@@ -22,7 +22,15 @@ from fedrac.rollouts.watchdog import watch
 
 
 class GymSimulator:
-    """`reseed` is told the seed of each reset that has one. `masks` honours any action masks."""
+    """Runs a policy in a Gymnasium environment, one step at a time.
+
+    Args:
+        env: The environment, with its wrappers.
+        timeout: The seconds after which a step counts as a hang.
+        reseed: Is told the seed of each reset that has one.
+        masks: Whether to honour action masks.
+        spaces: The environment's, if they are known already.
+    """
 
     def __init__(
         self,
@@ -46,7 +54,7 @@ class GymSimulator:
         self.seeds_every_reset = False  # some environments take a reset without one for a new draw
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
-        """A step for each row of `noise`. A second call carries on where the first stopped."""
+        """Take a step for each row of `noise`. A second call carries on from the first."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         rows, episodes, masks = [], [], []
@@ -72,7 +80,7 @@ class GymSimulator:
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
     ) -> Episode:
-        """One episode, of sampled actions if there is an `rng`."""
+        """Play one episode. With an `rng`, its actions are sampled."""
         outputs, decode = stepper(policy), self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         seed_global_generators(seed)
@@ -90,7 +98,7 @@ class GymSimulator:
         return Episode(self._total, {"cut": 1}, self.age)
 
     def start_over(self) -> None:
-        """The next `collect` begins with a reset."""
+        """Make the next `collect` begin with a reset."""
         self._observation = None
 
     def close(self) -> None:
@@ -132,7 +140,7 @@ class GymSimulator:
         return self._checked(observation, "step"), reward, bool(terminated), bool(truncated), info
 
     def _checked(self, observation: Any, method: str) -> np.ndarray:
-        """A flat copy. Checked at once, so that no machine is ever sent a NaN action."""
+        """Return a flat copy. It is checked at once, so no machine is sent a NaN action."""
         try:
             flat = self.flatten(observation)
             finite = math.isfinite(flat.astype(np.float32, copy=False).dot(self._ones))
@@ -144,7 +152,7 @@ class GymSimulator:
 
 
 def _stacked(rows: list[tuple[Any, ...]], precision: np.dtype) -> Trajectory:
-    """Observations take the policy's `precision`, unless these ones show that it is too coarse."""
+    """Stack the steps, with observations in the policy's `precision` unless they need more."""
     seen, scores, rewards, after, *ends = zip(*rows, strict=True)
     dtype = np.float64 if needs_float64(seen) else precision
     acted = np.array(seen, dtype), np.array(scores), np.array(rewards)

@@ -57,6 +57,7 @@ def bad_reset(result: Any) -> BadStep:
 
 
 def bad_step(result: Any) -> BadStep:
+    """Return the error that says how a result of `step` departs from Gymnasium's."""
     came = f"step() returned {_shown(result)}"
     if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
         return _misfit(f"{came}, not (observation, reward, terminated, truncated, info).")
@@ -68,6 +69,7 @@ def bad_step(result: Any) -> BadStep:
 
 
 def bad_observation(observation: Any, space: gym.Space, method: str) -> BadStep:
+    """Return the error for an observation that does not fit its space."""
     cure = "Change the observation or observation_space, so that they agree."
     if isinstance(observation, Mapping) and not isinstance(space, gym.spaces.Dict):
         cure = f"If its keys name sensors, declare a Dict space. If they name agents: {ONE_AGENT}"
@@ -82,7 +84,7 @@ def _misfit(how: str) -> BadStep:
 
 
 def _under_gymnasiums_wrappers(env: Any) -> Any:
-    """They pass the seed on. Another wrapper may be there to mend the old interface."""
+    """Return what Gymnasium's own wrappers hold. Others may mend the old interface."""
     while isinstance(env, gym.Wrapper) and type(env).reset.__module__.startswith("gymnasium."):
         env = env.env
     return env

@@ -20,6 +20,8 @@ LARGEST_SQUARE = 1e76  # of a number that float32 holds
 
 
 class Lockstep:
+    """Steps several copies side by side."""
+
     def __init__(self, copies: Sequence[GymSimulator]) -> None:
         self.copies, self.spaces = copies, copies[0].spaces
         self._keepers = [Scorekeeper() for _ in copies]
@@ -29,7 +31,7 @@ class Lockstep:
     def collect_each(
         self, policy: Policy, noises: Sequence[np.ndarray], seeds: Sequence[int]
     ) -> list[Rollout]:
-        """Each copy's rollout. The first ones may have one more row of noise than the others."""
+        """Return each copy's rollout. The first ones may have one more row of noise."""
         copies, actions, counts = self.copies, self.spaces.actions, list(map(len, noises))
         outputs, precision = stepper(policy, copies=len(copies)), policy.normalise.mean.dtype
         scores, record = side_by_side(noises), _Record(counts, self.spaces.observation_size)
@@ -58,14 +60,14 @@ class Lockstep:
         return record.rollouts(actions.draws(scores), precision, self._keepers)
 
     def _has_masks(self, results: list[Any]) -> bool:
-        """Now, or in the step before, as that mask must then be cleared."""
+        """Return whether a copy has a mask now, or had one that must be cleared."""
         with suppress(Exception):  # `_take_each` names any fault
             is_told = any("action_mask" in result[4] for result in results)
             return self._asks or is_told or any(copy.mask is not None for copy in self.copies)
         return True
 
     def _took_at_once(self, record: "_Record", t: int, results: list[Any]) -> bool:
-        """The usual step, in which all are sound and none ends."""
+        """Record the usual step, in which all are sound and none ends. Return whether it was."""
         with suppress(Exception):  # `_take_each` names any fault
             seen, rewards, terminated, truncated, _ = zip(*results, strict=True)
             if self.spaces.observation["kind"] != "Box":
@@ -112,7 +114,7 @@ class _Record:
 
 
 def side_by_side(noises: Sequence[np.ndarray]) -> np.ndarray:
-    """[steps, copies, outputs], with a spare row for a copy that has one step less."""
+    """Return the noises as [steps, copies, outputs], with zeros for a copy's missing step."""
     rows = np.zeros((len(noises[0]), len(noises), noises[0].shape[1]), np.float32)
     for copy, noise in enumerate(noises):
         rows[: len(noise), copy] = noise

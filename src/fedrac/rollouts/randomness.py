@@ -35,13 +35,13 @@ def seed_global_generators(seed: int) -> None:
 
 
 def global_state() -> tuple[Any, ...]:
-    """Changes with every draw from Python's or NumPy's global generator."""
+    """Return a value that changes with every draw from Python's or NumPy's global generator."""
     _, key, *position = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), position
 
 
 def reseeder(env: object) -> Callable[[int], None]:
-    """A function that seeds the generators that `env` holds, each in a way of its own.
+    """Return a function that seeds the generators that `env` holds, each in a way of its own.
 
     An environment is always made from its client's seed, so that what it draws as it is made
     stays that client's. A generator that it drew then would replay the same episodes.
@@ -56,7 +56,7 @@ def reseeder(env: object) -> Callable[[int], None]:
 
 
 def next_draws(env: object) -> set[int]:
-    """What each generator that `env` can draw from would give next. None is moved on."""
+    """Return what each generator that `env` can draw from would give next. None is moved on."""
     return set(map(_draw, [*_own_generators(env), *_global_generators()]))
 
 
@@ -70,7 +70,7 @@ def _own_generators(env: object) -> list[AnyGenerator]:
 
 
 def _held_by(root: object) -> Iterator[Any]:
-    """What `root` refers to, nearest first, but for modules, classes and what only they hold."""
+    """Yield what `root` refers to, nearest first, but for modules, classes and their contents."""
     seen, waiting = {id(root)}, deque([root])
     while waiting:
         yield (holder := waiting.popleft())
@@ -88,7 +88,7 @@ def _referents(holder: Any) -> list[Any]:
 
 
 def _draw(generator: AnyGenerator) -> int:
-    """The generator's next number, which it will still give."""
+    """Return the generator's next number, which it will still give."""
     if isinstance(generator, random.SystemRandom):
         return 0
     if isinstance(generator, np.random.BitGenerator):
@@ -117,7 +117,7 @@ class Replays:
         self._coincidences: defaultdict[int, float] = defaultdict(float)
 
     def add(self, client: int, seed: int, steps: Trajectory) -> None:
-        """`steps` come from a new environment, which was reset with `seed`."""
+        """Compare the starts of a new environment's episodes with those under the last seed."""
         ends = np.flatnonzero(steps.terminated | steps.truncated)[:-1][: COMPARED_STARTS - 1]
         starts = [hash(steps.observations[step].tobytes()) for step in (0, *(ends + 1))]
         last_seed, before = self._last.get(client, (seed, []))

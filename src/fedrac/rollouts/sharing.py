@@ -54,7 +54,7 @@ def _trace(
 
 
 class _Interrupted:
-    """As in lockstep, the other copy steps before this one's result is read."""
+    """An environment in which, as in lockstep, another copy steps before its result is read."""
 
     def __init__(self, env: Any, meanwhile: Callable[[], object]) -> None:
         self._env, self._meanwhile = env, meanwhile

@@ -39,21 +39,29 @@ OnBare = Callable[[gym.Env], None]  # see `make_env`
 
 
 class Simulator(Protocol):
+    """Runs a policy in one client's environment."""
+
     spaces: Spaces
 
-    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout: ...
+    def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
+        """Take a step for each row of `noise`, from a reset with `seed`.
+
+        The noise is added to the network's outputs. A second call carries on from the first.
+        """
 
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
-    ) -> Episode: ...
+    ) -> Episode:
+        """Play one episode of at most `max_steps`. With an `rng`, its actions are sampled."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the environment."""
 
 
 def open_simulator(
     config: Config, client: int, params: Params, on_bare: OnBare | None = None
 ) -> Simulator:
-    """The client's environment, on a fast path only if that plays the very same episodes."""
+    """Make a client's environment, on a fast path only if that plays the same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
     is_bare = population.fast_paths and not population.wrappers
@@ -83,7 +91,7 @@ def open_simulator(
 def make_for(
     config: Config, client: int, arguments: Params, on_bare: OnBare | None = None
 ) -> tuple[gym.Env, Callable[[int], None] | None]:
-    """The environment and, if it drew from a global generator, what seeds those that it made."""
+    """Return a client's environment, and what seeds any generators that it drew as it was made."""
     with watch(max(config.population.timeout, LEAST_SECONDS_TO_MAKE)):
         argument_names(config)  # imports first: they may draw, but only once in a process
         find_wrappers(config)
@@ -94,7 +102,7 @@ def make_for(
 
 
 def more_like(one: GymSimulator, config: Config, client: int, params: Params) -> GymSimulator:
-    """Another of the same client's, without the checks that `one` has passed."""
+    """Make another copy of a client's environment, without the checks that `one` has passed."""
     arguments, reseed = environment_arguments(config, params), None
     if one.reseed:
         env, reseed = make_for(config, client, arguments)

@@ -20,7 +20,7 @@ class BadStep(Exception):
 
 
 class Trajectory(NamedTuple):
-    """Consecutive steps. They hold no critic's values: the order decides whose."""
+    """Consecutive steps. They hold no values, since the update order chooses the critic."""
 
     observations: np.ndarray  # [steps, size]
     draws: np.ndarray  # [steps, dimensions or choices]: the policy's samples, not yet clipped
@@ -39,6 +39,8 @@ class Trajectory(NamedTuple):
 
 
 class Episode(NamedTuple):
+    """How one episode went."""
+
     total: float  # the raw, undiscounted return
     tally: dict[str, float]  # the environment's own counts, from its last info["tally"]
     length: int | None = None  # None where the return is worked out, and not played
@@ -46,6 +48,8 @@ class Episode(NamedTuple):
 
 
 class Rollout(NamedTuple):
+    """A client's steps in one round, with all else that a learner needs to know of them."""
+
     steps: Trajectory
     episodes: list[Episode]  # only those that ended within the steps
     mdp: MDP | None = None  # a tabular problem's own dynamics
@@ -78,7 +82,7 @@ class Rollout(NamedTuple):
         return episode_metrics(self.episodes) | legal
 
     def inputs(self, normalised: np.ndarray) -> np.ndarray:
-        """What the networks take for each step: its observation, and then any context."""
+        """Return what the networks take for each step: its observation, and then any context."""
         return normalised if self.context is None else np.hstack([normalised, self.context])
 
 
@@ -88,7 +92,7 @@ def _joined(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
 
 
 def _joined_masks(rollouts: Sequence[Rollout]) -> np.ndarray | None:
-    """A client that gives no masks allows everything."""
+    """Join the rollouts' masks. One that has none allows everything."""
     widths = [each.masks.shape[1] for each in rollouts if each.masks is not None]
     if not widths:
         return None
@@ -104,7 +108,7 @@ class Scorekeeper:
         self._total, self._age = 0.0, 0
 
     def episodes(self, steps: Trajectory, tallies: Iterable[dict[str, float]]) -> list[Episode]:
-        """`tallies` has one for each end."""
+        """Return the episodes that end in `steps`. `tallies` has one for each end."""
         episodes, first = [], 0
         for end, tally in zip(steps.ends.tolist(), tallies, strict=True):
             self._add(steps.rewards[first : end + 1])
@@ -119,7 +123,7 @@ class Scorekeeper:
 
 
 def tally_of(info: Any) -> dict[str, float]:
-    """The finite numbers in info["tally"], but for names that fedrac's own scores have."""
+    """Return the finite numbers in info["tally"], but for names that fedrac's own scores have."""
     counts = info.get("tally") if isinstance(info, dict) else None
     return {
         str(name): float(count)
@@ -129,13 +133,13 @@ def tally_of(info: Any) -> dict[str, float]:
 
 
 def _is_number(count: Any) -> bool:
-    """JAX has no scalars, only arrays without axes."""
+    """Return whether `count` is one number. In JAX that is an array without axes."""
     has_no_axes = getattr(count, "shape", None) == () and hasattr(count, "__array__")
     return isinstance(count, Real) or (has_no_axes and np.asarray(count).dtype.kind in "biuf")
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Their number, and the means of their returns, lengths and tallies."""
+    """Return the number of episodes, and the means of their returns, lengths and tallies."""
     metrics = {"episodes": float(len(episodes))}
     if episodes:
         metrics["return"] = fmean(episode.total for episode in episodes)

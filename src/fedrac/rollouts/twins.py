@@ -19,7 +19,7 @@ def twinned(
     collect: Callable[[Simulator, int], Rollout],
     steps: int,
 ) -> Rollout:
-    """Half of `steps`, and then their twins. If no episode ends that soon, each play has all.
+    """Play half of `steps`, and then their twins. If no episode ends that soon, each has all.
 
     `collect` takes so many more steps in an environment, from the same seed and with new noise.
     """

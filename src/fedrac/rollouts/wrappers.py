@@ -22,7 +22,7 @@ UNSEEING_STEPS = (gym.Wrapper.step, gym.ActionWrapper.step, gym.RewardWrapper.st
 
 
 def layers(env: Any) -> list[Any]:
-    """`env`, and every environment that it wraps or holds, outermost first."""
+    """Return `env`, and every environment that it wraps or holds, outermost first."""
     found = [env]
     for layer in found:
         for held in held_environments(layer):
@@ -56,7 +56,7 @@ def is_one_per_process(env: Any) -> bool:
 
 
 def has_users_code(env: Any) -> bool:
-    """Whether any layer, or any layer's pure functions, is neither Gymnasium's nor fedrac's."""
+    """Return whether any layer, or its pure functions, is neither Gymnasium's nor fedrac's."""
     parts = layers(env)
     parts += [layer.rules.env for layer in parts if type(layer).__name__ == "JaxEnv"]
     parts += [layer.func_env for layer in parts if "func_env" in attributes_of(layer)]
@@ -64,7 +64,7 @@ def has_users_code(env: Any) -> bool:
 
 
 def compiling_warnings(env: Any) -> tuple[str, ...]:
-    """For an environment of pure functions that JAX could not trace."""
+    """Return a warning for each layer of pure functions that JAX could not trace."""
     causes = (attributes_of(layer).get("why_not_compiled") for layer in layers(env))
     return tuple(
         f"JAX cannot compile its functions, so they are called step by step, which is slow. {cause}"
@@ -74,13 +74,13 @@ def compiling_warnings(env: Any) -> tuple[str, ...]:
 
 
 def remembers_by_design(env: Any) -> bool:
-    """Whether it has a Box2D world, which orders its contacts by those of earlier episodes."""
+    """Return whether `env` has a Box2D world, which remembers earlier episodes' contacts."""
     held = (value for layer in layers(env) for value in attributes_of(layer).values())
     return any(type(value).__name__ == "b2World" for value in held)
 
 
 def used_state(env: Any) -> dict[tuple[int, str], bytes]:
-    """A digest of each attribute that a layer's methods mention, by (depth, name)."""
+    """Return a digest of each attribute that a layer's methods mention, by (depth, name)."""
     digests = {}
     for depth, layer in enumerate(stack := layers(env)):
         mentioned = set(_mentioned(type(layer))) - {"spec"}  # which records every argument
@@ -100,7 +100,7 @@ def _is_vec_env(value: Any) -> bool:
 
 
 def _mentioned(kind: type) -> Iterator[str]:
-    """Not in __init__ and its like: an argument that is only stored changes nothing."""
+    """Yield the names in a class's methods, but not in __init__, which only stores arguments."""
     for base in kind.__mro__:
         for name, member in vars(base).items():
             function = getattr(member, "fget", getattr(member, "func", member))

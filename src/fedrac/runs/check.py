@@ -69,7 +69,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
 
 @contextmanager
 def _unlogged(warnings: Collection[str]) -> Iterator[None]:
-    """They are among the findings, so the log keeps them back unless the check ends early."""
+    """Keep these warnings out of the log, as the findings list them, unless the check fails."""
     kept: list[logging.LogRecord] = []
 
     def is_other(record: logging.LogRecord) -> bool:

@@ -23,7 +23,7 @@ Verdict = Literal["wins", "loses", "ties", "cannot tell"]
 
 
 class Difference(NamedTuple):
-    """Its 95% interval is mean ± margin, which is infinite if the episodes are too few."""
+    """A mean difference, whose 95% interval is ± `margin`. Too few episodes make that infinite."""
 
     mean: float
     margin: float
@@ -38,7 +38,7 @@ class Difference(NamedTuple):
 def paired(
     policy: np.ndarray, reference: np.ndarray, same_episodes: bool
 ) -> tuple[Difference, list[Difference]]:
-    """policy − reference by Student's t: for the clients' mean, and for each client."""
+    """Return policy − reference by Student's t: for the clients' mean, and for each client."""
     gaps, rounding = policy - reference, ROUNDING * abs(policy).max(1)
     means, episodes = np.where(abs(gaps.mean(1)) > rounding, gaps.mean(1), 0), gaps.shape[1]
     if episodes < 2:
@@ -56,7 +56,7 @@ def paired(
 
 
 def clients_differ(returns: np.ndarray, same_episodes: bool) -> bool | None:
-    """An analysis of variance. None if there are too few clients or episodes for one."""
+    """Return whether an analysis of variance tells the clients apart, or None if it cannot."""
     clients, episodes = returns.shape
     if clients < 2 or episodes < 2:
         return None
@@ -76,7 +76,7 @@ def _standard_errors(rows: np.ndarray, rounding: np.ndarray | float) -> np.ndarr
 
 
 def _margin_over_clients(gaps: np.ndarray) -> float:
-    """From one episode each. It takes all that sets the clients apart for luck, so it is wide."""
+    """Return the margin from one episode each. It counts the clients' differences as luck."""
     if len(gaps) < 2:
         return np.inf
     if error := _standard_errors(gaps[None], ROUNDING * abs(gaps).max())[0]:
@@ -85,7 +85,7 @@ def _margin_over_clients(gaps: np.ndarray) -> float:
 
 
 def _margin_of_mean(errors: np.ndarray, episodes: int) -> float:
-    """For a mean of independent means, with Welch and Satterthwaite's degrees of freedom."""
+    """Return the margin of a mean of independent means, after Welch and Satterthwaite."""
     shares = errors**2 / (errors**2).sum()
     freedom = (episodes - 1) / (shares**2).sum()
     return float(_t(freedom) * np.linalg.norm(errors) / len(errors))
@@ -131,7 +131,7 @@ def mean_lengths(pairs: Sequence[Pair]) -> list[float]:
 
 
 def _ends_earlier(pairs: Sequence[Pair]) -> bool:
-    """Whether the policy ends early more often, or else sooner while it earns less at each step."""
+    """Return whether the policy ends early more often, or sooner with less for each step."""
     ours, theirs = early_shares(pairs)
     if ours > theirs + ROUNDING:
         return True

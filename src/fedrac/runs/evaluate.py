@@ -36,15 +36,24 @@ def evaluate(
     video: str | os.PathLike[str] | None = None,
     video_client: str | int = 0,
 ) -> dict[str, Any]:
-    """The mean and the worst return, and each client's, as `fedrac evaluate --json` prints them.
+    """Score a trained policy, and its references on the same episodes.
 
-    `folder` may also be a site's, a personalisation's, or a policy file, which needs `env`.
+    Args:
+        folder: A run's, a site's or a personalisation's folder, or a policy file.
+        episodes: How many each client plays.
+        sample: Whether to sample actions, in place of the mean or the likeliest.
+        best: Insist on the best policy, which a run that has ended gives anyway.
+        last: Score the last policy in place of the best.
+        settings: Changes the population or the evaluation, by dotted names. {"population.seed": 1}
+            draws new clients from the ranges in `population.vary`.
+        env: The environment, which a policy file needs, as does a run on one that no file names.
+        workers: How many processes run the clients.
+        video: An .mp4 or .gif file, in which to record one episode.
+        video_client: The name or the number of the client that the video shows.
 
-    The references play the same episodes. A run that has ended gives its best policy, and `last`
-    scores its last one. `best` insists on the best, in a run that has not.
-
-    `settings` changes the population or the evaluation, by dotted names. {"population.seed": 1}
-    draws new clients from the ranges in `population.vary`. A warning counts those that are not new.
+    Returns:
+        What `fedrac evaluate --json` prints: the mean and the worst return, each client's, and the
+            comparisons.
     """
     named = {
         "evaluation.episodes": episodes,

@@ -14,6 +14,7 @@ log = logging.getLogger("fedrac")
 
 
 def train_on_nodes(config: Config, path: Path, courier: Courier) -> Run:
+    """Start or continue the run in `path`, on the Flower nodes that `courier` reaches."""
     federation = config.federation
     if config.privacy.secure_aggregation:
         raise BadInput(

@@ -114,6 +114,7 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
 
 
 def first_state(coordinator: Coordinator) -> State:
+    """Return the state before round 1: random, imitated, or that of `start_from`."""
     config = coordinator.config
     if not config.start_from:
         imitates = config.federation.start == "controller"

@@ -16,6 +16,7 @@ from fedrac.config.derived import (
 )
 from fedrac.config.sources import read_settings
 from fedrac.config.tags import values_of, with_values
+from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput
 from fedrac.population.clients import MAP, Params, check_names, count_trained
 from fedrac.population.draw import draw_clients, table_rows
@@ -31,7 +32,12 @@ log = logging.getLogger("fedrac")
 
 
 def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config, list[Params]]:
-    """What was derived before is derived again. `clients` are those of a run that has begun."""
+    """Return the settings with all that follows from them, and the clients.
+
+    Args:
+        config: Whatever was derived in it before is derived again.
+        clients: Those of a run that has begun. Without them, they are drawn.
+    """
     is_copied = bool(config.derived) and not clients  # a new run, from another's config.toml
     config = with_text_arguments(underived(config), is_machine=bool(config.site.folder))
     if config.federation.start == "controller" or (not clients and _continues_imitation(config)):
@@ -60,15 +66,15 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
 
 
 def _continues_imitation(config: Config) -> bool:
-    """Whether `start_from` names a run that began at a controller."""
+    """Return whether `start_from` names a run that began at a controller."""
     if not config.start_from:
         return False
     checkpoint = starting_checkpoint(config.start_from)
-    return checkpoint.is_file() and load_checkpoint(checkpoint).imitation is not None
+    return bool(stored_version(checkpoint)) and load_checkpoint(checkpoint).imitation is not None
 
 
 def _most_per_round(config: Config, clients: int) -> int | None:
-    """A default, fedrac's or a preset's, shrinks to fit the population. The user's own does not."""
+    """Return the default size of a round, which shrinks to fit, or None if the user set one."""
     asked = config.federation.clients_per_round
     if asked is None:
         return config.derived.get(MOST_PER_ROUND, DEFAULT_CLIENTS_PER_ROUND)
@@ -84,7 +90,7 @@ def _most_per_round(config: Config, clients: int) -> int | None:
 
 
 def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Config, list[Params]]:
-    """The clients are the stored ones, unless a setting that draws them has changed."""
+    """Return a stored run's settings and clients. Those are drawn anew only if `overrides` ask."""
     stored = folder.read_config(overrides)
     if "action_masks" not in stored.population.model_fields_set:  # it began before there were any
         stored = with_values(stored, {"population.action_masks": False})
@@ -96,7 +102,7 @@ def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Config, lis
 
 
 def own_fleet(folder: RunFolder, overrides: Mapping[str, Any]) -> Fleet | None:
-    """The clients that the run trained on, or None if there is no telling."""
+    """Return the clients that the run trained on, or None if there is no telling."""
     if folder.clients.is_file():
         return folder.read_clients()
     if "derived" in read_settings(folder.config):
@@ -108,7 +114,7 @@ def own_fleet(folder: RunFolder, overrides: Mapping[str, Any]) -> Fleet | None:
 
 
 def _own_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
-    """With the population as it was, but for an environment that has to be given anew."""
+    """Return the settings with the population as it was, but for an environment given anew."""
     kept = (key for key in overrides if key == "population.env" or not key.startswith("population"))
     return folder.read_config({key: overrides[key] for key in kept})
 

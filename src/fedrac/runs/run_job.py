@@ -26,7 +26,11 @@ class Ending(NamedTuple):
 
 
 def attempt(train: Callable[[OpenBackend], object], isolated: bool) -> Ending:
-    """In the worker. If `isolated`, a client that hangs or crashes is left out, as under train."""
+    """Run `train` in this worker, and return how it ended.
+
+    If `isolated`, its clients run in a second process, so one that hangs or crashes is only left
+    out.
+    """
     error, heard = None, BufferingHandler(capacity=sys.maxsize)
     log.addHandler(heard)
     try:

@@ -19,7 +19,10 @@ from fedrac.store.references import read_references, write_references
 
 
 class Scorer:
-    """All that it knows is in the folder, so a resumed run chooses and stops as it would have."""
+    """Evaluates a run as it trains, and keeps its best policy.
+
+    All that it knows is in the folder, so a resumed run chooses and stops as it would have.
+    """
 
     def __init__(self, coordinator: Coordinator, folder: RunFolder) -> None:
         self.coordinator, self.folder = coordinator, folder
@@ -124,7 +127,7 @@ class Scorer:
             bests.write_best_evaluation(self.folder, self.best)
 
     def _is_last(self, state: State, reports: list[Report], failures: list[Failure]) -> bool:
-        """Whether the run ends with the evaluation that brought `reports`."""
+        """Return whether the run ends with the evaluation that brought `reports`."""
         if not (self.best and self.stops_early(state)):
             return state.round == self.config.federation.rounds
         evaluation = self._summary(reports, failures)
@@ -135,7 +138,7 @@ class Scorer:
 
 
 class _Private(Scorer):
-    """Scores have no noise, so a policy that they chose would not be covered."""
+    """Keeps no best policy under differential privacy, since scores have no noise."""
 
     def score_start(self, state: State) -> None:
         pass
@@ -169,6 +172,7 @@ class _Masked(Scorer):
 
 
 def scorer_for(coordinator: Coordinator, folder: RunFolder) -> Scorer:
+    """Return the scorer that suits the run's privacy."""
     privacy = coordinator.config.privacy
     kind = _Private if privacy.epsilon else _Masked if privacy.secure_aggregation else Scorer
     return kind(coordinator, folder)

@@ -49,6 +49,15 @@ def serve(
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
+    """Start or continue a run on real sites, and return it when it has ended.
+
+    Args:
+        config: The run's settings. Those that make an environment are left to the sites.
+        path: The run's folder.
+        endpoint: Where and how to listen.
+        callback: Gets each round's metrics.
+        progress: Whether to show progress on standard error.
+    """
     backend = partial(at_sites, folder=path, endpoint=endpoint)
     return coordinate(config, path, backend, callback, progress)
 
@@ -91,7 +100,7 @@ def coordinate(
 
 
 def _is_only_invited(folder: RunFolder) -> bool:
-    """Whether the folder's config.toml is that of an earlier `serve`, stopped before any result."""
+    """Return whether the folder holds an earlier `serve` that stopped before any result."""
     has_sites = roster_file(folder.path).is_file() or identity_file(folder.path).is_file()
     results = [folder.policy, folder.metrics, folder.evaluation]
     results += [folder.best_policy, folder.best_checkpoint, folder.best_evaluation]
@@ -106,7 +115,7 @@ def _is_only_invited(folder: RunFolder) -> bool:
 
 
 def _has_begun(folder: RunFolder) -> bool:
-    """A protected run has from its first sum on, which must not be asked for a second time."""
+    """Return whether the run has a checkpoint, or a private sum that must not be asked again."""
     return folder.checkpoint.exists() or (folder.config.exists() and has_sums(folder.path))
 
 
@@ -136,7 +145,7 @@ def _without_environments(config: Config, folder: RunFolder) -> Config:
 
 
 def _with_stored_fleet(config: Config, folder: RunFolder) -> Config:
-    """The command that began a run also resumes it, however its fleet has changed since."""
+    """Take over the stored members, so that the command that began a run also resumes it."""
     if not _has_begun(folder):
         return config
     stored = folder.read_config()

@@ -61,7 +61,7 @@ def tried_clients(reports: Sequence[Report], failures: Sequence[Failure]) -> lis
 
 
 def endings(reports: Sequence[Report]) -> dict[str, float]:
-    """The mean length of their episodes, and the share that terminated early."""
+    """Return the mean length of the reports' episodes, and the share that terminated early."""
     known = {name: [r.metrics[name] for r in reports if name in r.metrics] for name in ENDINGS}
     return {name: fmean(values) for name, values in known.items() if values}
 
@@ -144,7 +144,7 @@ def _verdict(difference: Difference, doubts: Sequence[Doubt]) -> Verdict:
 def _verdict_with_failures(
     difference: Difference, doubts: list[Doubt], failed: set[int], reference: Plays
 ) -> Entry:
-    """A policy loses to a reference that runs where it fails, whatever it earns elsewhere."""
+    """Return the verdict of a policy that fails. It loses to a reference that runs there."""
     doubts = ["failures", *doubts]
     verdict = _verdict(difference, doubts) if failed.isdisjoint(reference) else "loses"
     return {"verdict": verdict, "doubts": doubts}

@@ -26,12 +26,12 @@ Files = dict[str, bytes]  # a run's folder, less its settings
 
 
 def scratch_prefix(index: int) -> str:
-    """How the name of a run's folder on a worker begins."""
+    """Return how the name of a run's folder on a worker begins."""
     return f".run-{index}-"
 
 
 def files_of(folder: RunFolder, root: Path | None = None) -> Files:
-    """Without a worker's `root`, a path in them is the coordinator's own again."""
+    """Return a run's files but its settings, with the worker's `root` taken out of their paths."""
     if not folder.checkpoint.exists():
         return {}
     paths = set(visible_files(folder.path)) - {folder.config, folder.table}
@@ -98,7 +98,7 @@ def _rounds_done(folder: RunFolder) -> int:
 
 
 def _newer_than(root: Path, known: dict[int, int]) -> list[tuple[int, int, Files]]:
-    """On a worker: each of its runs that has done more rounds than are `known`."""
+    """Return each run on this worker that has done more rounds than are `known`."""
     found = []
     for path in root.glob(".run-*"):
         index = int(path.name.split("-")[1])
@@ -109,7 +109,7 @@ def _newer_than(root: Path, known: dict[int, int]) -> list[tuple[int, int, Files
 
 
 def _still_copy(folder: RunFolder, root: Path, known: int) -> tuple[int, Files] | None:
-    """One between two checkpoints is what a kill would leave, from which a run resumes exactly."""
+    """Copy a run between two checkpoints, which is a state that it can resume from exactly."""
     for _ in range(TRIES_AT_A_COPY):
         if (rounds := _rounds_done(folder)) <= known:
             return None
@@ -120,7 +120,7 @@ def _still_copy(folder: RunFolder, root: Path, known: int) -> tuple[int, Files] 
 
 
 def _write_back(files: Files, config: Config, folder: RunFolder) -> None:
-    """In the run's own order: the checkpoint after the metrics, and the best policy after that."""
+    """Write a run's files in its own order: metrics, then the checkpoint, then the best policy."""
     bests = folder.best_policy, folder.best_checkpoint, folder.best_evaluation
     late = [path.name for path in (folder.checkpoint, *bests)]
     with locked(folder.path):

@@ -66,12 +66,12 @@ class Run:
 
     @property
     def metrics(self) -> list[Record]:
-        """A dict for each round, as in metrics.jsonl."""
+        """Return a dict for each round, as in metrics.jsonl."""
         return list(read_metrics(self.folder))
 
     @property
     def policy(self) -> Policy:
-        """The best policy, or the last one if the run has no best."""
+        """Return the best policy, or the last one if the run has no best."""
         return load_policy(self.folder)
 
 
@@ -165,6 +165,7 @@ def resume(
 
 
 def choose_backend(workers: int | None, scheduler: Any) -> OpenBackend:
+    """Return what opens local worker processes, or a Dask cluster if there is a scheduler."""
     if scheduler is None:
         return partial(processes, workers=workers)
     if workers is not None:
@@ -179,6 +180,7 @@ def start(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Run:
+    """Run a new run in the folder `path` to its end, on the backend that `open_backend` opens."""
     folder, existed = RunFolder(path), path.exists()
     with collecting_warnings() as warnings:
         config, clients = resolve(config)
@@ -209,6 +211,7 @@ def carry_on(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Run:
+    """Continue the run in the folder `path` to its end, with `overrides` to its settings."""
     folder = RunFolder(path)
     if read_site_record(path):
         raise BadInput(f"{path} is a site's folder. To take part again, repeat: fedrac join")

@@ -49,7 +49,7 @@ log = logging.getLogger("fedrac")
 
 
 def is_standalone(path: Path) -> bool:
-    """A file, or a folder that has a policy and is no run's."""
+    """Return whether `path` is a policy file, or a folder that has a policy and is no run's."""
     is_bare = (path / POLICY_FILE).is_file() and not RunFolder(path).config.exists()
     return is_bare or path.is_file() or (path.suffix == ".safetensors" and not path.exists())
 
@@ -57,7 +57,7 @@ def is_standalone(path: Path) -> bool:
 def standalone(
     path: Path, overrides: Mapping[str, Any], home: Path
 ) -> tuple[Config, list[Params], State]:
-    """The environment is treated as a site's machine, whose lock is kept in `home`."""
+    """Return a policy file as a run of one client, whose environment is locked in `home`."""
     policy = load_policy(path)
     for key in overrides:
         if key.startswith("population.") and key.split(".")[1] in FLEET_ONLY:
@@ -93,7 +93,7 @@ def _settings_for(policy: Policy) -> dict[str, Any]:
 
 
 def _state_of(config: Config, policy: Policy) -> State:
-    """It acts as `policy` does. Its critic and its rewards' scale are yet to be learned."""
+    """Return a state that acts as `policy` does, with a new critic and no scale of rewards."""
     arrays = [array.ravel() for layer in policy.layers for array in layer] + [policy.log_std]
     mean, scale = (part.astype(np.float64) for part in policy.normalise[:2])
     fresh = model_for(config, policy.spaces).initial(generator(config.seed, "weights"))
@@ -125,6 +125,7 @@ def open_trained(
 
 
 def refuse_choice_outside_a_run(path: Path, best: bool, last: bool) -> None:
+    """Raise BadInput if --best or --last is given for something that has only one policy."""
     if (best or last) and (is_standalone(path) or PersonalFolder(path).manifest.is_file()):
         option = "--best" if best else "--last"
         raise BadInput(f"{option} chooses among a run's evaluations, and {path} is no run.")
@@ -186,5 +187,5 @@ def _warn_of_met_clients(config: Config, clients: list[Params], trained: list[Pa
 
 
 def _identity(arguments: Params) -> str:
-    """The same for 1 and 1.0, and for any order of the names."""
+    """Return text that is the same for 1 and 1.0, and for any order of the names."""
     return json.dumps(json.loads(json.dumps(arguments), parse_int=float), sort_keys=True)

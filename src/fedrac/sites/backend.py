@@ -35,6 +35,7 @@ SECONDS_TO_CALL_AGAIN = LONGEST_PAUSE + 1
 def at_sites(
     config: Config, clients: Sequence[Params], folder: Path, endpoint: Endpoint | None = None
 ) -> Iterator[Backend]:
+    """Serve the run in `folder`, and yield the backend once enough sites have joined."""
     run = RunFolder(folder)
     state = run.read_state(config) if run.checkpoint.exists() else None
     trained = state

@@ -95,6 +95,7 @@ def encode_spaces(spaces: Spaces) -> bytes:
 
 
 def decode_spaces(body: bytes) -> Spaces:
+    """Return the spaces that a site has described, or raise Malformed."""
     try:
         spaces = Spaces(**_Spaces.model_validate_json(body).model_dump(exclude_none=True))
     except ValueError:

@@ -53,6 +53,7 @@ def encode_imitation(state: State | None) -> str:
 
 
 def decode_imitation(text: str) -> Imitation | None:
+    """Undo `encode_imitation`, or raise Malformed."""
     if not text:
         return None
     try:

@@ -49,7 +49,7 @@ class Owner:
     def accept(
         self, settings: bytes, coordinator: str, site: int | None = None
     ) -> tuple[int, Config]:
-        """The site's number, and the run's settings together with its own."""
+        """Return the site's number, and the run's settings together with its own."""
         client, config = decode_settings(settings, own := self.config)
         if config.privacy.secure_aggregation:
             import_extra("fedrac.federation.privacy.masks", "privacy")
@@ -67,6 +67,8 @@ class Owner:
 
 
 class Participant:
+    """Checks each task against the site's limits, runs it, and stores what it brings."""
+
     def __init__(
         self,
         owner: Owner,
@@ -76,7 +78,7 @@ class Participant:
         backend: Backend,
         spaces: Spaces | None = None,
     ) -> None:
-        """Unless its `spaces` are known, the environment is made once, to read them."""
+        """Prepare a site. Unless its `spaces` are given, its environment is made once."""
         self.config, self.client, self.backend = config, client, backend
         self._limits, self._warn_once = owner.limits, lru_cache(1024)(log.warning)
         told = describe_context(config.population, [])

@@ -14,6 +14,8 @@ SECONDS_TO_RECONNECT = 2.0
 
 @dataclass
 class Session:
+    """One site, as the coordinator sees it."""
+
     key: str | None = None  # of the process that joined last
     spaces: Spaces | None = None
     heard: float | None = None  # when, by the calendar
@@ -32,16 +34,16 @@ class Session:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether a round that has its quorum should still wait for it."""
+        """Return whether a round that has its quorum should still wait for the site."""
         return monotonic() < self.expires and not self.late
 
     @property
     def is_present(self) -> bool:
-        """Whether a round may draw it."""
+        """Return whether a round may draw the site."""
         return self.is_awaited and not self.cut
 
     def hear(self, silence: float) -> None:
-        """It is due to be heard again within `silence` seconds."""
+        """Note that the site lives, and is due to be heard again within `silence` seconds."""
         self.heard, self.expires, self.cut = time.time(), monotonic() + silence, False
 
     def drop(self, seconds: float = SECONDS_TO_RECONNECT) -> None:

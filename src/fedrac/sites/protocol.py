@@ -43,5 +43,5 @@ class Malformed(ValueError):
 
 
 def printable(text: str) -> str:
-    """The other side's words, with nothing that could forge a log line or steer a terminal."""
+    """Return the other side's text without what could forge a log line or steer a terminal."""
     return "".join(c if c.isprintable() else " " for c in text[:MAX_MESSAGE_LENGTH])

@@ -23,6 +23,8 @@ class _Wrapper(Section):
 
 
 class Requirements(Section):
+    """How the run wants every site's environment to be stepped."""
+
     keep_alive: bool = False
     timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
     fast_paths: bool = True
@@ -63,7 +65,7 @@ def meet(required: Requirements, own: Population) -> dict[str, Any]:
 
 
 def _check_wrappers(required: list[_Wrapper], own: list[_Wrapper]) -> None:
-    """The run's must be the outermost. Those inside them are a part of the site's environment."""
+    """Raise BadInput unless the run's wrappers are the site's outermost ones."""
     outermost = own[-len(required) :] if required else []
     if outermost == required:
         return

@@ -31,6 +31,8 @@ INVITES_FOLDER = "invites"
 
 @dataclass
 class Roster:
+    """The content of roster.json."""
+
     host: str
     port: int
     url: str
@@ -48,7 +50,7 @@ class Roster:
         return f"{client} ({name})" if (name := self.name(client)) else str(client)
 
     def find(self, site: int | str) -> int:
-        """A site's number, from that or from its name."""
+        """Return a site's number, given that number or its name."""
         if (text := str(site).strip()) and text in self.names:
             return self.names.index(text)
         if text.isdecimal() and len(text) < 10 and int(text) < len(self.hashes):
@@ -66,7 +68,7 @@ class Roster:
             raise BadInput(f"--name: {error}") from None
 
     def settings(self, population: Population) -> dict[str, Any]:
-        """What `population` should say, to agree with this roster."""
+        """Return the population's settings that agree with this roster."""
         return {
             "population.clients": len(self.hashes),
             "population.added": len(self.hashes) - population.founders,
@@ -80,7 +82,7 @@ def roster_file(folder: Path) -> Path:
 
 
 def is_served(folder: Path) -> bool:
-    """Whether the run in `folder` has sites. A local run may follow a `serve` that never began."""
+    """Return whether the run in `folder` has sites. A local run may follow a `serve` there."""
     if not roster_file(folder).is_file():
         return False
     with suppress(BadInput, KeyError, TypeError):
@@ -104,12 +106,13 @@ def write_roster(folder: Path, roster: Roster) -> None:
 
 
 def roster_lock(folder: Path) -> FileLock:
-    """Its own lock, as `revoke` and `invite` work while the coordinator holds the folder's."""
+    """Return the roster's own lock. `invite` and `revoke` work while the folder is locked."""
     (folder / PRIVATE_FOLDER).mkdir(mode=0o700, exist_ok=True)
     return FileLock(folder / PRIVATE_FOLDER / ".lock")
 
 
 def issue_invitations(folder: Path, roster: Roster, clients: Sequence[int]) -> None:
+    """Give each of `clients` a new token, and write its invitation."""
     for client in clients:
         token = secrets.token_urlsafe(32)
         invitation = Invitation(url=roster.url, token=token, certificate=roster.certificate)
@@ -129,6 +132,7 @@ def check_invitations(folder: Path, roster: Roster, clients: Iterable[int]) -> N
 
 
 def in_the_way(path: Path) -> BadInput:
+    """Return the error for a user's file that has a name which the run needs."""
     return BadInput(
         f"{path} is not this run's, and the run needs that name. Move it, or use another folder."
     )
@@ -168,7 +172,7 @@ def invitation_file(folder: Path, client: int) -> Path:
 
 
 def invite(folder: Path, site: int | str | None, name: str | None = None) -> Path:
-    """A new token, which takes the place of the site's old one. With no `site`, one more site."""
+    """Replace a site's token, or with no `site` add one, and return the invitation's path."""
     with _editing(folder) as roster:
         client = len(roster.hashes) if site is None else roster.find(site)
         if client >= MAX_SITES:
@@ -182,7 +186,7 @@ def invite(folder: Path, site: int | str | None, name: str | None = None) -> Pat
 
 
 def revoke(folder: Path, site: int | str) -> str:
-    """Returns the site's number and name."""
+    """Shut a site out, and return its number and name."""
     with _editing(folder) as roster:
         client = roster.find(site)
         invitation = _own_invitation(folder, roster, client)
@@ -225,5 +229,5 @@ def _editing(folder: Path) -> Iterator[Roster]:
 
 
 def _hashed(token: str) -> str:
-    """A token is 256 random bits, so it needs no salt and no slow hash."""
+    """Hash a token. It is 256 random bits, so it needs no salt and no slow hash."""
     return hashlib.sha256(token.encode()).hexdigest()

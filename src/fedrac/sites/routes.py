@@ -28,6 +28,7 @@ log = logging.getLogger("fedrac")
 
 
 def application(sessions: Sessions) -> Starlette:
+    """Return the web application that answers the sites' requests."""
     handle = _Handlers(sessions)
     routes = [
         Route("/terms", handle.settings),

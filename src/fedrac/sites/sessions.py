@@ -33,8 +33,10 @@ SET_BY_FIRST = "The first site to join set them. If that one is wrong, revoke it
 
 
 class Sessions:
+    """Every site's session, shared by the sites' requests and the coordinator's rounds."""
+
     def __init__(self, config: Config, members: Members, spaces: Spaces | None, run: str) -> None:
-        """With no `spaces` from a checkpoint, those of the first site to join set the rule."""
+        """Begin with no site. Without `spaces`, the first site to join sets them."""
         self.config, self.members, self.spaces = config, members, spaces
         self.run = run  # its identity
         self.sites: dict[int, Session] = defaultdict(Session)
@@ -73,7 +75,7 @@ class Sessions:
         return site
 
     def hear_from(self, site: Session, ready: bool = True) -> None:
-        """Unless it is `ready` for work, it only says that it lives."""
+        """Note a request from a site. One that is not `ready` for work is only a heartbeat."""
         if not site.is_present:
             self._news.set()
         site.hear(protocol.MISSED_BEATS * self.beat)
@@ -96,13 +98,13 @@ class Sessions:
 
     @property
     def beat(self) -> float:
-        """The seconds between a site's heartbeats. A large fleet's are slower."""
+        """Return the seconds between a site's heartbeats. A large fleet's are slower."""
         wanted = len(self.members.invited()) / protocol.BEATS_A_SECOND
         return min(max(protocol.BEAT_SECONDS, wanted), protocol.POLL_SECONDS)
 
     @property
     def hold(self) -> float:
-        """The seconds for which a heartbeat is held open: several must fit in a deadline."""
+        """Return the seconds for which a heartbeat is held open. Several fit in a deadline."""
         return min(self.beat, max(SHORTEST_HOLD, self.config.sites.deadline / BEATS_IN_A_DEADLINE))
 
     def label(self, client: int) -> str:
@@ -138,7 +140,7 @@ class Sessions:
         self.spaces = self._described()
 
     async def await_unfinished(self) -> None:
-        """After the last round no quorum is needed, and those with the policy have gone."""
+        """Wait for the sites that do not have the final policy yet. No quorum is needed."""
 
         def awaited() -> list[int]:
             return self._invited(lambda site: not (site.key or site.has_policy))
@@ -168,7 +170,10 @@ class Sessions:
         return Membership(self.members.roster().settings(self.config.population), frozenset(away()))
 
     async def exchange(self, tasks: Sequence[Task]) -> list[Outcome]:
-        """An absent site is only waited for if the round would fail without it."""
+        """Send each task to its site, and return the outcomes.
+
+        A site that is away is only waited for if the round would fail without it.
+        """
         if tasks and tasks[0].kind == "describe":  # joining has answered that
             joined = [task for task in tasks if self.sites[task.client].spaces]
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]

@@ -58,6 +58,7 @@ class _Message(Section):
 
 
 def limits_from(given: Mapping[str, Any]) -> Limits:
+    """Return the limits that --limit gives, or raise BadInput."""
     try:
         return Limits(**given)
     except ValidationError as error:
@@ -65,7 +66,7 @@ def limits_from(given: Mapping[str, Any]) -> Limits:
 
 
 def shared_keys() -> list[str]:
-    """All that a coordinator may set."""
+    """Return the names of all the settings that a coordinator may set."""
     return tagged(Config, Tag.SHARED)
 
 
@@ -82,7 +83,7 @@ def encode_settings(config: Config, client: int) -> bytes:
 
 
 def check_options(config: Config) -> None:
-    """Text could name a file or a module to the site's own code, so it does not travel."""
+    """Refuse text in federation.options, as it could name a file to a site's own code."""
     for name, value in config.federation.options.items() if values_of(config, CLIENT_CODE) else ():
         if not isinstance(value, int | float):
             raise BadInput(
@@ -92,7 +93,7 @@ def check_options(config: Config) -> None:
 
 
 def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
-    """The site's number, and its settings. `own` has its environment."""
+    """Return the site's number, and the run's settings with the environment of `own`."""
     try:
         message = _Message.model_validate_json(body)
         if foreign := sorted(message.settings.keys() - set(shared_keys())):
@@ -129,6 +130,7 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
 
 
 def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:
+    """Raise BadInput if the run asks more of a site than its `limits` allow."""
     for what, asked, name in _demands(config, spaces):
         if asked > getattr(limits, name):
             raise BadInput(
@@ -138,7 +140,7 @@ def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:
 
 
 def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
-    """What is asked for, how much of it, and the limit that applies."""
+    """Yield what is asked for, how much of it, and the name of the limit that applies."""
     for key, value in values_of(config, shared_keys()).items():
         name = key.replace(".", "_").rpartition("_")[2]
         if name in Limits.model_fields and isinstance(value, int):
@@ -151,7 +153,11 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
 
 
 def check_diagnostics(config: Config, spaces: Spaces | None) -> None:
-    """Before any site has told its `spaces`, the smallest ones stand in."""
+    """Refuse diagnostics whose critics would not fit in a round's messages.
+
+    Each of a round's sites is sent the critics of all. Before any site has told its `spaces`, the
+    smallest ones stand in.
+    """
     if not config.diagnostics.every:
         return
     each = 4 * _sizes(config, spaces or SMALLEST)["critic"]
@@ -171,7 +177,7 @@ def most_reply_bytes(config: Config, spaces: Spaces, sizes: dict[str, int]) -> i
 
 
 def _most_in_a_round(config: Config) -> int:
-    """A strategy that selects for itself may take them all."""
+    """Return how many sites a round may have. A strategy that selects may take them all."""
     chooses = overrides(config, "select_participants")
     return (config.population.clients if chooses else config.federation.clients_per_round) or 1
 

@@ -46,7 +46,7 @@ class Output:
     """A file that the user named is always replaced. The default one must be fedrac's own."""
 
     def __init__(self, named: Path | None, last: bool = False) -> None:
-        """With `last`, the file ends as the run's last policy in place of its best."""
+        """Check where the policy goes. With `last`, it ends as the last, not the best."""
         self.path, self.last = named or Path(POLICY_FILE), last
         self._is_named = named is not None
         self._expected: bytes | None = None  # what the default file held when it was last seen
@@ -98,7 +98,7 @@ class Output:
 
 
 class SiteStore:
-    """While the run goes on, the site's policy is the latest. When it ends, it is the best."""
+    """Keeps a site's folder. Its policy is the latest, and once the run has ended the best."""
 
     def __init__(self, config: Config, spaces: Spaces, membership: SiteRecord, out: Output) -> None:
         self.config, self.spaces, self.out = config, spaces, out

@@ -87,6 +87,7 @@ Facts = TypeVar("Facts", bound=Section)
 
 
 def encode_task(task: Task) -> bytes:
+    """Return a task as the bytes that a site is sent."""
     steering = task.steering.items()
     proximal = {n: None if s.proximal is None else float(s.proximal) for n, s in steering}
     corrections = {n: s.correction for n, s in steering if s.correction is not None}
@@ -103,7 +104,10 @@ def encode_task(task: Task) -> bytes:
 
 
 def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
-    """The site's number, its spaces and its networks' sizes are its own, never the sender's."""
+    """Return the task in `body`, or raise Malformed if it does not fit this site.
+
+    The site's number, its spaces and its networks' sizes are its own, never the sender's.
+    """
     facts, arrays = _decode(body, _TaskFacts)
     if facts.kind == "sum":
         task = Task("sum", facts.round, client, pinned=True, step=facts.step)
@@ -157,7 +161,7 @@ def encode_outcome(outcome: Outcome) -> bytes:
 
 
 def decode_outcome(body: bytes, task: Task) -> Outcome:
-    """Whose report it is, and for which round, comes from the task. Screening checks the rest."""
+    """Return the outcome in `body`, for the task's client and round, or raise Malformed."""
     facts, arrays = _decode(body, _ReportFacts)
     if facts.failed:
         return Failure(task.client, FORGOT if facts.forgot else SITE_FAILED)
@@ -180,6 +184,7 @@ def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
 
 
 def most_report_bytes(task: Task) -> int:
+    """Return the size of the largest report that could answer `task`."""
     if task.step:
         return ENVELOPE_BYTES + task.answer_bytes
     assert task.spaces

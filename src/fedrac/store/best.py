@@ -38,6 +38,7 @@ def write_best_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
 
 
 def read_best_evaluation(folder: RunFolder) -> Evaluation | None:
+    """Return the content of best.json, or None if the run has no best policy."""
     if not folder.best_evaluation.is_file():
         return None
     evaluation = read_json(folder.best_evaluation, EVALUATION_FORMAT_VERSION)
@@ -97,7 +98,7 @@ def starting_checkpoint(start_from: str) -> Path:
 def improves(
     evaluation: Evaluation, best: Evaluation | None, revoked: Collection[int] = ()
 ) -> bool:
-    """Whether `evaluation` beats the best so far, on the clients that train.
+    """Return whether `evaluation` beats the best so far, on the clients that train.
 
     The policy that fails on fewer clients wins. Otherwise only the clients in both evaluations
     count, since a missing one is no improvement. A best that can no longer be compared gives way,
@@ -124,7 +125,7 @@ def improves(
 
 
 def is_answered(evaluation: Evaluation, best: Evaluation) -> bool:
-    """Whether enough clients were there for `evaluation` to have had a chance against the best."""
+    """Return whether enough clients answered `evaluation` for it to rival the best."""
     if failures_in(evaluation):
         return True
     if "summed" in best:
@@ -133,7 +134,7 @@ def is_answered(evaluation: Evaluation, best: Evaluation) -> bool:
 
 
 def stops_early(config: Config, rounds_done: int, best: Evaluation | None) -> bool:
-    """Whether `evaluation.patience` answered evaluations have gone by since the best one."""
+    """Return whether `evaluation.patience` answered evaluations have passed since the best one."""
     every, patience = config.evaluation.every, config.evaluation.patience
     if not (every and patience and best) or rounds_done >= config.federation.rounds:
         return False

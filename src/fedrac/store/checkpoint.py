@@ -26,6 +26,7 @@ OLD_VARIANCE_FLOOR = 1e-12  # versions 1 and 2 took a smaller variance for none
 
 
 def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
+    """Store `state` atomically. Only its owner can read a `private` file."""
     arrays = (
         state.weights
         | {"beta": state.betas}
@@ -56,6 +57,7 @@ def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
 
 
 def load_checkpoint(path: Path) -> State:
+    """Return the state in a checkpoint of any released format, or raise BadInput."""
     arrays, facts = load_arrays(path, "checkpoint", FORMAT_VERSION)
     if stored_version(path) in (1, 2):
         arrays = _without_tiny_variances(arrays)

@@ -35,6 +35,8 @@ class _Score(_Compared):
 
 
 class Absence(_Strict):
+    """A client that is left out of a round or an evaluation, and why."""
+
     client: Index
     cause: str
     name: str = ""

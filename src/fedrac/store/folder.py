@@ -52,17 +52,20 @@ class Origin(BaseModel):
 
 
 class Fleet(BaseModel):
+    """A run's clients as they were drawn, so that no later reader of a table changes them."""
+
     origin: Origin
     clients: list[Params] = Field(min_length=1)
 
     @property
     def rows(self) -> list[Params]:
-        """What the table gave."""
+        """Return each client's arguments that came from the table."""
         varied = self.origin.vary
         return [{k: x for k, x in params.items() if k not in varied} for params in self.clients]
 
 
 def origin_of(population: Population) -> Origin:
+    """Return the settings that decide which clients are drawn, with a hash of any table."""
     origin = Origin(**population.model_dump(include=set(Origin.model_fields), exclude_none=True))
     if population.table:
         with suppress(BadInput):  # whoever needs its rows will say why there are none
@@ -72,6 +75,8 @@ def origin_of(population: Population) -> Origin:
 
 
 class RunFolder:
+    """The paths of a run's files, and the methods that read and write them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.toml"
@@ -93,20 +98,20 @@ class RunFolder:
 
     @property
     def networks(self) -> tuple[Path, ...]:
-        """The files that hold trained weights."""
+        """Return the files that hold trained weights."""
         policies = self.policy, self.best_policy, self.last_policy, self.shared_policy
         return self.checkpoint, self.best_checkpoint, *policies
 
     @property
     def client_files(self) -> tuple[Path, ...]:
-        """The files that tell something of single clients."""
+        """Return the files that tell something of single clients."""
         settings = self.config, self.clients, self.table
         scores = self.evaluation, self.best_evaluation, self.references, self.metrics
         return *settings, *scores, self.checkpoint, self.best_checkpoint, self.warnings, self.report
 
     @property
     def is_private(self) -> bool:
-        """Whether only the owner can read config.toml. The other `client_files` follow it."""
+        """Return whether only the owner can read config.toml. All `client_files` follow it."""
         return self.config.is_file() and not self.config.stat().st_mode & stat.S_IRWXG
 
     def command(self, name: str) -> str:
@@ -117,7 +122,7 @@ class RunFolder:
         return any(file.exists() for file in files)
 
     def keeps_best(self) -> bool:
-        """Whether the folder hands over its best policy.
+        """Return whether the folder hands over its best policy.
 
         A run that is under way, or that ended before version 0.2, hands over its last.
         """
@@ -195,7 +200,7 @@ class RunFolder:
         return state
 
     def read_imitation(self, config: Config) -> Imitation | None:
-        """How this run's own start from the controller went, if it had one."""
+        """Return how this run's own start from the controller went, if it had one."""
         has_one = config.federation.start == "controller" and not config.start_from
         return self.read_state(config).imitation if has_one and self.checkpoint.exists() else None
 
@@ -203,7 +208,7 @@ class RunFolder:
         write_json(self.evaluation, evaluation, EVALUATION_FORMAT_VERSION, self.is_private)
 
     def read_evaluation(self) -> dict[str, Any] | None:
-        """The latest one, with each client's return."""
+        """Return the latest evaluation, with each client's return, or None."""
         if not self.evaluation.is_file():
             return None
         evaluation = read_json(self.evaluation, EVALUATION_FORMAT_VERSION)
@@ -212,12 +217,12 @@ class RunFolder:
 
 
 def has_client_policies(config: Config, state: State) -> bool:
-    """Whether the run has no one policy that every client was scored with."""
+    """Return whether the run has no one policy that every client was scored with."""
     return state.has_client_policies or config.federation.statistics == "per-client"
 
 
 def policy_in(config: Config, state: State, client: int = EVERY_CLIENT) -> Policy:
-    """The federation's policy, or the one that `client` would run."""
+    """Return the federation's policy in `state`, or the one that `client` would run."""
     actor, statistics = state.actor_of(client), state.statistics_of(client)
     return policy_of(config, state.spaces, actor, statistics, state.round)
 

@@ -17,6 +17,8 @@ SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
 
 
 class Journal:
+    """Appends each round's metrics, and saves a checkpoint whenever one is due."""
+
     def __init__(self, folder: RunFolder, config: Config, state: State, warnings: Warnings) -> None:
         self.folder, self.config, self.state = folder, config, state
         self._warnings = warnings

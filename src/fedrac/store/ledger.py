@@ -60,6 +60,8 @@ class _Released(BaseModel):
 
 @dataclass(frozen=True)
 class StoredPrivacyState(PrivacyState):
+    """A private run's key, groups and sums, kept in its folder `secret`."""
+
     folder: Path = Path()
 
     def stored(self, number: int, label: str) -> Arrays | None:

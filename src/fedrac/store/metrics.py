@@ -46,7 +46,7 @@ class _Line(BaseModel):
 
 
 def read_metrics(folder: Path) -> Iterator[Record]:
-    """Every whole line. A kill can leave half of one at the end, and any other fault is refused."""
+    """Yield each round's record. Half a line at the end, as a kill leaves, is ignored."""
     path, last_round = folder / METRICS_FILE, 0
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for number, line in enumerate(lines, start=1):
@@ -64,7 +64,7 @@ def read_metrics(folder: Path) -> Iterator[Record]:
 
 
 def unbroken_metrics(folder: Path, rounds: int) -> Iterator[Record]:
-    """The first `rounds` lines, or those before the first that is missing."""
+    """Yield the first `rounds` records, or those before the first that is missing."""
     for expected, record in zip(range(1, rounds + 1), read_metrics(folder), strict=False):
         if record["round"] != expected:
             return
@@ -92,7 +92,7 @@ def _damaged(path: Path, number: int, cause: object) -> BadInput:
 
 
 class MetricsLog:
-    """Opening it drops the lines past `rounds_done`, whose rounds will be run again."""
+    """Appends to metrics.jsonl. Opening it drops the lines past `rounds_done`."""
 
     def __init__(self, folder: Path, rounds_done: int, private: bool = False) -> None:
         kept = _records_up_to(folder, rounds_done)
@@ -109,7 +109,7 @@ class MetricsLog:
         self._curves.append(record)
 
     def sync(self) -> None:
-        """Before a checkpoint, so that the lines are never behind it."""
+        """Write the lines to the disk, so that they are never behind the next checkpoint."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class MetricsLog:
 
 
 def _records_up_to(folder: Path, last_round: int) -> list[Record]:
-    """It reads no further: past the checkpoint, a power cut can leave anything."""
+    """Return the records up to the checkpoint. Past it, a power cut can leave anything."""
     lines = itertools.islice(read_metrics(folder), last_round)
     kept = [record for record in lines if record["round"] <= last_round]
     if missing := last_round - len(kept):
@@ -128,7 +128,7 @@ def _records_up_to(folder: Path, last_round: int) -> list[Record]:
 
 
 class _Curves:
-    """Written in step, not by tensorboardX's thread, which a full disk would leave stuck."""
+    """Writes TensorBoard events directly, since a full disk would hang tensorboardX's thread."""
 
     def __init__(self, folder: Path, private: bool) -> None:
         from tensorboardX import RecordWriter

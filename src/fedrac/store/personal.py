@@ -30,7 +30,7 @@ class Choice(BaseModel):
 
 
 class Summary(BaseModel):
-    """Over the clients that have both returns."""
+    """A personalisation's figures, over the clients that have both returns."""
 
     before: float
     after: float
@@ -41,6 +41,8 @@ class Summary(BaseModel):
 
 
 class Personalisation(BaseModel):
+    """The content of personalisation.json."""
+
     source: str
     identity: (
         str  # of the clients and their starting policies, which cannot change once it has begun
@@ -52,6 +54,8 @@ class Personalisation(BaseModel):
 
 
 class PersonalFolder:
+    """The paths of a personalisation's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = path / PERSONALISATION_FILE
@@ -63,7 +67,7 @@ class PersonalFolder:
         return self.path / "clients" / str(client) / POLICY_FILE
 
     def holds_other_results(self) -> bool:
-        """Whether a first personalisation here would write over something."""
+        """Return whether a first personalisation here would overwrite something."""
         is_run = RunFolder(self.path).holds_a_run() or self.tuning.holds_a_run()
         has_policies = any(self.path.glob(f"clients/*/{POLICY_FILE}"))
         return is_run or has_policies or self.report.exists() or self.chosen.exists()

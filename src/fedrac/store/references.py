@@ -23,6 +23,7 @@ class StoredReferences(BaseModel):
 
 
 def write_references(folder: RunFolder, config: Config, plays: Mapping[str, Plays]) -> None:
+    """Store the references' episodes, with the settings that decide them."""
     played = {
         name: {client: asdict(episodes) for client, episodes in by_client.items()}
         for name, by_client in plays.items()

@@ -193,6 +193,7 @@ def outwait_last_worker(path: Path) -> None:
 
 
 def is_held(path: Path) -> bool:
+    """Return whether another command is using the environment of this site's folder."""
     with suppress(BadInput), holding(path):
         return False
     return True
@@ -219,7 +220,7 @@ class SiteMetrics:
             file.truncate()
 
     def _set_aside_from(self, number: int) -> None:
-        """The coordinator has gone back to a checkpoint, but the machine did take these steps."""
+        """Move the lines from round `number` on to superseded.jsonl, as it is run again."""
         records = list(metrics.read_metrics(self._folder))
         superseded = self._folder / SUPERSEDED_FILE
         superseded.touch(OWNER_ONLY)
@@ -237,7 +238,7 @@ class SiteMetrics:
 
 
 def as_a_runs(records: Iterable[Record]) -> Iterator[Record]:
-    """A site's lines, with its steps and its failures where a coordinator's have them."""
+    """Yield a site's records, with its steps and its failures where a coordinator's have them."""
     steps = 0
     for record in records:
         steps += record.get("steps", 0)

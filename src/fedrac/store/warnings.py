@@ -59,6 +59,7 @@ def collecting_warnings() -> Iterator[Warnings]:
 
 
 def read_warnings(folder: RunFolder) -> list[str]:
+    """Return the warnings that a run has stored."""
     if not folder.warnings.is_file():
         return []
     return checked(folder.warnings, read_json(folder.warnings, FORMAT_VERSION), _Stored).warnings

@@ -11,7 +11,11 @@ from fedrac.core.spaces.observations import Description, flat_size
 
 @dataclass(frozen=True)
 class Spaces:
-    """They are equal if the environments' are. The rest is the run's, and no client can differ."""
+    """An environment's observation and action spaces, with what the run adds to them.
+
+    Two are equal if their environments' spaces are. The context and `masked` are the run's, so no
+    client can differ in them.
+    """
 
     observation: Description
     action: Description
@@ -28,7 +32,7 @@ class Spaces:
 
     @property
     def input_size(self) -> int:
-        """A network takes an observation, and then any context."""
+        """Return how many inputs a network takes: an observation, and then any context."""
         return self.observation_size + self.told.size
 
     @cached_property
@@ -36,7 +40,7 @@ class Spaces:
         return (BoxActions if self.action["kind"] == "Box" else ChoiceActions)(self.action)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the cached properties, which would weigh on every task."""
+        """Pickle without the cached properties, which would weigh on every task."""
         return Spaces, (self.observation, self.action, self.context, self.masked)
 
     def to_json(self) -> dict[str, Any]:
@@ -45,7 +49,7 @@ class Spaces:
         return {"observation": self.observation, "action": self.action} | newer
 
     def contrast(self, other: "Spaces") -> str:
-        """Where these spaces differ from `other`, in words."""
+        """Describe where these spaces differ from `other`."""
         mine, theirs = self.to_json(), other.to_json()
         role = "action" if self.observation == other.observation else "observation"
         return f"its {role} space is {_show(mine[role])}, not {_show(theirs[role])}"

@@ -49,10 +49,11 @@ class BoxActions:
         return noise.astype(np.float32)
 
     def draws(self, scores: np.ndarray) -> np.ndarray:
-        """What the policy's distribution drew: the action before rescaling and clipping."""
+        """Return what the policy's distribution drew: the action before rescaling and clipping."""
         return scores
 
     def decode(self, scores: np.ndarray) -> np.ndarray:
+        """Return the environment's action for the network's outputs, within its bounds."""
         if self._rescales:
             scores = scores * self.scale + self.centre
         action = np.minimum(np.maximum(scores, self.low), self.high)
@@ -63,7 +64,7 @@ class BoxActions:
         return action.astype(self.dtype).reshape(scores.shape[:-1] + self.shape)
 
     def encode(self, action: Any) -> np.ndarray:
-        """The draw that gives one action."""
+        """Return the network's outputs that give `action`."""
         return (np.ravel(action) - self.centre) / np.where(self.scale > 0, self.scale, 1)
 
 
@@ -81,21 +82,22 @@ class ChoiceActions:
         return rng.gumbel(size=(steps, self.outputs)).astype(np.float32)
 
     def draws(self, scores: np.ndarray) -> np.ndarray:
-        """The winning option of each choice, counted from 0."""
+        """Return the winning option of each choice, counted from 0."""
         return scores[..., option_grid(self.choices)[0]].argmax(-1)
 
     def decode(self, scores: np.ndarray) -> np.ndarray:
+        """Return the environment's action for the network's outputs."""
         action = (self.draws(scores) + self.starts).astype(self.dtype)
         return action.reshape(scores.shape[:-1] + self.shape)[()]
 
     def encode(self, action: Any) -> np.ndarray:
-        """The draw that gives one action."""
+        """Return the options of `action`, counted from 0."""
         return np.ravel(action) - self.starts
 
 
 @lru_cache
 def option_grid(choices: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Each option's place among the outputs, one choice a row, and which cells are real.
+    """Return each option's place among the outputs, one choice a row, and which cells are real.
 
     Short rows are padded with their first option, which an argmax then never prefers.
     """
@@ -106,6 +108,6 @@ def option_grid(choices: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
-    """One choice's probabilities, in float64. SciPy's would add a third of a second to a start."""
+    """Return one choice's probabilities in float64. Importing SciPy's would slow each start."""
     weights = np.exp(scores.astype(np.float64) - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)

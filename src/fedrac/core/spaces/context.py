@@ -34,13 +34,13 @@ class Number:
 
     @property
     def line(self) -> tuple[float, float]:
-        """The input is (x − centre) · slope, where x is the value, or its logarithm."""
+        """Return (centre, slope), where the input is (x − centre) · slope. x may be a logarithm."""
         low, high = self._position(self.low), self._position(self.high)
         return low / 2 + high / 2, 2 * EDGE / (high - low) if high > low else 0.0
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The lowest and the highest value that the input can tell from its neighbours."""
+        """Return the lowest and the highest value that the input can tell from its neighbours."""
         if self.log:
             ratio = self.high / self.low
             return self.low / ratio, self.high * ratio
@@ -105,6 +105,8 @@ class Category:
 
 
 class Context:
+    """The parameters that a policy is told, in the order of its inputs."""
+
     def __init__(self, descriptions: Sequence[Description]) -> None:
         self.parameters: list[Number | Category] = [
             Category(**each) if "categories" in each else Number(**each) for each in descriptions

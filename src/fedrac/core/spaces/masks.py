@@ -8,7 +8,7 @@ from fedrac.core.spaces.actions import ChoiceActions
 
 
 def flat_mask(actions: ChoiceActions, mask: Any) -> np.ndarray:
-    """A boolean for each of the network's outputs, or rows of them. Raises ValueError.
+    """Return a boolean for each of the network's outputs, or rows of them, or raise ValueError.
 
     A mask has every choice's options end to end, as Stable-Baselines3's has, or is a sequence
     with an array for each choice, as Gymnasium's is.
@@ -24,7 +24,7 @@ def flat_mask(actions: ChoiceActions, mask: Any) -> np.ndarray:
 
 
 def leaves_no_option(actions: ChoiceActions, legal: np.ndarray) -> str | None:
-    """In words, if a flat mask forbids every option of a choice."""
+    """Describe the fault if a flat mask forbids every option of a choice, or return None."""
     if len(actions.choices) == 1:
         return None if legal.any(-1).all() else "allows no action"
     has_one = np.logical_or.reduceat(legal, np.cumsum([0, *actions.choices[:-1]]), axis=-1)
@@ -32,7 +32,7 @@ def leaves_no_option(actions: ChoiceActions, legal: np.ndarray) -> str | None:
 
 
 def masked(scores: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
-    """Scores with which no illegal option can win, whatever noise they get."""
+    """Return scores with which no illegal option can win, whatever noise they get."""
     return scores if legal is None else np.where(legal, scores, np.float32(-np.inf))
 
 

@@ -10,6 +10,7 @@ Description = dict[str, Any]  # JSON: a "kind", named after Gymnasium's class, a
 
 
 def flat_size(space: Description) -> int:
+    """Return how many numbers an observation of `space` has once it is flattened."""
     match space["kind"]:
         case "Box" | "MultiBinary":
             return math.prod(space["shape"])
@@ -25,7 +26,7 @@ def flat_size(space: Description) -> int:
 
 
 def column_names(space: Description, name: str = "observation") -> list[str]:
-    """What each number of a flat observation is, such as "observation['speed'][0]"."""
+    """Name each number of a flat observation, as in "observation['speed'][0]"."""
     if space["kind"] in ("Dict", "Tuple"):
         parts = zip(space.get("keys", range(len(space["parts"]))), space["parts"], strict=True)
         return [each for key, part in parts for each in column_names(part, f"{name}[{key!r}]")]
@@ -38,7 +39,7 @@ def column_names(space: Description, name: str = "observation") -> list[str]:
 
 
 def flatten(space: Description, observation: Any, dtype: Any = np.float32) -> np.ndarray:
-    """One observation as a vector, or a batch of them as a matrix.
+    """Return one observation as a vector, or a batch of them as a matrix.
 
     A batch is a list of observations, or stacked as Gymnasium's vector environments stack them.
     An array of another shape will do, if it has as many numbers.
