@@ -36,7 +36,8 @@ class Usage(NamedTuple):
 
 
 def with_usage(answer: Callable[[Any], Any], job: Any) -> tuple[Any, Usage]:
-    before, started = resource.getrusage(resource.RUSAGE_SELF), monotonic()
+    before = resource.getrusage(resource.RUSAGE_SELF)
+    started = monotonic()
     result = answer(job)
     after = resource.getrusage(resource.RUSAGE_SELF)
     computed = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime

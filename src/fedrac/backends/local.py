@@ -23,7 +23,8 @@ def processes(
 ) -> Iterator[Backend]:
     """Even one worker is a process of its own, so that no environment can take the run down."""
     useful = config.federation.clients_per_round or len(clients)
-    size, build = count_workers(workers, useful), partial(make_host, config, clients)
+    size = count_workers(workers, useful)
+    build = partial(make_host, config, clients)
     with pool_for(config, size, build, most=0 if workers else useful) as pool:
         yield routed(pool.run)
 

@@ -75,8 +75,10 @@ class Pool:
     ) -> None:
         self._new_worker = partial(_Worker, pickled(build), closing_time)
         self._workers = [self._new_worker() for _ in range(size)]
-        self._closing_time, self._abandoned = closing_time, False
-        self._most, self._usage = most, Usage()
+        self._closing_time = closing_time
+        self._abandoned = False
+        self._most = most
+        self._usage = Usage()
 
     def run(
         self, jobs: Sequence[Any], homes: Mapping[int, int] | None = None
@@ -103,7 +105,8 @@ class Pool:
                 worker = self._workers[place]
                 if worker.jobs not in ready and (ready or worker.process.is_alive()):
                     continue
-                job, (result, usage) = batch.popleft(), worker.receive(worker.jobs in ready)
+                job = batch.popleft()
+                result, usage = worker.receive(worker.jobs in ready)
                 self._usage = self._usage.plus(usage)
                 if isinstance(result, Crash) or not batch:
                     queues[place] = running.pop(place)

@@ -16,7 +16,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 SECONDS_OF_GRACE = 1  # between SIGTERM and SIGKILL
 BY_SIGNAL = 128  # the exit code is this plus the signal that ended the worker, as in a shell
 
@@ -31,7 +32,8 @@ def fork_worker(parent: int, pipes: Iterable[Connection], notice: float = 0) -> 
     if sys.platform != "linux":
         threading.Thread(target=_end_group_after, args=(parent, notice), daemon=True).start()
         return
-    awaited, reaper = {signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM}, os.getpid()
+    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM}
+    reaper = os.getpid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -79,7 +81,8 @@ def _ended() -> Iterator[tuple[int, int]]:
 
 def _end_orphans() -> None:
     """As each ends, its own children are adopted in turn."""
-    deadline, asked = time.monotonic() + SECONDS_OF_GRACE, set[int]()
+    deadline = time.monotonic() + SECONDS_OF_GRACE
+    asked = set[int]()
     while orphans := set(_children()):
         late = time.monotonic() > deadline
         for orphan in orphans if late else orphans - asked:

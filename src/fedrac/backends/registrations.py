@@ -29,7 +29,8 @@ def with_users_ids(build: Callable[..., Built], configs: Iterable[Config]) -> Ca
 def _by_name(spec: Any) -> Any:
     """So that a worker imports an id's module only if it makes that id. It may lack the others."""
     entry = spec.entry_point
-    module, name = getattr(entry, "__module__", ""), getattr(entry, "__name__", "")
+    module = getattr(entry, "__module__", "")
+    name = getattr(entry, "__name__", "")
     if name and module != "__main__" and getattr(sys.modules.get(module), name, None) is entry:
         return replace(spec, entry_point=f"{module}:{name}")
     return spec

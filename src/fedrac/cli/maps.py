@@ -47,7 +47,8 @@ def fetch(
     if box is None:
         if name is not None:
             raise BadInput("--name names the map of --box. Give both, or neither.")
-        areas, folder = HONG_KONG, out or fetched_maps_folder()
+        areas = HONG_KONG
+        folder = out or fetched_maps_folder()
     else:
         area = parse_area(box)
         areas = {_file_name(name or "box_" + "_".join(map(str, area))): area}

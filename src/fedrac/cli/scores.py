@@ -18,7 +18,8 @@ HEADING = 14  # the width of the first column
 
 def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
     """Yield the summary of a run that has ended, about the policy that it hands over."""
-    latest, best = folder.read_evaluation(), read_best_evaluation(folder)
+    latest = folder.read_evaluation()
+    best = read_best_evaluation(folder)
     assert latest
     evaluation = best if best and folder.keeps_best() else latest
     yield from _returns(evaluation, coverage_of(evaluation))

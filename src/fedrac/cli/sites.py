@@ -165,7 +165,8 @@ def join(
     own |= {"privacy.secure_aggregation": bool(require)}
     own |= {"site.folder": folder, "site.max_noise": max_noise}
     own |= {"site.context": context_in(context) or None}
-    allowed, invited = limits_from(overrides(limits)), read_invitation(invitation)
+    allowed = limits_from(overrides(limits))
+    invited = read_invitation(invitation)
     config = with_text_arguments(build_config({}, own))
     for stop in (signal.SIGHUP, signal.SIGQUIT):  # so as to wait for the environment to close
         if signal.getsignal(stop) == signal.SIG_DFL:
@@ -218,7 +219,8 @@ def status(
 
 def status_text(status: dict[str, Any]) -> str:
     """Return a served run's sites as a table for the terminal."""
-    sites, now = status["sites"], status["time"]
+    sites = status["sites"]
+    now = status["time"]
     where = f"listening at {status['url']}" if status["running"] else "not running"
     done = f", with {status['round']} of {status['rounds']} rounds done" * bool(status["rounds"])
     counts = Counter(site["state"] for site in sites).most_common()

@@ -150,7 +150,8 @@ def personalise(
         workers=workers,
         scheduler=scheduler,
     )
-    summary, clients = Summary(**result["summary"]), result["clients"]
+    summary = Summary(**result["summary"])
+    clients = result["clients"]
     part = coverage([sum(bool(client["episodes"]) for client in clients)], len(clients))
     for name, before, after in (
         ("Mean return", summary.before, summary.after),

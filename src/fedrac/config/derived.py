@@ -50,7 +50,8 @@ def _derived_unrecorded(table: Table) -> dict[str, Any]:
     """Return what the first release derived, if it wrote this file. These rules never change."""
     with suppress(AttributeError, KeyError, TypeError):  # a user's own file lacks some of these
         _ = table["format_version"], table["sites"]["wait"], table["ppo"]["critic_gain"]
-        population, ppo = table["population"], table["ppo"]
+        population = table["population"]
+        ppo = table["ppo"]
         sizes = [len(draw.get("values", ())) for draw in population["vary"].values()]
         listed = population.get("table") or population.get("maps")
         usual = math.prod(sizes) if sizes and all(sizes) else 10
@@ -99,5 +100,6 @@ def _start_defaults(config: Config) -> dict[str, Any]:
 
 
 def _is_given(config: Config, key: str) -> bool:
-    section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+    section = getattr(config, key.partition(".")[0])
+    name = key.partition(".")[2]
     return name in section.model_fields_set and getattr(section, name) is not None

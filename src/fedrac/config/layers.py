@@ -70,7 +70,8 @@ def overlay(below: Table, above: Table) -> Table:
     A population's setting also removes those below that contradict it, as a table does `vary`.
     """
     merged = _merge(below, above)
-    old, new = below.get("population", {}), above.get("population")
+    old = below.get("population", {})
+    new = above.get("population")
     if isinstance(new, dict) and isinstance(old, dict):
         merged["population"] = _overlay_population(_dotted_arguments(old), _dotted_arguments(new))
     return merged

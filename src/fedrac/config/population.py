@@ -40,7 +40,8 @@ def _name_of(wrapper: Any) -> str:
     """The policy file records it, so it needs a name that deployment can import."""
     if isinstance(wrapper, str) and all(wrapper.partition(":")):
         return wrapper
-    module, name = getattr(wrapper, "__module__", "__main__"), getattr(wrapper, "__qualname__", "")
+    module = getattr(wrapper, "__module__", "__main__")
+    name = getattr(wrapper, "__qualname__", "")
     if module != "__main__" and getattr(sys.modules.get(module), name, False) is wrapper:
         return f"{module}:{name}"
     raise ValueError(

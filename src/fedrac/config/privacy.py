@@ -64,7 +64,8 @@ class Privacy(Section):
 
 def conflicts(config: Any) -> Iterator[str]:
     """Each setting of a Config that its protection cannot work with, and why."""
-    privacy, population = config.privacy, config.population
+    privacy = config.privacy
+    population = config.population
     refused = UNPROTECTED | (UNCOVERED if privacy.epsilon else UNSUMMED)
     for key, value in off_default(config, refused).items():
         yield f"{key} = {value!r}: {refused[key]}"

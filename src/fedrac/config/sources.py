@@ -200,6 +200,7 @@ def to_toml(table: Table) -> str:
 
 
 def _import_name(code: Any) -> str:
-    module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "")
+    module = getattr(code, "__module__", "__main__")
+    name = getattr(code, "__qualname__", "")
     importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
     return f"{module}:{name}" if importable else UNNAMED

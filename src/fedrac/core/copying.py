@@ -7,7 +7,8 @@ Record = TypeVar("Record")
 
 def changed(record: Record, **changes: Any) -> Record:
     """Return a copy with `changes`. It skips a frozen dataclass's slow `__init__`."""
-    copy, old = object.__new__(type(record)), vars(record)
+    copy = object.__new__(type(record))
+    old = vars(record)
     new = vars(copy)
     for name in record.__dataclass_fields__:  # type: ignore[attr-defined]
         new[name] = old[name]  # and no cached property

@@ -42,10 +42,8 @@ def load_module(name: str, import_path: str | None) -> ModuleType:
 def _prefer(folder: str, top: str) -> None:
     """Make `folder` supply the module `top`, since two projects may each have one of that name."""
     sys.path[:] = [folder, *(path for path in sys.path if path != folder)]
-    here, loaded = (
-        PathFinder.find_spec(top, [folder]),
-        getattr(sys.modules.get(top), "__file__", None),
-    )
+    here = PathFinder.find_spec(top, [folder])
+    loaded = getattr(sys.modules.get(top), "__file__", None)
     if here and here.origin and loaded and Path(loaded).resolve() != Path(here.origin).resolve():
         for name in [name for name in sys.modules if name.partition(".")[0] == top]:
             del sys.modules[name]

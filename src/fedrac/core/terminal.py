@@ -47,7 +47,8 @@ class EscapingStream:
 @contextmanager
 def each_warning_once() -> Iterator[None]:
     """Drop any message that fedrac's log has already shown inside this block."""
-    log, said = logging.getLogger("fedrac"), dict[str, logging.LogRecord]()
+    log = logging.getLogger("fedrac")
+    said = dict[str, logging.LogRecord]()
 
     def is_new(record: logging.LogRecord) -> bool:
         return said.setdefault(record.getMessage(), record) is record
@@ -89,7 +90,7 @@ def duration(seconds: float) -> str:
 
 
 def _estimator(total: int) -> Callable[[int], str]:
-    """Return a function that estimates the time left. It ignores the first result, which compiles."""
+    """Return a function that estimates the time left, ignoring the slow first result."""
     first: list[tuple[int, float]] = []
 
     def time_left(done: int) -> str:

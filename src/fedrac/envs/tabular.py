@@ -12,7 +12,9 @@ from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator
 from fedrac.mdp import MDP
 
-MAX_STATES, MAX_ACTIONS, MAX_GRID = 400, 50, 20
+MAX_STATES = 400
+MAX_ACTIONS = 50
+MAX_GRID = 20
 MOVES = np.array([(0, 1), (-1, 0), (0, -1), (1, 0)])  # east, north, west, south: (row, column)
 CELL_PIXELS = 48
 COLOURS = {"floor": (240, 240, 235), "pit": (200, 80, 60), "goal": (70, 160, 100)}
@@ -86,7 +88,8 @@ class WindyGrid(TabularEnv):
     ) -> None:
         _check(variant=(variant, 0.0, 1), heterogeneity=(heterogeneity, 0.0, 1))
         _check(size=(size, 3, MAX_GRID))
-        self.render_mode, self.size = render_mode, size
+        self.render_mode = render_mode
+        self.size = size
         self.pay = np.zeros((size, size))
         self.pay[0, -1] = 1
         self.pay[size - 1 - np.arange(2, size - 1, 2), np.arange(2, size - 1, 2)] = -0.5

@@ -91,7 +91,8 @@ def _statistics_fault(
         a.shape for a in received.parts
     ]:
         return "its statistics have the wrong shape"
-    seen, returns = received.observations, received.returns
+    seen = received.observations
+    returns = received.returns
     sizes = np.concatenate([abs(seen.mean), seen.variance, [abs(returns.mean), returns.variance]])
     if not (
         seen.count == returns.count == steps and 0 <= sizes.min() <= sizes.max() < LARGEST_MOMENT

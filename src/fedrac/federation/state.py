@@ -108,7 +108,8 @@ class State:
         statistics = self.own_statistics.get(client, self.statistics)
         if client not in self.own_units:
             return statistics
-        own, shared = self.own_units[client], statistics.observations
+        own = self.own_units[client]
+        shared = statistics.observations
         is_shared = np.isnan(own.mean)
         mean = np.where(is_shared, shared.mean, own.mean)
         variance = np.where(is_shared, shared.variance, own.variance)

@@ -49,7 +49,8 @@ def descend(
     project: Callable[[Any], Any] = lambda weights: weights,
 ) -> jax.Array:
     """Take a step on each minibatch, from the flat vector `received` to another."""
-    (batches, rate, steering), start = descent, unpack(received)
+    batches, rate, steering = descent
+    start = unpack(received)
     correction = None if steering.correction is None else unpack(steering.correction)
 
     def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], None]:

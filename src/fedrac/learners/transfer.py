@@ -17,9 +17,12 @@ def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Ar
     if old.context == new.context:
         return weights
     mixing, offset = _change_of_inputs(old, new)
-    layouts, seen, carried = model_for(config, old).layouts, old.observation_size, {}
+    layouts = model_for(config, old).layouts
+    seen = old.observation_size
+    carried = {}
     for network, flat in weights.items():
-        matrix, biases = layouts[network]["0/weights"], layouts[network]["0/biases"]
+        matrix = layouts[network]["0/weights"]
+        biases = layouts[network]["0/biases"]
         for_observation, for_context = np.hsplit(flat[matrix.span].reshape(matrix.shape), [seen])
         first = np.hstack([for_observation, for_context @ mixing]).ravel()
         parts = first, flat[biases.span] + for_context @ offset, flat[biases.span.stop :]
@@ -29,7 +32,8 @@ def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Ar
 
 def _change_of_inputs(old: Spaces, new: Spaces) -> tuple[np.ndarray, np.ndarray]:
     """The old context's inputs are mixing @ the new one's + offset."""
-    mixing, offset = np.zeros((old.told.size, new.told.size)), np.zeros(old.told.size)
+    mixing = np.zeros((old.told.size, new.told.size))
+    offset = np.zeros(old.told.size)
     places = _places(new)
     for name, (before, rows) in _places(old).items():
         if name not in places or type(places[name][0]) is not type(before):
@@ -51,7 +55,8 @@ def _places(spaces: Spaces) -> dict[str, tuple[Number | Category, slice]]:
 def _matched(before: Number | Category, after: Number | Category) -> tuple[np.ndarray, np.ndarray]:
     """Exact, unless one scale is logarithmic. A new category starts as the old ones' mean."""
     if isinstance(after, Category):
-        known, mean = getattr(before, "categories", ()), [1 / before.size] * before.size
+        known = getattr(before, "categories", ())
+        mean = [1 / before.size] * before.size
         columns = [before.encode(each) if each in known else mean for each in after.categories]
         return np.transpose(columns), np.zeros(before.size)
     values = (np.geomspace if after.log else np.linspace)(after.low, after.high, POINTS)

@@ -17,9 +17,12 @@ from fedrac.models.policy import Policy
 
 log = logging.getLogger("fedrac")
 
-OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
+# old enough for every runtime in use
+OPSET = 17
+IR_VERSION = 8
 FORMAT_VERSION = 1  # of the metadata
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
 
 
 class _Graph:
@@ -75,7 +78,8 @@ class _Graph:
 
 def export_onnx(policy: Policy, path: Path) -> None:
     """Write `policy` to `path` as an ONNX model, with the outputs "actions" and "valid"."""
-    graph, actions = _Graph(), policy.spaces.actions
+    graph = _Graph()
+    actions = policy.spaces.actions
     _normalise(graph, policy)
     if policy.needs:
         _append_context(graph, policy.spaces.told)
@@ -154,7 +158,8 @@ def _normalise(graph: _Graph, policy: Policy) -> None:
 
 def _append_context(graph: _Graph, context: Context) -> None:
     """Add the input "context": a number, or a category's place, for each parameter."""
-    observations, encoded = graph.last, []
+    observations = graph.last
+    encoded = []
     graph.take("context", FLOAT32, len(context.names))
     values = graph.cast(FLOAT64)
     for column, parameter in enumerate(context.parameters):

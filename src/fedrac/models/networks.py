@@ -92,7 +92,8 @@ class Layout:
     def unpack(self, flat: Any) -> Network:
         layers = []
         for inputs, outputs in pairwise(self.widths):
-            block, flat = flat[: (inputs + 1) * outputs], flat[(inputs + 1) * outputs :]
+            block = flat[: (inputs + 1) * outputs]
+            flat = flat[(inputs + 1) * outputs :]
             layers.append((block[:-outputs].reshape(outputs, inputs), block[-outputs:]))
         return Network(layers, flat, self.activation)
 

@@ -26,10 +26,12 @@ def choose(
     """Choose for each of `clients`. It takes its own policy only if that never fails, and wins."""
     old, new = (_play(send, state, clients, fresh=True) for state in (shared, tuned))
     winners = [client for client in new if _wins(send.config, new[client], old.get(client))]
-    before, won = _play(send, shared, clients), _play(send, tuned, winners)
+    before = _play(send, shared, clients)
+    won = _play(send, tuned, winners)
     choices = []
     for client in clients:
-        params, after = send.clients[client], won if client in won else before
+        params = send.clients[client]
+        after = won if client in won else before
         choice = Choice(
             id=client,
             name=client_name(send.config.population, client, params),
@@ -38,9 +40,11 @@ def choose(
             policy="own" if client in won else "shared",
         )
         if client in before and client in after:
-            earlier, later = before[client].returns, after[client].returns
+            earlier = before[client].returns
+            later = after[client].returns
             choice.episodes = {"before": list(earlier), "after": list(later)}
-            choice.before, choice.after = fmean(earlier), fmean(later)
+            choice.before = fmean(earlier)
+            choice.after = fmean(later)
             choice.interval = _interval(_gain(later, earlier))
         choices.append(choice)
     return choices

@@ -28,7 +28,8 @@ def write_personal_report(folder: PersonalFolder) -> Path:
     """Write a finished personalisation's report.html, and return its path."""
     record = folder.read_finished()
     assert record.summary
-    config, rounds = folder.tuning.read_config(), list(read_metrics(folder.tuning.path))
+    config = folder.tuning.read_config()
+    rounds = list(read_metrics(folder.tuning.path))
     clients = sorted(record.clients, key=lambda c: -np.inf if c.before is None else c.before)
     measured = [client for client in clients if client.episodes]
     with house_style():
@@ -65,9 +66,11 @@ def gain_in_words(summary: Summary) -> str:
 
 def _draw(clients: Sequence[Choice]) -> Figure:
     figure = Figure((WIDTH, 3.8))
-    axes, places = figure.add_subplot(), np.arange(len(clients))
+    axes = figure.add_subplot()
+    places = np.arange(len(clients))
     before, after = np.array([(client.before, client.after) for client in clients], float).T
-    own, size = np.array([c.policy == "own" for c in clients]), 30 if len(clients) < 300 else 7
+    own = np.array([c.policy == "own" for c in clients])
+    size = 30 if len(clients) < 300 else 7
     axes.vlines(places, before, after, [COLOURS[int(fell)] for fell in after < before], lw=1)
     shared = axes.scatter(places, before, size, "white", edgecolors=MUTED, zorder=2)
     tuned = axes.scatter(places[own], after[own], size, COLOURS[0], zorder=3)

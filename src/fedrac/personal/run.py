@@ -70,7 +70,8 @@ def personalise(
         settings: Changes the population, the learner or the evaluation, by dotted names.
         workers: As for `train`, and so are `scheduler` and `progress`.
     """
-    path, folder = Path(source), PersonalFolder(Path(out))
+    path = Path(source)
+    folder = PersonalFolder(Path(out))
     named = {"seed": seed, "population.env": env}
     asked = {"evaluation.episodes": episodes} | dict(settings or {})
     asked |= {key: value for key, value in named.items() if value is not None}
@@ -114,7 +115,8 @@ class _Job:
 
         The choices that were made so far stand, if the rounds and the episodes are the same.
         """
-        folder, run = self.folder, self.folder.tuning
+        folder = self.folder
+        run = self.folder.tuning
         record = Personalisation(
             source=str(source),
             identity=tuning.identity_of(self.clients, self.start),
@@ -147,7 +149,9 @@ class _Job:
         return record
 
     def fine_tune(self, warnings: Warnings) -> State:
-        config, run, state = self.config, self.folder.tuning, self._stored_state()
+        config = self.config
+        run = self.folder.tuning
+        state = self._stored_state()
         with locked(run.path):
             run.write_config(config, self.private)
             run.write_clients(config, self.clients)
@@ -158,8 +162,10 @@ class _Job:
                 return run_rounds(coordinator, run, state, None, self.progress, warnings)
 
     def settle(self, record: Personalisation, tuned: State, apart: Collection[int]) -> None:
-        """Choose and measure each client's policy, in new workers that keep no environment alive."""
-        config, done, total = self.config, len(record.clients), len(self.clients)
+        """Choose and measure each client's policy, in new workers with no living environment."""
+        config = self.config
+        done = len(record.clients)
+        total = len(self.clients)
         if record.summary:
             return
         with (

@@ -70,7 +70,8 @@ def tuning_config(
 
 def _learner(trained: Config) -> dict[str, Any]:
     """Return the fine-tuning's [ppo]. Its rate is never above the one that the run's Adam had."""
-    federation, ppo = trained.federation, trained.ppo
+    federation = trained.federation
+    ppo = trained.ppo
     rates = [RATE] + [ppo.learning_rate] * (ppo.optimizer == "adam")
     if federation.server_optimizer != "sgd" and federation.server_learning_rate:
         rates.append(federation.server_learning_rate)

@@ -98,7 +98,9 @@ class Column:
     """With `codes`, a leading zero marks a column that has no annotation as text."""
 
     def __init__(self, name: str, rows: list[int], cells: list[str], annotation: Any, codes: bool):
-        self.name, self.rows, self.cells = name, rows, cells
+        self.name = name
+        self.rows = rows
+        self.cells = cells
         self.type = adapter_for(annotation)
         self.choices = choices_of(annotation)
         self.distinct = list(dict.fromkeys(cells))

@@ -138,7 +138,8 @@ def _described(name: str, draw: Draw) -> Description:
         return {"name": name, "low": ends[0], "high": ends[1], "log": bool(draw.log_uniform)}
     values = draw.values or []
     if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
-        low, high = float(min(values)), float(max(values))
+        low = float(min(values))
+        high = float(max(values))
         return {"name": name, "low": low, "high": high, "log": _spans_decades(values)}
     if odd := [value for value in values if not isinstance(value, str | bool)]:
         raise BadInput(
@@ -155,8 +156,11 @@ def _described(name: str, draw: Draw) -> Description:
 
 def _spans_decades(values: Sequence[float]) -> bool:
     """Return whether the values are more evenly spread on a logarithmic scale."""
-    low, middle, high = min(values), median(values), max(values)
+    low = min(values)
+    middle = median(values)
+    high = max(values)
     if not 0 < DECADE * low <= high:
         return False
-    linear, logarithmic = (middle - low) / (high - low), math.log(middle / low, high / low)
+    linear = (middle - low) / (high - low)
+    logarithmic = math.log(middle / low, high / low)
     return abs(logarithmic - 0.5) < abs(linear - 0.5)

@@ -21,7 +21,8 @@ CONTRACT = (
 
 def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
     """Return what makes a client's controller afresh, so that episodes share no state."""
-    make, title = _load(config), _title(config)
+    make = _load(config)
+    title = _title(config)
     arguments = controllers_arguments(config, params)
 
     def made() -> Act:

@@ -94,7 +94,8 @@ def _counted(rows: list[Params], population: Population, what: str) -> list[Para
 def table_rows(config: Config, by_looks: bool = False) -> list[Params]:
     from fedrac.population.signature import signature_of  # imports Gymnasium
 
-    population, signature = config.population, signature_of(config)
+    population = config.population
+    signature = signature_of(config)
     name = population.name_column
 
     def annotation_of(column: str) -> Any:

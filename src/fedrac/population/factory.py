@@ -32,7 +32,8 @@ MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the en
 def returning_home() -> Iterator[None]:
     """Run a task, and undo any change of the working directory that it makes."""
     global _home
-    outer_home, _home = _home, Path.cwd()
+    outer_home = _home
+    _home = Path.cwd()
     try:
         yield
     finally:
@@ -158,7 +159,8 @@ def _make_registered(spec: EnvSpec, arguments: Params) -> gym.Env:
 
 def argument_names(config: Config) -> tuple[list[str], bool]:
     """Return the keyword arguments that the environment names, and whether it takes others."""
-    creator, extra = find_creator(config), []
+    creator = find_creator(config)
+    extra = []
     if isinstance(creator, EnvSpec):
         extra = MAKE_ARGUMENTS + ["gravity"] * _is_mujoco(creator)
         creator = _entry_point(creator)

@@ -96,7 +96,8 @@ def as_gymnasium(made: Any, render_mode: str | None = None) -> Any:
     from fedrac.envs.functional.env import JaxEnv
     from fedrac.envs.functional.rules import FuncEnvRules, GymnaxRules
 
-    params, limit = made[1] if is_pair else _default_params(env), _limit_of(env)
+    params = made[1] if is_pair else _default_params(env)
+    limit = _limit_of(env)
     if FUNC_ENV in _lineage(type(env)):
         return JaxEnv(FuncEnvRules(env, params, limit), render_mode)
     _check_overrides(type(env))

@@ -134,11 +134,14 @@ def signature_of(config: Config) -> Signature:
     creator: Any = find_creator(config)
     bound: dict[str, Any] = {}
     if registered := isinstance(creator, EnvSpec):
-        entry, bound = creator.entry_point, creator.kwargs
+        entry = creator.entry_point
+        bound = creator.kwargs
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
     while isinstance(creator, partial):
         creator, bound = creator.func, creator.keywords | bound
-    annotations, defaults, words = {}, {}, set(bound)
+    annotations = {}
+    defaults = {}
+    words = set(bound)
     for function in reversed(list(_functions(creator))):
         words |= set(_texts(getattr(function, "__code__", None)))
         for parameter in _parameters(function):
@@ -187,7 +190,8 @@ def _annotation_of_part(whole: Any, part: str) -> Any:
     kinds = [kind for kind in alternatives(whole) if kind is not NoneType]
     if len(kinds) != 1:
         return Any
-    whole, inner = kinds[0], get_args(kinds[0])
+    whole = kinds[0]
+    inner = get_args(kinds[0])
     if get_origin(whole) in (dict, Mapping, list, Sequence) and inner:
         return inner[-1]
     with suppress(Exception):  # a pydantic model keeps a field's constraints apart

@@ -184,13 +184,15 @@ def _lines(text: str) -> Iterator[str]:
 
 def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[str]]:
     """The row, under any delimiter, that names the most arguments. Titles above it lose."""
-    best, best_score = None, (0, 0)
+    best = None
+    best_score = (0, 0)
     for delimiter in DELIMITERS:
         for number, cells in itertools.islice(_rows(text, delimiter), HEADER_DEPTH):
             names = [cell for cell in cells if NAME.fullmatch(cell)]
             score = sum(bool(_spelling(name, spellings)) for name in names), len(names)
             if score > best_score and (score[0] or not any(c[:1].isdigit() for c in cells)):
-                best, best_score = (delimiter, number, cells), score
+                best = (delimiter, number, cells)
+                best_score = score
     if best is None:
         raise csv.Error("no row names the environment's arguments")
     return best

@@ -68,7 +68,8 @@ def size(octets: float) -> str:
 
 def coverage(scored: Sequence[int], clients: int) -> str:
     """Return "of 3 in 5 clients" for scores over `scored` clients, or "" if none is missing."""
-    fewest, most = min(scored, default=clients), max(scored, default=clients)
+    fewest = min(scored, default=clients)
+    most = max(scored, default=clients)
     span = f"{fewest:,} to {most:,}" if fewest < most else f"{fewest:,}"
     return f"of {span} in {clients:,} clients" if fewest < clients else ""
 

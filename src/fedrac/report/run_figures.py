@@ -196,7 +196,8 @@ def _by_number(axes: Axes, values: Sequence[float], scores: _Scores, may_log: bo
 
 
 def _by_category(axes: Axes, values: Sequence[str], scores: _Scores) -> None:
-    (returns, errors, held_out), categories = scores, list(dict.fromkeys(values))
+    returns, errors, held_out = scores
+    categories = list(dict.fromkeys(values))
     places = [categories.index(value) for value in values]
     axes.scatter(returns, places, **_dots(scores))
     axes.hlines(places, returns - errors, returns + errors, **ERROR_BARS)

@@ -39,11 +39,13 @@ def write_run_report(path: Path) -> Path:
     folder = RunFolder(path)
     if not folder.config.is_file():
         raise BadInput(f"{path} holds no run and no study. Give the folder that --out named.")
-    config, records = folder.read_config(), list(read_metrics(path))
+    config = folder.read_config()
+    records = list(read_metrics(path))
     if is_site := read_site_record(path) is not None:
         records = list(as_a_runs(records))
     check_page(folder.report)
-    latest, best = folder.read_evaluation(), read_best_evaluation(folder)
+    latest = folder.read_evaluation()
+    best = read_best_evaluation(folder)
     evaluation = best if best and folder.keeps_best() else latest
     clients = verdicts.in_order(evaluation) if evaluation else []
     rounds = records[-1]["round"] if records else 0

@@ -158,7 +158,8 @@ def why_unranked(evaluation: Evaluation) -> str:
 
 
 def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> str:
-    gap, interval = comparison["difference"], comparison["interval"]
+    gap = comparison["difference"]
+    interval = comparison["interval"]
     scores = f"{number(reference + gap)} against {number(reference)}"
     if comparison["clients"] < clients:
         scores += f" on {comparison['clients']:,} of {clients:,} clients"
@@ -175,7 +176,8 @@ def _doubts(comparison: Mapping[str, Any]) -> Iterator[str]:
     if comparison["verdict"] == "loses":
         return
     if "early-endings" in doubts:
-        shares, lengths = comparison["early_endings"], comparison["episode_lengths"]
+        shares = comparison["early_endings"]
+        lengths = comparison["episode_lengths"]
         yield (
             f"It ends {shares[0]:.0%} of its episodes early, and the controller {shares[1]:.0%}: "
             f"they last {lengths[0]:,.0f} steps against {lengths[1]:,.0f}. If ending early is the "

@@ -19,10 +19,13 @@ from fedrac.rollouts.stand_ins import StandIn, Stepped, copy_of_wrapper
 from fedrac.rollouts.wrappers import wrappers_of
 
 # Errors are shares of half an action's range, so that its unit does not matter.
-EXACT, CLOSE_ENOUGH = 1e-6, 1e-3
+EXACT = 1e-6
+CLOSE_ENOUGH = 1e-3
 MOST_OPTIONS = 10_000  # that are tried to invert a wrapper which takes choices
 MOST_ITERATIONS = 40
-WIDE_DIFFERENCE, NARROW_DIFFERENCE = 0.5, 1e-3  # for a Jacobian
+# for a Jacobian
+WIDE_DIFFERENCE = 0.5
+NARROW_DIFFERENCE = 1e-3
 
 
 def with_hidden_bounds(spaces: Spaces, env: Any) -> Spaces:
@@ -35,7 +38,8 @@ def with_hidden_bounds(spaces: Spaces, env: Any) -> Spaces:
         return spaces
     with suppress(Exception):  # a wrapper that cannot be tried keeps the bounds that it declares
         for wrapper in wrappers_of(env):
-            outer, inner = wrapper.action_space, wrapper.env.action_space
+            outer = wrapper.action_space
+            inner = wrapper.env.action_space
             if _is_wider(outer, inner) and _only_clips(wrapper):
                 bounds = {key: describe_actions(inner)[key] for key in ("low", "high")}
                 spaces = replace(spaces, action=spaces.action | bounds)
@@ -92,8 +96,10 @@ class _ActionMap:
     """One wrapper's function from its own actions to those of the environment inside it."""
 
     def __init__(self, wrapper: Any) -> None:
-        self.name, self._wrapper = type(wrapper).__name__, wrapper
-        self._outer_space, self._inner_space = wrapper.action_space, wrapper.env.action_space
+        self.name = type(wrapper).__name__
+        self._wrapper = wrapper
+        self._outer_space = wrapper.action_space
+        self._inner_space = wrapper.env.action_space
 
     def forward(self, action: Any) -> Any:
         action = action.copy() if isinstance(action, np.ndarray) else action
@@ -237,10 +243,12 @@ def _only_clips(wrapper: Any) -> bool:
     """Return whether a wrapper passes actions on as they are, or clipped within the bounds."""
     if not _handles_actions(wrapper):
         return True
-    inner, forward = wrapper.env.action_space, _ActionMap(wrapper).forward
+    inner = wrapper.env.action_space
+    forward = _ActionMap(wrapper).forward
     usual = _usual_actions(inner)
     width = usual[-1] - usual[0]
-    lowest, highest = forward(usual[0] - width), forward(usual[-1] + width)
+    lowest = forward(usual[0] - width)
+    highest = forward(usual[-1] + width)
     if (lowest < inner.low).any() or (highest > inner.high).any():
         return False
     clipped = [action.clip(lowest, highest) for action in usual]

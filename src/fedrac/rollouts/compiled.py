@@ -53,7 +53,9 @@ class CompiledSimulator:
     def __init__(
         self, env: gym.Env, rules: Rules, dynamics: Dynamics, limit: int | None, timeout: float
     ) -> None:
-        self.env, self.spaces, self._dynamics = env, describe(env), dynamics
+        self.env = env
+        self.spaces = describe(env)
+        self._dynamics = dynamics
         self.limit = min(filter(None, [limit, rules.limit]), default=None)
         self._seconds = PATIENCE * timeout
         # An environment that mirrors one in NumPy draws its first states there, as that one does.
@@ -73,13 +75,16 @@ class CompiledSimulator:
             self._courses = np.array([key_of(seed) for seed in seeds])
             self._rngs = [np.random.default_rng(seed) for seed in seeds]
             self._keepers = [Scorekeeper() for _ in seeds]
-        counts, padded = np.array(list(map(len, noises)), np.int32), side_by_side(noises)
-        draw, states = self._draw_starts, [rng.bit_generator.state for rng in self._rngs]
+        counts = np.array(list(map(len, noises)), np.int32)
+        padded = side_by_side(noises)
+        draw = self._draw_starts
+        states = [rng.bit_generator.state for rng in self._rngs]
         starts = draw and np.array([draw(rng, len(padded) + 1) for rng in self._rngs])
         self._courses, taken = self._run(
             jax_loops.collect, policy, self._courses, starts, padded, counts
         )
-        taken, rollouts = jax.tree.map(np.array, taken), []
+        taken = jax.tree.map(np.array, taken)
+        rollouts = []
         for copy, count in enumerate(counts):
             seen, step = jax.tree.map(itemgetter((copy, slice(count))), taken)
             _check(step.reward, seen, step.after)

@@ -56,7 +56,9 @@ class Controlled:
     """
 
     def __init__(self, simulator: GymSimulator, tap: "_Tap", is_wrapped: bool) -> None:
-        self.env, self._simulator, self._tap = simulator.env, simulator, tap
+        self.env = simulator.env
+        self._simulator = simulator
+        self._tap = tap
         self._outermost: Any = self.env if is_wrapped else tap
         self.disturb: Callable[[Any, Any], Any] | None = None
 
@@ -67,7 +69,8 @@ class Controlled:
         return result
 
     def step(self, proposal: Any) -> Any:
-        actions, tap = self._simulator.spaces.actions, self._tap
+        actions = self._simulator.spaces.actions
+        tap = self._tap
         tap.outer_mask = self._simulator.mask if self._path.is_direct else None
         own = tap.controllers_action()
         outer, culprit = self._path.invert(own)
@@ -114,7 +117,8 @@ class _Tap:
     """Shows the bare environment's observations to the controller, and hands it the actions."""
 
     def __init__(self, make: Callable[[], Act], uses_masks: bool) -> None:
-        self._make, self._uses_masks = make, uses_masks
+        self._make = make
+        self._uses_masks = uses_masks
         # From the controller's action and the one that the wrappers sent, to the one to take.
         self.choose: Callable[[Any, Any], Any] | None = None
         self.outer_mask: Mask = None  # for a mask that only a wrapper provides
@@ -122,7 +126,9 @@ class _Tap:
         self._action: Any = None  # the controller's, for the latest observation
 
     def attach(self, bare: Any) -> None:
-        self.bare, self._reset, self._step = bare, bare.reset, bare.step
+        self.bare = bare
+        self._reset = bare.reset
+        self._step = bare.step
         with suppress(BadInput):  # under a wrapper it may take any action, such as a Dict
             self.actions = actions_of(bare.action_space)
         self._read_mask = None
@@ -135,7 +141,8 @@ class _Tap:
         vars(bare).update(reset=self.reset, step=self.step)
 
     def reset(self, **arguments: Any) -> Any:
-        self._act, self._wants_mask = self._make(), False
+        self._act = self._make()
+        self._wants_mask = False
         with suppress(ValueError):  # a compiled function may have no signature
             self._wants_mask = "mask" in inspect.signature(self._act).parameters
         return self._seen(self._reset(**arguments))
@@ -152,12 +159,15 @@ class _Tap:
         return self._action
 
     def _seen(self, result: Any) -> Any:
-        self._latest, self._action = with_own_observation(result), None
+        self._latest = with_own_observation(result)
+        self._action = None
         return result
 
     def _asked(self) -> Any:
         """Ask the controller for a legal action. An `act` that names `mask` is given it, flat."""
-        actions, observation, info = self.actions, self._latest[0], self._latest[-1]
+        actions = self.actions
+        observation = self._latest[0]
+        info = self._latest[-1]
         if not isinstance(actions, ChoiceActions):
             action = self._act(observation)
             return valid_action(actions, action) if actions else action
@@ -216,7 +226,8 @@ def demonstration(
         rng: The source of the noise.
         seed: For the first reset.
     """
-    actions, noise = simulator.spaces.actions, silent.noise(rng, steps)
+    actions = simulator.spaces.actions
+    noise = silent.noise(rng, steps)
     draws: list[np.ndarray] = []
     if isinstance(actions, BoxActions):
         pushes = noise * np.array(exploration)

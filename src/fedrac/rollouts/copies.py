@@ -39,8 +39,11 @@ class Copies:
 
     def __init__(self, first: Simulator, config: Config, client: int, params: Params) -> None:
         self.members: list[Any] = [first]
-        self.spaces, self.seeds_every_reset = first.spaces, False
-        self._config, self._client, self._params = config, client, params
+        self.spaces = first.spaces
+        self.seeds_every_reset = False
+        self._config = config
+        self._client = client
+        self._params = params
         self._collector: Collector | None = None
         self._width = 1
         self._warnings: tuple[str, ...] = ()
@@ -68,14 +71,16 @@ class Copies:
     def _begin(self, policy: Policy, noise: np.ndarray, seed: int) -> list[Rollout]:
         """Choose the width and open the copies. It gives any steps that this took."""
         first: Any = self.members[0]
-        population, first.seeds_every_reset = self._config.population, self.seeds_every_reset
+        population = self._config.population
+        first.seeds_every_reset = self.seeds_every_reset
         limit = 1 if population.keep_alive else getattr(first, "limit", 0) or time_limit(first.env)
         length, pilot = (limit, []) if limit else _first_episode(first, policy, noise, seed)
         steps = len(noise) - length * len(pilot)
         self._width = max(1, min(population.envs_per_client, steps // length))
         self._warnings = (TOO_LONG,) * (self._width < population.envs_per_client)
         if is_one_per_process(first.env):
-            self._width, self._warnings = 1, (ONE_AT_A_TIME,)
+            self._width = 1
+            self._warnings = (ONE_AT_A_TIME,)
         self._collector = self._collector_for(first)
         return pilot
 

@@ -112,11 +112,17 @@ def _has_wide_bounds(space: spaces.Box) -> bool:
 
 def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) -> Description:
     if isinstance(space, spaces.MultiBinary):
-        kind, sizes, starts = "MultiBinary", np.full(space.shape, 2), np.zeros(space.shape, int)
+        kind = "MultiBinary"
+        sizes = np.full(space.shape, 2)
+        starts = np.zeros(space.shape, int)
     elif isinstance(space, spaces.Discrete):
-        kind, sizes, starts = "Discrete", np.array(space.n), np.array(space.start)
+        kind = "Discrete"
+        sizes = np.array(space.n)
+        starts = np.array(space.start)
     else:
-        kind, sizes, starts = "MultiDiscrete", space.nvec, space.start
+        kind = "MultiDiscrete"
+        sizes = space.nvec
+        starts = space.start
     shape = list(sizes.shape)
     return {
         "kind": kind,
@@ -162,7 +168,8 @@ def needs_float64(rows: Sequence[np.ndarray] | np.ndarray) -> bool:
     if np.can_cast(sample.dtype, np.float32):
         return False
     sample = sample.astype(np.float64)
-    centre, spread = np.median(sample, 0), sample.std(0)
+    centre = np.median(sample, 0)
+    spread = sample.std(0)
     usual_spread = np.median(abs(sample - centre), 0)  # which no wild reading can inflate
     spread = np.where(usual_spread > 0, usual_spread, spread)
     return too_fine_for_float32(centre, np.where(varies(spread**2, centre), spread, np.inf))

@@ -15,7 +15,8 @@ def evaluation_episodes(
 
     The `fresh` ones are a second set, so that one can choose a policy and the other measure it.
     """
-    evaluation, purpose = config.evaluation, "confirmation" if fresh else "evaluation"
+    evaluation = config.evaluation
+    purpose = "confirmation" if fresh else "evaluation"
     seed = config.seed if evaluation.seed is None else evaluation.seed
     whose = 0 if evaluation.same_episodes else client
     rng = generator(seed, f"{purpose} noise", 0, whose) if evaluation.sample else None

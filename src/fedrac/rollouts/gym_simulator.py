@@ -40,12 +40,15 @@ class GymSimulator:
         masks: bool = False,
         spaces: Spaces | None = None,  # if they are known already
     ) -> None:
-        self.env, self.timeout, self.reseed = env, timeout, reseed
+        self.env = env
+        self.timeout = timeout
+        self.reseed = reseed
         self.spaces = spaces or describe(env)
         self.flatten = flattener(env.observation_space, self.spaces.observation)
         self._ones = np.ones(self.spaces.observation_size, np.float32)
         self._observation: np.ndarray | None = None  # None until the first reset
-        self._total, self.age = 0.0, 0
+        self._total = 0.0
+        self.age = 0
         actions = self.spaces.actions
         self.read_mask = (
             mask_reader(env, actions) if masks and isinstance(actions, ChoiceActions) else None
@@ -55,9 +58,12 @@ class GymSimulator:
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         """Take a step for each row of `noise`. A second call carries on from the first."""
-        outputs, decode = stepper(policy), self.spaces.actions.decode
+        outputs = stepper(policy)
+        decode = self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
-        rows, episodes, masks = [], [], []
+        rows = []
+        episodes = []
+        masks = []
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self.reset(seed) if self._observation is None else self._observation
@@ -81,7 +87,8 @@ class GymSimulator:
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
     ) -> Episode:
         """Play one episode. With an `rng`, its actions are sampled."""
-        outputs, decode = stepper(policy), self.spaces.actions.decode
+        outputs = stepper(policy)
+        decode = self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
@@ -114,7 +121,8 @@ class GymSimulator:
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise bad_reset(result)
-        self._total, self.age = 0.0, 0
+        self._total = 0.0
+        self.age = 0
         if self.read_mask:
             self.mask = self.read_mask(result[1])
         return self._checked(result[0], "reset")

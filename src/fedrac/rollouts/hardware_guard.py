@@ -91,7 +91,8 @@ class _Guard:
 
     def _close_once(self) -> None:
         with self._undisturbed():
-            close, self._own_close = self._own_close, None
+            close = self._own_close
+            self._own_close = None
             if close:
                 with watch(self._timeout), _said_aloud():
                     close()
@@ -132,7 +133,8 @@ class _Guard:
 
 class _Closable:
     def __init__(self, env: Any, close: Callable[[], None]) -> None:
-        self._env, self.close = env, close
+        self._env = env
+        self.close = close
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)

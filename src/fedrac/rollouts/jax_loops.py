@@ -23,7 +23,9 @@ class Fixed:
     """What a loop is compiled for, beside the rules."""
 
     def __init__(self, spaces: Spaces, limit: int | None, seeds_every_reset: bool) -> None:
-        self.spaces, self.limit, self.seeds_every_reset = spaces, limit, seeds_every_reset
+        self.spaces = spaces
+        self.limit = limit
+        self.seeds_every_reset = seeds_every_reset
         self._key = repr((spaces.observation, spaces.action)), limit, seeds_every_reset
 
     def __hash__(self) -> int:
@@ -131,7 +133,8 @@ def _step(
     state, seen, reward, terminated, info = rules.step(
         used, course.state, _action(fixed.spaces, scores)
     )
-    after, age = _flat(fixed.spaces.observation, seen), course.age + 1
+    after = _flat(fixed.spaces.observation, seen)
+    age = course.age + 1
     late = age >= fixed.limit if fixed.limit else jnp.bool_(False)
     tally = info["tally"] if isinstance(info.get("tally"), dict) else {}
     reward = _shaped(reward, (), "a reward").astype(jnp.float32)
@@ -154,7 +157,8 @@ def _typed_as(model: EnvState, course: EnvState) -> EnvState:
 
 
 def _shaped(value: Any, shape: tuple[int, ...], what: str) -> jax.Array:
-    array, size = jnp.asarray(value), math.prod(shape)
+    array = jnp.asarray(value)
+    size = math.prod(shape)
     if array.size != size:
         raise BadStep(f"{MISFIT}: it gave {what} of {array.size} numbers, and not of {size}.")
     return array.reshape(shape)

@@ -23,7 +23,8 @@ class Lockstep:
     """Steps several copies side by side."""
 
     def __init__(self, copies: Sequence[GymSimulator]) -> None:
-        self.copies, self.spaces = copies, copies[0].spaces
+        self.copies = copies
+        self.spaces = copies[0].spaces
         self._keepers = [Scorekeeper() for _ in copies]
         self._asks = False  # whether the copies have action_masks, which shows after a reset
         self._seen: np.ndarray | None = None  # where the last call stopped
@@ -32,10 +33,15 @@ class Lockstep:
         self, policy: Policy, noises: Sequence[np.ndarray], seeds: Sequence[int]
     ) -> list[Rollout]:
         """Return each copy's rollout. The first ones may have one more row of noise."""
-        copies, actions, counts = self.copies, self.spaces.actions, list(map(len, noises))
-        outputs, precision = stepper(policy, copies=len(copies)), policy.normalise.mean.dtype
-        scores, record = side_by_side(noises), _Record(counts, self.spaces.observation_size)
-        steps, may_mask = [copy.env.step for copy in copies], bool(copies[0].read_mask)
+        copies = self.copies
+        actions = self.spaces.actions
+        counts = list(map(len, noises))
+        outputs = stepper(policy, copies=len(copies))
+        precision = policy.normalise.mean.dtype
+        scores = side_by_side(noises)
+        record = _Record(counts, self.spaces.observation_size)
+        steps = [copy.env.step for copy in copies]
+        may_mask = bool(copies[0].read_mask)
         seed_global_generators(seeds[0])
         with watch(copies[0].timeout) as still_alive:
 
@@ -72,8 +78,10 @@ class Lockstep:
             seen, rewards, terminated, truncated, _ = zip(*results, strict=True)
             if self.spaces.observation["kind"] != "Box":
                 seen = tuple(map(self.copies[0].flatten, seen))
-            after, paid = record.seen[t + 1], record.rewards[t]
-            after[:], paid[:] = np.array(seen).reshape(after.shape), rewards
+            after = record.seen[t + 1]
+            paid = record.rewards[t]
+            after[:] = np.array(seen).reshape(after.shape)
+            paid[:] = rewards
             is_sound = np.vdot(after, after) + paid.dot(paid) < LARGEST_SQUARE
             return is_sound and not (any(terminated) or any(truncated))
         return False
@@ -82,7 +90,8 @@ class Lockstep:
         for n, (copy, result) in enumerate(zip(self.copies, results, strict=False)):
             seen, record.rewards[t, n], *ends, info = copy.checked_step(result)
             if any(ends):
-                record.ends[:, t, n], record.endings[n][t] = ends, (seen, tally_of(info))
+                record.ends[:, t, n] = ends
+                record.endings[n][t] = (seen, tally_of(info))
                 seen = copy.reset(copy.later_seed(seeds[n], len(record.endings[n])))
             elif copy.read_mask:
                 copy.mask = copy.read_mask(info)
@@ -93,18 +102,23 @@ class _Record:
     """Arrays of [steps, copies]."""
 
     def __init__(self, counts: list[int], size: int) -> None:
-        self.counts, shape = counts, (counts[0], len(counts))
+        self.counts = counts
+        shape = (counts[0], len(counts))
         self.seen = np.zeros((counts[0] + 1, len(counts), size))
-        self.rewards, self.ends = np.zeros(shape), np.zeros((2, *shape), bool)
+        self.rewards = np.zeros(shape)
+        self.ends = np.zeros((2, *shape), bool)
         self.masks: list[Any] = []
         self.endings: list[dict[int, Any]] = [{} for _ in counts]  # last observations and tallies
 
     def rollouts(self, draws: Any, precision: Any, keepers: list[Scorekeeper]) -> list[Rollout]:
         dtype = np.float64 if needs_float64(self.seen[:, 0]) else precision
-        masks, rollouts = stacked_masks(self.masks), []
+        masks = stacked_masks(self.masks)
+        rollouts = []
         for n, (count, endings) in enumerate(zip(self.counts, self.endings, strict=True)):
-            seen, own = self.seen[: count + 1, n].astype(dtype), (slice(count), n)
-            after, ends = seen[1:].copy(), self.ends[:, :count, n]
+            seen = self.seen[: count + 1, n].astype(dtype)
+            own = (slice(count), n)
+            after = seen[1:].copy()
+            ends = self.ends[:, :count, n]
             for t, (last, _) in endings.items():
                 after[t] = last
             steps = Trajectory(seen[:-1], draws[own], self.rewards[own], after, *ends)

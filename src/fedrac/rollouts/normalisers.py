@@ -56,7 +56,8 @@ def refuse_hidden_normalisers(config: Config, env: Any) -> None:
 
 
 def _known_problem(layer: Any) -> str | None:
-    name, held = type(layer).__name__, attributes_of(layer)
+    name = type(layer).__name__
+    held = attributes_of(layer)
     is_frozen = held.get("_update_running_mean") is False or held.get("training") is False
     if is_frozen:  # fixed means and scales are part of the task
         return None
@@ -89,10 +90,8 @@ def _second_episode(wrapper: gym.Wrapper, first_seed: int) -> tuple[list[bytes],
     """Return what a copy of the wrapper makes of a made-up episode that follows another one."""
     space = wrapper.env.observation_space
     script = iter([*_made_up_episode(space, first_seed), *_made_up_episode(space, 0)])
-    copy, actions = (
-        copy_of_wrapper(wrapper, StandIn(wrapper.env, script)),
-        deepcopy(wrapper.action_space),
-    )
+    copy = copy_of_wrapper(wrapper, StandIn(wrapper.env, script))
+    actions = deepcopy(wrapper.action_space)
     for _ in range(2):
         seed_global_generators(0)
         actions.seed(0)
@@ -103,7 +102,8 @@ def _second_episode(wrapper: gym.Wrapper, first_seed: int) -> tuple[list[bytes],
 
 
 def _made_up_episode(space: gym.Space, seed: int) -> Iterator[tuple[Any, float]]:
-    space, rng = deepcopy(space), np.random.default_rng(seed)
+    space = deepcopy(space)
+    rng = np.random.default_rng(seed)
     space.seed(seed)
     for _ in range(1 + SCRIPTED_STEPS):
         yield space.sample(), rng.normal()

@@ -65,13 +65,15 @@ def _global_generators() -> list[Any]:
 
 
 def _own_generators(env: object) -> list[AnyGenerator]:
-    held, shared = islice(_held_by(env), MOST_SEARCHED), _global_generators()
+    held = islice(_held_by(env), MOST_SEARCHED)
+    shared = _global_generators()
     return [each for each in held if issubclass(type(each), AnyGenerator) and each not in shared]
 
 
 def _held_by(root: object) -> Iterator[Any]:
     """Yield what `root` refers to, nearest first, but for modules, classes and their contents."""
-    seen, waiting = {id(root)}, deque([root])
+    seen = {id(root)}
+    waiting = deque([root])
     while waiting:
         yield (holder := waiting.popleft())
         for each in filter(gc.is_tracked, _referents(holder)):

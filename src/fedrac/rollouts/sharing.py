@@ -13,7 +13,8 @@ from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.simulator import Simulator
 from fedrac.rollouts.wrappers import is_one_per_process
 
-SEED, OTHER_SEED = 1, 2
+SEED = 1
+OTHER_SEED = 2
 STEPS = 32
 
 Sharing = Literal["none", "found", "declared"]  # declared by metadata["one_per_process"]
@@ -57,7 +58,8 @@ class _Interrupted:
     """An environment in which, as in lockstep, another copy steps before its result is read."""
 
     def __init__(self, env: Any, meanwhile: Callable[[], object]) -> None:
-        self._env, self._meanwhile = env, meanwhile
+        self._env = env
+        self._meanwhile = meanwhile
 
     def step(self, action: Any) -> Any:
         result = self._env.step(action)

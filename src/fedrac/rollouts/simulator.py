@@ -103,7 +103,8 @@ def make_for(
 
 def more_like(one: GymSimulator, config: Config, client: int, params: Params) -> GymSimulator:
     """Make another copy of a client's environment, without the checks that `one` has passed."""
-    arguments, reseed = environment_arguments(config, params), None
+    arguments = environment_arguments(config, params)
+    reseed = None
     if one.reseed:
         env, reseed = make_for(config, client, arguments)
     else:

@@ -46,7 +46,8 @@ class TabularSimulator(GymSimulator):
         if gamma == 1:
             raise BadInput("A tabular problem never ends, so ppo.gamma should be below 1.")
         super().__init__(_Restarts(env, gamma), timeout)
-        self.mdp, self.gamma = mdp, gamma
+        self.mdp = mdp
+        self.gamma = gamma
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         return super().collect(policy, noise, seed)._replace(mdp=self.mdp)

@@ -26,8 +26,10 @@ class StandIn(gym.Env):
     """
 
     def __init__(self, real: Any, script: Iterator[tuple[Any, float]] | None = None) -> None:
-        self._real, self._script = real, script
-        self.observation_space, self.action_space = real.observation_space, real.action_space
+        self._real = real
+        self._script = script
+        self.observation_space = real.observation_space
+        self.action_space = real.action_space
         self.np_random = np.random.default_rng(0)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:

@@ -16,10 +16,12 @@ def stepper(
 
     With `copies`, it takes and gives a row for each. The next call overwrites what it gives.
     """
-    mean, subtract = policy.normalise.mean, np.subtract
+    mean = policy.normalise.mean
+    subtract = np.subtract
     centred, run, results = actor_kernel(policy, sight, copies or 1)
     if not copies:
-        centred, results = centred[0], results[0]
+        centred = centred[0]
+        results = results[0]
 
     def outputs(observation: np.ndarray) -> np.ndarray:
         subtract(observation, mean, centred)
@@ -33,6 +35,7 @@ def actor_kernel(
     policy: Policy, sight: np.ndarray | float, copies: int
 ) -> tuple[np.ndarray, partial[None], np.ndarray]:
     """A place for observations less their mean, the call, and the place of its outputs."""
-    network, normalise = policy.network, policy.normalise
+    network = policy.network
+    normalise = policy.normalise
     limits = normalise(-sight), normalise(sight)
     return kernel.actor(network.layers, network.activation, copies, normalise.scale, *limits)

@@ -105,15 +105,19 @@ class Scorekeeper:
     """Finds the episodes in one environment's steps, which may come in several stretches."""
 
     def __init__(self) -> None:
-        self._total, self._age = 0.0, 0
+        self._total = 0.0
+        self._age = 0
 
     def episodes(self, steps: Trajectory, tallies: Iterable[dict[str, float]]) -> list[Episode]:
         """Return the episodes that end in `steps`. `tallies` has one for each end."""
-        episodes, first = [], 0
+        episodes = []
+        first = 0
         for end, tally in zip(steps.ends.tolist(), tallies, strict=True):
             self._add(steps.rewards[first : end + 1])
             episodes.append(Episode(self._total, tally, self._age, bool(steps.terminated[end])))
-            first, self._total, self._age = end + 1, 0.0, 0
+            first = end + 1
+            self._total = 0.0
+            self._age = 0
         self._add(steps.rewards[first:])
         return episodes
 

@@ -66,7 +66,8 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
             filmed = _Camera(env, encoder.send)
-            timeout, masks = config.population.timeout, config.uses_masks
+            timeout = config.population.timeout
+            masks = config.uses_masks
             spaces = with_hidden_bounds(describe(env), env)
             if spaces != policy.spaces:  # it was trained with the bounds that a wrapper declares
                 spaces = describe(env)

@@ -16,8 +16,11 @@ from fedrac.rollouts.describe import describe
 from fedrac.rollouts.stepper import actor_kernel
 from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory
 
-WHOLE, FLOAT, DOUBLE = ir.IntType(64), ir.FloatType(), ir.DoubleType()
-POINTER, VOID = ir.PointerType(), ir.VoidType()
+WHOLE = ir.IntType(64)
+FLOAT = ir.FloatType()
+DOUBLE = ir.DoubleType()
+POINTER = ir.PointerType()
+VOID = ir.VoidType()
 
 
 EPISODE_STEPS = 1000
@@ -43,9 +46,11 @@ class Loop:
 
     def __init__(self, robot: Any, policy: Policy, sight: np.ndarray, bounds: Any) -> None:
         """It stops at a state that is not strictly within `bounds`: (low, high) for each number."""
-        model, data = robot.model, robot.data
+        model = robot.model
+        data = robot.data
         centred, self._actor, outputs = actor_kernel(policy, sight, 1)
-        self._data, self._mean = data, policy.normalise.mean.astype(np.float64)
+        self._data = data
+        self._mean = policy.normalise.mean.astype(np.float64)
         callees = _address(self._actor.func), _address(mujoco_library().mj_step)
         self._run = _compiled(callees, model.nq, model.nv, model.nu, robot.frame_skip, bounds)
         arrays = data.qpos, data.qvel, data.ctrl, self._mean, centred, outputs
@@ -53,7 +58,8 @@ class Loop:
 
     def __call__(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The states from the present one on, and the draws between them."""
-        draws, first = np.array(noise, np.float32, order="C"), [*self._data.qpos, *self._data.qvel]
+        draws = np.array(noise, np.float32, order="C")
+        first = [*self._data.qpos, *self._data.qvel]
         states = np.empty((len(draws) + 1, len(first)))
         states[0], places = first, (draws.ctypes.data, states.ctypes.data)
         taken = self._run(*self._fixed, *places, *self._actor.args, len(draws))
@@ -66,7 +72,8 @@ def _address(function: Any) -> int | None:
 
 @lru_cache(maxsize=64)
 def _compiled(callees: tuple[int, int], *robot: Any) -> Any:
-    module, pointers = ir.Module(), len(Addresses._fields) + 4
+    module = ir.Module()
+    pointers = len(Addresses._fields) + 4
     _write(_declared(module, "loop", pointers, 3, WHOLE), *robot)
     parsed = llvm.parse_assembly(str(module))
     engine = llvm.create_mcjit_compiler(parsed, this_machine())
@@ -89,8 +96,10 @@ def _write(function: ir.Function, nq: int, nv: int, nu: int, frames: int, bounds
     *actors, steps = function.args[len(Addresses._fields) :]
     at = Addresses(*function.args[: len(Addresses._fields)])
     entry, body, end = (function.append_basic_block() for _ in range(3))
-    code, module = ir.IRBuilder(entry), function.module
-    actor, mj_step = _declared(module, "actor", 4, 2), _declared(module, "mj_step", 2, 0)
+    code = ir.IRBuilder(entry)
+    module = function.module
+    actor = _declared(module, "actor", 4, 2)
+    mj_step = _declared(module, "mj_step", 2, 0)
 
     def place(kind: ir.Type, array: Any, i: int, row: Any = None, width: int = 0) -> Any:
         offset = code.add(code.mul(row, WHOLE(width)), WHOLE(i)) if row else WHOLE(i)
@@ -146,7 +155,9 @@ RULES = {"Hopper-v5": Rules(0.001, 10, HOPPER_UPRIGHT), "HalfCheetah-v5": Rules(
 
 class Walker:
     def __init__(self, env: gym.Env, rules: Rules) -> None:
-        self.env, self.rules, self.spaces = env, rules, describe(env)
+        self.env = env
+        self.rules = rules
+        self.spaces = describe(env)
         robot: Any = env.unwrapped
         self._robot = robot
         self._sight = np.full(self.spaces.observation_size, np.inf, np.float32)
@@ -156,11 +167,9 @@ class Walker:
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
         """A second call carries on where the first stopped."""
-        loop, stretches, episodes = (
-            Loop(self._robot, policy, self._sight, self.rules.upright),
-            [],
-            [],
-        )
+        loop = Loop(self._robot, policy, self._sight, self.rules.upright)
+        stretches = []
+        episodes = []
         if self._age is None:
             self._reset(seed)
         while len(noise):
@@ -187,12 +196,14 @@ class Walker:
 
     def _reset(self, seed: int | None = None) -> None:
         self.env.reset(seed=seed)
-        self._age, self._total = 0, 0.0
+        self._age = 0
+        self._total = 0.0
 
     def _walk(self, loop: Loop, noise: np.ndarray) -> Trajectory:
         """Until the episode or the noise ends."""
         assert self._age is not None
-        robot, rules = self._robot, self.rules
+        robot = self._robot
+        rules = self.rules
         states, draws = loop(noise[: EPISODE_STEPS - self._age])
         if not np.isfinite(states).all():
             raise BadStep("The robot's state holds NaN or infinity.")
@@ -201,7 +212,8 @@ class Walker:
         fell = not all(low < number < high for number, (low, high) in last)
         terminated, truncated = np.zeros((2, len(draws)), bool)
         self._age += len(draws)
-        terminated[-1], truncated[-1] = fell, self._age == EPISODE_STEPS
+        terminated[-1] = fell
+        truncated[-1] = self._age == EPISODE_STEPS
         efforts = np.square(draws.clip(-1, 1)).sum(1)
         upright = bool(rules.upright) & ~terminated
         rewards = np.diff(states[:, 0]) / robot.dt - rules.effort_cost * efforts + upright

@@ -41,7 +41,8 @@ def watch(seconds: float) -> Iterator[Callable[[], None]]:
     def set_timer() -> None:
         global _due
         nonlocal next_reset
-        next_reset, _due = monotonic() + slack, monotonic() + seconds + slack
+        next_reset = monotonic() + slack
+        _due = monotonic() + seconds + slack
         faulthandler.dump_traceback_later(seconds + slack + _delay, exit=True, file=_destination)
 
     def still_alive() -> None:

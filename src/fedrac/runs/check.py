@@ -24,7 +24,8 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     """Yield findings as they come, and raise BadInput if any client that is tried fails."""
     config, clients = resolve(config)
     check_maps(config, clients)
-    rounds, every = config.federation.rounds, config.evaluation.every
+    rounds = config.federation.rounds
+    every = config.evaluation.every
     per_round = config.federation.clients_per_round
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
     with processes(config, clients, workers) as backend, ExitStack() as exits:

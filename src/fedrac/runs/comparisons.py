@@ -39,8 +39,10 @@ def paired(
     policy: np.ndarray, reference: np.ndarray, same_episodes: bool
 ) -> tuple[Difference, list[Difference]]:
     """Return policy − reference by Student's t: for the clients' mean, and for each client."""
-    gaps, rounding = policy - reference, ROUNDING * abs(policy).max(1)
-    means, episodes = np.where(abs(gaps.mean(1)) > rounding, gaps.mean(1), 0), gaps.shape[1]
+    gaps = policy - reference
+    rounding = ROUNDING * abs(policy).max(1)
+    means = np.where(abs(gaps.mean(1)) > rounding, gaps.mean(1), 0)
+    episodes = gaps.shape[1]
     if episodes < 2:
         margin = np.inf if same_episodes else _margin_over_clients(means)
         return Difference(float(means.mean()), margin), [Difference(m, np.inf) for m in means]

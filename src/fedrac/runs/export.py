@@ -29,7 +29,8 @@ def policy_for(
         last: Take the last policy in place of the best.
     """
     refuse_choice_outside_a_run(path, best, last)
-    folder, personal = RunFolder(path), PersonalFolder(path)
+    folder = RunFolder(path)
+    personal = PersonalFolder(path)
     if personal.manifest.is_file():
         if client is None:
             raise BadInput(f"{path} has a policy for each client. Choose one with --client NAME.")

@@ -55,7 +55,8 @@ def run_rounds(
     if state is None:
         state = _begin(coordinator, folder, progress)
     coordinator.availability.publish(state := fitted(coordinator.config, state))
-    scorer, journal = scorer_for(coordinator, folder), Journal(folder, config, state, warnings)
+    scorer = scorer_for(coordinator, folder)
+    journal = Journal(folder, config, state, warnings)
     try:
         with journal:
             _loop(coordinator, journal, scorer, callback, progress)
@@ -76,7 +77,8 @@ def _loop(
     callback: Callback | None,
     progress: bool,
 ) -> None:
-    state, total = journal.state, coordinator.config.federation.rounds
+    state = journal.state
+    total = coordinator.config.federation.rounds
     with progress_display("round", state.round, total, progress) as show:
         scorer.score_start(state)
         if scorer.has_new_best(state):  # the start, or a best that a kill kept from being saved

@@ -44,7 +44,8 @@ def run_remotely(
             sent[index] = config, path
         except BadInput as refusal:
             yield index, Ending(str(refusal))
-    build, homes = with_users_ids(_runner, (config for config, _ in sent.values())), Homes(sent)
+    build = with_users_ids(_runner, (config for config, _ in sent.values()))
+    homes = Homes(sent)
     with open_cluster(scheduler, bundle, build) as cluster, homes.following(cluster):
         for job, home, result in with_isolation_if_lost(cluster.run, payloads):
             files, (error, warnings) = (

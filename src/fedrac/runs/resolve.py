@@ -130,7 +130,8 @@ def _as_first_drawn(config: Config, folder: RunFolder) -> list[Params]:
 
 
 def _clients(config: Config, fleet: Fleet, folder: RunFolder) -> list[Params]:
-    population, origin = config.population, origin_of(config.population)
+    population = config.population
+    origin = origin_of(config.population)
     if folder.is_own_table(config) and origin.table_sha256 != fleet.origin.table_sha256:
         log.warning(
             f"{population.table} has changed, but the run keeps the clients in {folder.clients}. "

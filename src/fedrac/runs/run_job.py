@@ -31,7 +31,8 @@ def attempt(train: Callable[[OpenBackend], object], isolated: bool) -> Ending:
     If `isolated`, its clients run in a second process, so one that hangs or crashes is only left
     out.
     """
-    error, heard = None, BufferingHandler(capacity=sys.maxsize)
+    error = None
+    heard = BufferingHandler(capacity=sys.maxsize)
     log.addHandler(heard)
     try:
         train(partial(processes, workers=1) if isolated else inline)

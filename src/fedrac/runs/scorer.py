@@ -25,16 +25,19 @@ class Scorer:
     """
 
     def __init__(self, coordinator: Coordinator, folder: RunFolder) -> None:
-        self.coordinator, self.folder = coordinator, folder
+        self.coordinator = coordinator
+        self.folder = folder
         self.references = References(coordinator.send, read_references(folder, self.config))
-        self.latest, self.best = folder.read_evaluation(), bests.read_best_evaluation(folder)
+        self.latest = folder.read_evaluation()
+        self.best = bests.read_best_evaluation(folder)
 
     @property
     def config(self) -> Config:
         return self.coordinator.config  # which follows a fleet that changes
 
     def is_due(self, state: State) -> bool:
-        every, total = self.config.evaluation.every, self.config.federation.rounds
+        every = self.config.evaluation.every
+        total = self.config.federation.rounds
         return bool(every) and (state.round % every == 0 or state.round == total)
 
     def score_start(self, state: State) -> None:
@@ -118,7 +121,8 @@ class Scorer:
         """Keep an evaluation that too few clients answered from counting against the patience."""
         if not self.best:
             return
-        noted, now = self.best.get("unanswered", []), evaluation["round"]
+        noted = self.best.get("unanswered", [])
+        now = evaluation["round"]
         unanswered = [number for number in noted if number < now]
         if not bests.is_answered(evaluation, self.best):
             unanswered.append(now)

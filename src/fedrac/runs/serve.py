@@ -70,7 +70,8 @@ def coordinate(
     progress: bool = True,
 ) -> Run:
     """Start or continue a run on any `backend` whose clients choose their own environments."""
-    folder, given = RunFolder(path), underived(config)
+    folder = RunFolder(path)
+    given = underived(config)
     config, clients = resolve(_with_stored_fleet(_without_environments(given, folder), folder))
     check_options(config)
     check_fleet(config)
@@ -158,7 +159,8 @@ def _with_stored_fleet(config: Config, folder: RunFolder) -> Config:
 def _names(population: Population, count: int) -> list[str]:
     names = population.names
     if population.table and (column := population.name_column):
-        table, encoding = Path(population.table), population.table_encoding
+        table = Path(population.table)
+        encoding = population.table_encoding
         check_names(population, rows := read_table(table, [column], True, _text, encoding))
         cells = (str(row[column]).strip() for row in rows)
         names = [f"{column} {cell}" if cell.isdecimal() else cell for cell in cells]

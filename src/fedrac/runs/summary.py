@@ -98,7 +98,9 @@ def _group(
     entries: Mapping[int, Entry],
 ) -> Entry:
     """Return the figures of these clients together, and add each one's verdicts to its entry."""
-    means, comparisons, policy = {}, {}, plays_in(reports)
+    means = {}
+    comparisons = {}
+    policy = plays_in(reports)
     for name, reference in references.items():
         if not (both := [client for client in policy if client in reference]):
             continue

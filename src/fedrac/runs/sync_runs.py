@@ -62,9 +62,11 @@ class Homes:
         stop = threading.Event()
 
         def follow() -> None:
-            pause, is_last = float(SECONDS_BETWEEN_FETCHES), False
+            pause = float(SECONDS_BETWEEN_FETCHES)
+            is_last = False
             while not is_last:
-                is_last, started = stop.wait(pause), monotonic()
+                is_last = stop.wait(pause)
+                started = monotonic()
                 with suppress(
                     Exception
                 ):  # the runs' own endings meet a lost cluster or a full disk

@@ -181,7 +181,8 @@ def start(
     progress: bool = False,
 ) -> Run:
     """Run a new run in the folder `path` to its end, on the backend that `open_backend` opens."""
-    folder, existed = RunFolder(path), path.exists()
+    folder = RunFolder(path)
+    existed = path.exists()
     with collecting_warnings() as warnings:
         config, clients = resolve(config)
         check_maps(config, clients)
@@ -242,7 +243,9 @@ class _Job:
     warnings: Warnings
 
     def run(self, state: State | None) -> Run:
-        config, clients, folder = self.config, self.clients, self.folder
+        config = self.config
+        clients = self.clients
+        folder = self.folder
         with _resumable(folder):
             ledger = open_ledger(folder.path, config, has_begun=state is not None)
             folder.write_clients(config, clients)

@@ -164,7 +164,8 @@ def _open_run(
                 "than its own."
             )
         state = state.without_clients()
-        own, fleet = folder.read_config(UNUSED).population, own_fleet(folder, overrides | UNUSED)
+        own = folder.read_config(UNUSED).population
+        fleet = own_fleet(folder, overrides | UNUSED)
         if fleet and own.env in (config.population.env, UNNAMED):
             trained = trainable(own, range(len(fleet.clients)))
             _warn_of_met_clients(config, clients, [own.kwargs | fleet.clients[c] for c in trained])

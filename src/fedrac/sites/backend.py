@@ -45,8 +45,10 @@ def at_sites(
     listener, roster, identity = open_endpoint(folder, endpoint or Endpoint(), config.population)
     spaces = trained.spaces if trained else None
     sessions = Sessions(config, rosters.Members(folder), spaces, identity)
-    certificate, key = folder / roster.certificate_file, folder / roster.key_file
-    done, total = state.round if state else 0, config.federation.rounds
+    certificate = folder / roster.certificate_file
+    key = folder / roster.key_file
+    done = state.round if state else 0
+    total = config.federation.rounds
     best = read_best_evaluation(run)
     is_over = done >= total or stops_early(config, done, best)
     status = StatusFile(folder, total, done, is_over)
@@ -78,7 +80,9 @@ def at_sites(
 class _Sites(Availability):
     def __init__(self, sessions: Sessions, call: Call, folder: Path) -> None:
         self._folder = folder
-        self._sessions, self._call, self.availability = sessions, call, self
+        self._sessions = sessions
+        self._call = call
+        self.availability = self
 
     def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
         return self._call(self._sessions.exchange(tasks))

@@ -73,7 +73,9 @@ def checked_certificate(certificate: Path, key: Path) -> str:
             f"{certificate} and {key} should be a PEM certificate and its key, "
             f"with no password ({error})."
         ) from None
-    first, last, now = own.not_valid_before_utc, own.not_valid_after_utc, datetime.now(UTC)
+    first = own.not_valid_before_utc
+    last = own.not_valid_after_utc
+    now = datetime.now(UTC)
     if not first <= now <= last:
         raise BadInput(
             f"{certificate} has expired, or is not valid yet: it holds from {first:%Y-%m-%d} to "
@@ -141,7 +143,8 @@ def open_endpoint(
 
 def _stored_roster(folder: Path) -> Roster | None:
     """Return the folder's roster. If it has none, refuse files that a first `serve` would lose."""
-    private, file = folder / PRIVATE_FOLDER, rosters.roster_file(folder)
+    private = folder / PRIVATE_FOLDER
+    file = rosters.roster_file(folder)
     if os.path.lexists(private) and not private.is_dir():
         raise in_the_way(private)
     if os.path.lexists(file):

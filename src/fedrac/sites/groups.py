@@ -48,7 +48,8 @@ def revoke(folder: Path, site: int | str, regroup: bool = False) -> str:
     news = f"Site {rosters.revoke(folder, site)} is revoked."
     if not is_masked:
         return news
-    client, ledger = rosters.read_roster(folder).find(site), _ledger(folder)
+    client = rosters.read_roster(folder).find(site)
+    ledger = _ledger(folder)
     members = [c for group in ledger.groups() if client in group.members for c in group.members]
     if regroup and members:
         with rosters.roster_lock(folder):
@@ -84,7 +85,8 @@ def group_status(folder: Path, away: Collection[int] | None) -> dict[int, dict[s
     """
     if not _is_masked(folder):
         return {}
-    fleet, groups = replace(_fleet(folder), absent=frozenset(away or ())), _ledger(folder).groups()
+    fleet = replace(_fleet(folder), absent=frozenset(away or ()))
+    groups = _ledger(folder).groups()
     reasons = why_sitting_out(groups, fleet) if groups else {}
     members = {client: list(group.members) for group in groups for client in group.members}
     return {c: {"group": members.get(c), "sits_out": reasons.get(c)} for c in range(fleet.size)}

@@ -25,7 +25,8 @@ class Handout:
     """What a run that has ended gives its sites."""
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        self._config, self._kept = config, kept_state(folder, config)
+        self._config = config
+        self._kept = kept_state(folder, config)
         self._shared = folder.policy.read_bytes() if folder.policy.is_file() else None
         self.best = self._kept if folder.best_checkpoint.is_file() else None
 

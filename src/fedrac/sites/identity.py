@@ -31,7 +31,8 @@ def open_identity(folder: Path, earlier: str | None = None) -> str:
         folder: The run's.
         earlier: The name by which its sites know it, if it began before identities were stored.
     """
-    has_begun, stored = RunFolder(folder).checkpoint.exists(), _read(folder)
+    has_begun = RunFolder(folder).checkpoint.exists()
+    stored = _read(folder)
     if stored and (has_begun or not stored.has_begun):
         run = stored.run
     elif has_begun and earlier:

@@ -25,11 +25,15 @@ from fedrac.store.site import last_stepped
 log = logging.getLogger("fedrac")
 
 DEFAULT_PATIENCE = 86_400.0
-FIRST_PAUSE, LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 0.1, 3.0, 60.0
+FIRST_PAUSE = 0.1
+LONGEST_PAUSE = 3.0
+LONGEST_ASKED_PAUSE = 60.0
 CONNECT_SECONDS = 20
 TIMEOUT = httpx.Timeout(3 * protocol.POLL_SECONDS, connect=CONNECT_SECONDS)
 KEEP_ALIVE_SECONDS = 60  # so that a rollout is not followed by two more round trips
-NOT_YET_VALID, EXPIRED = 9, 10  # OpenSSL's codes for a certificate that is otherwise trusted
+# OpenSSL's codes for a certificate that is otherwise trusted
+NOT_YET_VALID = 9
+EXPIRED = 10
 
 ADVICE = {
     HTTPStatus.FORBIDDEN: "Ask for this site to be let through.",
@@ -60,8 +64,10 @@ class Link:
         self, invitation: Invitation, patience: float = DEFAULT_PATIENCE, proxy: str | None = None
     ) -> None:
         """`patience` is how many seconds an outage may last. `proxy` is as --proxy takes it."""
-        self.url, self.certificate = invitation.url, invitation.certificate
-        self.patience, self.session = patience, ""
+        self.url = invitation.url
+        self.certificate = invitation.certificate
+        self.patience = patience
+        self.session = ""
         self._ways = ways_to(self.url, proxy)
         self._clients = {way: _client(invitation, way) for way in self._ways}
         self._proven: Way | None = None  # the last that reached the coordinator
@@ -78,7 +84,9 @@ class Link:
         headers: Mapping[str, str] | None = None,
     ) -> Reply:
         """POST a body, or GET without one, until the coordinator answers."""
-        pause, lost, causes = FIRST_PAUSE, None, set()
+        pause = FIRST_PAUSE
+        lost = None
+        causes = set()
         while True:
             try:
                 reply = self._ask_each_way(path, body, most_bytes, headers)
@@ -137,7 +145,8 @@ class Link:
         headers: Mapping[str, str] | None,
         timeout: httpx.Timeout | float,
     ) -> Reply:
-        method, client = "GET" if body is None else "POST", self._clients[way]
+        method = "GET" if body is None else "POST"
+        client = self._clients[way]
         sent = {protocol.SESSION_HEADER: self.session, **(headers or {})}
         try:
             with client.stream(method, path, content=body, headers=sent, timeout=timeout) as answer:
@@ -253,7 +262,8 @@ def beating(link: Link, folder: Path) -> Iterator[None]:
     stopped = threading.Event()
 
     def beat() -> None:
-        pause, before = 0.0, last_stepped(folder)
+        pause = 0.0
+        before = last_stepped(folder)
         while not stopped.wait(pause):
             stepped = last_stepped(folder)
             path = "/alive" if stepped == before else "/alive/stepping"

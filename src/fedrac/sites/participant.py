@@ -79,8 +79,11 @@ class Participant:
         spaces: Spaces | None = None,
     ) -> None:
         """Prepare a site. Unless its `spaces` are given, its environment is made once."""
-        self.config, self.client, self.backend = config, client, backend
-        self._limits, self._warn_once = owner.limits, lru_cache(1024)(log.warning)
+        self.config = config
+        self.client = client
+        self.backend = backend
+        self._limits = owner.limits
+        self._warn_once = lru_cache(1024)(log.warning)
         told = describe_context(config.population, [])
         self.spaces = replace(spaces or self._describe(), context=told)
         context = self._checked_context()

@@ -44,7 +44,9 @@ class Session:
 
     def hear(self, silence: float) -> None:
         """Note that the site lives, and is due to be heard again within `silence` seconds."""
-        self.heard, self.expires, self.cut = time.time(), monotonic() + silence, False
+        self.heard = time.time()
+        self.expires = monotonic() + silence
+        self.cut = False
 
     def drop(self, seconds: float = SECONDS_TO_RECONNECT) -> None:
         self.cut, self.expires = True, min(self.expires, monotonic() + seconds)

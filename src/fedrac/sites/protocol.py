@@ -16,7 +16,9 @@ FINAL_TICKET = "final"  # comes with the policy, in place of a task
 LATEST_TICKET = "latest"  # comes with networks to keep, in the form of a task
 
 POLL_SECONDS = 20  # short of the idle limits of most firewalls
-BEAT_SECONDS, MISSED_BEATS, BEATS_A_SECOND = 5, 3, 100
+BEAT_SECONDS = 5
+MISSED_BEATS = 3
+BEATS_A_SECOND = 100
 MAX_JSON_BYTES = 1_000_000
 MAX_MESSAGE_LENGTH = 1000
 

@@ -47,7 +47,8 @@ def is_exempt(url: str, no_proxy: str) -> bool:
     network, and `*` covers everything. An entry may also end in the port.
     """
     parts = urlsplit(url)
-    host, port = (parts.hostname or "").rstrip("."), f":{parts.port or 443}"
+    host = (parts.hostname or "").rstrip(".")
+    port = f":{parts.port or 443}"
     for entry in no_proxy.lower().replace(",", " ").split():
         if entry == "*" or _covers(entry, host) or _covers(entry.removesuffix(port), host):
             return True

@@ -200,12 +200,14 @@ class Members:
     """The roster as it is on disk at this moment, so that a change to it needs no restart."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._stamp = folder, (0, 0, 0)
+        self._folder = folder
+        self._stamp = (0, 0, 0)
 
     def roster(self) -> Roster:
         status = roster_file(self._folder).stat()
         if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
-            self._roster, self._stamp = read_roster(self._folder), stamp
+            self._roster = read_roster(self._folder)
+            self._stamp = stamp
             self._clients = {hashed: c for c, hashed in enumerate(self._roster.hashes) if hashed}
             self._invited = frozenset(self._clients.values())
         return self._roster

@@ -89,7 +89,8 @@ class _Handlers:
         return Response(encode_networks(state, request.state.client), headers=_imitation(state))
 
     async def report(self, request: Request) -> Response:
-        ticket, site = request.path_params["ticket"], self._session(request)
+        ticket = request.path_params["ticket"]
+        site = self._session(request)
         goes_on = protocol.LEAVING_HEADER not in request.headers
         if goes_on and site.answered == ticket:  # only the answer to it was lost
             return await self.task(request)
@@ -130,11 +131,13 @@ class _Handlers:
         log.warning(f"{self.sessions.label(client)} {news}")
 
     def _is_behind(self, request: Request) -> bool:
-        latest, has = self.sessions.latest, request.headers.get(protocol.HAS_HEADER)
+        latest = self.sessions.latest
+        has = request.headers.get(protocol.HAS_HEADER)
         return latest is not None and has != str(latest.round)
 
     def _news_for(self, request: Request, site: Session) -> Response:
-        client, state = request.state.client, self.sessions.latest
+        client = request.state.client
+        state = self.sessions.latest
         if site.task and site.ticket:
             headers = _ticket(site.ticket) | _imitation(state)
             return Response(wire.encode_task(site.task), headers=headers)

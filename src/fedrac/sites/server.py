@@ -17,7 +17,8 @@ from fedrac.sites.status import StatusFile
 
 BACKLOG = 2048
 STOP_SECONDS = 5
-STATUS_SECONDS, SITES_NOTED_A_SECOND = 0.5, 1000
+STATUS_SECONDS = 0.5
+SITES_NOTED_A_SECOND = 1000
 SECONDS_FOR_LAST_REPLIES = 0.1
 KEEP_ALIVE_SECONDS = 75  # longer than a site keeps a connection, so that it is the one to close
 
@@ -69,7 +70,8 @@ def serving(
         log_level="error",
     )
     settings.load()
-    server, loop = _Server(settings), asyncio.new_event_loop()
+    server = _Server(settings)
+    loop = asyncio.new_event_loop()
 
     def call(coroutine: Coroutine[Any, Any, Any]) -> Any:
         future = asyncio.run_coroutine_threadsafe(coroutine, loop)

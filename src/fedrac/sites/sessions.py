@@ -28,7 +28,8 @@ log = logging.getLogger("fedrac")
 
 SECONDS_BETWEEN_LOOKS = 0.5  # at the roster and the clock, which change without a word
 SHOWN_SITES = 10
-BEATS_IN_A_DEADLINE, SHORTEST_HOLD = 4, 0.1
+BEATS_IN_A_DEADLINE = 4
+SHORTEST_HOLD = 0.1
 SET_BY_FIRST = "The first site to join set them. If that one is wrong, revoke it or serve anew."
 
 
@@ -37,7 +38,9 @@ class Sessions:
 
     def __init__(self, config: Config, members: Members, spaces: Spaces | None, run: str) -> None:
         """Begin with no site. Without `spaces`, the first site to join sets them."""
-        self.config, self.members, self.spaces = config, members, spaces
+        self.config = config
+        self.members = members
+        self.spaces = spaces
         self.run = run  # its identity
         self.sites: dict[int, Session] = defaultdict(Session)
         self.latest: State | None = None
@@ -114,7 +117,8 @@ class Sessions:
 
     async def gather(self, seconds_for_all: float) -> None:
         """Wait for every site and, once that time is up, for a quorum."""
-        started, wait = monotonic(), self.config.sites.wait
+        started = monotonic()
+        wait = self.config.sites.wait
 
         def missing() -> list[int]:
             return self._invited(lambda site: not site.key)
@@ -149,7 +153,8 @@ class Sessions:
 
     async def roll(self) -> Membership:
         """Wait until enough sites are present for a round's quorum."""
-        apart, deadline = held_out(self.config.population), self.config.sites.deadline
+        apart = held_out(self.config.population)
+        deadline = self.config.sites.deadline
 
         def away() -> list[int]:
             return self._invited(lambda site: not site.is_present)
@@ -179,7 +184,9 @@ class Sessions:
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]
         sites = {task.client: self.sites[task.client] for task in tasks}
         for task, site in zip(tasks, sites.values(), strict=True):
-            site.task, site.outcome, site.ticket = task, None, secrets.token_hex(8)
+            site.task = task
+            site.outcome = None
+            site.ticket = secrets.token_hex(8)
             site.asked = time.time()
             site.wake()
         needed = max((task.quorum for task in tasks), default=0)

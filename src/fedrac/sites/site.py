@@ -90,7 +90,9 @@ def _accept(link: Link, owner: Owner, terms: _Terms) -> tuple[int, Config]:
 
 class _Site:
     def __init__(self, link: Link, participant: Participant) -> None:
-        self.link, self.participant, self.store = link, participant, participant.store
+        self.link = link
+        self.participant = participant
+        self.store = participant.store
         self._most_bytes = most_reply_bytes(
             participant.config, participant.spaces, participant.sizes
         )
@@ -142,7 +144,8 @@ class _Site:
         """Run the task and report on it. The reply may hold the next one."""
         outcome = self.participant.run(task)
         is_hopeless = isinstance(outcome, Failure) and outcome.bad_input
-        path, report = f"/report/{ticket}", wire.encode_outcome(outcome)
+        path = f"/report/{ticket}"
+        report = wire.encode_outcome(outcome)
         reply = None
         try:
             if is_hopeless:

@@ -47,7 +47,8 @@ class Output:
 
     def __init__(self, named: Path | None, last: bool = False) -> None:
         """Check where the policy goes. With `last`, it ends as the last, not the best."""
-        self.path, self.last = named or Path(POLICY_FILE), last
+        self.path = named or Path(POLICY_FILE)
+        self.last = last
         self._is_named = named is not None
         self._expected: bytes | None = None  # what the default file held when it was last seen
         parent = self.path.parent
@@ -101,7 +102,9 @@ class SiteStore:
     """Keeps a site's folder. Its policy is the latest, and once the run has ended the best."""
 
     def __init__(self, config: Config, spaces: Spaces, membership: SiteRecord, out: Output) -> None:
-        self.config, self.spaces, self.out = config, spaces, out
+        self.config = config
+        self.spaces = spaces
+        self.out = out
         self.folder = RunFolder(Path(config.site.folder or ""))
         self._membership = membership
         self._context = spaces.told.read(context_of(config, config.population.context, {}))
@@ -202,7 +205,8 @@ class SiteStore:
         """Return the networks with which this site acts. An evaluation brings no critic or β."""
         assert task.statistics
         if self._last:
-            weights, betas = self._last.weights, self._last.betas
+            weights = self._last.weights
+            betas = self._last.betas
         else:
             model = model_for(self.config, self.spaces)
             weights = model.initial(generator(self.config.seed, "weights"))

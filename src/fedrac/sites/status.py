@@ -39,8 +39,11 @@ def serving_lock(folder: Path) -> FileLock:
 
 class StatusFile:
     def __init__(self, folder: Path, rounds: int, rounds_done: int, is_over: bool) -> None:
-        self._path, self._rounds, self._written = _file(folder), rounds, ""
-        self._earlier, self._first = _Status(), rounds_done
+        self._path = _file(folder)
+        self._rounds = rounds
+        self._written = ""
+        self._earlier = _Status()
+        self._first = rounds_done
         with suppress(BadInput):  # it is only a note
             self._earlier = _read(folder)
         same_policy = is_over and self._earlier.round == rounds_done
@@ -70,7 +73,9 @@ class StatusFile:
 def read_status(folder: Path) -> dict[str, Any]:
     """As `fedrac status --json` prints it."""
     require_served(folder)
-    roster, status, running = read_roster(folder), _read(folder), _is_serving(folder)
+    roster = read_roster(folder)
+    status = _read(folder)
+    running = _is_serving(folder)
     sites = []
     for client, hashed in enumerate(roster.hashes):
         entry = dict.fromkeys(_Site.model_fields) | {"state": "invited"}

@@ -112,13 +112,16 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     if facts.kind == "sum":
         task = Task("sum", facts.round, client, pinned=True, step=facts.step)
         return replace(task, parcels=_parcels(arrays), generation=facts.generation)
-    weights, corrections = under("weights", arrays), under("corrections", arrays)
-    anchor, turn = under("anchor", arrays), Turn(**dict(facts.turn or {}))
+    weights = under("weights", arrays)
+    corrections = under("corrections", arrays)
+    anchor = under("anchor", arrays)
+    turn = Turn(**dict(facts.turn or {}))
     needed = ["actor"] if facts.kind != "train" else facts.proximal if turn.number else NETWORKS
     networks = [
         (n, a) for part in (weights, corrections, anchor) for n, a in part.items() if n in sizes
     ]
-    statistics, actions = _statistics(arrays), _actions(arrays)
+    statistics = _statistics(arrays)
+    actions = _actions(arrays)
     if (
         not weights.keys() >= set(needed)
         or anchor.keys() not in (set(), set(NETWORKS))
@@ -172,7 +175,8 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
         raise Malformed("its episodes' endings or lengths do not match their returns")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
-    weights, statistics = under("weights", arrays), _statistics(arrays)
+    weights = under("weights", arrays)
+    statistics = _statistics(arrays)
     report = task.answer(steps=facts.steps, weights=weights, statistics=statistics, metrics=metrics)
     returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in facts.returns)
     report = replace(report, returns=returns, endings=facts.endings, lengths=facts.lengths)

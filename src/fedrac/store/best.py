@@ -118,7 +118,8 @@ def improves(
         if set(summed) > set(best["summed"]) or missing.intersection(revoked):
             return True
         return bool(summed == best["summed"] and evaluation["mean_return"] > best["mean_return"])
-    new, old = _trained_returns(evaluation), _trained_returns(best)
+    new = _trained_returns(evaluation)
+    old = _trained_returns(best)
     if old.keys().isdisjoint(new):
         return True
     return sum(new[client] - old[client] for client in new if client in old) > 0
@@ -135,7 +136,8 @@ def is_answered(evaluation: Evaluation, best: Evaluation) -> bool:
 
 def stops_early(config: Config, rounds_done: int, best: Evaluation | None) -> bool:
     """Return whether `evaluation.patience` answered evaluations have passed since the best one."""
-    every, patience = config.evaluation.every, config.evaluation.patience
+    every = config.evaluation.every
+    patience = config.evaluation.patience
     if not (every and patience and best) or rounds_done >= config.federation.rounds:
         return False
     unanswered = sum(number <= rounds_done for number in best.get("unanswered", ()))

@@ -223,7 +223,8 @@ def has_client_policies(config: Config, state: State) -> bool:
 
 def policy_in(config: Config, state: State, client: int = EVERY_CLIENT) -> Policy:
     """Return the federation's policy in `state`, or the one that `client` would run."""
-    actor, statistics = state.actor_of(client), state.statistics_of(client)
+    actor = state.actor_of(client)
+    statistics = state.statistics_of(client)
     return policy_of(config, state.spaces, actor, statistics, state.round)
 
 

@@ -20,7 +20,9 @@ class Journal:
     """Appends each round's metrics, and saves a checkpoint whenever one is due."""
 
     def __init__(self, folder: RunFolder, config: Config, state: State, warnings: Warnings) -> None:
-        self.folder, self.config, self.state = folder, config, state
+        self.folder = folder
+        self.config = config
+        self.state = state
         self._warnings = warnings
         if state.round < config.federation.rounds:
             record_stage(folder.path, state.round + 1)

@@ -25,8 +25,11 @@ from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.store.metrics import read_metrics
 
 FORMAT_VERSION = 1
-FOLDER, FOLDER_MODE = "secret", 0o700
-KEY_FILE, GROUPS_FILE, RELEASED_FILE = "key.json", "groups.json", "regroup.json"
+FOLDER = "secret"
+FOLDER_MODE = 0o700
+KEY_FILE = "key.json"
+GROUPS_FILE = "groups.json"
+RELEASED_FILE = "regroup.json"
 FIELDS = {KEY_FILE: {"key", "terms"}, GROUPS_FILE: {"sum_groups"}, RELEASED_FILE: {"released"}}
 LARGEST_JSON = 1_000_000  # bytes
 SUM_NAME = re.compile(r"[0-9]+\.[a-z0-9-]+\.safetensors")

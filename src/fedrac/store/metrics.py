@@ -47,7 +47,8 @@ class _Line(BaseModel):
 
 def read_metrics(folder: Path) -> Iterator[Record]:
     """Yield each round's record. Half a line at the end, as a kill leaves, is ignored."""
-    path, last_round = folder / METRICS_FILE, 0
+    path = folder / METRICS_FILE
+    last_round = 0
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for number, line in enumerate(lines, start=1):
             if line.isspace():
@@ -141,7 +142,8 @@ class _Curves:
         if private:
             file.touch(OWNER_ONLY)
         self._writer = RecordWriter(str(file))
-        self._event, self.file = Event, self._writer._writer
+        self._event = Event
+        self.file = self._writer._writer
         self._write(file_version="brain.Event:2")
 
     def append(self, record: Record) -> None:

@@ -30,7 +30,8 @@ from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
 
 FORMAT_VERSION = 1
 MEMBERSHIP_FILE = "site.json"
-COMMAND_LOCK, WORKER_LOCK = ".command.lock", ".worker.lock"
+COMMAND_LOCK = ".command.lock"
+WORKER_LOCK = ".worker.lock"
 SUPERSEDED_FILE = "superseded.jsonl"
 LAST_POLICY = "last.safetensors"
 EARLIER_POLICIES = "earlier-policy*.safetensors"
@@ -203,7 +204,8 @@ class SiteMetrics:
     """A line for each round in which this site trained or was evaluated."""
 
     def __init__(self, path: Path) -> None:
-        self._folder, self._file = path, path / metrics.METRICS_FILE
+        self._folder = path
+        self._file = path / metrics.METRICS_FILE
         self._last: Record = {"round": 0}
         self._start = 0  # of the last line
         self._rewrite(list(metrics.read_metrics(path)))  # without any half line that a kill left
@@ -231,10 +233,8 @@ class SiteMetrics:
     def _rewrite(self, records: list[Record]) -> None:
         lines = list(map(_line, records))
         write_atomic(self._file, b"".join(lines), private=True)
-        self._last, self._start = (
-            records[-1] if records else {"round": 0},
-            sum(map(len, lines[:-1])),
-        )
+        self._last = records[-1] if records else {"round": 0}
+        self._start = sum(map(len, lines[:-1]))
 
 
 def as_a_runs(records: Iterable[Record]) -> Iterator[Record]:

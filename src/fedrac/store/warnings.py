@@ -50,7 +50,8 @@ def collecting_warnings() -> Iterator[Warnings]:
 
     A filter does this, because a handler would stop Python from printing them by default.
     """
-    log, warnings = logging.getLogger("fedrac"), Warnings()
+    log = logging.getLogger("fedrac")
+    warnings = Warnings()
     log.filters.insert(0, warnings)  # before any filter that drops a repeated warning
     try:
         yield warnings

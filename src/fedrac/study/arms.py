@@ -53,15 +53,18 @@ def population_seed(first: int, seed: int, varies: bool) -> int:
 
 def expand(spec: Spec) -> list[Variant]:
     """Every named arm at every point of the grid."""
-    grid, named = spec.design.grid, spec.design.arms or [{}]
+    grid = spec.design.grid
+    named = spec.design.arms or [{}]
     if (count := len(named) * math.prod(map(len, grid.values()))) > MAX_ARMS:
         raise BadInput(f"The study has {count:,} arms, and the limit is {MAX_ARMS}.")
     variants: dict[str, Variant] = {}
     axes = [zip(texts_of(values), values, strict=True) for values in grid.values()]
     for arm, *point in itertools.product(named, *axes):
-        place, own = {ARMS: arm["name"]} if arm else {}, {k: arm[k] for k in arm if k != "name"}
+        place = {ARMS: arm["name"]} if arm else {}
+        own = {k: arm[k] for k in arm if k != "name"}
         for key, (text, value) in zip(grid, point, strict=True):
-            place[key], own[key] = text, value
+            place[key] = text
+            own[key] = value
         changes = assignments(anchored(nested(own), spec.home))
         variant = variant_of(spec, place, changes | spec.overrides)
         if (twin := variants.setdefault(variant.identity, variant)) is not variant:

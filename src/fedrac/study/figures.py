@@ -44,7 +44,8 @@ def draw_panel(panel: Panel, reporting: Reporting) -> Iterator[tuple[str, Figure
     width = reporting.figure_width or WIDTH
     if panel.comparisons:
         yield "differences", _draw_differences(panel, reporting, width)
-    rows, limits = curve_rows(panel), _return_limits(ready)
+    rows = curve_rows(panel)
+    limits = _return_limits(ready)
     for first in range(0, len(rows), ROWS_PER_FIGURE):
         some = rows[first : first + ROWS_PER_FIGURE]
         yield "curves", _draw_curves(panel.title, some, limits, width)
@@ -59,7 +60,8 @@ def curve_rows(panel: Panel) -> list[list[ArmResults]]:
     baselines = {pair.outcome: pair.baseline for pair in panel.comparisons}
     rows = [arms]
     if len(arms) > FEW_ARMS:
-        rows, room = [], len(COLOURS) - 1
+        rows = []
+        room = len(COLOURS) - 1
         for base in (arm for arm in arms if arm not in baselines):
             others = [arm for arm in arms if baselines.get(arm) is base]
             rows += [[base, *others[n : n + room]] for n in range(0, len(others) or 1, room)]
@@ -71,7 +73,8 @@ def _draw_curves(
 ) -> Figure:
     """The legend stands beside a row's curves or, in a narrow figure, under them."""
     if width >= WIDE:
-        figure, letters = _titled(title, width, 0.3 + 2.6 * len(rows)), 26
+        figure = _titled(title, width, 0.3 + 2.6 * len(rows))
+        letters = 26
         grid = figure.subplots(len(rows), 4, squeeze=False, width_ratios=[1, 1, 1, 0.8])
     else:
         heights = [height for row in rows for height in (0.55 * width, 0.2 * len(row))]
@@ -190,6 +193,7 @@ def _plot_interval(axes: Axes, rung: int, interval: Interval, colour: str) -> No
 
 
 def _titled(title: str, width: float, height: float) -> Figure:
-    figure, words = Figure((width, height)), typeset(title, int(LETTERS_AN_INCH * width))
+    figure = Figure((width, height))
+    words = typeset(title, int(LETTERS_AN_INCH * width))
     figure.suptitle(words, x=0.005, ha="left", weight="bold", fontsize=11)
     return figure

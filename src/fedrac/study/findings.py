@@ -105,7 +105,8 @@ def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
 
 
 def _compare(outcome: ArmResults, baseline: ArmResults, manifest: Manifest) -> Comparison:
-    reporting, verdicts = manifest.reporting, count_verdicts(manifest)
+    reporting = manifest.reporting
+    verdicts = count_verdicts(manifest)
     differences = {
         measure: paired_difference(
             scores(outcome.results, measure),

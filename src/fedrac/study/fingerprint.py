@@ -125,7 +125,8 @@ def _imported_name(value: Any) -> list[str] | None:
     """The module, and the name in it, by which a worker finds `value`."""
     if isinstance(value, ModuleType):
         return [value.__name__]
-    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__qualname__", None)
     if isinstance(module, str) and isinstance(name, str) and module != "__main__":
         return [module, name] if getattr(sys.modules.get(module), name, None) is value else None
     return None

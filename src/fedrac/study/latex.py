@@ -50,7 +50,8 @@ def _block(panel: Panel, measure: str, margin: float | None) -> Iterator[str]:
 
 
 def _own(outcome: ArmResults, measure: str) -> list[str]:
-    mean, planned = outcome.interval(measure), len(outcome.results)
+    mean = outcome.interval(measure)
+    planned = len(outcome.results)
     seeds = f"{mean.seeds} of {planned}" if mean.seeds < planned else str(planned)
     return [for_latex(outcome.name), seeds, _interval(mean)]
 
@@ -58,7 +59,8 @@ def _own(outcome: ArmResults, measure: str) -> list[str]:
 def _against(pair: Comparison | None, measure: str) -> list[str]:
     if pair is None:
         return ["", "", ""]
-    difference, against = pair.differences[measure], for_latex(pair.against)
+    difference = pair.differences[measure]
+    against = for_latex(pair.against)
     if difference.seeds < len(pair.outcome.results):
         against += f", on {difference.seeds} of the seeds"
     return [against, _interval(difference, signed=True), pair.judgements[measure].conclusion]

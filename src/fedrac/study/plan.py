@@ -130,7 +130,8 @@ def _populations(variants: Sequence[Variant]) -> dict[str, list[Variant]]:
         groups[variant.population].append(variant)
     titled: dict[str, list[Variant]] = {}
     for members in groups.values():
-        config, varying = members[0].config, _varying(members)
+        config = members[0].config
+        varying = _varying(members)
         telling = [axis for axis in _varying(variants) if axis not in varying]
         title = label(members[0].place, telling) or config.preset or as_text(config.population.env)
         titled[f"{title} ({len(titled) + 1})" if title in titled else title] = members
@@ -156,7 +157,8 @@ def _references(spec: Spec, members: Sequence[Variant]) -> list[Variant]:
 
 
 def _compared_axis(design: Design, variants: Sequence[Variant]) -> str | None:
-    axes, populations = list(variants[0].place), _populations(variants).values()
+    axes = list(variants[0].place)
+    populations = _populations(variants).values()
     usable = [axis for axis in axes if any(_pairs(group, axis, None) for group in populations)]
     axis = design.compare or (ORDER if ORDER in usable else next(iter(usable), None))
     if axis is not None and axis not in axes:

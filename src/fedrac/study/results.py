@@ -48,12 +48,14 @@ def read_results(folder: StudyFolder, manifest: Manifest) -> list[list[Result]]:
 
 def read_result(run: Path, arm: Arm, manifest: Manifest) -> Result:
     result = _progress(run, arm)
-    result.stages, result.error = read_stages(run), read_failure(run)
+    result.stages = read_stages(run)
+    result.error = read_failure(run)
     if result.spent["rounds"]:
         result.stale = why_stale(result.stages, manifest.versions)
     if result.spent["rounds"] == arm.rounds and not result.error:
         if result.evaluations and result.evaluations[-1]["round"] == arm.rounds:
-            result.status, result.clients = "done", _clients(run, arm.rounds)
+            result.status = "done"
+            result.clients = _clients(run, arm.rounds)
             result.measures = _measures(result, manifest.reporting.fail_below)
         else:
             result.error = "No client could be evaluated after the last round."
@@ -72,7 +74,8 @@ def _progress(run: Path, arm: Arm) -> Result:
     result = Result()
     for number, record in enumerate(unbroken_metrics(run, arm.rounds), start=1):
         sent = result.spent["bytes"] + record.get("bytes_up", 0) + record.get("bytes_down", 0)
-        steps, unscored = record.get("env_steps", 0), len(record.get("eval_left_out", ()))
+        steps = record.get("env_steps", 0)
+        unscored = len(record.get("eval_left_out", ()))
         result.spent = {"rounds": number, "steps": steps, "bytes": sent}
         result.left_out += len(record.get("left_out", ())) + unscored
         if record.get("eval_return") is not None:

@@ -45,7 +45,8 @@ def run_study(
 
     A run that fails raises nothing: its row in the summary has the status "failed".
     """
-    folder, spec = StudyFolder(Path(out)), read_spec(source, settings)
+    folder = StudyFolder(Path(out))
+    spec = read_spec(source, settings)
     if RunFolder(folder.path).holds_a_run():
         raise BadInput(f"{folder.path} holds a single run. Choose another folder for the study.")
     with each_warning_once():  # every arm reads the same table

@@ -87,7 +87,8 @@ def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool)
     total = sum(job.config.federation.rounds for job in jobs)
     with _watching(standing, total, progress and bool(jobs)):
         for index, (error, warnings) in endings:
-            ended[index], job = error, jobs[index]
+            ended[index] = error
+            job = jobs[index]
             for warning in (warning for warning in warnings if warning not in told):
                 told[warning] = in_arm(job.arm, warning)
                 log.warning(told[warning])
@@ -103,7 +104,8 @@ def _watching(standing: Callable[[], tuple[int, str]], total: int, visible: bool
     if not visible:
         yield
         return
-    stop, (at_first, _) = threading.Event(), standing()
+    stop = threading.Event()
+    at_first, _ = standing()
     with progress_display("round", at_first, total) as show:
 
         def watch() -> None:

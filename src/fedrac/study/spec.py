@@ -185,7 +185,8 @@ def _read_source(source: StudySource) -> tuple[str, Path, Table | Config]:
 
 def _check_overlaps(spec: Spec) -> None:
     """A label must tell the truth, so nothing may hide a value of the grid."""
-    grid, arms = spec.design.grid, spec.design.arms
+    grid = spec.design.grid
+    arms = spec.design.arms
     if any("seed" in table for table in (grid, *arms)):
         raise BadInput("Arms share their seeds. Set study.seeds, and not seed in a grid or an arm.")
     for key in grid:

@@ -52,7 +52,8 @@ def paired_difference(arm: ArrayLike, baseline: ArrayLike, comparisons: int = 1)
 
     By Bonferroni's bound, `comparisons` such intervals all hold together 95% of the time.
     """
-    differences, alpha = _present(np.subtract(arm, baseline, dtype=float)), ALPHA / comparisons
+    differences = _present(np.subtract(arm, baseline, dtype=float))
+    alpha = ALPHA / comparisons
     interval = mean_interval(differences, alpha)
     constant = interval.bounded and np.ptp(differences) < ROUNDING * abs(interval.mean)
     if constant and _may_be_luck(interval.seeds, alpha):
@@ -89,7 +90,8 @@ def seeds_for_power(gap: float, deviation: float, alpha: float, margin: float | 
     def suffice(seeds: int) -> bool:
         def chance_to_span(distance: float) -> float:
             """That the interval reaches a point at this distance from the truth."""
-            shift, t = distance * math.sqrt(seeds) / deviation, stdtrit(seeds - 1, 1 - alpha / 2)
+            shift = distance * math.sqrt(seeds) / deviation
+            t = stdtrit(seeds - 1, 1 - alpha / 2)
             return float(np.nan_to_num(nctdtr(seeds - 1, shift, t), nan=shift < t))  # far in a tail
 
         misses = [chance_to_span(abs(gap))]

@@ -133,10 +133,12 @@ def _unless_installed(creator: Any) -> Iterator[tuple[str, str]]:
 def _with_imports(folder: Path, module: str) -> list[Path]:
     """A module or package in `folder`, and those beside it that it imports. Nothing is run."""
     found: list[Path] = []
-    waiting, seen = {module}, {"fedrac"}
+    waiting = {module}
+    seen = {"fedrac"}
     while waiting := waiting - seen:
         seen.add(name := waiting.pop())
-        single, package = folder / f"{name}.py", folder / name
+        single = folder / f"{name}.py"
+        package = folder / name
         is_package = package.is_dir() and any(package.rglob("*.py"))
         for path in [single] if single.is_file() else visible_files(package) if is_package else []:
             found.append(path)

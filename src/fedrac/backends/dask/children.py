@@ -35,7 +35,8 @@ class Children:
     def __init__(
         self, key: tuple[str, str], unpacked: Unpacked, build: bytes, simulators: Versions
     ) -> None:
-        self._key, self.root = key, unpacked.root
+        self._key = key
+        self.root = unpacked.root
         self._build = partial(_Handler, unpacked, build, simulators, key[1])
         self._children: list[Pool] = []
         self._busy: set[int] = set()
@@ -129,7 +130,8 @@ class _Handler:
     def __init__(self, unpacked: Unpacked, build: bytes, simulators: Versions, worker: str) -> None:
         refuse_other_versions(simulators, worker)
         sys.path[:0] = unpacked.import_paths
-        self._unpacked, self._build = unpacked, build
+        self._unpacked = unpacked
+        self._build = build
         self._answer: Callable[[Any], Any] | None = None
 
     def __call__(self, job: bytes) -> Any:

@@ -50,7 +50,9 @@ def open_cluster(scheduler: Any, bundle: Bundle, build: Build) -> Iterator["Clus
 class Cluster:
     def __init__(self, client: Any, bundle: Bundle, build: bytes) -> None:
         self.name = f"fedrac-{secrets.token_hex(8)}"
-        self._client, self._bundle, self._build = client, bundle, build
+        self._client = client
+        self._bundle = bundle
+        self._build = build
         self._simulators: Versions = {}
         self._had_no_workers = False
 

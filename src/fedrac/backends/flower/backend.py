@@ -62,7 +62,10 @@ def at_nodes(
 
 class _Nodes(Availability):
     def __init__(self, config: Config, courier: Courier, folder: Path, spaces: Spaces | None):
-        self.config, self.courier, self.spaces, self.availability = config, courier, spaces, self
+        self.config = config
+        self.courier = courier
+        self.spaces = spaces
+        self.availability = self
         self._sites = range(config.population.clients or 0)
         self._members: dict[int, _Member] = {}
         self._greeted: dict[int, float] = {}
@@ -81,7 +84,8 @@ class _Nodes(Availability):
         check_diagnostics(self.config, self.spaces)
 
     def roll(self) -> Membership:
-        population, end = self.config.population, time.monotonic() + self.config.sites.deadline
+        population = self.config.population
+        end = time.monotonic() + self.config.sites.deadline
         trained = count_trained(population)
         needed = quorum(self.config, min(trained, self.config.federation.clients_per_round or 1))
         while trained - len(trainable(population, absent := self._absent())) < needed:
@@ -153,7 +157,8 @@ class _Nodes(Availability):
 
     def _absent(self) -> frozenset[int]:
         """While any site is missing, new nodes are greeted: one that restarts gets a new id."""
-        present, now = self._present(), time.monotonic()
+        present = self._present()
+        now = time.monotonic()
         taken = {member.node for member in present.values()}
         new = [n for n in self.courier.nodes() if n not in taken and self._greeted.get(n, 0) <= now]
         if new and len(present) < len(self._sites):
@@ -166,7 +171,8 @@ class _Nodes(Availability):
         return frozenset(self._sites).difference(self._present())
 
     def _admit(self, node: int, reply: Envelope) -> str | None:
-        site, described = reply.get("site"), reply.get("spaces")
+        site = reply.get("site")
+        described = reply.get("spaces")
         if reply.get("kind") == "bystander":
             return "its --node-config has no fedrac.site"
         if not (isinstance(site, int) and isinstance(described, bytes)):

@@ -52,7 +52,8 @@ def answer(
 
 
 def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBackend) -> Envelope:
-    run, kind = str(envelope["run"]), envelope["kind"]
+    run = str(envelope["run"])
+    kind = envelope["kind"]
     config = owner.accept(_bytes(envelope, "settings"), run, site)[1]
     spaces = None if kind == "hello" else decode_spaces(_bytes(envelope, "spaces"))
     with open_backend(config, [{}] * (site + 1)) as backend:
@@ -74,7 +75,9 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
 def _owner(node_config: Mapping[str, Any]) -> tuple[int, Owner]:
     """The keys are the flags of `fedrac join`."""
     given = {k.removeprefix(PREFIX): x for k, x in node_config.items() if k.startswith(PREFIX)}
-    site, out, last = given.pop("site", None), given.pop("out", None), given.pop("last", False)
+    site = given.pop("site", None)
+    out = given.pop("out", None)
+    last = given.pop("last", False)
     if not isinstance(last, bool):
         raise BadInput(f"{PREFIX}last is true or false.")
     if type(site) is not int or not 0 <= site < MAX_CLIENTS or "env" not in given:

@@ -50,7 +50,8 @@ class Spaces:
 
     def contrast(self, other: "Spaces") -> str:
         """Describe where these spaces differ from `other`."""
-        mine, theirs = self.to_json(), other.to_json()
+        mine = self.to_json()
+        theirs = other.to_json()
         role = "action" if self.observation == other.observation else "observation"
         return f"its {role} space is {_show(mine[role])}, not {_show(theirs[role])}"
 

@@ -35,7 +35,8 @@ class Number:
     @property
     def line(self) -> tuple[float, float]:
         """Return (centre, slope), where the input is (x − centre) · slope. x may be a logarithm."""
-        low, high = self._position(self.low), self._position(self.high)
+        low = self._position(self.low)
+        high = self._position(self.high)
         return low / 2 + high / 2, 2 * EDGE / (high - low) if high > low else 0.0
 
     @property

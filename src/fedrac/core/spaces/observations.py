@@ -81,8 +81,10 @@ def _joined(space: Description, values: Any, dtype: Any) -> np.ndarray:
 
 
 def _rows(space: Description, observation: Any) -> np.ndarray:
-    array, shape = np.asarray(observation), tuple(space["shape"])
-    size, is_batch = math.prod(shape), array.ndim > 0 and array.shape[1:] == shape
+    array = np.asarray(observation)
+    shape = tuple(space["shape"])
+    size = math.prod(shape)
+    is_batch = array.ndim > 0 and array.shape[1:] == shape
     if array.size == size and not is_batch:
         return array.reshape(size)
     if is_batch or (array.ndim > 1 and math.prod(array.shape[1:]) == size):

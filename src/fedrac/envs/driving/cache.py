@@ -78,7 +78,8 @@ def _seal(network: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _is_whole(file: Path, version: Version) -> bool:
-    content, length = file.read_bytes() if version else b"", len(_seal(b""))
+    content = file.read_bytes() if version else b""
+    length = len(_seal(b""))
     return content[-length:] == _seal(content[:-length])
 
 

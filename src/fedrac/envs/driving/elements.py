@@ -72,13 +72,17 @@ def check_brackets(xml: bytes) -> None:
 
 def _odd_stretches(xml: bytes) -> Iterator[tuple[int, int]]:
     """Where an element is long, or a name is unlike all before it. Refuses deep nesting."""
-    codes, depth, began, is_new = np.frombuffer(xml, np.uint8), 0, None, False
+    codes = np.frombuffer(xml, np.uint8)
+    depth = 0
+    began = None
+    is_new = False
     met = np.zeros((256, 256), bool)
     first_node = xml.find(b"<node")  # brackets before it may be a comment's
     for start in range(0, len(xml), CHUNK):
         chunk = codes[start : start + CHUNK + 1]
         at = np.flatnonzero((chunk[:-1] == ord("<")) | (chunk[:-1] == ord("/")))
-        is_bracket, after = chunk[at] == ord("<"), chunk[at + 1]
+        is_bracket = chunk[at] == ord("<")
+        after = chunk[at + 1]
         opens = is_bracket & ~np.isin(after, list(b"/!?"))
         closes = after == np.where(is_bracket, ord("/"), ord(">"))
         depths = np.cumsum(np.r_[depth, opens.astype(int) - closes])
@@ -94,7 +98,8 @@ def _odd_stretches(xml: bytes) -> Iterator[tuple[int, int]]:
             began = tops[0] if began is None else began
             if is_new or tops[-1] - began > len(b"<a/>") * MAX_CHILDREN:
                 yield began, start + CHUNK
-            began, is_new = tops[-1], False
+            began = tops[-1]
+            is_new = False
     if began is not None:
         yield began, len(xml)
 
@@ -114,7 +119,8 @@ class _Walk:
     def __init__(self, names: dict[str, str] | None = None) -> None:
         self.root = ""
         self._depth = 0
-        self._element, self._began = Element(""), 0
+        self._element = Element("")
+        self._began = 0
         self._text: list[str] = []
         self._finished: list[Element] = []
         self._parser = parser = expat.ParserCreate(intern={} if names is None else names)

@@ -27,7 +27,8 @@ MIN_GAP = 2.5  # as in cars.add.xml; SUMO takes it off the gaps that it reports
 LEARNER = "learner"
 
 # SUMO's speed modes: every check on, or none, not even the right of way inside a junction.
-GUARDED, UNGUARDED = 0b011111, 0b100000
+GUARDED = 0b011111
+UNGUARDED = 0b100000
 
 SUMO_OPTIONS = {
     "--additional-files": str(Path(__file__).with_name("cars.add.xml")),
@@ -143,10 +144,13 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         self.render_mode = render_mode
         self.action_space = Box(-1.0, 1.0, (1,), np.float32)
         # The same for any settings, so that clients with different ones can share a policy.
-        low, high = [0, -100, 0, -100, 0, 0], [100, 100, SIGHT, 100, SIGHT, 100]
+        low = [0, -100, 0, -100, 0, 0]
+        high = [100, 100, SIGHT, 100, SIGHT, 100]
         self.observation_space = Box(np.array(low, np.float32), np.array(high, np.float32))
         self._acceleration, self._braking = settings.rates
-        self._speed, self._steps, self._ended = 0.0, 0, True
+        self._speed = 0.0
+        self._steps = 0
+        self._ended = True
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -162,14 +166,16 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         simulator.load(self, [word for option in sumo_options.items() for word in option])
         self._add_cars(episode_seed)
         self._sumo.simulation.step()  # puts them on the road, standing
-        self._steps, self._ended = 0, False
+        self._steps = 0
+        self._ended = False
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._check_simulation_is_ours()
         if self._ended:
             raise ResetNeeded("The episode has ended. Call reset() first.")
-        settings, simulation = self._settings, self._sumo.simulation
+        settings = self._settings
+        simulation = self._sumo.simulation
         self._sumo.vehicle.setSpeed(LEARNER, self._wanted_speed(np.asarray(action).item()))
         simulation.step()
         self._steps += 1
@@ -198,7 +204,8 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         simulator.release(self)
 
     def _add_cars(self, seed: int) -> None:
-        sumo, settings = self._sumo, self._settings
+        sumo = self._sumo
+        settings = self._settings
         sumo.vehicletype.setAccel(LEARNER, self._acceleration)
         sumo.vehicletype.setDecel(LEARNER, self._braking)
         for kind in (LEARNER, "traffic"):

@@ -96,7 +96,8 @@ def _roads(xml: bytes) -> list[Road]:
 
 def _check_likely_roads(xml: bytes) -> None:
     """Read first the ways that a search finds, as a city's come after seconds' worth of nodes."""
-    ways, end = bytearray(b"<osm>"), 0
+    ways = bytearray(b"<osm>")
+    end = 0
     for match in itertools.islice(_ROAD_TAG.finditer(xml), 2 * MAX_ROADS):
         start = xml.rfind(b"<way", end, match.start())
         end = max(end, match.end())
@@ -111,7 +112,8 @@ def _check_likely_roads(xml: bytes) -> None:
 
 
 def _read_roads(xml: bytes) -> list[Road]:
-    roads, parts = {}, 0
+    roads = {}
+    parts = 0
     for element in top_level_elements(xml):
         if element.tag == "way" and _is_current(element) and (road := _road(element)):
             roads[element.get("id")] = road

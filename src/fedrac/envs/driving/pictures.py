@@ -17,10 +17,13 @@ from PIL import Image, ImageDraw, ImageFont
 from fedrac.envs.driving.maps import CREDIT
 from fedrac.envs.driving.network import Line, RoadNetwork
 
-PIXELS, METRES = 480, 160.0  # along each side of the frame
+# along each side of the frame
+PIXELS = 480
+METRES = 160.0
 OVERSAMPLING = 2  # Pillow draws jagged edges, which shrinking smooths
 LANE_WIDTH = 3.7  # lanes lie 3.2 m apart; the overlap hides the seams between them
-CAR_LENGTH, CAR_WIDTH = 5.0, 2.0
+CAR_LENGTH = 5.0
+CAR_WIDTH = 2.0
 GROUND, ROAD, INK, LEARNER, TRAFFIC = "#f3f1ea", "#b9bdc4", "#222222", "#d62718", "#1f4e9c"
 COLUMNS, PANEL_INCHES, ROAD_ON_SHEET = 5, 2.6, "#27364b"
 
@@ -33,7 +36,8 @@ class Car(NamedTuple):
 def draw_frame(network: RoadNetwork, learner: Car, others: list[Car], caption: str) -> np.ndarray:
     side = PIXELS * OVERSAMPLING
     scale = side / METRES
-    left, top = learner.bumper[0] - METRES / 2, learner.bumper[1] + METRES / 2
+    left = learner.bumper[0] - METRES / 2
+    top = learner.bumper[1] + METRES / 2
 
     def on_canvas(line: Line) -> Line:
         return [((x - left) * scale, (top - y) * scale) for x, y in line]
@@ -58,8 +62,10 @@ def draw_frame(network: RoadNetwork, learner: Car, others: list[Car], caption: s
 
 
 def _outline(car: Car) -> Line:
-    east, north = math.sin(math.radians(car.heading)), math.cos(math.radians(car.heading))
-    (x, y), half = car.bumper, CAR_WIDTH / 2
+    east = math.sin(math.radians(car.heading))
+    north = math.cos(math.radians(car.heading))
+    x, y = car.bumper
+    half = CAR_WIDTH / 2
     corners = [(0, 0), (-1, half), (-CAR_LENGTH, half), (-CAR_LENGTH, -half), (-1, -half)]
     return [
         (x + ahead * east + aside * north, y + ahead * north - aside * east)
@@ -77,7 +83,8 @@ def _bounds(network: RoadNetwork) -> list[np.ndarray]:
 
 
 def _in_view(bounds: np.ndarray, centre: Car) -> np.ndarray:
-    offsets, reach = bounds - centre.bumper, METRES / 2 + LANE_WIDTH
+    offsets = bounds - centre.bumper
+    reach = METRES / 2 + LANE_WIDTH
     return np.flatnonzero(((offsets[:, 0] < reach) & (offsets[:, 1] > -reach)).all(axis=1))
 
 
@@ -125,7 +132,8 @@ def _draw_network(axes: Axes, network: RoadNetwork) -> None:
 
 def _fonts_for(text: str) -> list[str]:
     """The default font, then installed ones that have the characters it lacks."""
-    fonts, missing = [FONT], set(map(ord, text)) - _characters(font_manager.findfont(FONT))
+    fonts = [FONT]
+    missing = set(map(ord, text)) - _characters(font_manager.findfont(FONT))
     for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
         if not missing:
             break

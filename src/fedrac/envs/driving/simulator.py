@@ -57,7 +57,8 @@ def netconvert(options: list[str], folder: Path) -> None:
 def load(holder: object, options: list[str]) -> None:
     """Start a fresh simulation for `holder`, in place of the one that is running."""
     global _holder
-    sumo, _holder = libsumo(), None
+    sumo = libsumo()
+    _holder = None
     if sumo.isLoaded():
         sumo.load(options)
     else:

@@ -34,7 +34,8 @@ def draw_trips(network: RoadNetwork, cars: int, metres: float, seed: int) -> lis
 
 
 def _wander(network: RoadNetwork, edge: str, metres: float, rng: random.Random) -> list[str]:
-    route, covered = [edge], network.lengths[edge]
+    route = [edge]
+    covered = network.lengths[edge]
     while covered < metres:
         edge = rng.choice(network.turns[edge])
         route.append(edge)

@@ -16,9 +16,15 @@ class FunctionalCar(FuncEnv):
 
     observation_space = gym.spaces.Box(*np.array([[-1.2, -0.07], [0.6, 0.07]], np.float32))
     action_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float32)
-    shift, power, max_speed = 0.0, 0.0015, 0.07
-    min_action, max_action, min_position, max_position = -1.0, 1.0, -1.2, 0.6
-    goal_position, goal_velocity = 0.45, 0.0
+    shift = 0.0
+    power = 0.0015
+    max_speed = 0.07
+    min_action = -1.0
+    max_action = 1.0
+    min_position = -1.2
+    max_position = 0.6
+    goal_position = 0.45
+    goal_velocity = 0.0
 
     def initial(self, rng: Any, params: None = None) -> jax.Array:
         return jnp.stack([jax.random.uniform(rng, (), jnp.float32, *STARTS), 0])

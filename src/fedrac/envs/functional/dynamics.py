@@ -35,7 +35,9 @@ class Impure(Exception):
 @contextmanager
 def without_side_effects(env: Any) -> Iterator[None]:
     """It puts the global generators back, as a process traces each environment only once."""
-    pythons, numpys, (before, layout) = random.getstate(), np.random.get_state(), _contents(env)
+    pythons = random.getstate()
+    numpys = np.random.get_state()
+    before, layout = _contents(env)
     try:
         yield
         is_same = map(np.array_equal, np.random.get_state(), numpys)
@@ -62,7 +64,8 @@ class _Refusal:
 
 def _contents(env: Any) -> tuple[list[Any], Any]:
     """Its attributes, but for those that only cache a result."""
-    kind, attributes = type(env), vars(env).items()
+    kind = type(env)
+    attributes = vars(env).items()
     kept = {k: x for k, x in attributes if not isinstance(getattr(kind, k, None), cached_property)}
     return jax.tree.flatten(kept)
 
@@ -94,7 +97,8 @@ def dynamics_of(rules: Rules) -> Dynamics:
     leaves, tree = jax.tree.flatten(
         rules._replace(env=_Object.of(rules.env), params=_opened(rules.params))
     )
-    spaces, shared = rules.spaces(), outside_numbers(rules.env)
+    spaces = rules.spaces()
+    shared = outside_numbers(rules.env)
 
     def split(is_number: Callable[[Any], bool]) -> Dynamics:
         numbers = [leaf for leaf in leaves if is_number(leaf)]
@@ -144,7 +148,8 @@ def _trial(blueprint: Blueprint, numbers: list[Any], actions: Any) -> frozenset[
     guarded = replace(blueprint, fixed=list(map(unless_a_generator, blueprint.fixed)))
 
     def first_step(numbers: list[Any], action: Any) -> None:
-        rules, key = guarded.rules(numbers), jax.random.PRNGKey(0)
+        rules = guarded.rules(numbers)
+        key = jax.random.PRNGKey(0)
         with without_side_effects(rules.env):
             state, _, info = rules.reset(key)
             transition: Transition = rules.step(key, state, action)
@@ -171,7 +176,8 @@ class _Object:
     """Any object as a tree of its attributes. Put together again, it is of its own class."""
 
     def __init__(self, kind: type, attributes: dict[str, Any]) -> None:
-        self.kind, self.attributes = kind, attributes
+        self.kind = kind
+        self.attributes = attributes
 
     @classmethod
     def of(cls, thing: Any) -> "_Object":

@@ -30,7 +30,8 @@ class FuncEnvRules(NamedTuple):
         return state, observation, self._info("state_info", state)
 
     def step(self, key: Any, state: Any, action: Any) -> Transition:
-        env, params = self.env, self._params
+        env = self.env
+        params = self._params
         after = env.transition(state, action, key, *params)
         return Transition(
             after,
@@ -58,7 +59,8 @@ class GymnaxRules(NamedTuple):
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         from gymnax.environments.spaces import gymnax_space_to_gym_space as converted
 
-        env, params = self.env, self.params
+        env = self.env
+        params = self.params
         return converted(env.observation_space(params)), converted(env.action_space(params))
 
     def reset(self, key: Any, state: Any = None) -> tuple[Any, Any, Any]:

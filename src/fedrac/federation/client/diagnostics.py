@@ -22,9 +22,12 @@ def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     policy = policy_in(config, task, task.round - 1)
     rollout = environments.rollout(task, policy)
     scale = reward_scale(config, task, rollout.steps)
-    model, sent, gamma = model_for(config, policy.spaces), task.weights, config.ppo.gamma
+    model = model_for(config, policy.spaces)
+    sent = task.weights
+    gamma = config.ppo.gamma
     if mdp := rollout.mdp:
-        states, visits = every_state(policy), mdp.visitation(as_table(policy), gamma).clip(0)
+        states = every_state(policy)
+        visits = mdp.visitation(as_table(policy), gamma).clip(0)
     else:
         states = policy.normalise(rollout.steps.observations)
         visits = np.full(len(states), 1 / len(states))
@@ -48,7 +51,8 @@ def diagnose(config: Config, environments: Environments, task: Task) -> Report:
     }
     if not mdp:
         return task.answer(metrics=metrics)
-    table, peers = as_table(policy), filter(None, map(environments.mdp, task.peers))
+    table = as_table(policy)
+    peers = filter(None, map(environments.mdp, task.peers))
     targets = {
         "local": mdp.action_values(table, gamma),
         "federation": federation_target([mdp, *peers], table, gamma),

@@ -55,7 +55,8 @@ class Environments:
     for each rollout would only ever show its beginning."""
 
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
-        self.config, self.clients = config, clients
+        self.config = config
+        self.clients = clients
         self._alive: dict[int, Simulator] = {}
         self._directories: dict[int, Path] = {}  # where each of those was last working
         self._held: dict[tuple[int, int], Rollout] = {}
@@ -94,7 +95,8 @@ class Environments:
         key = task.round, task.client
         if key in self._held:
             return self._held[key]
-        ppo, whose = with_local_settings(self.config, task.settings).ppo, (task.round, task.client)
+        ppo = with_local_settings(self.config, task.settings).ppo
+        whose = (task.round, task.client)
         rng = generator(self.config.seed, "action noise", *whose)
         seed = reset_seed(self.config.seed, "rollout", *whose)
 

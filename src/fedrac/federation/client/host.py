@@ -39,7 +39,8 @@ class Host:
 
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
         prepare_process()
-        self.config, self.environments = config, Environments(config, clients)
+        self.config = config
+        self.environments = Environments(config, clients)
         self._masking: Masking | None = None
         if config.privacy.secure_aggregation:
             masking = import_extra("fedrac.federation.client.masking", "privacy")

@@ -37,7 +37,8 @@ def imitate(config: Config, environments: Environments, task: Task) -> Report:
     imitator = _imitator(config, environments, task)
     rng = generator(config.seed, "imitation", task.turn.number, task.client)
     metrics = {"imitation_error": imitator.error(task.weights["actor"])} if task.turn.last else {}
-    weights, steps = imitator.step(task.weights, rng), len(imitator.rollout.steps.rewards)
+    weights = imitator.step(task.weights, rng)
+    steps = len(imitator.rollout.steps.rewards)
     return transformed(config, task, task.answer(steps=steps, weights=weights, metrics=metrics))
 
 
@@ -57,7 +58,8 @@ def _imitator(config: Config, environments: Environments, task: Task) -> Imitato
 
 def _rollout(config: Config, environments: Environments, task: Task) -> Rollout:
     """On the same episodes whoever drives, and however much it explores."""
-    policy, rng = policy_in(config, task, 0), generator(config.seed, "start noise", 0, task.client)
+    policy = policy_in(config, task, 0)
+    rng = generator(config.seed, "start noise", 0, task.client)
     seed = reset_seed(config.seed, "start", 0, task.client)
 
     def collect(simulator: Simulator, steps: int) -> Rollout:

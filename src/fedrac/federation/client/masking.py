@@ -58,7 +58,8 @@ class Masking:
         self._pending.pop(task.client, None)
         if task.kind not in SUMMED or task.player != "policy":
             return Failure(task.client, f"under secure aggregation it takes no task to {task.kind}")
-        memory, outcome = self._memory(task.client), run(task)
+        memory = self._memory(task.client)
+        outcome = run(task)
         if isinstance(outcome, Failure):
             return outcome
         ppo = self.config.ppo  # the coordinator cannot screen the report, so that is done here
@@ -84,7 +85,8 @@ class Masking:
         """Answer the group's adverts with the masked number, unless that would give a site away."""
         if task.client not in self._pending:
             return Failure(task.client, FORGOT)
-        pending, memory = self._pending[task.client], self._memory(task.client)
+        pending = self._pending[task.client]
+        memory = self._memory(task.client)
         if any(len(advert) != ADVERT for advert in task.parcels.values()):
             raise Refused("the list of keys is not sound")
         group = Group(tuple(sorted(task.parcels)), task.generation)

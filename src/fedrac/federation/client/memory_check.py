@@ -9,7 +9,8 @@ BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scal
 
 
 def check_memory(config: Config, spaces: Spaces) -> None:
-    federation, steps = config.federation, config.ppo.steps
+    federation = config.federation
+    steps = config.ppo.steps
     rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1
     rollouts *= config.ppo.plays
     for_a_step = BYTES_FOR_A_NUMBER * rollouts * (spaces.input_size + spaces.actions.outputs)

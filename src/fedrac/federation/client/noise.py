@@ -36,7 +36,8 @@ def capped(config: Config, task: Task) -> Task:
         return weights | {"actor": actor}
 
     exploration = tuple(min(each, config.site.max_noise) for each in task.exploration)
-    weights, anchor = narrowed(task.weights), narrowed(task.anchor)
+    weights = narrowed(task.weights)
+    anchor = narrowed(task.anchor)
     return replace(task, weights=weights, anchor=anchor, exploration=exploration)
 
 

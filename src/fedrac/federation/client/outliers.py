@@ -22,15 +22,19 @@ def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, lis
     A reading is wild if it lies WIDEST times the bulk's width, and as many of the shared
     deviations, outside the bulk.
     """
-    moments, low, high = Moments.of(seen), seen.min(0), seen.max(0)
+    moments = Moments.of(seen)
+    low = seen.min(0)
+    high = seen.max(0)
     deviations = np.where(shared.has_scale, shared.scale, 0)
     farthest = np.maximum(high - shared.mean, shared.mean - low)
     suspect = (farthest > WIDEST * deviations) & (shared.has_scale | (high > low))
     anomalies = list(_tiny(seen, np.maximum(high, -low), shared))
     for reading in suspect.nonzero()[0].tolist() if len(seen) >= FEWEST_SAMPLES else ():
-        values, deviation = np.sort(seen[:, reading]).astype(np.float64), deviations[reading]
+        values = np.sort(seen[:, reading]).astype(np.float64)
+        deviation = deviations[reading]
         if (winsorised := _winsorised(values, deviation)) is not values:
-            moments.mean[reading], moments.variance[reading] = winsorised.mean(), winsorised.var()
+            moments.mean[reading] = winsorised.mean()
+            moments.variance[reading] = winsorised.var()
         if _glitches(values, deviation).size or _glitches(-values[::-1], deviation).size:
             anomalies.append(Anomaly("glitch", reading))
         if deviation and _is_far(values, shared.mean[reading], deviation):
@@ -51,8 +55,10 @@ def winsorised_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Mome
     """
     if len(rewards) < FEWEST_SAMPLES:
         return rewards
-    ordered, tail = np.sort(rewards), max(1, int(TAIL * len(rewards)))
-    low, high = ordered[tail], ordered[-1 - tail]
+    ordered = np.sort(rewards)
+    tail = max(1, int(TAIL * len(rewards)))
+    low = ordered[tail]
+    high = ordered[-1 - tail]
     usual = max(high - low, abs(low), abs(high), float(shared.scale) if shared.has_scale else 0)
     if not usual:  # there is nothing to call a reward wild by
         return rewards
@@ -62,7 +68,8 @@ def winsorised_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Mome
 
 def _winsorised(values: np.ndarray, deviation: float) -> np.ndarray:
     """`values` are sorted. A flag that is seldom raised has a bulk without a width."""
-    low, high = -_top_of_bulk(-values[::-1], deviation), _top_of_bulk(values, deviation)
+    low = -_top_of_bulk(-values[::-1], deviation)
+    high = _top_of_bulk(values, deviation)
     if high > low:
         return _clipped(values, low, high, WIDEST * max(deviation, high - low))
     return _clipped(values, low, high, _leap_from_a_constant(high, deviation))
@@ -83,7 +90,8 @@ def _top_of_bulk(values: np.ndarray, deviation: float) -> float:
 
     That is how a sensor's code for an error looks. A force that comes and goes varies more.
     """
-    glitches, tail = _glitches(values, deviation), max(1, int(TAIL * len(values)))
+    glitches = _glitches(values, deviation)
+    tail = max(1, int(TAIL * len(values)))
     below = values[-1 - len(glitches)]
     is_burst = len(glitches) > tail and np.ptp(glitches) < glitches[0] - below
     return below if is_burst else values[-1 - tail]

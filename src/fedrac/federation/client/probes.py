@@ -28,11 +28,15 @@ from fedrac.rollouts.simulator import make_for
 from fedrac.rollouts.watchdog import watch
 from fedrac.rollouts.wrappers import compiling_warnings, remembers_by_design, used_state
 
-SEED, OTHER_SEED = 7919, 104729
-FEW_STEPS, MANY_STEPS = 8, 256
-STARTS, DISTINCT_STARTS = 12, 6  # that are compared; and that make a sequence more than luck
+SEED = 7919
+OTHER_SEED = 104729
+FEW_STEPS = 8
+MANY_STEPS = 256
+STARTS = 12  # episodes whose first observations are compared
+DISTINCT_STARTS = 6  # so many in the same order are more than luck
 SECONDS_FOR_ARGUMENTS = 10  # no further argument is tried after this
-SCANNED_CLIENTS, TRIED_VALUES = 1000, 3
+SCANNED_CLIENTS = 1000
+TRIED_VALUES = 3
 MISSPELT = 0.75  # how alike two names must be, from 0 to 1
 
 UNREPEATABLE = (
@@ -65,8 +69,10 @@ def probe(config: Config, environments: Environments, task: Task) -> Report:
 
 class _Trials:
     def __init__(self, config: Config, task: Task, params: Params) -> None:
-        self.config, self.client = config, task.client
-        self.params, self.arguments = params, environment_arguments(config, params)
+        self.config = config
+        self.client = task.client
+        self.params = params
+        self.arguments = environment_arguments(config, params)
         self.policy = policy_in(config, task, 0)
         self._states: list[dict[Any, bytes]] = []  # as made with the client's own arguments
 
@@ -96,7 +102,8 @@ class _Trials:
 
     def _starts_in_one_sequence(self) -> bool:
         """Whether a reading goes through the same first values under any seed, as a date does."""
-        one, other = self._starts(SEED), self._starts(OTHER_SEED)
+        one = self._starts(SEED)
+        other = self._starts(OTHER_SEED)
         same = one[:, (one == other).all(axis=0)]
         return len(np.unique(same, axis=0)) >= DISTINCT_STARTS
 
@@ -168,7 +175,8 @@ class _Trials:
     @contextmanager
     def _opened(self, arguments: Params) -> Iterator[GymSimulator]:
         env, reseed = make_for(self.config, self.client, arguments)
-        timeout, masks = self.config.population.timeout, self.config.uses_masks
+        timeout = self.config.population.timeout
+        masks = self.config.uses_masks
         with closing(GymSimulator(env, timeout, reseed, masks)) as simulator:
             yield simulator
 
@@ -184,7 +192,8 @@ def _variants(own: Params, clients: Sequence[Params]) -> dict[str, list[Params]]
     variants: dict[str, list[Params]] = {}
     for index in range(0, len(clients), -(-len(clients) // SCANNED_CLIENTS)):
         for name, value in clients[index].items():
-            variant, found = own | {name: value}, variants.get(name, [])
+            variant = own | {name: value}
+            found = variants.get(name, [])
             if variant != own and variant not in found and len(found) < TRIED_VALUES:
                 variants[name] = [*found, variant]
     return variants

@@ -32,7 +32,9 @@ def policy_in(config: Config, task: Task, rounds_done: int) -> Policy:
 
 def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Rollout:
     """The rollout as the networks see it."""
-    steps, mdp, scale = rollout.steps, rollout.mdp, reward_scale(config, task, rollout.steps)
+    steps = rollout.steps
+    mdp = rollout.mdp
+    scale = reward_scale(config, task, rollout.steps)
     limit = config.ppo.reward_clip or np.inf
     seen = steps._replace(
         observations=rollout.inputs(policy.normalise(steps.observations)),
@@ -50,7 +52,8 @@ def reward_scale(config: Config, task: Task, steps: Trajectory) -> float:
     assert task.statistics
     if not config.ppo.normalise_rewards:
         return 1.0
-    shared, own = task.statistics.returns, Moments.of(_earnings(config, steps))
+    shared = task.statistics.returns
+    own = Moments.of(_earnings(config, steps))
     sent = float(shared.scale)
     if not own.has_scale:
         return sent if shared.has_scale else abs(float(own.mean)) or sent
@@ -63,7 +66,8 @@ def with_moments(config: Config, task: Task, steps: Trajectory, report: Report) 
     assert task.statistics
     observations, odd = observation_moments(steps.observations, task.statistics.observations)
     rewards = winsorised_rewards(steps.rewards, steps.terminated, task.statistics.returns)
-    earnings, ppo = _earnings(config, steps._replace(rewards=rewards)), config.ppo
+    earnings = _earnings(config, steps._replace(rewards=rewards))
+    ppo = config.ppo
     anomalies = odd if ppo.normalise_observations else []
     anomalies += (
         reward_anomalies(earnings, task.statistics.returns) if ppo.normalise_rewards else []

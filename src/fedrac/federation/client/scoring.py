@@ -22,7 +22,8 @@ def score(config: Config, environments: Environments, task: Task) -> Report:
         return task.answer()
     policy = policy_in(config, task, task.round)
     if task.player == "random":
-        policy, config = _random(policy), with_values(config, {"evaluation.sample": True})
+        policy = _random(policy)
+        config = with_values(config, {"evaluation.sample": True})
     with closing(environments.open(task)) as simulator:
         episodes = [
             simulator.play(policy, seed, config.evaluation.max_steps, rng)

@@ -16,7 +16,8 @@ from fedrac.federation.privacy.groups import Group
 from fedrac.federation.privacy.masks import Refused
 
 FORMAT_VERSION = 1
-GROUP_FILE, ANSWERS_FILE = "sum-group.json", "sum-pending.safetensors"
+GROUP_FILE = "sum-group.json"
+ANSWERS_FILE = "sum-pending.safetensors"
 REMEMBERED_ANSWERS = 1000
 DIGEST = 16  # bytes
 
@@ -71,7 +72,8 @@ class SumMemory:
     def keep(self, group: Group, task: bytes, report: bytes, number: bytes) -> None:
         """Remember an answer. Call this before its masked number leaves."""
         self._answers.pop(task, None)
-        self._answers[task], self._last_number = report, number
+        self._answers[task] = report
+        self._last_number = number
         if len(self._answers) > REMEMBERED_ANSWERS:
             del self._answers[next(iter(self._answers))]
         if self._folder:

@@ -67,7 +67,8 @@ def transformed(config: Config, task: Task, report: Report) -> Report:
         blaming(f"The transform {name_of(config.federation.transform)}"),
         borrowed_global_generators(*scope.occasion),
     ):
-        transform, weights = kind(config), {}
+        transform = kind(config)
+        weights = {}
         for network, fitted in report.weights.items():
             transform.scope = replace(scope, network=network)
             start = task.weights[network].astype(np.float64)

@@ -31,9 +31,12 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
     order is only this: which critic gives the actor its advantages.
     """
     rollout, played, update = _work_for(config, environments, task)
-    start, steering = task.weights, task.steering
+    start = task.weights
+    steering = task.steering
 
-    fitted, metrics, critic = {}, dict(played), update.received["critic"]
+    fitted = {}
+    metrics = dict(played)
+    critic = update.received["critic"]
     if "critic" in steering:
         fitted["critic"], measured = update.fit_critic(
             start["critic"], steering["critic"], task.turn
@@ -56,10 +59,8 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
 
 def _work_for(config: Config, environments: Environments, task: Task) -> Work:
     """Collect and scale a rollout in the first turn, or again from the anchor, and keep it."""
-    key, received = (
-        (task.round, task.client, *task.steering),
-        task.anchor if task.turn.number else task.weights,
-    )
+    key = (task.round, task.client, *task.steering)
+    received = task.anchor if task.turn.number else task.weights
     if not received:
         if key not in environments.work:
             raise Forgotten(FORGOT)
@@ -70,7 +71,8 @@ def _work_for(config: Config, environments: Environments, task: Task) -> Work:
     rngs = {
         n: generator(config.seed, f"{n} shuffles", task.round, task.client) for n in task.steering
     }
-    model, data = model_for(config, policy.spaces), scaled(config, task, policy, rollout)
+    model = model_for(config, policy.spaces)
+    data = scaled(config, task, policy, rollout)
     update = LEARNERS[config.analysis.learner](model, received, data, task.round, rngs)
     work = rollout, rollout.metrics, update
     if not task.turn.last:
@@ -89,7 +91,8 @@ def calibrate(config: Config, environments: Environments, task: Task) -> Report:
 def collect(config: Config, environments: Environments, task: Task) -> Report:
     """Give the steps themselves away, to the pooled learner."""
     rollout = environments.rollout(task, policy_in(config, task, task.round - 1))
-    metrics, steps = rollout.metrics, rollout.steps
+    metrics = rollout.metrics
+    steps = rollout.steps
     report = task.answer(steps=len(steps.rewards), metrics=metrics, rollout=rollout)
     report = replace(report, warnings=rollout.warnings)
     return with_moments(config, task, steps, report)

@@ -15,9 +15,11 @@ from fedrac.population.clients import count_trained
 
 CALIBRATION_SPANS = (8.0, 8.0, 4.0, 4.0, 2.0, 2.0, 1.0, 1.0)  # see votes.py; each is a step
 # The privacy loss is rounded up to a grid, so ε is never understated.
-COARSEST_GRID, FINEST_GRID = 1e-3, 1e-7
+COARSEST_GRID = 1e-3
+FINEST_GRID = 1e-7
 CELLS_IN_A_STEP = 30  # the least, for a step's share of ε
-LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.25, 1e6
+LEAST_MULTIPLIER = 0.25
+MOST_MULTIPLIER = 1e6
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Terms:
 
 def terms_for(config: Config) -> Terms:
     assert config.privacy.epsilon and config.federation.clients_per_round
-    per_round, ppo = config.federation.clients_per_round, config.ppo
+    per_round = config.federation.clients_per_round
+    ppo = config.ppo
     calibrates = (ppo.normalise_observations or ppo.normalise_rewards) and not config.start_from
     before = len(CALIBRATION_SPANS) * calibrates
     rate = per_round / max(per_round, count_trained(config.population))  # some may be revoked
@@ -45,7 +48,8 @@ def terms_for(config: Config) -> Terms:
 
 
 def check_budget(config: Config, terms: Terms) -> None:
-    privacy, federation = config.privacy, config.federation
+    privacy = config.privacy
+    federation = config.federation
     follows_the_fleet = "federation.clients_per_round" in config.derived
     if federation.clients_per_round != terms.per_round and not follows_the_fleet:
         raise BadInput(
@@ -76,7 +80,8 @@ def epsilon_of(multiplier: float, rate: float, steps: int, delta: float) -> floa
 @lru_cache(maxsize=64)
 def multiplier_for(epsilon: float, rate: float, steps: int, delta: float) -> float:
     """The least that keeps within the budget, to a thousandth of itself."""
-    low, high = LEAST_MULTIPLIER, MOST_MULTIPLIER
+    low = LEAST_MULTIPLIER
+    high = MOST_MULTIPLIER
     while high > 1.001 * low:
         middle = (low * high) ** 0.5
         is_enough = epsilon_of(middle, rate, steps, delta) <= epsilon

@@ -35,7 +35,8 @@ class SumEncoding:
 
     def __init__(self, task: Task) -> None:
         assert task.statistics
-        self.task, self.shared = task, task.statistics
+        self.task = task
+        self.shared = task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
         self.narrow = sum(self.sizes.values())
         plays = task.last and task.kind != "calibrate"
@@ -50,7 +51,9 @@ class SumEncoding:
 
     def of(self, report: Report) -> bytes:
         """Return the number that a site adds for its `report`."""
-        start, steps, metrics = self.task.weights, report.steps, _with_counts(report)
+        start = self.task.weights
+        steps = report.steps
+        metrics = _with_counts(report)
         changes = [report.weights[n].astype(np.float64) - start[n] for n in self.sizes]
         wide = [Fraction(1), Fraction(steps)]
         for name in self.means:
@@ -90,15 +93,19 @@ class SumEncoding:
         if len(total) != self.size:
             return None
         narrow, wide = unpack(total, self.narrow, sites)
-        lanes, metrics, weights = iter(wide), {}, {}
+        lanes = iter(wide)
+        metrics = {}
+        weights = {}
         if next(lanes) != sites:
             return None
         steps = int(next(lanes))
         for name, size in self.sizes.items():
-            change, narrow = narrow[:size] * (STEPS_UNIT / steps), narrow[size:]
+            change = narrow[:size] * (STEPS_UNIT / steps)
+            narrow = narrow[size:]
             weights[name] = self.task.weights[name] + change
         for name in self.means:
-            weight, weighted = next(lanes), next(lanes)
+            weight = next(lanes)
+            weighted = next(lanes)
             if weight and (weighted or not name.startswith("tally/")):
                 metrics[name] = float(weighted / weight) ** (1 / _power(name))
         metrics |= {name: float(next(lanes)) for name in self.counts}
@@ -116,7 +123,8 @@ class SumEncoding:
         squares = [
             second / steps - mean**2 for second, mean in zip(lanes[1::3], means, strict=True)
         ]
-        mean, variance = np.array(means, float), np.array(squares, float).clip(0)
+        mean = np.array(means, float)
+        variance = np.array(squares, float).clip(0)
         widening = WIDEST**2 * (1 + self.shared.observations.count / steps)
         variance *= np.where(2 * np.array(lanes[2::3], float) > sites, widening, 1)
         return Statistics(

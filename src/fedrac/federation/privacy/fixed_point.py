@@ -11,8 +11,13 @@ from fractions import Fraction
 import numpy as np
 
 MOST_SITES = 255
-NARROW, NARROW_UNIT, NARROW_SHIFT = 8, 2**32, 2**55  # bytes; what stands for 1; what stands for 0
-WIDE, WIDE_UNIT, WIDE_SHIFT = 48, 2**128, 2**375
+# For each kind of lane: its bytes, the integer that stands for 1, and the one that stands for 0.
+NARROW = 8
+NARROW_UNIT = 2**32
+NARROW_SHIFT = 2**55
+WIDE = 48
+WIDE_UNIT = 2**128
+WIDE_SHIFT = 2**375
 
 
 class Overflow(ValueError):
@@ -24,7 +29,8 @@ def packed_size(narrow: int, wide: int) -> int:
 
 
 def pack(narrow: np.ndarray, wide: Sequence[Fraction]) -> bytes:
-    steps, lanes = np.rint(narrow * NARROW_UNIT), [round(number * WIDE_UNIT) for number in wide]
+    steps = np.rint(narrow * NARROW_UNIT)
+    lanes = [round(number * WIDE_UNIT) for number in wide]
     if not (np.abs(steps) < NARROW_SHIFT).all():
         limit = NARROW_SHIFT // NARROW_UNIT
         raise Overflow(f"a weight changes by over {limit:,}, which overflows the masked sum")

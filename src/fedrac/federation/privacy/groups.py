@@ -47,7 +47,8 @@ def check_fleet(config: Config) -> None:
     """Refuse a fleet that is too small or too large for secure aggregation, if that is on."""
     if not config.privacy.secure_aggregation:
         return
-    clients, per_round = config.population.founders, config.federation.clients_per_round or 0
+    clients = config.population.founders
+    per_round = config.federation.clients_per_round or 0
     if per_round < FEWEST or not FEWEST <= clients <= MOST_SITES:
         raise BadInput(
             f"privacy.secure_aggregation takes {FEWEST} to {MOST_SITES} clients, and {FEWEST} "

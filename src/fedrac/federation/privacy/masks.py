@@ -27,7 +27,8 @@ class Participant:
     """A site's part in one sum: its number, and a key that masks no other."""
 
     def __init__(self, site: int, number: bytes) -> None:
-        self.site, self.number = site, number
+        self.site = site
+        self.number = number
         self._key = X25519PrivateKey.generate()
         self.public_key = self._key.public_key().public_bytes_raw()
 
@@ -37,7 +38,8 @@ class Participant:
             raise Refused("the list of keys is not sound")
         if len(keys) < FEWEST:
             raise Refused(f"it is asked for a sum of under {FEWEST} sites")
-        total, size = _read(self.number), len(self.number)
+        total = _read(self.number)
+        size = len(self.number)
         for peer in keys.keys() - {self.site}:
             mask = self._mask(keys[peer], size)
             total += mask if self.site < peer else -mask

@@ -14,7 +14,8 @@ FARTHEST = 2.0  # deviations that a vote can move the mean
 
 def vote(shared: Statistics, own: Statistics, span: float) -> np.ndarray:
     """Numbers from −1 to 1. `span` caps the logarithm."""
-    (centre, scale), (mean, spread) = _scales(shared), _joined(own)
+    centre, scale = _scales(shared)
+    mean, spread = _joined(own)
     reach = np.hypot(spread, mean - centre)
     varies = np.append(own.observations.has_scale, own.returns.has_scale)
     at_rest = ~varies & (reach <= scale)  # it has no say in the scale
@@ -24,7 +25,8 @@ def vote(shared: Statistics, own: Statistics, span: float) -> np.ndarray:
 
 def moved(shared: Statistics, votes: np.ndarray, span: float) -> Statistics:
     """A count here is of votes taken, since the true number of samples would tell who took part."""
-    (centre, scale), (shift, wider) = _scales(shared), np.split(votes.clip(-1, 1), 2)
+    centre, scale = _scales(shared)
+    shift, wider = np.split(votes.clip(-1, 1), 2)
     mean = centre + FARTHEST * shift * scale
     variance = (scale * np.exp(span * wider)).clip(1e-17, 1e17) ** 2
     count = shared.observations.count + 1
@@ -43,5 +45,6 @@ def _scales(shared: Statistics) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _joined(statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
-    seen, earned = statistics.observations, statistics.returns
+    seen = statistics.observations
+    earned = statistics.returns
     return np.append(seen.mean, earned.mean), np.sqrt(np.append(seen.variance, earned.variance))

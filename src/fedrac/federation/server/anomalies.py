@@ -53,7 +53,8 @@ class AnomalyFilter:
 
     def __init__(self, send: Dispatcher, leaves_out: bool) -> None:
         """Unless it `leaves_out` such clients, it only names them."""
-        self.send, self._leaves_out = send, leaves_out
+        self.send = send
+        self._leaves_out = leaves_out
         self._found: dict[int, Moments] = {}  # this round's, as State.own_units holds them
         self._fitting: set[int] = set()  # this round's clients with no odd reading
         self._suspects: dict[int, list[Anomaly]] = {}  # of the last round; only ever named
@@ -64,7 +65,8 @@ class AnomalyFilter:
         name_glitches(self.send, reports)
         if not (tasks[0].wants_moments and self._shares_scales(state)):
             return reports, failures
-        earlier, self._suspects = self._suspects, _suspects(self.send.config, state, reports)
+        earlier = self._suspects
+        self._suspects = _suspects(self.send.config, state, reports)
         for client, anomalies in [*earlier.items(), *self._suspects.items()]:
             confirmed = _confirmed(client, anomalies, reports)
             _name(self.send, client, confirmed, self._advice_for(state, client))
@@ -84,12 +86,14 @@ class AnomalyFilter:
         """
         own_units = state.own_units | self._found
         shared_units = state.shared_units.union(self._fitting).difference(own_units)
-        self._found, self._fitting = {}, set()
+        self._found = {}
+        self._fitting = set()
         return replace(state, own_units=own_units, shared_units=shared_units)
 
     def _note_units(self, state: State, reports: Sequence[Report]) -> None:
         for report in reports if self._leaves_out else ():
-            client, suspected = report.client, self._suspects.get(report.client, [])
+            client = report.client
+            suspected = self._suspects.get(report.client, [])
             readings = _readings_in(_confirmed(client, suspected, reports))
             if not _readings_in(suspected):
                 self._fitting.add(client)

@@ -37,7 +37,8 @@ def fitted(config: Config, state: State) -> State:
     if newcomers := (config.population.clients or 0) - len(state.betas):
         has_one_beta = config.federation.coordinates or config.privacy.name
         beta = state.betas[0] if has_one_beta else config.ppo.initial_beta
-        blank, unknown = blank_history(newcomers), np.full(newcomers, np.nan)
+        blank = blank_history(newcomers)
+        unknown = np.full(newcomers, np.nan)
         history = {k: np.append(old, blank.get(k, unknown)) for k, old in state.history.items()}
         state = replace(state, betas=np.append(state.betas, [beta] * newcomers), history=history)
     if config.federation.strategy != "scaffold" or config.population.env is not None:

@@ -31,7 +31,8 @@ class Coordinator:
         backend: Backend,
         ledger: PrivacyState | None = None,
     ) -> None:
-        self.mode, self.availability = protected_mode(config, ledger), availability_of(backend)
+        self.mode = protected_mode(config, ledger)
+        self.availability = availability_of(backend)
         self.absent: frozenset[int] = frozenset()
         self.send = Dispatcher(config, clients, backend)
         self.regroup(config, clients)
@@ -56,7 +57,8 @@ class Coordinator:
 
         The clients' half is `federation.client.update.local_update`.
         """
-        this_round, exchanges = Round(self.config, self.strategy, before), []
+        this_round = Round(self.config, self.strategy, before)
+        exchanges = []
         drawn = self.mode.select(this_round, before, self.absent)
         quorum = Quorum(self.config, len(drawn), self.mode.fewest)
         clients = quorum.worth_asking(drawn, self.absent)

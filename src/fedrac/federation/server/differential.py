@@ -27,7 +27,9 @@ log = logging.getLogger("fedrac")
 
 SPAN = 1.5  # of a round's votes on the scales and on the KL, in natural logarithms
 LEAST_STEP = 0.05  # of the scales towards their vote
-DOUBTFUL, HOPELESS = 0.4, 1.0  # a run's noise, over the farthest that its clients could move it
+# a run's noise, over the farthest that its clients could move it
+DOUBTFUL = 0.4
+HOPELESS = 1.0
 MASKS_SHARE = SHARES["statistics"] / 2  # taken from those, while action masks may yet be met
 CONVINCING = 5  # deviations of the noise
 UNMARKED = (
@@ -43,7 +45,8 @@ class Private(Mode):
 
     def __init__(self, config: Config, ledger: PrivacyState) -> None:
         assert ledger.terms
-        self.config, self.terms = config, ledger.terms
+        self.config = config
+        self.terms = ledger.terms
         self.mechanism = Mechanism(ledger, ledger.terms)
 
     def calibrated(self, send: Dispatcher, state: State) -> State:
@@ -67,11 +70,13 @@ class Private(Mode):
         return super().exchange(send, awaited) if tasks else Exchange([], [], [], [])
 
     def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
-        clip, turn = self.config.privacy.clip, this_round.stage.turn
+        clip = self.config.privacy.clip
+        turn = this_round.stage.turn
         for network in this_round.stage.networks:
             old = state.weights[network].astype(np.float64)
             changes = ((report.weights[network] - old) / clip for report in exchange.reports)
-            label, share = f"{network}-{turn.number}", SHARES[network] / turn.total
+            label = f"{network}-{turn.number}"
+            share = SHARES[network] / turn.total
             change = self.mechanism.mean(state.round + 1, label, changes, old.size, share)
             state = this_round.step(state, network, old + clip * change)
         return state
@@ -108,10 +113,12 @@ class Private(Mode):
 
     def doubts(self, state: State) -> list[str]:
         """Noise adds up as a root, and the clients' changes at best in a line."""
-        federation, size = self.config.federation, max(state.weights[n].size for n in NETWORKS)
+        federation = self.config.federation
+        size = max(state.weights[n].size for n in NETWORKS)
         noise = self.mechanism.deviation(SHARES["actor"] / federation.exchanges)
         ratio = noise * math.sqrt(size / (federation.rounds * federation.exchanges))
-        found, clients = [], count_trained(self.config.population)
+        found = []
+        clients = count_trained(self.config.population)
         if ratio > DOUBTFUL:
             surely = "" if ratio > HOPELESS else "probably "
             found.append(
@@ -146,7 +153,8 @@ class Private(Mode):
         share: float,
         step: float,
     ) -> Statistics:
-        shared, size = state.statistics, votes.vote_size(state.statistics)
+        shared = state.statistics
+        size = votes.vote_size(state.statistics)
         longest = math.sqrt(size)
         cast = (votes.vote(shared, r.statistics, span) / longest for r in reports if r.statistics)
         mean = longest * self.mechanism.mean(number, label, cast, size, share)

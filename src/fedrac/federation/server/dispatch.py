@@ -27,7 +27,9 @@ OCCASIONS = {
 
 class Dispatcher:
     def __init__(self, config: Config, clients: Sequence[Params], backend: Backend) -> None:
-        self.config, self.clients, self.backend = config, clients, backend
+        self.config = config
+        self.clients = clients
+        self.backend = backend
         self.ever_failed: set[int] = set()
         self.warnings: dict[str, list[int]] = {}  # each that was given, and about which clients
         self._traced: set[int] = set()

@@ -24,13 +24,15 @@ class GroupSums:
     def __init__(
         self, send: Send, tasks: Sequence[Task], groups: Sequence[Group], encoding: SumEncoding
     ) -> None:
-        self._send, self._encoding = send, encoding
+        self._send = send
+        self._encoding = encoding
         self._tasks = {task.client: task for task in tasks}
         self._adverts: Payloads = {}
         self._failed: dict[int, Failure] = {}
         self.totals: dict[Group, bytes] = {}
         self.bytes_up = self.bytes_down = 0
-        keyless, unsummed = list(self._tasks), list(groups)
+        keyless = list(self._tasks)
+        unsummed = list(groups)
         for _ in range(ATTEMPTS):
             self._collect_keys(keyless, unsummed)
             self._collect_numbers([group for group in unsummed if not self._failures_in(group)])
@@ -51,7 +53,8 @@ class GroupSums:
                 self._failed[client] = Failure(client, "its key is misshapen")
 
     def _collect_numbers(self, groups: Sequence[Group]) -> None:
-        size, tasks = self._encoding.size, []
+        size = self._encoding.size
+        tasks = []
         for group in groups:
             adverts = {client: self._adverts[client] for client in group.members}
             task = Task("sum", self._encoding.task.round, 0, pinned=True, step="mask")

@@ -37,13 +37,15 @@ class Grouping:
     def update(self, config: Config, absent: Collection[int]) -> None:
         """Make and store any new groups, and log each new reason for sitting out."""
         population = config.population
-        revoked, released = frozenset(population.revoked), self._ledger.released()
+        revoked = frozenset(population.revoked)
+        released = self._ledger.released()
         fleet = Fleet(population.clients or 0, revoked, frozenset(absent), released)
         if (groups := with_new_groups(self.groups, fleet, config.seed)) != self.groups:
             self._ledger.keep_groups(groups)
             self.groups = groups
         self.whole = [group for group in groups if fleet.is_whole(group)]
-        known, self.sitting_out = self.sitting_out, why_sitting_out(groups, fleet)
+        known = self.sitting_out
+        self.sitting_out = why_sitting_out(groups, fleet)
         news = {site: why for site, why in self.sitting_out.items() if known.get(site) != why}
         for line in _in_words(news):
             log.warning(line)

@@ -23,7 +23,8 @@ MAX_ROLLOUT_NUMBERS = 200_000_000
 
 def initial_state(send: Dispatcher) -> State:
     """Ask the clients for their spaces, and draw the first weights."""
-    config, count = send.config, len(send.clients)
+    config = send.config
+    count = len(send.clients)
     context = describe_context(config.population, send.clients)
     asked = np.linspace(0, count - 1, min(count, MAX_DESCRIBED)).round().astype(int)
     reports, _ = send([Task("describe", 0, client) for client in asked.tolist()])

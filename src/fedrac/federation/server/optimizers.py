@@ -49,7 +49,8 @@ class Adam:
     def step(
         self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        change, count = aggregate - weights, memory.get("count", 0) + 1
+        change = aggregate - weights
+        count = memory.get("count", 0) + 1
         mean = self.momentum * memory.get("mean", 0) + (1 - self.momentum) * change
         squares = memory.get("squares", np.zeros_like(change))
         squares = squares + (1 - SQUARES_DECAY) * self.pull(squares, change**2)

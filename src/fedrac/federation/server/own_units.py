@@ -22,7 +22,8 @@ def with_own_readings(own: Moments | None, seen: Moments, readings: Sequence[int
 
 def updated_own_units(state: State, new: Mapping[int, Statistics]) -> dict[int, Moments]:
     """Take a round's moments into the clients' own. A reading that fits the fleet's leaves them."""
-    own_units, shared = dict(state.own_units), state.statistics.observations
+    own_units = dict(state.own_units)
+    shared = state.statistics.observations
     for client in own_units.keys() & new.keys():
         seen = new[client].observations
         own = own_units.pop(client) + seen
@@ -38,7 +39,8 @@ def in_shared_units(state: State, client: int, new: Statistics) -> Statistics:
     if client not in state.own_units:
         return new
     is_shared = np.isnan(state.own_units[client].mean)
-    seen, shared = new.observations, state.statistics.observations
+    seen = new.observations
+    shared = state.statistics.observations
     mean = np.where(is_shared, seen.mean, shared.mean)
     variance = np.where(is_shared, seen.variance, shared.variance)
     return Statistics(Moments(seen.count, mean, variance), new.returns)

@@ -13,9 +13,13 @@ from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import KLController, State
 
 KL_TOLERANCE = 1.5
-SLOWDOWN, SPEEDUP = 1.5, 1.2  # of the server's rate
+# of the server's rate
+SLOWDOWN = 1.5
+SPEEDUP = 1.2
 SLOWEST = 1e-3
-FAR_BELOW, FAR_ABOVE = 10, 3  # times the KL's target
+# times the KL's target
+FAR_BELOW = 10
+FAR_ABOVE = 3
 CHOICES_STIFFNESS = 4  # of the penalty: one lucky step can make an imitation's rare choice common
 IMITATION_SPEEDUP = 3  # its hidden layers have formed, and need longer steps than the last one
 
@@ -43,7 +47,8 @@ def at_one_pace(config: Config, state: State, kl: float, scale: float | None = N
     state = replace(state, betas=np.full_like(state.betas, beta))
     if not config.federation.coordinates:
         return state
-    too_far, share = kl > config.ppo.kl_target * KL_TOLERANCE, state.pace.rate_share
+    too_far = kl > config.ppo.kl_target * KL_TOLERANCE
+    share = state.pace.rate_share
     share = max(SLOWEST, share / SLOWDOWN) if too_far else min(1.0, share * SPEEDUP)
     return replace(state, pace=KLController(share, scale or None))
 
@@ -83,7 +88,8 @@ def local_beta(state: State, client: int) -> float:
 def with_imitations_scale(ppo: PPO, state: State, reports: Sequence[Report]) -> State:
     """The first scale is a guess. It changes where the KL is so far off that β cannot mend it."""
     assert state.imitation
-    kl, scale = median(report.metrics["kl"] for report in reports), state.imitation.scale
+    kl = median(report.metrics["kl"] for report in reports)
+    scale = state.imitation.scale
     is_loosest = ppo.objective != "kl" or state.betas.min() <= ppo.min_beta
     if kl < ppo.kl_target / FAR_BELOW and is_loosest:
         scale = min(1.0, scale * SLOWDOWN)

@@ -19,7 +19,10 @@ class Quorum:
 
     def __init__(self, config: Config, size: int, fewest: int) -> None:
         """`fewest` is how many reports the mode needs."""
-        self._config, self._size, self._fewest, self._excused = config, size, fewest, 0
+        self._config = config
+        self._size = size
+        self._fewest = fewest
+        self._excused = 0
 
     @property
     def needed(self) -> int:

@@ -36,7 +36,8 @@ class References:
     """Each plays a client's episodes once, as neither it nor they change during a run."""
 
     def __init__(self, send: Dispatcher, known: dict[str, Plays] | None = None) -> None:
-        self.send, self.plays = send, known or {}
+        self.send = send
+        self.plays = known or {}
         self._asked = {(name, client) for name, plays in self.plays.items() for client in plays}
 
     def forget(self) -> None:

@@ -48,7 +48,9 @@ class SecureAggregation(Mode):
 
     def __init__(self, config: Config, ledger: PrivacyState, availability: Availability) -> None:
         check_fleet(config)
-        self.config, self.ledger, self._availability = config, ledger, availability
+        self.config = config
+        self.ledger = ledger
+        self._availability = availability
         self.grouping = Grouping(ledger)
         self._absent: Collection[int] = ()  # as the round began
         self._failures: Counter[Group] = Counter()  # since any group was last summed
@@ -65,7 +67,8 @@ class SecureAggregation(Mode):
 
     def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
         """Draw whole groups. A round whose first sum is stored has the clients of that sum."""
-        config, number = this_round.config, state.round + 1
+        config = this_round.config
+        number = state.round + 1
         self._absent = absent
         if stored := self.ledger.stored(number, _label("train", this_round.stage.networks, 0)):
             self.grouping.update(config, absent)
@@ -104,15 +107,18 @@ class SecureAggregation(Mode):
         if not tasks:
             return [], []
         self.grouping.update(send.config, self._absent)
-        asked, reasons = [task.client for task in tasks], self.grouping.sitting_out
+        asked = [task.client for task in tasks]
+        reasons = self.grouping.sitting_out
         sitting_out = [Failure(c, reasons[c], absent=True) for c in asked if c in reasons]
         members = sorted(c for group in self.grouping.holding(asked) for c in group.members)
         try:
             exchange = self.exchange(send, [replace(tasks[0], client=c) for c in members])
-            reports, failures = exchange.reports, exchange.failures
+            reports = exchange.reports
+            failures = exchange.failures
         except Unsummed as error:
             log.warning(f"There is no evaluation. {error}")
-            reports, failures = [], error.failures
+            reports = []
+            failures = error.failures
         summed = reports[0].summed if reports else ()  # a stored sum may hold some that sit out now
         failures = failures + [each for each in sitting_out if each.client not in summed]
         return reports, sorted(failures, key=lambda failure: failure.client)
@@ -140,7 +146,8 @@ class SecureAggregation(Mode):
         return at_one_pace(config, state, metrics["kl"], metrics.get("advantage_rms"))
 
     def record(self, state: State) -> dict[str, object]:
-        groups, reasons = self.grouping.groups, self.grouping.sitting_out
+        groups = self.grouping.groups
+        reasons = self.grouping.sitting_out
         record: dict[str, object] = {"privacy": ONLY_SUMS, "groups": len(groups)}
         if reasons:
             record["sitting_out"] = left_out([Failure(*each) for each in sorted(reasons.items())])

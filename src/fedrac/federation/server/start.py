@@ -32,14 +32,16 @@ MOST_CLIENTS = 24  # that demonstrate
 MOST_NUMBERS = 100_000_000  # in their observations, which they hold all the while
 AT_A_TIME = 6  # of them try a level of exploration, or take part in an exchange
 EXCHANGES = 500
-RATE, WARM_UP = 0.02, 20  # Adam's, which rises for so many exchanges, and then falls to 0
+RATE = 0.02  # Adam's, at its highest
+WARM_UP = 20  # the exchanges for which the rate rises. It then falls to 0
 MOST_ERROR = 0.1  # of a good imitation
 CHOICES_SCALE = 0.1  # a fitted choice is about as touchy as an action with this much noise
 
 
 def from_controller(send: Dispatcher, state: State) -> State:
     """`state` with networks that imitate the clients' controllers, and the statistics they need."""
-    config, has_choices = send.config, bool(state.spaces.actions.choices)
+    config = send.config
+    has_choices = bool(state.spaces.actions.choices)
     room = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
     clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, room))]
     demonstrate = _Demonstrations(send, state)
@@ -77,7 +79,9 @@ class _Demonstrations:
     """Asks for rollouts, never twice in a row for the same, and counts their steps."""
 
     def __init__(self, send: Dispatcher, state: State) -> None:
-        self.send, self.state, self.steps = send, state, 0
+        self.send = send
+        self.state = state
+        self.steps = 0
         self.failures: list[Failure] = []
         self._latest: dict[int, tuple[tuple[float, ...], Report]] = {}
 
@@ -112,10 +116,12 @@ def _imitating(
     send: Dispatcher, state: State, shown: Sequence[Report], exploration: np.ndarray
 ) -> tuple[State, float]:
     """`state` with the demonstrations' statistics and networks, and the actor's error."""
-    federation, model = send.config.federation, PPOModel(send.config, state.spaces)
+    federation = send.config.federation
+    model = PPOModel(send.config, state.spaces)
     sound = bounded(state.statistics, [r.statistics for r in shown if r.statistics])
     statistics = merged(federation, state.statistics, [each.statistics for each in sound])
-    state, actions = replace(state, statistics=statistics), _actions_in(send, shown)
+    state = replace(state, statistics=statistics)
+    actions = _actions_in(send, shown)
     actions = replace(actions, variance=np.maximum(actions.variance, exploration**2))
     task = Task(
         "imitate",
@@ -137,7 +143,8 @@ def _imitating(
 
 def _fitted(send: Dispatcher, task: Task, clients: list[int]) -> tuple[Arrays, float]:
     """The fitted networks, and the actor's error. The last exchange only measures that."""
-    combine, weights = aggregator_of(send.config.federation), dict(task.weights)
+    combine = aggregator_of(send.config.federation)
+    weights = dict(task.weights)
     memory: dict[str, Arrays] = {name: {} for name in NETWORKS}
     gone: list[Failure] = []
     for number in range(EXCHANGES):
@@ -177,7 +184,8 @@ def _first_weights(
         getattr(model, name).unpack(flat).layers[0][0][:, still] = 0
     matrix, bias = model.critic.unpack(weights["critic"]).layers[-1]
     scale = state.statistics.returns.scale if model.settings.normalise_rewards else 1
-    matrix[:], bias[:] = 0, median(report.metrics["mean_value"] for report in shown) / scale
+    matrix[:] = 0
+    bias[:] = median(report.metrics["mean_value"] for report in shown) / scale
     if not model.choices:
         model.actor.unpack(weights["actor"]).log_std[:] = np.log(exploration)
     return weights
@@ -187,8 +195,10 @@ def _in_own_units(model: PPOModel, fitted: np.ndarray, actions: Moments) -> np.n
     """The actor was fitted to standardised actions. Its last layer takes their scale in."""
     actor = fitted.copy()
     if not model.choices:
-        (matrix, biases), scale = model.actor.unpack(actor).layers[-1], np.sqrt(actions.variance)
-        matrix[:], biases[:] = matrix * scale[:, None], biases * scale + actions.mean
+        matrix, biases = model.actor.unpack(actor).layers[-1]
+        scale = np.sqrt(actions.variance)
+        matrix[:] = matrix * scale[:, None]
+        biases[:] = biases * scale + actions.mean
     return actor
 
 

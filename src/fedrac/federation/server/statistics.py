@@ -51,7 +51,8 @@ def bounded(
 
 def judged(config: Config, state: State, new: Mapping[int, Statistics]) -> list[Bounded]:
     """A round's moments, by client. They are the witnesses, with earlier ones if they are few."""
-    needed, heard = min(WITNESSES, count_trained(config.population)), list(new.items())
+    needed = min(WITNESSES, count_trained(config.population))
+    heard = list(new.items())
     if len(new) < max(needed, 2):
         heard += list(state.witnesses.items())[-WITNESSES:]
     enough = len(heard) >= 2 and len(dict(heard)) >= needed
@@ -67,7 +68,8 @@ def merged(federation: Federation, pooled: Statistics, new: Sequence[Statistics]
 
 
 def aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
-    combine, counts = aggregator_of(federation), [moments.count for moments in new]
+    combine = aggregator_of(federation)
+    counts = [moments.count for moments in new]
     mean = np.asarray(combine([moments.mean for moments in new], counts))
     squares = [moments.variance + (moments.mean - mean) ** 2 for moments in new]
     return Moments(sum(counts), mean, np.asarray(combine(squares, counts)))
@@ -78,16 +80,15 @@ def _bounded(
 ) -> list[tuple[Moments, np.ndarray]]:
     """It works with squares of reaches, which compare with variances."""
     centre = pooled.mean if pooled.count else _median_mean(new)
-    squares, verdicts = _varying(new, centre), []
+    squares = _varying(new, centre)
+    verdicts = []
     typical = _lower_median(squares)
     for moments, square in zip(new, squares, strict=True):
         allowed = np.fmax(pooled.variance, _narrowest(pooled, witnesses, moments))
         allowed = np.where(pooled.has_scale, allowed, typical)
         far = square > WIDEST**2 * allowed
-        mean, variance = (
-            np.where(far, centre, moments.mean),
-            np.where(far, allowed, moments.variance),
-        )
+        mean = np.where(far, centre, moments.mean)
+        variance = np.where(far, allowed, moments.variance)
         verdicts.append((Moments(moments.count, mean, variance), far))
     return verdicts
 
@@ -109,7 +110,8 @@ def _varying(moments: Sequence[Moments], centre: np.ndarray) -> np.ndarray:
 
 def _median_mean(moments: Sequence[Moments]) -> np.ndarray:
     """Of each reading. Of two in the middle, it takes that of the narrower rollout."""
-    means, variances = np.array([m.mean for m in moments]), np.array([m.variance for m in moments])
+    means = np.array([m.mean for m in moments])
+    variances = np.array([m.variance for m in moments])
     middle = means.argsort(0)[[(len(moments) - 1) // 2, len(moments) // 2]]
     first, second = np.take_along_axis(variances, middle, 0)
     return np.where(first <= second, *np.take_along_axis(means, middle, 0))

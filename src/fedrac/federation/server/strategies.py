@@ -87,7 +87,8 @@ class FedAvg:
             updates: Sorted by client.
             memory: As the last round left it.
         """
-        vectors, sizes = [u.weights for u in updates], [u.steps for u in updates]
+        vectors = [u.weights for u in updates]
+        sizes = [u.steps for u in updates]
         return self.scope.combine(vectors, sizes), memory
 
 

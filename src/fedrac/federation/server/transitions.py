@@ -35,7 +35,8 @@ class Stage(NamedTuple):
 
 def stages(config: Config) -> list[Stage]:
     """`federation.exchanges` turns for both networks or, in two stages, for each."""
-    two, turns = config.federation.order == "two-stage", config.federation.exchanges
+    two = config.federation.order == "two-stage"
+    turns = config.federation.exchanges
     plan = list(itertools.product([["critic"], ["actor"]] if two else [NETWORKS], range(turns)))
     return [
         Stage(networks, Turn(number, turns), index == 0, index == len(plan) - 1)
@@ -47,7 +48,8 @@ class Round:
     """The strategy's decisions in the round that follows `state`."""
 
     def __init__(self, config: Config, strategy: FedAvg, state: State) -> None:
-        self.config, self._strategy = config, strategy
+        self.config = config
+        self._strategy = strategy
         self._model = model_for(config, state.spaces)
         layouts = self._model.layouts
         self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
@@ -78,7 +80,8 @@ class Round:
 
     def step(self, state: State, network: str, aggregate: np.ndarray) -> State:
         """Let the server's optimiser move a network towards `aggregate`."""
-        federation, old = self.config.federation, state.weights[network]
+        federation = self.config.federation
+        old = state.weights[network]
         share = federation.server_learning_rate_decay**state.round
         optimizer = optimizer_of(
             federation, share * (actor_share(federation, state) if network == "actor" else 1)
@@ -92,7 +95,8 @@ class Round:
 
     def starting_actors(self, state: State) -> dict[int, np.ndarray]:
         """Return the actors that the strategy would hand out now, as `State.acting` holds them."""
-        memory, actors = _memories(state)["actor"], {}
+        memory = _memories(state)["actor"]
+        actors = {}
         for client in range(len(state.betas)):
             strategy = self._ask("start", client=client, network="actor")
             actors[client] = strategy.starting_weights(
@@ -104,7 +108,10 @@ class Round:
 
     def _task(self, state: State, client: int, stage: Stage, needed: int) -> Task:
         """After its first turn, a client is sent only the networks that it is fitting."""
-        memory, present, starts, steering = _memories(state), state.weights_of(client), {}, {}
+        memory = _memories(state)
+        present = state.weights_of(client)
+        starts = {}
+        steering = {}
         for network in stage.networks if stage.turn.number else NETWORKS:
             strategy = self._ask("start", client=client, network=network)
             starts[network] = strategy.starting_weights(present[network], client, memory[network])
@@ -143,10 +150,8 @@ class Round:
         )
 
     def _stepped(self, state: State, network: str, updates: list[Update], metrics: Any) -> State:
-        old, strategy = (
-            state.weights[network],
-            self._ask("aggregate", network=network, metrics=metrics),
-        )
+        old = state.weights[network]
+        strategy = self._ask("aggregate", network=network, metrics=metrics)
         aggregate, memory = strategy.aggregate(old, updates, _memories(state)[network])
         aggregate = np.asarray(aggregate, np.float64)
         if aggregate.shape != old.shape or not np.isfinite(aggregate.astype(np.float32)).all():

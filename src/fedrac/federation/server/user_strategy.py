@@ -95,7 +95,8 @@ class _Checked(FedAvg):
         )
 
     def personal_parts(self) -> Iterable[str]:
-        names, known = self._list("personal_parts"), list(self.scope.layout)
+        names = self._list("personal_parts")
+        known = list(self.scope.layout)
         if any(name not in known for name in names):
             raise self._mistake("personal_parts", f"should return a list of some of {known}.")
         return names
@@ -103,7 +104,8 @@ class _Checked(FedAvg):
     def aggregate(
         self, weights: np.ndarray, updates: Sequence[Update], memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        combine, uses = self.scope.combine, []
+        combine = self.scope.combine
+        uses = []
 
         def counted(vectors: Sequence[np.ndarray], sizes: Sequence[float]) -> np.ndarray:
             uses.append(len(vectors))

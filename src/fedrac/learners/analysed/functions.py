@@ -31,7 +31,9 @@ class TwoLayer(NamedTuple):
         )
 
     def layers(self, flat: Any) -> Layers:
-        xp, width, size = flat.__array_namespace__(), len(self.signs), len(self.shrink)
+        xp = flat.__array_namespace__()
+        width = len(self.signs)
+        size = len(self.shrink)
         theta = flat.reshape(width, -1) / 3**0.5
         biases = (theta[:, size : size + 1] + theta[:, size + 1 :]).T  # the m units, for each a
         hidden = xp.tile(theta[:, :size] * self.shrink, (len(biases), 1)), biases.ravel()
@@ -66,5 +68,6 @@ Function = TwoLayer | Linear | Tabular
 
 def project(weights: Any, centre: Any, radius: Any) -> Any:
     """The nearest point of the ball."""
-    xp, offset = weights.__array_namespace__(), weights - centre
+    xp = weights.__array_namespace__()
+    offset = weights - centre
     return centre + offset * (radius / xp.maximum(xp.sqrt(offset @ offset), radius))

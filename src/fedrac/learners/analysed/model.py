@@ -17,11 +17,13 @@ MAX_LAYER_WEIGHTS = 20_000_000
 
 class AnalysedModel:
     def __init__(self, config: Config, spaces: Spaces) -> None:
-        self.config, self.actions = config, spaces.actions
+        self.config = config
+        self.actions = spaces.actions
         self.softmax = bool(self.actions.choices)
         self.normalises = spaces.observation["kind"] != "Discrete"  # one-hot: of norm 1 already
         _check(config, spaces, tabular=self.softmax and not self.normalises)
-        size, outputs = spaces.observation_size, self.actions.outputs
+        size = spaces.observation_size
+        outputs = self.actions.outputs
         state = _shrink(size, config.ppo.observation_clip if self.normalises else size**-0.5)
         self.actor = self._function("actor", state, outputs)
         if self.softmax:
@@ -81,7 +83,8 @@ def _shrink(size: int, limit: float) -> np.ndarray:
 
 
 def _check(config: Config, spaces: Spaces, tabular: bool) -> None:
-    analysis, outputs = config.analysis, spaces.actions.outputs
+    analysis = config.analysis
+    outputs = spaces.actions.outputs
     if len(spaces.actions.choices) > 1:
         raise BadInput(
             f"The analysed learner takes Box or Discrete actions, not {spaces.action['kind']}."

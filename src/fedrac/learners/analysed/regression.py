@@ -35,7 +35,8 @@ def projected_descent(
     radius: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The fitted weights, and their error."""
-    loss, optimizer = partial(squared_error, function), make_optimizer(*optimizer)
+    loss = partial(squared_error, function)
+    optimizer = make_optimizer(*optimizer)
     in_ball = partial(project, centre=function.initial, radius=radius)
     fitted = descend(loss, received, problem, descent, optimizer, project=in_ball)
     return fitted, loss(fitted, problem)

@@ -37,14 +37,19 @@ class AnalysedUpdate:
         number: int,
         rngs: Mapping[str, np.random.Generator],
     ) -> None:
-        self.model, self.config, self.received = model, model.config, received
-        self.steps, self.mdp, self.round = rollout.steps, rollout.mdp, number
+        self.model = model
+        self.config = model.config
+        self.received = received
+        self.steps = rollout.steps
+        self.mdp = rollout.mdp
+        self.round = number
         self.rngs = rngs
         self.policy = model.acting_network(received["actor"], number - 1)
 
     def fit_critic(self, received: np.ndarray, steering: Steering, turn: Turn) -> Fit:
         """This learner has only one turn, so a fit starts from what was received."""
-        function, rng = self.model.critic, self.rngs["critic"]
+        function = self.model.critic
+        rng = self.rngs["critic"]
         analysis = self.config.analysis
         metrics = {}
         if analysis.critic == "exact":
@@ -65,7 +70,8 @@ class AnalysedUpdate:
         self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
         """The schedule sets the penalty, so PPO's adaptive `beta` is not used."""
-        observations, draws = self.steps.observations, self.steps.draws
+        observations = self.steps.observations
+        draws = self.steps.draws
         if isinstance(self.model.actor, Tabular):
             states = np.eye(observations.shape[1], dtype=np.float32)
             actor = settle(start, self._softmax_targets(critic, states), steering)
@@ -87,7 +93,8 @@ class AnalysedUpdate:
 
     def _evaluation_problem(self) -> tuple[Problem, float]:
         """Eq. 7, with λ-returns from the received critic standing in for the true Q."""
-        steps, ppo = self.steps, self.config.ppo
+        steps = self.steps
+        ppo = self.config.ppo
         values, next_values = map(self._state_values, (steps.observations, steps.next_observations))
         targets = values + generalised_advantages(
             steps, values, next_values, ppo.gamma, ppo.critic_lambda

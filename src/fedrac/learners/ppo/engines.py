@@ -20,7 +20,8 @@ class Plain:
     """JAX, which takes any loss and any size."""
 
     def __init__(self, learner: fits.Learner, observations: np.ndarray) -> None:
-        self.learner, self.observations = learner, jax.device_put(observations)
+        self.learner = learner
+        self.observations = jax.device_put(observations)
 
     def values(self, critic: np.ndarray) -> np.ndarray:
         return np.asarray(fits.state_values(self.learner.layout, critic, self.observations))
@@ -49,7 +50,8 @@ class Fused:
         return is_small and type(learner.loss) is Loss
 
     def __init__(self, learner: fits.Learner, observations: np.ndarray) -> None:
-        self.learner, self.observations = learner, observations
+        self.learner = learner
+        self.observations = observations
         self._samples: Any = None  # turns share them, and what is made of them
         self._valued: tuple[Any, Any] = None, None
 
@@ -65,13 +67,13 @@ class Fused:
     def fit(
         self, start: np.ndarray, samples: Any, descent: Descent, occasion: fits.LossContext
     ) -> np.ndarray:
-        (batches, rate, (proximal, correction)), learner = descent, self.learner
+        batches, rate, (proximal, correction) = descent
+        learner = self.learner
         if samples is not self._samples:
-            self._samples, self._table = samples, _table(learner, samples, batches.shape[1])
-            self._shape, self._decay = (
-                _shape(learner, self._table, batches.shape[1]),
-                _decay(learner),
-            )
+            self._samples = samples
+            self._table = _table(learner, samples, batches.shape[1])
+            self._shape = _shape(learner, self._table, batches.shape[1])
+            self._decay = _decay(learner)
         loss = learner.loss
         limits = learner.max_gradient_norm, loss.clip_range, math.log(loss.max_ratio)
         numbers = kernel.Numbers(rate, proximal or 0, occasion.beta, loss.entropy_bonus, *limits)
@@ -117,7 +119,8 @@ def _table(learner: fits.Learner, samples: Any, batch_size: int) -> np.ndarray:
     elif not learner.choices:
         fields = [samples.advantages, samples.old_log_probs, samples.draws, *samples.old]
     else:
-        sizes, old = list(enumerate(learner.choices)), np.exp(samples.old.log_probs)
+        sizes = list(enumerate(learner.choices))
+        old = np.exp(samples.old.log_probs)
         fields = [samples.advantages, samples.old_log_probs]
         fields += [samples.draws[:, [choice]] == np.arange(size) for choice, size in sizes]
         fields += [old[:, choice, :size] for choice, size in sizes]

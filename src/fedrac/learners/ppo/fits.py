@@ -102,7 +102,8 @@ def _batch(
     learner: Learner, network: Network, rows: jax.Array, samples: Any, occasion: LossContext
 ) -> ActorBatch | CriticBatch:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(occasion.seed), rows[0]), rows[-1])
-    observations, received = samples.observations, learner.layout.unpack(occasion.received)
+    observations = samples.observations
+    received = learner.layout.unpack(occasion.received)
     common = observations, network, received, occasion.round, key
     if isinstance(samples, CriticSamples):
         values = batch_outputs(network, observations)[:, 0]

@@ -45,17 +45,24 @@ class Imitator:
     def __init__(
         self, model: PPOModel, rollout: Rollout, actions: Moments, exploration: np.ndarray
     ) -> None:
-        self.model, self.rollout, steps = model, rollout, rollout.steps
+        self.model = model
+        self.rollout = rollout
+        steps = rollout.steps
         if model.choices:
             self._targets = _chances(model.choices, rollout, exploration)
         else:
             self._targets = (steps.draws - actions.mean) / np.sqrt(actions.variance)
         rows = np.arange(len(steps.rewards))
-        self._unseen, self._seen = rows[UNSEEN - 1 :: UNSEEN], rows[(rows + 1) % UNSEEN > 0]
-        returns, twins, weight = returns_to_go(steps, model.settings.gamma), rows, 0.0
+        self._unseen = rows[UNSEEN - 1 :: UNSEEN]
+        self._seen = rows[(rows + 1) % UNSEEN > 0]
+        returns = returns_to_go(steps, model.settings.gamma)
+        twins = rows
+        weight = 0.0
         if rollout.twins is not None:
-            twins, weight = rollout.twins, twin_weight(returns, rollout.twins)
-        returns, seen = returns - weight * returns[twins], steps.observations
+            twins = rollout.twins
+            weight = twin_weight(returns, rollout.twins)
+        returns = returns - weight * returns[twins]
+        seen = steps.observations
         self._size = float(np.sqrt(np.mean(returns**2))) or 1.0
         self._examples = jax.device_put(
             Examples(seen, self._targets, rollout.masks, returns, seen[twins], weight + 0.0 * rows)
@@ -75,8 +82,10 @@ class Imitator:
 
         One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
         """
-        rows, choices = self._unseen if len(self._unseen) else self._seen, self.model.choices
-        steps, masks = self.rollout.steps, self.rollout.masks
+        rows = self._unseen if len(self._unseen) else self._seen
+        choices = self.model.choices
+        steps = self.rollout.steps
+        masks = self.rollout.masks
         outputs = self.model.actor.unpack(actor)(steps.observations[rows])
         if not choices:
             return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())

@@ -16,7 +16,8 @@ class PPOModel:
         self.config = config
         self.settings = settings = config.ppo
         self.normalises = settings.normalise_observations
-        inputs, actions = spaces.input_size, spaces.actions
+        inputs = spaces.input_size
+        actions = spaces.actions
         self.choices = actions.choices
         stds = 0 if actions.choices else actions.outputs
         self.actor = Layout(

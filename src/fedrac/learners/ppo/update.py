@@ -38,9 +38,13 @@ class PPOUpdate:
         number: int,
         rngs: Mapping[str, np.random.Generator],
     ) -> None:
-        self.model, self.settings = model, model.settings
-        self.received, self.steps, self.round = received, rollout.steps, number
-        self._masks, self._twins = rollout.masks, rollout.twins
+        self.model = model
+        self.settings = model.settings
+        self.received = received
+        self.steps = rollout.steps
+        self.round = number
+        self._masks = rollout.masks
+        self._twins = rollout.twins
         self._engines = {name: self._engine(name) for name in ("actor", "critic")}
         self._fitters = {name: _Fitter(self, self._engines[name], rngs[name]) for name in rngs}
         self._values_as_received = self._values(received["critic"])
@@ -64,14 +68,16 @@ class PPOUpdate:
         self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
         if not (self._judge is critic and turn.advantage_scale == self._scale):
-            self._judge, self._scale = critic, turn.advantage_scale
+            self._judge = critic
+            self._scale = turn.advantage_scale
             self._judged = self._actor_samples(critic, turn.advantage_scale)
         samples, measured = self._judged
         actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
         return actor, metrics | (measured if turn.last else {})
 
     def _engine(self, network: str) -> Engine:
-        model, ppo = self.model, self.settings
+        model = self.model
+        ppo = self.settings
         learner = fits.Learner(
             network,
             getattr(model, network),
@@ -87,7 +93,8 @@ class PPOUpdate:
     def _actor_samples(
         self, critic: np.ndarray, fleets_scale: float | None
     ) -> tuple[fits.ActorSamples, dict[str, float]]:
-        advantages, measured = less_luck(self._advantages_by(critic), self._twins), {}
+        advantages = less_luck(self._advantages_by(critic), self._twins)
+        measured = {}
         if self.settings.standardises and self.model.config.federation.coordinates:
             measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
             scale = fleets_scale or own
@@ -102,17 +109,16 @@ class PPOUpdate:
     @cached_property
     def _targets(self) -> np.ndarray:
         """Returns that the received critic completes, which are the same in every order."""
-        values, ppo = self._values_as_received, self.settings
+        values = self._values_as_received
+        ppo = self.settings
         errors = generalised_advantages(self.steps, *values, ppo.gamma, ppo.critic_lambda)
         return (values[0] + errors).astype(np.float32)
 
     @cached_property
     def _critic_samples(self) -> fits.CriticSamples:
-        observations, targets, twins = (
-            self._engines["critic"].observations,
-            self._targets,
-            self._twins,
-        )
+        observations = self._engines["critic"].observations
+        targets = self._targets
+        twins = self._twins
         if twins is None:
             return fits.CriticSamples(observations, targets)
         weights = np.full_like(targets, twin_weight(targets - self._values_as_received[0], twins))
@@ -137,7 +143,8 @@ class PPOUpdate:
         steps = self.steps
         values = self._engines["critic"].values(critic)
         # Within an episode, a step's next observation is the next step's own.
-        next_values, ends = np.roll(values, -1), steps.terminated | steps.truncated
+        next_values = np.roll(values, -1)
+        ends = steps.terminated | steps.truncated
         last_seen = steps.next_observations[ends]
         next_values[ends] = self.model.values(critic, last_seen, steps.draws[ends])[:, 0]
         return values, next_values
@@ -147,8 +154,11 @@ class _Fitter:
     """One network's minibatches for the round, of which each turn takes its share."""
 
     def __init__(self, update: PPOUpdate, engine: Engine, rng: np.random.Generator) -> None:
-        self._engine, network, ppo = engine, engine.learner.network, update.settings
-        samples, epochs = len(update.steps.rewards), ppo.of(network, "epochs")
+        self._engine = engine
+        network = engine.learner.network
+        ppo = update.settings
+        samples = len(update.steps.rewards)
+        epochs = ppo.of(network, "epochs")
         self._batches = minibatches(rng, samples, ppo.batch_size, epochs)
         self._rate = ppo.rate(network, update.round)
         seed = rng.integers(2**32, dtype=np.uint32)

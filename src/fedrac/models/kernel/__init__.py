@@ -37,11 +37,14 @@ def fit(
     """
     if spare := -batches.shape[1] % shape.chunk:
         batches = np.pad(batches, [(0, 0), (0, spare)], constant_values=len(table) - 1)
-    memory, (start, decay, correction) = _aligned(shape.floats), vectors
+    memory = _aligned(shape.floats)
+    start, decay, correction = vectors
     flat = memory[: len(VECTORS) * shape.padded].reshape(len(VECTORS), -1)
     flat[:] = 0
     weights = flat[:, : len(start)]
-    weights[:2], weights[2], weights[3] = start, decay, correction
+    weights[:2] = start
+    weights[2] = decay
+    weights[3] = correction
     rows = np.ascontiguousarray(batches, np.int32)
     bound(write_kernel, shape, memory, table, rows, np.array(numbers, np.float32))()
     return weights[0].copy()
@@ -49,9 +52,11 @@ def fit(
 
 def outputs(layout: Layout, weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
     """`layout.unpack(weights)(observations)`."""
-    shape, count = Shape(layout.widths, layout.activation, layout.widths[0]), len(observations)
+    shape = Shape(layout.widths, layout.activation, layout.widths[0])
+    count = len(observations)
     rows = np.minimum(np.arange(round_up(count, shape.chunk), dtype=np.int32), count - 1)
-    memory, results = _aligned(shape.floats), np.empty((layout.widths[-1], len(rows)), np.float32)
+    memory = _aligned(shape.floats)
+    results = np.empty((layout.widths[-1], len(rows)), np.float32)
     memory[: layout.size] = weights
     table = np.ascontiguousarray(observations, np.float32)
     bound(write_kernel, shape, memory, table, rows[None], results)()
@@ -71,7 +76,8 @@ def actor(
     matrices[0][:, : widths[0]] = np.broadcast_arrays(*normaliser)
     for weights, biases in layers:
         matrices.append(np.zeros((weights.shape[1] + 1, round_up(len(biases), LINE)), np.float32))
-        matrices[-1][:-1, : len(biases)], matrices[-1][-1, : len(biases)] = weights.T, biases
+        matrices[-1][:-1, : len(biases)] = weights.T
+        matrices[-1][-1, : len(biases)] = biases
     constants = _aligned(sum(matrix.size for matrix in matrices))
     np.concatenate(matrices, None, out=constants)
     units = _aligned(copies * sum(wide)).reshape(copies, -1)

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-WHOLE, INDEX, FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+WHOLE = ir.IntType(64)
+INDEX = ir.IntType(32)
+FLOAT = ir.FloatType()
 
 
 class Value:
     """A whole number, or a vector of floats. Nothing here turns a NaN into a number."""
 
     def __init__(self, build: ir.IRBuilder, value: Any) -> None:
-        self.build, self.value = build, value
+        self.build = build
+        self.value = value
 
     def like(self, other: Any) -> "Value":
         if isinstance(other, Value):
@@ -53,14 +56,16 @@ class Value:
         return (self > bound).choose(bound, self)
 
     def _call(self, name: str) -> "Value":
-        kind, module = self.value.type, self.build.module
+        kind = self.value.type
+        module = self.build.module
         name = f"llvm.{name}.v{kind.count}f32"
         function = module.globals.get(name) or ir.Function(
             module, ir.FunctionType(kind, [kind]), name
         )
         return self._new(self.build.call(function, [self.value]))
 
-    sqrt, log = partialmethod(_call, "sqrt"), partialmethod(_call, "log")
+    sqrt = partialmethod(_call, "sqrt")
+    log = partialmethod(_call, "log")
 
     def as_exponent(self) -> "Value":
         bits = ir.VectorType(INDEX, self.value.type.count)
@@ -121,7 +126,8 @@ class _Variables:
     """Vectors by name, which a loop may change. LLVM keeps them in registers."""
 
     def __init__(self, build: ir.IRBuilder, slots: dict[Any, Any]) -> None:
-        self.build, self.slots = build, slots
+        self.build = build
+        self.slots = slots
 
     def __getitem__(self, name: Any) -> Value:
         return Value(self.build, self.build.load(self.slots[name]))
@@ -134,7 +140,9 @@ class Code:
     """One function of four arrays and two whole numbers."""
 
     def __init__(self, lanes: int) -> None:
-        self.module, self.lanes, self.vector = ir.Module(), lanes, ir.VectorType(FLOAT, lanes)
+        self.module = ir.Module()
+        self.lanes = lanes
+        self.vector = ir.VectorType(FLOAT, lanes)
         signature = ir.FunctionType(ir.VoidType(), [ir.PointerType()] * 4 + [WHOLE] * 2)
         function = ir.Function(self.module, signature, "kernel")
         self.build = ir.IRBuilder(function.append_basic_block())
@@ -150,7 +158,8 @@ class Code:
 
     def loop(self, stop: Any, step: int = 1) -> Iterator[Value]:
         """range(0, stop, step). Python runs the body once, to write it."""
-        build, before = self.build, self.build.block
+        build = self.build
+        before = self.build.block
         test, body, after = (build.append_basic_block() for _ in range(3))
         build.branch(test)
         build.position_at_end(test)

@@ -29,16 +29,20 @@ def _host() -> tuple[str, int]:
 
 
 def this_machine() -> llvm.TargetMachine:
-    features, target = _host()[0], llvm.Target.from_default_triple()
+    features = _host()[0]
+    target = llvm.Target.from_default_triple()
     return target.create_target_machine(llvm.get_host_cpu_name(), features, jit=True)
 
 
 def _machine_code(write: Writer, shape: Shape) -> bytes:
-    code, machine = Code(_host()[1]), this_machine()
+    code = Code(_host()[1])
+    machine = this_machine()
     write(code, shape)
     code.build.ret_void()
-    module, passes = llvm.parse_assembly(str(code.module)), llvm.create_new_module_pass_manager()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(code.module))
+    passes = llvm.create_new_module_pass_manager()
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_loop_rotate_pass()

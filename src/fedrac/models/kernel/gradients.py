@@ -18,7 +18,8 @@ def loss_gradients(
     """The loss's derivative by each output, and then by each log_std."""
     if shape.objective == "critic":
         return [2 * (scores[0] - fields[0])]
-    (advantage, old_log_prob, *rest), n = fields, len(scores)
+    advantage, old_log_prob, *rest = fields
+    n = len(scores)
     by_output = list(zip(scores, rest[:n], rest[n : 2 * n], rest[2 * n :], strict=True))
     if shape.choices:
         ends = pairwise(accumulate(shape.choices, initial=0))
@@ -34,7 +35,8 @@ def loss_gradients(
     if shape.objective == "clip":
         clipped = ratio.at_least(1 - number["clip_range"]).at_most(1 + number["clip_range"])
         pull = (ratio * advantage > clipped * advantage).choose(0, pull)
-    beta, bonus = number["beta"] if shape.objective == "kl" else 0, number["entropy_bonus"]
+    beta = number["beta"] if shape.objective == "kl" else 0
+    bonus = number["entropy_bonus"]
     return [beta * kl - pull * log_prob - bonus * entropy for log_prob, kl, entropy in slopes]
 
 
@@ -42,7 +44,8 @@ def _gaussian(mean: Any, draw: Any, old_mean: Any, old_log_std: Any, log_std: An
     """One dimension's log probability. Then, by the mean and by log_std, the derivatives of that,
     of the KL and of the entropy."""
     inverse = exp(0 - log_std)
-    z, moved = (draw - mean) * inverse, (mean - old_mean) * inverse
+    z = (draw - mean) * inverse
+    moved = (mean - old_mean) * inverse
     spread = exp(2 * (old_log_std - log_std)) + moved * moved
     log_prob = -0.5 * z * z - log_std - math.log(2 * math.pi) / 2
     return log_prob, [(z * inverse, moved * inverse, 0), (z * z - 1, 1 - spread, 1)]
@@ -65,7 +68,9 @@ def exp(x: Value) -> Value:
     """2ⁿ·eʳ for a small r. Far below zero it is 0, as tiny numbers slow some CPUs a hundredfold."""
     shifter = 1.5 * 2**23 + 127  # adding it leaves n, with float32's bias, in the lowest bits
     shifted = x.at_most(88) * math.log2(math.e) + shifter
-    n, coarse = shifted - shifter, 355 / 512  # log 2 to few bits, so that its multiples are exact
+    # log 2 to few bits, so that its multiples are exact
+    n = shifted - shifter
+    coarse = 355 / 512
     r = x - n * coarse - n * (math.log(2) - coarse)
     series = reduce(lambda rest, k: rest * r + 1 / math.factorial(k), range(7, -1, -1), x.like(0))
     return (x < -60).choose(0, series * shifted.as_exponent())

@@ -48,7 +48,8 @@ def add_inner_products(
 
 def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
     """Where each tile begins, and its own indices: a loop of whole tiles, and then the rest."""
-    whole, rest = total - total % size, total % size
+    whole = total - total % size
+    rest = total % size
     yield from ((first, range(size)) for first in (code.loop(whole, size) if whole else ()))
     yield from [(whole, range(rest))] * bool(rest)
 
@@ -58,7 +59,8 @@ def lane_sums(vectors: list[Value]) -> list[Value]:
     lanes = vectors[0].value.type.count
     for _ in range(lanes.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        even = range(0, 2 * lanes, 2)
+        odd = range(1, 2 * lanes, 2)
         vectors = [a.pick(even, b) + a.pick(odd, b) for a, b in pairs]
     return vectors
 
@@ -69,7 +71,8 @@ def write_kernel(code: Code, shape: Shape) -> None:
     tops = accumulate(shape.heights[:-1], initial=0)
     first = len(VECTORS) * shape.padded
     blocks = [memory.at(first + top * shape.stride, shape.stride) for top in tops]
-    units, errors = blocks[: len(shape.widths)], blocks[len(shape.widths) :]
+    units = blocks[: len(shape.widths)]
+    errors = blocks[len(shape.widths) :]
     decays = code.variables([0, 1], 1)  # Adam's two, each to the power of the step
     number = {name: numbers.spread(i) for i, name in enumerate(Numbers._fields) if shape.objective}
 
@@ -103,7 +106,8 @@ def _write_forward(code: Code, shape: Shape, weights: Matrix, units: Any) -> Non
 def write_actor(code: Code, shape: Shape) -> None:
     """With so few samples, each is a row, and the vectors run along a layer's units."""
     wide = [round_up(width, LINE) for width in shape.widths]
-    matrix, units = code.arguments[0].at(0, wide[0]), code.arguments[1].at(0, sum(wide))
+    matrix = code.arguments[0].at(0, wide[0])
+    units = code.arguments[1].at(0, sum(wide))
     for copy in code.loop(shape.fields):
         for i in code.loop(wide[0], code.lanes):
             scale, floor, ceiling = (matrix[row, i] for row in range(3))
@@ -111,7 +115,8 @@ def write_actor(code: Code, shape: Shape) -> None:
     for depth, (above, inputs) in enumerate(
         zip([2, *shape.widths], shape.widths[:-1], strict=False)
     ):
-        matrix, after = matrix.at((above + 1, 0), wide[depth + 1]), units.at(wide[depth])
+        matrix = matrix.at((above + 1, 0), wide[depth + 1])
+        after = units.at(wide[depth])
         for place, unit in matrix_product(
             code, units, matrix, shape.fields, inputs, wide[depth + 1]
         ):
@@ -129,7 +134,8 @@ def _write_backward(
     code: Code, shape: Shape, vectors: Any, number: Any, units: Any, errors: Any
 ) -> None:
     """Add one chunk's part of the gradient."""
-    starts, is_relu = shape.starts, shape.activation == "relu"
+    starts = shape.starts
+    is_relu = shape.activation == "relu"
     log_stds = [vectors["weights"].spread(starts[-1] + i) for i in range(shape.stds)]
     for column in code.loop(shape.chunk, code.lanes):
         share, *fields = (units[0][i, column] for i in range(shape.widths[0], shape.fields))
@@ -138,7 +144,8 @@ def _write_backward(
             errors[-1][i, column] = share * slope
 
     for depth, (inputs, outputs) in reversed(list(enumerate(pairwise(shape.widths)))):
-        gradient, error = vectors["gradient"].at(starts[depth], inputs), errors[depth]
+        gradient = vectors["gradient"].at(starts[depth], inputs)
+        error = errors[depth]
         add_inner_products(code, shape, gradient, error, outputs, units[depth], inputs)
         biases = outputs + shape.stds * (error is errors[-1])  # log_std follows the last biases
         add_inner_products(code, shape, gradient.at((outputs, 0), 1), error, biases, None, 1)

@@ -61,7 +61,8 @@ def write_page(
 
 def _scores_by_setting(space: Space, trials: Sequence[Trial]) -> Figure:
     """At the first rung, which is the only one that every trial reaches."""
-    scored, down = [trial for trial in trials if trial.scores], math.ceil(len(space) / ACROSS)
+    scored = [trial for trial in trials if trial.scores]
+    down = math.ceil(len(space) / ACROSS)
     rounds = min(scored[0].scores)
     figure = Figure(figsize=(drawing.WIDTH, 2.6 * down))
     grid = figure.subplots(down, ACROSS, squeeze=False, sharey=True)

@@ -62,7 +62,8 @@ def tune(
     """
     if not (isinstance(trials, int) and 1 <= trials <= MAX_TRIALS):
         raise BadInput(f"trials is {trials!r:.80}, but it should be from 1 to {MAX_TRIALS:,}.")
-    folder, (spec, tuning) = Path(out), _read(source, settings)
+    folder = Path(out)
+    spec, tuning = _read(source, settings)
     if RunFolder(folder).holds_a_run():
         raise BadInput(f"{folder} holds a single run. Choose another folder for the search.")
     confirmation = StudyFolder(folder / "confirmation")
@@ -138,7 +139,9 @@ def _confirm(
     search: Search, winner: Trial, folder: StudyFolder, workers: int | None, progress: bool
 ) -> dict[str, Any]:
     """The winner's own score is the luckiest of many, so only other seeds can say what it gains."""
-    spec, tuning, first = search.spec, search.tuning, search.start.seed + 1
+    spec = search.spec
+    tuning = search.tuning
+    first = search.start.seed + 1
     design = {
         "study.seeds": list(range(first, first + tuning.seeds)),
         "study.primary": tuning.measure,

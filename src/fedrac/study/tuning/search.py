@@ -162,7 +162,8 @@ class Search:
         try:
             variant = variant_of(self.spec, {}, self.spec.overrides | trial.settings)
         except BadInput as error:
-            trial.status, trial.error = "failed", str(error)
+            trial.status = "failed"
+            trial.error = str(error)
             return None
         trial.folder = variant.identity
         return variant

@@ -70,10 +70,13 @@ def check_tunable(config: Config, tuning: Tuning) -> None:
 
 def default_space(config: Config) -> Space:
     """Those settings that most often decide whether PPO learns, and that this run uses."""
-    ppo, federation = config.ppo, config.federation
-    rate, key = ppo.learning_rate or 0.001, "ppo.learning_rate"
+    ppo = config.ppo
+    federation = config.federation
+    rate = ppo.learning_rate or 0.001
+    key = "ppo.learning_rate"
     if federation.server_optimizer != "sgd":  # then that rate sets the length of a step
-        rate, key = federation.server_learning_rate or 0.01, "federation.server_learning_rate"
+        rate = federation.server_learning_rate or 0.01
+        key = "federation.server_learning_rate"
     space = {
         key: Draw(log_uniform=[rate / 5, rate * 5]),
         "ppo.gamma": Draw(values=[0.9, 0.95, 0.99, 0.997]),
