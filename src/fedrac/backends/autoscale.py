@@ -16,7 +16,7 @@ RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class Usage(NamedTuple):
-    """A worker's, over one job or many."""
+    """What a worker has used, over one job or many."""
 
     computed: float = 0.0  # seconds
     waited: float = 0.0
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
         return Usage(self.computed + other.computed, self.waited + other.waited, resident)
 
     def workers_kept_busy(self) -> int:
-        """As many as would fill the cores, in no more than half of the memory."""
+        """Return how many workers would fill the cores, in at most half of the memory."""
         if self.waited < max(LEAST_SECONDS, self.computed):
             return 0
         for_each_core = int(1 + self.waited / max(self.computed, 1e-3))
@@ -36,6 +36,7 @@ class Usage(NamedTuple):
 
 
 def with_usage(answer: Callable[[Any], Any], job: Any) -> tuple[Any, Usage]:
+    """Answer a job, and return its result with what that used."""
     before = resource.getrusage(resource.RUSAGE_SELF)
     started = monotonic()
     result = answer(job)

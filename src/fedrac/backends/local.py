@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 def processes(
     config: Config, clients: Sequence[Params], workers: int | None = None
 ) -> Iterator[Backend]:
-    """Even one worker is a process of its own, so that no environment can take the run down."""
+    """Yield a backend of worker processes.
+
+    Even one worker is a process of its own, so that no environment can take the run down.
+    """
     useful = config.federation.clients_per_round or len(clients)
     size = count_workers(workers, useful)
     build = partial(make_host, config, clients)
@@ -33,7 +36,7 @@ def processes(
 def pool_for(
     config: Config, size: int, build: Callable[[], Callable[[Any], Any]], most: int = 0
 ) -> Iterator[Pool]:
-    """At a site there is one worker, for one command at a time, and it closes what it opened."""
+    """Yield a pool for these settings. A site's has one worker, which closes what it opened."""
     build = with_users_ids(build, [config])
     if config.site.folder:
         folder = Path(config.site.folder)
@@ -53,7 +56,7 @@ def _in_turn(folder: Path, build: Callable[[], Callable[[Any], Any]]) -> Callabl
 
 @contextmanager
 def inline(config: Config, clients: Sequence[Params]) -> Iterator[Backend]:
-    """In this very process: for a worker that is given a whole run. A hang ends the process."""
+    """Yield a backend that runs tasks in this process, for a worker that has a whole run."""
     with closing(make_host(config, clients)) as host:
         yield lambda tasks: list(map(host, tasks))
 

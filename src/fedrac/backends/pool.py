@@ -35,7 +35,7 @@ STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 @dataclass(frozen=True)
 class Crash:
-    """In place of the result of a job that hung, or that killed every worker it was given to."""
+    """Stands for the result of a job that hung, or that killed every worker it was given to."""
 
     cause: str
     traceback: str
@@ -43,13 +43,14 @@ class Crash:
 
 
 def count_workers(asked: int | None, useful: int) -> int:
-    """By default the usable cores, within CPU affinity and a container's quota."""
+    """Return how many workers to start: as asked, or else the cores that this process may use."""
     if asked is not None and not (isinstance(asked, int) and 1 <= asked <= MAX_WORKERS):
         raise BadInput(f"workers is {asked}, but it should be from 1 to {MAX_WORKERS}.")
     return max(1, min(asked or loky.cpu_count(), useful))
 
 
 def pickled(value: Any) -> bytes:
+    """Return `value` as bytes for a local worker, or raise BadInput if it cannot be sent."""
     try:
         return cloudpickle.dumps(value)  # carries lambdas and a notebook's classes
     except (pickle.PicklingError, TypeError) as error:
@@ -60,10 +61,13 @@ def pickled(value: Any) -> bytes:
 
 
 class Pool:
-    """Each worker calls `build` once, and then calls its result on every job.
+    """Worker processes that run jobs, and are replaced if they die.
 
-    With a `closing_time`, a worker that is ended gets that long to close its environment.
-    The pool grows, up to `most` workers, if they mostly wait.
+    Args:
+        size: How many to start.
+        build: Each worker calls it once, and then calls its result on every job.
+        closing_time: The seconds that a worker which is ended gets to close its environment.
+        most: The pool grows up to so many workers, if they mostly wait.
     """
 
     def __init__(
@@ -125,7 +129,7 @@ class Pool:
                 self._workers.append(self._new_worker())
 
     def abandon(self) -> None:
-        """From another thread: end the running jobs, each of which then gives a Crash."""
+        """End the running jobs from another thread. Each of them then gives a Crash."""
         self._abandoned = True
         for worker in self._workers:
             worker.kill()
@@ -224,9 +228,10 @@ Runner = Callable[[Sequence[Task], dict[int, Any]], Iterable[tuple[int, Any, Out
 def routed(
     run: Runner, annotate: Callable[[Failure, Any], Failure] = lambda failure, worker: failure
 ) -> Backend:
-    """A pinned task goes to the worker on which its client last trained, or began a masked sum.
+    """Return a backend that runs tasks through `run`, each on the worker that it needs.
 
-    A client whose environment is kept alive trains on the worker that holds it.
+    A pinned task goes to the worker on which its client last trained, or began a masked sum. A
+    client whose environment is kept alive trains on the worker that holds it.
     """
     last_trained: dict[int, Any] = {}
     last_masked: dict[int, Any] = {}

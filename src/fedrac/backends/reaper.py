@@ -80,7 +80,7 @@ def _ended() -> Iterator[tuple[int, int]]:
 
 
 def _end_orphans() -> None:
-    """As each ends, its own children are adopted in turn."""
+    """End every child. As each ends, its own children are adopted and ended in turn."""
     deadline = time.monotonic() + SECONDS_OF_GRACE
     asked = set[int]()
     while orphans := set(_children()):
@@ -93,7 +93,7 @@ def _end_orphans() -> None:
 
 
 def _children() -> Iterator[int]:
-    """Those that this process may signal."""
+    """Yield the children that this process may signal."""
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, IndexError):
             if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():

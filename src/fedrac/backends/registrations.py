@@ -12,7 +12,7 @@ Built = TypeVar("Built")
 
 
 def users_specs(configs: Iterable[Config]) -> list[Any]:
-    """Those that the settings name, or all of them for a callable, which may make any.
+    """Return the registered ids that the settings name, or all of them for a callable.
 
     Gymnasium's own go too: the program may have registered one again, with other arguments.
     """
@@ -22,12 +22,12 @@ def users_specs(configs: Iterable[Config]) -> list[Any]:
 
 
 def with_users_ids(build: Callable[..., Built], configs: Iterable[Config]) -> Callable[..., Built]:
-    """`build`, for a fresh process, which must first learn the ids."""
+    """Return `build` for a fresh process, in which it first registers the user's ids."""
     return partial(_register_and_build, list(map(_by_name, users_specs(configs))), build)
 
 
 def _by_name(spec: Any) -> Any:
-    """So that a worker imports an id's module only if it makes that id. It may lack the others."""
+    """Name an id's entry point, so that a worker imports it only if it makes that id."""
     entry = spec.entry_point
     module = getattr(entry, "__module__", "")
     name = getattr(entry, "__name__", "")

@@ -25,9 +25,10 @@ SPARE_SECONDS = 10  # to reach `close`, after which the reaper counts the closin
 
 
 def serve(jobs: Connection, last_words: Connection, parent: int, closing_time: float) -> None:
-    """The first message builds what answers the others: lists of jobs, of which the last is empty.
+    """Answer jobs in this worker until the parent sends an empty list of them.
 
-    With a `closing_time`, the open environment is closed even if this process is told to stop.
+    The first message builds the function that answers them. With a `closing_time`, the open
+    environment is closed even if this process is told to stop.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     fork_worker(parent, (jobs, last_words), closing_time and closing_time + SPARE_SECONDS)
@@ -68,7 +69,7 @@ def _allow_children() -> None:
 
 
 def _scripts_code_by_value(_pickler: object, value: Any, /) -> Any:
-    """What the user's script defines came here by value, so no child can find it by name."""
+    """Pickle what the user's script defines by value, as no child can import it."""
     if isinstance(value, FunctionType | type) and value.__module__ == "__main__":
         return pickle.loads, (cloudpickle.dumps(value),)
     return NotImplemented

@@ -24,12 +24,14 @@ ENTRY_POINT = re.compile(r"([\w.]+):[A-Za-z_][\w./-]*")
 
 @dataclass
 class Bundle:
+    """The files that go to a cluster's workers, by their paths."""
+
     files: dict[str, bytes] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # for each path as the settings spell it
     import_paths: set[str] = field(default_factory=set)
 
     def add_environment(self, config: Config, clients: Sequence[Params]) -> None:
-        """The user's own modules, and every client's map."""
+        """Add the user's own modules, and every client's map."""
         for folder, module in _own_modules(config):
             self.import_paths.add(self._place(folder))
             self._pack(_with_imports(Path(folder), module))
@@ -68,7 +70,7 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Unpacked:
-    """Where bundle lies on one worker."""
+    """Where a bundle lies on one worker."""
 
     root: Path
     moved: dict[str, str]
@@ -92,6 +94,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def visible_files(folder: Path) -> list[Path]:
+    """Return the files under `folder`, but for hidden ones and Python's caches."""
     return [
         path
         for path in sorted(folder.rglob("*"))
@@ -107,7 +110,7 @@ def _rootless(path: Path) -> str:
 
 
 def _own_modules(config: Config) -> Iterator[tuple[str, str]]:
-    """Each named module that is not installed, with the folder to import it from."""
+    """Yield each named module that is not installed, with the folder to import it from."""
     for name in all_code(config):
         if isinstance(name, str) and ":" in name and config.import_path:
             yield config.import_path, name.partition(":")[0].partition(".")[0]
@@ -118,7 +121,7 @@ def _own_modules(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _unless_installed(creator: Any) -> Iterator[tuple[str, str]]:
-    """`creator` is a callable, or Gymnasium's `module:name` for one."""
+    """Yield the folder and the module of a callable or a "module:name", if not installed."""
     owner = getattr(getattr(creator, "func", creator), "__module__", None)
     top = (creator if isinstance(creator, str) else owner or "").partition(":")[0].partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None)
@@ -131,7 +134,7 @@ def _unless_installed(creator: Any) -> Iterator[tuple[str, str]]:
 
 
 def _with_imports(folder: Path, module: str) -> list[Path]:
-    """A module or package in `folder`, and those beside it that it imports. Nothing is run."""
+    """Return the files of a module in `folder`, and of those beside it that it imports."""
     found: list[Path] = []
     waiting = {module}
     seen = {"fedrac"}

@@ -17,9 +17,8 @@ from PIL import Image, ImageDraw, ImageFont
 from fedrac.envs.driving.maps import CREDIT
 from fedrac.envs.driving.network import Line, RoadNetwork
 
-# along each side of the frame
-PIXELS = 480
-METRES = 160.0
+PIXELS = 480  # along each side of the frame
+METRES = 160.0  # that those pixels show
 OVERSAMPLING = 2  # Pillow draws jagged edges, which shrinking smooths
 LANE_WIDTH = 3.7  # lanes lie 3.2 m apart; the overlap hides the seams between them
 CAR_LENGTH = 5.0

@@ -68,9 +68,8 @@ def exp(x: Value) -> Value:
     """2ⁿ·eʳ for a small r. Far below zero it is 0, as tiny numbers slow some CPUs a hundredfold."""
     shifter = 1.5 * 2**23 + 127  # adding it leaves n, with float32's bias, in the lowest bits
     shifted = x.at_most(88) * math.log2(math.e) + shifter
-    # log 2 to few bits, so that its multiples are exact
     n = shifted - shifter
-    coarse = 355 / 512
+    coarse = 355 / 512  # log 2 to few bits, so that its multiples are exact
     r = x - n * coarse - n * (math.log(2) - coarse)
     series = reduce(lambda rest, k: rest * r + 1 / math.factorial(k), range(7, -1, -1), x.like(0))
     return (x < -60).choose(0, series * shifted.as_exponent())
