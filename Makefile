@@ -23,7 +23,7 @@ run: .venv/.core  ## Train the paper's 60 Mountain Cars, with its method and the
 	$(BIN)/fedrac train mountain-cars --set preset=fleet
 
 test: .venv/.dev
-	$(BIN)/$(PYTEST)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -98,3 +98,18 @@ def blaming(culprit: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise BadInput(f"{culprit} failed.\n{users_traceback(error)}") from error
+
+
+def is_built_in(code: Any) -> bool:
+    """Return whether the name of an environment or a wrapper is fedrac's or Gymnasium's own."""
+    if not isinstance(code, str):
+        return False
+    if ":" in code:
+        return code.startswith(("fedrac.", "gymnasium."))
+    return users_registration(code) is None
+
+
+def users_registration(name: str) -> Any:
+    """Return the EnvSpec of an id that the program has registered, or None."""
+    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(name)
+    return None if spec is None or str(spec.entry_point).startswith("gymnasium.") else spec

@@ -47,18 +47,3 @@ def is_unchanged(kind: Any, methods: Iterable[str] | None = None) -> bool:
 
 def _own_names(kind: type) -> list[str]:
     return ["__init__", *(name for name in dir(kind) if not name.startswith("__"))]
-
-
-def is_built_in(code: Any) -> bool:
-    """Return whether the name of an environment or a wrapper is fedrac's or Gymnasium's own."""
-    if not isinstance(code, str):
-        return False
-    if ":" in code:
-        return code.startswith(("fedrac.", "gymnasium."))
-    return users_registration(code) is None
-
-
-def users_registration(name: str) -> EnvSpec | None:
-    """Return the EnvSpec of an id that the program has registered, or None."""
-    spec = gym.registry.get(name)
-    return None if spec is None or str(spec.entry_point).startswith("gymnasium.") else spec

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
+from contextvars import ContextVar
 from copy import deepcopy
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +23,8 @@ from fedrac.core.plugins import blaming, load_callable, load_module
 from fedrac.population.clients import Params
 from fedrac.population.functional import as_gymnasium, creator_of, is_functional
 
-_home: Path | None = None  # the working directory when the present task began
+# The working directory when the present task began.
+_home: ContextVar[Path | None] = ContextVar("home", default=None)
 
 
 MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
@@ -31,25 +33,23 @@ MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the en
 @contextmanager
 def returning_home() -> Iterator[None]:
     """Run a task, and undo any change of the working directory that it makes."""
-    global _home
-    outer_home = _home
-    _home = Path.cwd()
+    token = _home.set(Path.cwd())
     try:
         yield
     finally:
-        os.chdir(_home)
-        _home = outer_home
+        go_home()
+        _home.reset(token)
 
 
 def go_home() -> None:
     """Move to the directory in which the present task began. Outside a task, do nothing."""
-    if _home:
-        os.chdir(_home)
+    if home := _home.get():
+        os.chdir(home)
 
 
 def visiting_home() -> "chdir[Path]":
     """Return a context that runs in that directory, and then moves back to the simulator's."""
-    return chdir(_home or Path())
+    return chdir(_home.get() or Path())
 
 
 def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:

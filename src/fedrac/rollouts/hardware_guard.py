@@ -12,13 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from fedrac.core.plugins import users_traceback
 from fedrac.rollouts import watchdog
 from fedrac.rollouts.trajectory import BadStep
 from fedrac.rollouts.watchdog import Stopped, watch
-from fedrac.rollouts.wrappers import layers
 
 SECONDS_FOR_A_STEP = 1.0  # to end by itself
 SECONDS_TO_UNWIND = 1.0
@@ -155,12 +154,3 @@ def _forget_signals() -> None:
         signal.set_wakeup_fd(-1)
         for sign in (*STOPS, INTERRUPT):
             signal.signal(sign, signal.SIG_DFL)
-
-
-def notify(simulator: Any, event: Literal["on_pause", "on_resume"], timeout: float) -> None:
-    """Call the method of that name, on the outermost wrapper or the environment that has one."""
-    for member in getattr(simulator, "members", [simulator]):
-        methods = (getattr(layer, event, None) for layer in layers(member.env))
-        if method := next(filter(None, methods), None):
-            with watch(timeout):
-                method()

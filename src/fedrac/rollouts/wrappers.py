@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 from fedrac.envs.stock import MAKES_WRAPPERS
+from fedrac.rollouts.watchdog import watch
 
 MOST_LAYERS = 100
 
@@ -162,3 +163,12 @@ def _ignores_observations(wrapper: Any) -> bool:
     if kind in (*MAKES_WRAPPERS, RecordEpisodeStatistics):
         return True
     return getattr(kind, "step", None) in UNSEEING_STEPS and kind.reset is gym.Wrapper.reset
+
+
+def notify(simulator: Any, event: Literal["on_pause", "on_resume"], timeout: float) -> None:
+    """Call the method of that name, on the outermost wrapper or the environment that has one."""
+    for member in getattr(simulator, "members", [simulator]):
+        methods = (getattr(layer, event, None) for layer in layers(member.env))
+        if method := next(filter(None, methods), None):
+            with watch(timeout):
+                method()

@@ -13,8 +13,7 @@ from fedrac.config.layers import Table
 from fedrac.config.sources import to_table
 from fedrac.config.tags import Tag, tagged, tagged_values
 from fedrac.core.errors import BadInput
-from fedrac.core.plugins import UNNAMED, load_module
-from fedrac.envs.stock import users_registration
+from fedrac.core.plugins import UNNAMED, load_module, users_registration
 from fedrac.population.clients import Params
 from fedrac.population.maps import map_files
 from fedrac.store.best import starting_checkpoint

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 from fedrac.config import Config
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.moments import Statistics
+from fedrac.core.plugins import is_built_in
 from fedrac.core.runtime import prepare_process
-from fedrac.envs.stock import is_built_in
 from fedrac.learners.models import model_for, policy_of
 from fedrac.population.clients import Params
 from fedrac.runs.resolve import resolve

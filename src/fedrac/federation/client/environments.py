@@ -12,8 +12,8 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.checks import Check, refusal
 from fedrac.core.errors import BadInput
+from fedrac.core.plugins import is_built_in
 from fedrac.core.seeds import generator, reset_seed
-from fedrac.envs.stock import is_built_in
 from fedrac.federation.client.memory_check import check_memory
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.messages import Task, with_local_settings
@@ -26,13 +26,12 @@ from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.copies import Copies
 from fedrac.rollouts.describe import describes
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.hardware_guard import notify
 from fedrac.rollouts.randomness import REPLAYS, Replays
 from fedrac.rollouts.sharing import Sharing, sharing_of
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.trajectory import Rollout, Trajectory
 from fedrac.rollouts.twins import twinned
-from fedrac.rollouts.wrappers import has_users_code
+from fedrac.rollouts.wrappers import has_users_code, notify
 
 Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
 
