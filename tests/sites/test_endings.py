@@ -44,7 +44,7 @@ def test_resuming_a_run_that_stopped_early_waits_only_for_the_straggler(world, c
             sites[2].kill()
 
     settings = {"federation.rounds": 9, "evaluation.every": 1, "evaluation.patience": 1}
-    run = world.serve(3, settings | {"sites.deadline": 15}, after_round)
+    run = world.serve(3, settings | {"sites.deadline": 4}, after_round)
     sites = [world.light_site(site) for site in range(3)]
     assert len(run.result(200).metrics) == 2
     assert world.status() == ["finished", "finished", "away"]

@@ -13,7 +13,7 @@ from fedrac.sites.status import read_status
 from fedrac.store.checkpoint import load_checkpoint
 
 SECURE = {"privacy.secure_aggregation": True}
-LIGHT = SECURE | {"evaluation.every": 0, "sites.deadline": 8}
+LIGHT = SECURE | {"evaluation.every": 0, "sites.deadline": 4}
 
 
 def test_sites_give_the_simulations_arrays_and_send_only_parcels(world, relay):

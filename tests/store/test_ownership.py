@@ -71,7 +71,7 @@ def test_the_default_folder_passes_over_one_with_the_users_files(tmp_path, monke
     assert unused_folder("cars").name == "cars-2"
 
 
-@pytest.mark.parametrize("privacy", [{"privacy.epsilon": 50}, {"privacy.secure_aggregation": True}])
+@pytest.mark.parametrize("privacy", [{"privacy.epsilon": 2}, {"privacy.secure_aggregation": True}])
 def test_only_the_owner_reads_a_private_runs_clients(privacy, tmp_path):
     write_run_report(train_here(small(privacy), tmp_path).folder)
     files = [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 import gymnasium as gym

@@ -52,7 +52,7 @@ def population_seed(first: int, seed: int, varies: bool) -> int:
 
 
 def expand(spec: Spec) -> list[Variant]:
-    """Every named arm at every point of the grid."""
+    """Return every named arm at every point of the grid."""
     grid = spec.design.grid
     named = spec.design.arms or [{}]
     if (count := len(named) * math.prod(map(len, grid.values()))) > MAX_ARMS:
@@ -76,7 +76,7 @@ def expand(spec: Spec) -> list[Variant]:
 
 
 def reference_to(spec: Spec, variant: Variant, mode: str) -> Variant:
-    """The same settings and seeds, without the federation."""
+    """Return an arm with the same settings and seeds as `variant`, but no federation."""
     changes = FEDERATED_ONLY | {"federation.mode": mode, "federation.statistics": "shared"}
     changes |= {"privacy.epsilon": False, "privacy.secure_aggregation": False}
     if variant.config.federation.order == "two-stage":
@@ -85,7 +85,7 @@ def reference_to(spec: Spec, variant: Variant, mode: str) -> Variant:
 
 
 def texts_of(values: Sequence[Any]) -> list[str]:
-    """Two lambdas, or two classes from one factory, have one name. The later ones get a number."""
+    """Return a distinct label for each value. Two lambdas have one name, so one gets a number."""
     texts = list(map(as_text, values))
     return [
         f"{text} ({earlier + 1})" if (earlier := texts[:place].count(text)) else text
@@ -94,6 +94,7 @@ def texts_of(values: Sequence[Any]) -> list[str]:
 
 
 def as_text(value: Any) -> str:
+    """Return a setting's value as it appears in a label."""
     if isinstance(value, str):
         return value
     if isinstance(value, partial):
@@ -106,7 +107,7 @@ def as_text(value: Any) -> str:
 
 
 def label(place: Place, axes: Sequence[str] | None = None) -> str:
-    """Such as "actor-first, gae_lambda=0.5", from the given axes or from all."""
+    """Return a label such as "actor-first, gae_lambda=0.5", from the given axes or from all."""
     tails = [axis.rpartition(".")[2] for axis in place]
     parts = [
         value if axis in SELF_EXPLAINING else f"{tail if tails.count(tail) == 1 else axis}={value}"
@@ -117,6 +118,7 @@ def label(place: Place, axes: Sequence[str] | None = None) -> str:
 
 
 def variant_of(spec: Spec, place: Place, changes: Table) -> Variant:
+    """Return the arm at `place`, with its settings resolved, or raise BadInput."""
     try:
         config, clients = resolve(spec.config(changes))
         if not config.evaluation.every:

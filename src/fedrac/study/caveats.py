@@ -98,6 +98,7 @@ def unfair_advantages(
 
 
 def unlike_scoring(arm: Arm, baseline: Arm, judged: Sequence[str]) -> Iterator[str]:
+    """Yield a caveat if the arms differ in a setting that changes one policy's score."""
     keys = [*SCORING, "evaluation.every"] if "area" in judged else SCORING
     if unlike := [key for key in keys if _differ(arm, baseline, key)]:
         yield f"the arms differ in {' and '.join(unlike)}, which may itself change the score"
@@ -141,6 +142,7 @@ def missing_measures(results: Sequence[Result], measures: Sequence[str]) -> Iter
 
 
 def only_ties(differences: Mapping[str, Interval]) -> Iterator[str]:
+    """Yield a caveat for each measure that ties on every seed."""
     for measure, (_, low, high, seeds) in differences.items():
         if low == high == 0:
             unseen = 1 - ALPHA ** (1 / seeds)

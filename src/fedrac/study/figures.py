@@ -37,7 +37,7 @@ RUNG_LETTERS = 44  # in a line of a label, at most
 
 
 def draw_panel(panel: Panel, reporting: Reporting) -> Iterator[tuple[str, Figure]]:
-    """Each figure with its kind. There is none before a run has finished."""
+    """Yield each of a population's figures with its kind, once a run has finished."""
     ready = [outcome for outcome in panel.outcomes if outcome.done]
     if not ready:
         return
@@ -54,7 +54,7 @@ def draw_panel(panel: Panel, reporting: Reporting) -> Iterator[tuple[str, Figure
 
 
 def curve_rows(panel: Panel) -> list[list[ArmResults]]:
-    """Which arms share their axes: a baseline, those compared with it, and the references."""
+    """Group the arms that share axes: a baseline, those compared with it, and the references."""
     references = [outcome for outcome in panel.outcomes if outcome.arm.reference]
     arms = [outcome for outcome in panel.outcomes if not outcome.arm.reference]
     baselines = {pair.outcome: pair.baseline for pair in panel.comparisons}
@@ -71,7 +71,7 @@ def curve_rows(panel: Panel) -> list[list[ArmResults]]:
 def _draw_curves(
     title: str, rows: Sequence[list[ArmResults]], limits: tuple[float, float], width: float
 ) -> Figure:
-    """The legend stands beside a row's curves or, in a narrow figure, under them."""
+    """Draw the learning curves, with the legend beside them or, if narrow, under them."""
     if width >= WIDE:
         figure = _titled(title, width, 0.3 + 2.6 * len(rows))
         letters = 26
@@ -120,7 +120,7 @@ def _look(outcome: ArmResults, place: int) -> dict[str, Any]:
 
 
 def _return_limits(outcomes: Sequence[ArmResults]) -> tuple[float, float]:
-    """Around what was measured: the band of two or three seeds would flatten every curve."""
+    """Return limits round the measured returns. A band of few seeds would flatten them."""
     returns = np.concatenate([run.curve[:, -1] for outcome in outcomes for run in outcome.done])
     margin = 0.12 * np.ptp(returns) or max(1.0, 0.1 * abs(returns[0]))
     return returns.min() - margin, returns.max() + margin
@@ -161,7 +161,7 @@ def _draw_differences(panel: Panel, reporting: Reporting, width: float) -> Figur
 def _ladders(
     title: str, labels: Sequence[str], measures: Sequence[str], width: float
 ) -> tuple[Figure, dict[str, Axes]]:
-    """One for each measure, as many abreast as fit, with a rung for each label."""
+    """Make a figure with a panel for each measure, and in each a row for each label."""
     rows = math.ceil(len(measures) / max(1, int(width / 2.6)))
     columns = math.ceil(len(measures) / rows)
     lines = max(2, *(len(label.splitlines()) for label in labels))
@@ -180,13 +180,13 @@ def _ladders(
 
 
 def _rung_label(words: str, width: float, lines: int) -> str:
-    """A narrow figure takes more `lines`, so that it cuts off no more than a wide one."""
+    """Fit a row's label. In a narrow figure it takes more `lines`, and loses no more text."""
     letters = min(RUNG_LETTERS, int(0.55 * LETTERS_AN_INCH * width))
     return typeset(words, letters, math.ceil(lines * RUNG_LETTERS / letters))
 
 
 def _plot_interval(axes: Axes, rung: int, interval: Interval, colour: str) -> None:
-    """A hollow dot has no interval."""
+    """Draw a mean with its interval, or as a hollow dot if it has none."""
     if interval.bounded:
         axes.plot([interval.low, interval.high], [rung, rung], color=colour, lw=2)
     axes.plot(interval.mean, rung, "o", c=colour, ms=6, mfc=colour if interval.bounded else "white")

@@ -37,7 +37,7 @@ class ArmResults:
 
     @property
     def coverage(self) -> str:
-        """Such as "of 3 to 4 in 4 clients". It is empty if every evaluation scored them all."""
+        """Return text such as "of 3 to 4 in 4 clients", or "" if all were always scored."""
         scored = [point["clients_scored"] for run in self.done for point in run.evaluations]
         return coverage(scored, self.arm.settings["population.clients"])
 
@@ -49,11 +49,11 @@ class ArmResults:
         return mean_interval(scores(self.results, measure))
 
     def spent(self, what: str) -> float:
-        """The mean "steps" or "bytes" of a finished run."""
+        """Return the mean "steps" or "bytes" of a finished run."""
         return float(np.mean([run.spent[what] for run in self.done])) if self.done else np.nan
 
     def curves(self) -> np.ndarray:
-        """[finished run, evaluation, column], at the rounds that all of them evaluated."""
+        """Return [finished run, evaluation, column], at the rounds that all evaluated."""
         curves = [result.curve for result in self.done]
         rounds = functools.reduce(np.intersect1d, (curve[:, 0] for curve in curves))
         return np.array([curve[np.isin(curve[:, 0], rounds)] for curve in curves])
@@ -61,6 +61,8 @@ class ArmResults:
 
 @dataclass(frozen=True)
 class Comparison:
+    """An arm against its baseline."""
+
     outcome: ArmResults
     baseline: ArmResults
     against: str  # the baseline's label, less what the arm's own says already
@@ -85,11 +87,12 @@ class Panel:
 
 
 def count_verdicts(manifest: Manifest) -> int:
-    """The size of the family that is corrected over. It does not depend on what has finished."""
+    """Return how many verdicts are corrected for, whether or not their runs have finished."""
     return len(manifest.pairs) * len(manifest.reporting.judged)
 
 
 def find(manifest: Manifest, results: Sequence[list[Result]]) -> list[Panel]:
+    """Return each population's results and comparisons."""
     outcomes = [ArmResults(arm, row) for arm, row in zip(manifest.arms, results, strict=True)]
     comparisons = [
         _compare(outcomes[arm], outcomes[baseline], manifest) for arm, baseline in manifest.pairs

@@ -34,7 +34,7 @@ NOTES = {
 
 
 def sources_of(module: str, import_path: str | None) -> list[Path | str]:
-    """The files of the module's whole package, and of the user's modules that these import.
+    """Return the files of the module's package, and of the user's modules that these import.
 
     An installed library that they import counts by its version.
     """
@@ -77,7 +77,7 @@ _distributions = functools.cache(metadata.packages_distributions)
 
 
 def fingerprint(code: Any) -> tuple[str, list[str]]:
-    """A hash of the code and of the values that it uses, and the modules that it relies on."""
+    """Return a hash of the code and the values that it uses, and the modules that it needs."""
     pickled(code)  # refuses what no worker could be given
     walk = _Walk()
     try:
@@ -122,7 +122,7 @@ class _Walk:
 
 
 def _imported_name(value: Any) -> list[str] | None:
-    """The module, and the name in it, by which a worker finds `value`."""
+    """Return the module, and the name in it, by which a worker finds `value`, or None."""
     if isinstance(value, ModuleType):
         return [value.__name__]
     module = getattr(value, "__module__", None)
@@ -153,7 +153,7 @@ def _contents(value: Any) -> Any:
 
 
 def _operands(code: CodeType, *operations: str) -> Iterator[str]:
-    """Also in the functions and classes that are defined inside."""
+    """Yield the operands of these operations, also in the functions and classes inside."""
     yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -117,6 +117,8 @@ def has_signature(path: Path) -> bool:
 
 
 class Arm(BaseModel):
+    """One arm, as study.json holds it."""
+
     label: str  # tells it from the other arms of its population
     population: str  # the title of its panel
     place: dict[str, str]
@@ -153,6 +155,8 @@ class Manifest(BaseModel):
 
 
 class StudyFolder:
+    """The paths of a study's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = path / "study.json"

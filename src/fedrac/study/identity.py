@@ -36,13 +36,13 @@ def settings_of(config: Config) -> Table:
 
 
 def changed_settings(config: Config) -> Table:
-    """Those off their default, so that a setting which fedrac gains later renames no run."""
+    """Return the settings that are off their default, so that a new one renames no run."""
     defaults = settings_of(Config())
     return {k: v for k, v in settings_of(config).items() if v not in (defaults.get(k), {})}
 
 
 def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str]]:
-    """A digest of each file that a run reads, and of each piece of the user's code."""
+    """Return a digest of each file that a run reads, and of each piece of the user's code."""
     population = config.population
     parts: dict[str, Iterable[Path | str]] = {
         "table": [Path(population.table)] if population.table else [],
@@ -60,7 +60,7 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
 
 
 def folder_name(runs: Path, config: Config, contents: dict[str, list[str]]) -> str:
-    """After a default has changed, a key can hold another run. Then KEY-2 is next, and so on."""
+    """Return the run's key. If that holds another run, as after a new default, add a number."""
     key = digest([changed_settings(config), contents])
     names = itertools.chain([key], (f"{key}-{number}" for number in itertools.count(2)))
     return next(name for name in names if _is_free_for(config, RunFolder(runs / name)))
@@ -76,7 +76,7 @@ def _is_free_for(config: Config, folder: RunFolder) -> bool:
 
 
 def _behind(code: Any, import_path: str | None) -> list[Path | str]:
-    """What stands behind "module:name", an id that the program registered, or the object itself."""
+    """Return the sources of a "module:name", a registered id, or an object."""
     if not isinstance(code, str):
         own, modules = fingerprint(code)
         return [own, *(part for module in modules for part in sources_of(module, import_path))]
@@ -89,7 +89,7 @@ def _behind(code: Any, import_path: str | None) -> list[Path | str]:
 
 
 def _own_file(module: str, import_path: str | None) -> list[Path | str]:
-    """For a module of a library. Importing it also refuses one that does not exist."""
+    """Return the file of a library's module, and refuse one that does not exist."""
     if module.partition(".")[0] == "fedrac":
         return []
     file = getattr(load_module(module, import_path), "__file__", None)

@@ -14,7 +14,7 @@ HEADS = ("Arm", "Seeds", "Mean", "Against", "Difference", "Verdict")
 
 
 def to_latex(manifest: Manifest, panels: Sequence[Panel]) -> str:
-    """A row for each arm, in a block for each population and each measure that has verdicts."""
+    """Return a table with a row for each arm, in blocks by population and measure."""
     lines = [
         f"% fedrac table, format version {FORMAT_VERSION}.",
         r"% It needs \usepackage{booktabs}, and for some math in labels amsmath and amssymb.",

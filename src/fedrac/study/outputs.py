@@ -67,7 +67,7 @@ def write_outputs(folder: StudyFolder) -> Study:
 def _write_figures(
     folder: StudyFolder, files: OwnFiles, panels: Sequence[Panel], reporting: Reporting
 ) -> list[dict[str, list[bytes]]]:
-    """For each panel, its PNGs by kind. Files are named by number, and never by a user's label."""
+    """Write the figures, and return each panel's PNGs by kind. No label names a file."""
     folder.figures.mkdir(exist_ok=True)
     stale = set(folder.figure_files())
     pictures: list[dict[str, list[bytes]]] = [defaultdict(list) for _ in panels]
@@ -85,7 +85,7 @@ def _write_figures(
 
 
 def _split_settings(arms: Sequence[Arm]) -> tuple[dict[str, Any], list[str]]:
-    """The settings that all arms share, and the names of the others."""
+    """Return the settings that all arms share, and the names of the others."""
     names = dict.fromkeys(name for arm in arms for name in arm.settings)
     varied = [n for n in names if len({json.dumps(arm.settings.get(n)) for arm in arms}) > 1]
     return {name: value for name, value in arms[0].settings.items() if name not in varied}, varied

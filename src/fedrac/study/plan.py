@@ -24,13 +24,15 @@ ORDER = "federation.order"
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a study."""
+
     arm: str
     config: Config
     path: Path
 
 
 def plan_study(spec: Spec, runs: Path) -> tuple[Manifest, list[Job]]:
-    """The jobs go seed by seed, so that a study which is cut short is balanced."""
+    """Return the manifest and the jobs, seed by seed, so that a study cut short is balanced."""
     variants = expand(spec)
     seeds = _seeds(spec.design, variants)
     compare = _compared_axis(spec.design, variants)
@@ -124,7 +126,7 @@ def _is_drawn(variant: Variant) -> bool:
 
 
 def _populations(variants: Sequence[Variant]) -> dict[str, list[Variant]]:
-    """The arms that share their clients, under a title that tells these from the others."""
+    """Group the arms that share their clients, under titles that tell the groups apart."""
     groups = defaultdict(list)
     for variant in variants:
         groups[variant.population].append(variant)
@@ -150,7 +152,7 @@ def _labels(members: Sequence[Variant], references: Sequence[Variant]) -> list[s
 
 
 def _references(spec: Spec, members: Sequence[Variant]) -> list[Variant]:
-    """One of each kind for a population, modelled on its first arm."""
+    """Return a population's reference arms, modelled on its first arm."""
     present = {variant.identity for variant in members}
     made = (reference_to(spec, members[0], mode) for mode in dict.fromkeys(spec.design.references))
     return [reference for reference in made if reference.identity not in present]
@@ -191,7 +193,7 @@ def _baseline(design: Design, variants: Sequence[Variant], axis: str | None) -> 
 def _pairs(
     members: Sequence[Variant], axis: str | None, baseline: str | None
 ) -> list[tuple[int, int]]:
-    """Each arm and its baseline, which is equal to it on every other axis."""
+    """Return each arm with its baseline, which is equal to it on every other axis."""
     if axis is None:
         return []
     rows = defaultdict(list)

@@ -56,6 +56,7 @@ class Comparison:
 
 
 def read_replays(folder: Path) -> Replays:
+    """Return the episodes that a study's folder has stored, if any."""
     path = folder / REPLAYS_FILE
     if not path.exists():
         return Replays(episodes={}, runs={})
@@ -100,7 +101,7 @@ def compare_replays(folder: Path, jobs: Sequence[Job], play: Play) -> Comparison
 
 
 def play_episodes(config: Config) -> Episodes:
-    """In a worker: play each client with one seed and one random policy, and hash what happens."""
+    """Play each client with one seed and one random policy, and hash what happens."""
     prepare_process()
     config, clients = resolve(config)
     count = min(len(clients), MAX_CLIENTS)

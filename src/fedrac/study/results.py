@@ -18,6 +18,8 @@ Entry = dict[str, Any]
 
 @dataclass
 class Result:
+    """What one run has come to so far."""
+
     status: Status = "unfinished"
     error: str | None = None
     measures: dict[str, float] = field(default_factory=dict)  # empty unless it is done
@@ -30,7 +32,7 @@ class Result:
 
     @property
     def curve(self) -> np.ndarray:
-        """A row for each evaluation: round, steps, bytes and return."""
+        """Return a row for each evaluation: round, steps, bytes and return."""
         columns = ("round", "steps", "bytes", "return")
         return np.array([[point[name] for name in columns] for point in self.evaluations], float)
 
@@ -40,13 +42,14 @@ class Result:
 
 
 def read_results(folder: StudyFolder, manifest: Manifest) -> list[list[Result]]:
-    """By arm, and then by seed."""
+    """Return every run's result, by arm and then by seed."""
     return [
         [read_result(folder.runs / run, arm, manifest) for run in arm.runs] for arm in manifest.arms
     ]
 
 
 def read_result(run: Path, arm: Arm, manifest: Manifest) -> Result:
+    """Return the result of the run in the folder `run`, finished or not."""
     result = _progress(run, arm)
     result.stages = read_stages(run)
     result.error = read_failure(run)
@@ -65,12 +68,12 @@ def read_result(run: Path, arm: Arm, manifest: Manifest) -> Result:
 
 
 def scores(results: list[Result], measure: str) -> np.ndarray:
-    """One for each seed, and NaN where the run is not done."""
+    """Return a measure for each seed, with NaN where the run is not done."""
     return np.array([result.measures.get(measure, np.nan) for result in results])
 
 
 def _progress(run: Path, arm: Arm) -> Result:
-    """Up to the study's last round, past which someone may have resumed it."""
+    """Read a run's metrics up to the study's last round, as it may have been resumed past it."""
     result = Result()
     for number, record in enumerate(unbroken_metrics(run, arm.rounds), start=1):
         sent = result.spent["bytes"] + record.get("bytes_up", 0) + record.get("bytes_down", 0)

@@ -24,7 +24,10 @@ RUN_AGAIN = {
 
 
 def standing_of(run: Path, rounds: int, rerun_stale: bool) -> Standing:
-    """A kill can leave the checkpoint behind the metrics, but never ahead of them."""
+    """Return whether a run is finished, can be carried on, or must be run again.
+
+    A kill can leave the checkpoint behind the metrics, but never ahead of them.
+    """
     folder = RunFolder(run)
     try:
         saved = load_checkpoint(folder.checkpoint).round if folder.checkpoint.exists() else None
@@ -55,7 +58,7 @@ def set_aside(run: Path, why: Standing) -> None:
 
 
 def why_stale(stages: Sequence[Stage], current: Mapping[str, str]) -> str | None:
-    """The other software that made some of the run's rounds."""
+    """Name the other software that made some of the run's rounds, or return None."""
     if not current:
         return None
     if not stages or stages[0].first_round > 1:

@@ -100,7 +100,7 @@ def follow(jobs: Sequence[Job], endings: Endings, finished: int, progress: bool)
 
 @contextmanager
 def _watching(standing: Callable[[], tuple[int, str]], total: int, visible: bool) -> Iterator[None]:
-    """A thread counts the rounds on disk, as a worker says nothing until its run ends."""
+    """Show progress by counting the rounds on disk, as a worker is silent until its run ends."""
     if not visible:
         yield
         return
@@ -136,7 +136,7 @@ def _run_locally(pool: Pool, jobs: Sequence[Job]) -> Endings:
 
 
 def _run_each(pool: Pool, work: Callable[[Any], Any], jobs: Sequence[Any]) -> Results:
-    """A job's settings may hold a notebook's classes, which the pool's own pickle cannot carry."""
+    """Run `work` on each job in the pool. A job may hold a notebook's classes."""
     return pool.run([pickled(partial(work, job)) for job in jobs])
 
 
@@ -146,7 +146,7 @@ def _worker() -> Callable[[bytes], Any]:
 
 
 def _try_out(job: Job) -> str | None:
-    """What is wrong with the arm's input. Any other failure is left for its runs to meet."""
+    """Return what is wrong with an arm's input. Any other failure is left for its runs to meet."""
     with suppress(Exception):
         try:
             config, clients = resolve(job.config)

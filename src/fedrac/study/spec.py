@@ -111,6 +111,8 @@ class _StudyFile(Section):
 
 @dataclass(frozen=True)
 class Spec:
+    """A study as its user has described it."""
+
     name: str
     home: Path  # the paths in arms and in the grid are relative to it
     settings: Table | Config  # what every run is given
@@ -118,7 +120,7 @@ class Spec:
     design: Design
 
     def config(self, changes: Table) -> Config:
-        """The settings of every run, with an arm's dotted `changes`."""
+        """Return the settings that every run has, with an arm's dotted `changes`."""
         if not isinstance(self.settings, Config):
             return build_config(self.settings, changes)
         if "preset" in changes:
@@ -127,6 +129,7 @@ class Spec:
 
 
 def read_spec(source: StudySource, overrides: Mapping[str, Any] | None = None) -> Spec:
+    """Return the study that a preset, a file, a dict or a Config describes."""
     name, home, settings = _read_source(source)
     above = nested(plain(overrides or {}))
     own = {} if isinstance(settings, Config) else settings
@@ -146,7 +149,7 @@ def read_spec(source: StudySource, overrides: Mapping[str, Any] | None = None) -
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "", kept_whole: tuple[str, ...] = ()) -> Table:
-    """{"ppo": {"steps": 64}} as {"ppo.steps": 64}, but for names that start as in `kept_whole`."""
+    """Turn {"ppo": {"steps": 64}} into {"ppo.steps": 64}, but for names in `kept_whole`."""
     flat: Table = {}
     for key, value in table.items():
         name = f"{prefix}{key}"
@@ -158,12 +161,12 @@ def dotted(table: Mapping[str, Any], prefix: str = "", kept_whole: tuple[str, ..
 
 
 def assignments(table: Mapping[str, Any]) -> Table:
-    """As --set would give them: a table for an argument replaces the whole of it."""
+    """Return a table as --set would give it: an argument's table replaces the whole of it."""
     return dotted(table, kept_whole=(KWARGS,))
 
 
 def _read_source(source: StudySource) -> tuple[str, Path, Table | Config]:
-    """The study's name, the folder that its paths start from, and its settings."""
+    """Return the study's name, the folder that its paths start from, and its settings."""
     if isinstance(source, Config):
         return source.preset or "study", Path(), source
     if isinstance(source, Mapping):
@@ -184,7 +187,7 @@ def _read_source(source: StudySource) -> tuple[str, Path, Table | Config]:
 
 
 def _check_overlaps(spec: Spec) -> None:
-    """A label must tell the truth, so nothing may hide a value of the grid."""
+    """Refuse a setting that would hide a value of the grid, and so falsify a label."""
     grid = spec.design.grid
     arms = spec.design.arms
     if any("seed" in table for table in (grid, *arms)):

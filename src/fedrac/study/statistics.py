@@ -18,7 +18,7 @@ Conclusion = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 class Interval(NamedTuple):
-    """`low` and `high` are infinite where the seeds cannot bound the mean."""
+    """A mean over seeds. `low` and `high` are infinite where the seeds cannot bound it."""
 
     mean: float
     low: float
@@ -31,13 +31,15 @@ class Interval(NamedTuple):
 
 
 class Judgement(NamedTuple):
+    """What a difference's interval shows."""
+
     verdict: Verdict
     conclusion: Conclusion  # the verdict, with "not distinguishable" told apart
     seeds_needed: int | None  # in all, if it is inconclusive
 
 
 def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
-    """mean ± t(1 − α/2, n − 1) · s / √n"""
+    """Return the mean ± t(1 − α/2, n − 1) · s / √n."""
     sample = _present(values)
     mean = float(sample.mean()) if sample.size else math.nan
     if sample.size < 2:
@@ -48,7 +50,7 @@ def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
 
 
 def paired_difference(arm: ArrayLike, baseline: ArrayLike, comparisons: int = 1) -> Interval:
-    """arm − baseline, on the seeds that both have.
+    """Return the interval of arm − baseline, on the seeds that both have.
 
     By Bonferroni's bound, `comparisons` such intervals all hold together 95% of the time.
     """
@@ -62,6 +64,7 @@ def paired_difference(arm: ArrayLike, baseline: ArrayLike, comparisons: int = 1)
 
 
 def verdict(difference: Interval) -> Verdict:
+    """Return whether an interval lies above 0, below it, or holds it."""
     if difference.low > 0:
         return "better"
     return "worse" if difference.high < 0 else "not distinguishable"
@@ -73,7 +76,7 @@ def judge(
     margin: float | None = None,
     lower_is_better: bool = False,
 ) -> Judgement:
-    """Every conclusion is read off the one interval, so all are right whenever it holds."""
+    """Read every conclusion off the one interval, so that all are right whenever it holds."""
     mean, low, high, seeds = difference
     found = verdict(Interval(-mean, -high, -low, seeds) if lower_is_better else difference)
     if found != "not distinguishable":
@@ -85,7 +88,7 @@ def judge(
 
 
 def seeds_for_power(gap: float, deviation: float, alpha: float, margin: float | None) -> int | None:
-    """The fewest pairs that reach one conclusion with the chance POWER, if `gap` is the truth."""
+    """Return the fewest seeds that conclude with the chance POWER, if `gap` is the truth."""
 
     def suffice(seeds: int) -> bool:
         def chance_to_span(distance: float) -> float:

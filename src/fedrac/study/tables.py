@@ -30,7 +30,7 @@ Results = Sequence[Sequence[Result]]
 
 
 def run_columns(manifest: Manifest) -> list[str]:
-    """Those that say which run a row belongs to."""
+    """Return the columns that say which run a row belongs to."""
     return ["population", "arm", *("name" if a == ARMS else a for a in manifest.axes), "seed"]
 
 
@@ -39,6 +39,7 @@ def client_columns(manifest: Manifest) -> list[str]:
 
 
 def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
+    """Return the rows of summary.csv."""
     return [
         {
             **run,
@@ -59,6 +60,7 @@ def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
 
 
 def curve_rows(manifest: Manifest, results: Results) -> list[Row]:
+    """Return the rows of curves.csv."""
     return [
         run | {column: point[column] for column in CURVE_COLUMNS}
         for run, *_, result in _runs(manifest, results)
@@ -67,6 +69,7 @@ def curve_rows(manifest: Manifest, results: Results) -> list[Row]:
 
 
 def client_rows(manifest: Manifest, results: Results) -> list[Row]:
+    """Return the rows of clients.csv."""
     return [
         {_beside_clients(column): cell for column, cell in run.items()}
         | {"client": client["id"], "return": client.get("return")}
@@ -78,6 +81,7 @@ def client_rows(manifest: Manifest, results: Results) -> list[Row]:
 
 
 def difference_rows(manifest: Manifest, panels: Sequence[Panel]) -> list[Row]:
+    """Return the rows of differences.csv."""
     return [
         dict.fromkeys(DIFFERENCE_COLUMNS) | _difference_row(manifest, pair, measure)
         for panel in panels
@@ -87,7 +91,7 @@ def difference_rows(manifest: Manifest, panels: Sequence[Panel]) -> list[Row]:
 
 
 def _beside_clients(column: str) -> str:
-    """There, `name` is the client's."""
+    """Return a run's column as clients.csv calls it, where `name` is the client's."""
     return "arm_name" if column == "name" else column
 
 
@@ -114,7 +118,7 @@ def _difference_row(manifest: Manifest, pair: Comparison, measure: str) -> Row:
 
 
 def _runs(manifest: Manifest, results: Results) -> Iterator[tuple[Row, Row, str, Result]]:
-    """Each run's own columns, its arm's settings, its folder and its result."""
+    """Yield each run's own columns, its arm's settings, its folder and its result."""
     for arm, row in zip(manifest.arms, results, strict=True):
         for seed, folder, result in zip(manifest.seeds, arm.runs, row, strict=True):
             cells = [arm.population, arm.label, *map(arm.place.get, manifest.axes), seed]
@@ -122,7 +126,7 @@ def _runs(manifest: Manifest, results: Results) -> Iterator[tuple[Row, Row, str,
 
 
 def to_csv(rows: Sequence[Row], first_columns: Sequence[str] = ()) -> str:
-    """`first_columns` head even a table without rows."""
+    """Return the rows as CSV. `first_columns` head even a table without rows."""
     columns = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -132,7 +136,7 @@ def to_csv(rows: Sequence[Row], first_columns: Sequence[str] = ()) -> str:
 
 
 def as_cell(value: Any) -> Any:
-    """An apostrophe goes before text that would run as a formula."""
+    """Return a value for a spreadsheet, with an apostrophe before text that looks like a formula."""
     if isinstance(value, str) and not NUMBER.fullmatch(value):
         return FORMULA_START.sub(r"\1'", re.sub(r"\r\n?", "\n", value))
     return value

@@ -48,7 +48,7 @@ class Cluster:
         return self.processes[-1]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """One worker has a nanny and two threads, as `dask worker` gives by default."""
     cluster = Cluster(tmp_path_factory.mktemp("cluster"))

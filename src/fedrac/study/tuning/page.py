@@ -29,6 +29,7 @@ def write_page(
     kept: bool,
     warnings: Sequence[str],
 ) -> None:
+    """Write a search's trials.csv and report.html."""
     ranked = sorted(trials, key=lambda t: (max(t.scores, default=0), t.score or 0), reverse=True)
     rows = [
         {
@@ -60,7 +61,7 @@ def write_page(
 
 
 def _scores_by_setting(space: Space, trials: Sequence[Trial]) -> Figure:
-    """At the first rung, which is the only one that every trial reaches."""
+    """Draw the scores against each setting, at the first rung, which all trials reach."""
     scored = [trial for trial in trials if trial.scores]
     down = math.ceil(len(space) / ACROSS)
     rounds = min(scored[0].scores)

@@ -126,7 +126,7 @@ def _read(source: StudySource, settings: Mapping[str, Any] | None) -> tuple[Spec
 
 
 def _require_a_score(tried: Sequence[Trial]) -> None:
-    """A whole first wave that fails says more about the settings than about chance."""
+    """Raise if the whole first wave has failed, as the settings are then to blame."""
     if not any(trial.status == "done" for trial in tried):
         failed = [trial for trial in tried if trial.status == "failed"]
         error = RunFailed if any(trial.folder for trial in tried) else BadInput
@@ -138,7 +138,7 @@ def _require_a_score(tried: Sequence[Trial]) -> None:
 def _confirm(
     search: Search, winner: Trial, folder: StudyFolder, workers: int | None, progress: bool
 ) -> dict[str, Any]:
-    """The winner's own score is the luckiest of many, so only other seeds can say what it gains."""
+    """Compare the winner with the start on other seeds, since its own score is the luckiest."""
     spec = search.spec
     tuning = search.tuning
     first = search.start.seed + 1

@@ -95,6 +95,8 @@ def _is_cut(run: Path) -> bool:
 
 @dataclass
 class Trial:
+    """One set of settings that the search has tried."""
+
     number: int
     settings: Table
     status: Literal["running", "done", "pruned", "failed"] = "running"
@@ -109,6 +111,8 @@ class Trial:
 
 
 class Search:
+    """Proposes trials in waves, and prunes those that fall behind."""
+
     def __init__(self, spec: Spec, tuning: Tuning, runs: Path, runner: Runner) -> None:
         self.spec = spec
         self.tuning = tuning
@@ -223,7 +227,7 @@ def _stopping_at(config: Config, rounds: int) -> Config:
 
 
 def _reached(run: Path, rounds: int) -> bool:
-    """Whether the run has been through that rung, and has saved it."""
+    """Return whether the run has done so many rounds, and has saved them."""
     folder = RunFolder(run)
     if not folder.checkpoint.exists():
         return False

@@ -21,6 +21,8 @@ ROUNDING = 0.005  # the most that it may move a value, as a share of the range
 
 
 class Tuning(Section):
+    """The [tune] table."""
+
     space: Space = Field(default_factory=dict)
     measure: Literal["final", "worst"] = "final"
     seeds: Annotated[int, Field(ge=2, le=1000)] = 5  # on which the winner is confirmed
@@ -34,6 +36,7 @@ class _File(Section):
 
 
 def read_tuning(table: Any) -> Tuning:
+    """Return a [tune] table's settings, or raise BadInput."""
     if isinstance(table, dict) and isinstance(table.get("space"), dict):
         table = table | {"space": _by_setting(table["space"])}
     try:
@@ -69,7 +72,7 @@ def check_tunable(config: Config, tuning: Tuning) -> None:
 
 
 def default_space(config: Config) -> Space:
-    """Those settings that most often decide whether PPO learns, and that this run uses."""
+    """Return ranges for the settings that most often decide whether this run learns."""
     ppo = config.ppo
     federation = config.federation
     rate = ppo.learning_rate or 0.001
