@@ -9,7 +9,7 @@ from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.masking import Masking
-from fedrac.federation.messages import Failure
+from fedrac.federation.messages import Failure, FailureCode
 from fedrac.federation.server.availability import Availability, Membership
 from fedrac.runs.serve import coordinate
 from fedrac.sites.identity import open_identity
@@ -77,7 +77,7 @@ class MaskedFleet(Availability):
 
     def _outcome(self, task):
         if task.client in self.revoked:
-            return Failure(task.client, "revoked", revoked=True)
+            return Failure(task.client, "revoked", code=FailureCode.REVOKED, absent=True)
         if task.client in self.absent:
             return Failure(task.client, "away", absent=True)
         return self.masking(task, self.answer)

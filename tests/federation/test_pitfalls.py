@@ -15,6 +15,7 @@ import fedrac
 from fedrac.backends.local import inline
 from fedrac.config.tags import with_values
 from fedrac.federation.client.probes import FIRST_EPISODES, UNREPEATABLE
+from fedrac.federation.messages import FailureCode
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.env_checks import probed
 from fedrac.federation.server.initial import initial_state
@@ -298,7 +299,9 @@ def test_a_site_refuses_where_only_its_owner_can_keep_it_alive(env, kwargs, word
         [task] = plan_to_act("collect", initial_state(Coordinator(config, [{}], backend).send), [0])
         last = backend([replace(task, round=number) for number in range(1, 6)])[-1]
     assert hasattr(last, "cause") == bool(words)
-    assert not words or (last.bad_input and words in last.cause and "keep_alive" in last.cause)
+    assert not words or (
+        last.code == FailureCode.BAD_INPUT and words in last.cause and "keep_alive" in last.cause
+    )
 
 
 def test_check_lists_a_warning_once(monkeypatch, caplog):

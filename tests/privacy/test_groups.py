@@ -9,7 +9,7 @@ import pytest
 from masked_fleet import MaskedFleet, report_of, singled_out
 
 import fedrac
-from fedrac.federation.messages import Failure
+from fedrac.federation.messages import Failure, FailureCode
 from fedrac.federation.privacy.groups import Fleet, with_new_groups
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
@@ -162,7 +162,7 @@ def test_an_evaluation_says_who_failed_who_sat_out_and_how_episodes_ended(is_out
     [total], failures = first = coordinator.evaluate(state)
     ours, others = sorted(groups_of(fleet))
     assert total.summed == others and [failure.client for failure in failures] == list(ours)
-    assert [(each.excused, each.absent) for each in failures] == [
+    assert [(each.code == FailureCode.EXCUSED, each.absent) for each in failures] == [
         (False, is_outage),
         (True, is_outage),
         (True, is_outage),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
 from fedrac.config import Config
@@ -110,19 +111,41 @@ class Report:
     kept_alive: bool = False  # the worker holds its environment open, so its rounds must go there
 
 
+class FailureCode(StrEnum):
+    """The kinds of failure that the coordinator treats differently."""
+
+    ERROR = auto()  # any other kind
+    BAD_INPUT = auto()  # no retry and no later round can mend it
+    MISFIT = auto()  # the environment does not follow Gymnasium's interface
+    DIVERGED = auto()  # the weights or the metrics are no longer finite
+    FORGOT = auto()  # the client lost what an earlier exchange left, and needs its task in full
+    EXCUSED = auto()  # the client did report, so it counts towards the quorum
+    REVOKED = auto()  # the client has left the fleet, so the quorum is a share of the others
+
+
 @dataclass(frozen=True)
 class Failure:
+    """A client's task that brought no usable report.
+
+    Attributes:
+        client: The client's number.
+        cause: What happened, in words for the user. No code reads it.
+        detail: The traceback through the user's own code, if there is one.
+        code: The kind of failure.
+        absent: Whether the site gave no answer at all, which is no fault of the policy.
+    """
+
     client: int
     cause: str
-    detail: str = ""  # the user's own traceback
-    bad_input: bool = False  # no retry and no other round can mend it
-    excused: bool = False  # it did report, so it counts towards the quorum
-    revoked: bool = False  # it has left the fleet, so the quorum is a share of the others
-    absent: bool = False  # the site gave no answer at all: an outage, and no fault of the policy
+    detail: str = ""
+    code: FailureCode = FailureCode.ERROR
+    absent: bool = False
 
+    @classmethod
+    def forgot(cls, client: int) -> "Failure":
+        """Return the failure of a client that has lost its round's work, as after a restart."""
+        return cls(client, "it no longer holds the round's rollout", code=FailureCode.FORGOT)
 
-# The cause of a Failure that asks for the anchor or, in a masked sum, for the whole task again.
-FORGOT = "it no longer holds the round's rollout"
 
 Outcome = Report | Failure
 Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order

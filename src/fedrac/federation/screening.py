@@ -6,25 +6,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Failure, Outcome, Report, Task
+from fedrac.federation.messages import Failure, FailureCode, Outcome, Report, Task
 
 LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
 LARGEST_MOMENT = 1e35  # within float32, in which they are used
-DIVERGED = "training diverged"
 
 
 def screen(
     tasks: Sequence[Task], outcomes: Sequence[Outcome], steps: int, plays: int = 1
 ) -> tuple[list[Report], list[Failure]]:
-    """Sound reports and failures, each sorted by client. A rollout has `plays` × `steps`."""
+    """Return the sound reports and the failures, each sorted by client.
+
+    Args:
+        tasks: What was asked. A client that brought no outcome has a failure too.
+        outcomes: What came back, in any order.
+        steps: The steps of one play of a rollout.
+        plays: How often a rollout is played: twice with twins.
+    """
     asked = {task.client: task for task in tasks}
     sound: dict[int, Report] = {}
     failures = []
     for outcome in outcomes:
         if isinstance(outcome, Failure):
             failures.append(outcome)
-        elif fault := fault_in(asked.get(outcome.client), outcome, steps, plays):
-            failures.append(Failure(outcome.client, fault))
+        elif failure := failure_in(asked.get(outcome.client), outcome, steps, plays):
+            failures.append(failure)
         elif outcome.client in sound:
             failures.append(Failure(outcome.client, "its report came twice; the copy is left out"))
         else:
@@ -34,21 +40,40 @@ def screen(
     return [sound[client] for client in sorted(sound)], sorted(failures, key=lambda f: f.client)
 
 
-def fault_in(task: Task | None, report: Report, steps: int, plays: int) -> str | None:
+def failure_in(task: Task | None, report: Report, steps: int, plays: int) -> Failure | None:
+    """Return the failure that `report` amounts to, or None if it answers `task` soundly."""
     if task is None or (report.kind, report.round) != (task.kind, task.round):
-        return f"its report is stale: it answers a task to {report.kind} in round {report.round}"
+        answered = f"a task to {report.kind} in round {report.round}"
+        return Failure(report.client, f"its report is stale: it answers {answered}")
+    if sign := _sign_of_divergence(report):
+        return diverged(report.client, sign)
+    if fault := _fault_in(task, report, steps, plays):
+        return Failure(report.client, fault)
+    return None
+
+
+def diverged(client: int, sign: str) -> Failure:
+    """Return the failure of a client whose training has diverged, as `sign` shows."""
+    return Failure(client, f"training diverged: {sign}", code=FailureCode.DIVERGED)
+
+
+def _sign_of_divergence(report: Report) -> str | None:
+    for name, weights in report.weights.items():
+        if not np.abs(weights).max(initial=0) < LARGEST_WEIGHT:
+            return f"its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
+    for name, value in report.metrics.items():
+        if not math.isfinite(value):
+            return f"its {name} is not finite"
+    return None
+
+
+def _fault_in(task: Task, report: Report, steps: int, plays: int) -> str | None:
     if task.step:  # the client has screened what is under the mask
         return None if report.parcels else "its report is not a part of a masked sum"
     if task.kind == "describe":
         return None if report.spaces else "its report has no spaces"
     if _shapes(report.weights) != _shapes({name: task.weights[name] for name in task.steering}):
         return "its weights have the wrong shape"
-    for name, weights in report.weights.items():
-        if not np.abs(weights).max() < LARGEST_WEIGHT:
-            return f"{DIVERGED}: its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
-    for name, value in report.metrics.items():
-        if not math.isfinite(value):
-            return f"{DIVERGED}: its {name} is not finite"
     if not all(map(math.isfinite, report.returns)):
         return "its returns are not finite"
     if missing := _required_metrics(task, report) - report.metrics.keys():

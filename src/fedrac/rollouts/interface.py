@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from fedrac.core.errors import BadInput
-from fedrac.rollouts.trajectory import MISFIT, BadStep
+from fedrac.rollouts.trajectory import BadStep, Misfit
 
 FROM_OLD_GYM = (
     "Change it to reset(*, seed=None, options=None) → (observation, info) and step(action) → "
@@ -53,19 +53,19 @@ def check_kind(env: Any) -> None:
 
 
 def bad_reset(result: Any) -> BadStep:
-    return _misfit(f"reset() returned {_shown(result)}, not (observation, info). {FROM_OLD_GYM}")
+    return Misfit(f"reset() returned {_shown(result)}, not (observation, info). {FROM_OLD_GYM}")
 
 
 def bad_step(result: Any) -> BadStep:
     """Return the error that says how a result of `step` departs from Gymnasium's."""
     came = f"step() returned {_shown(result)}"
     if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
-        return _misfit(f"{came}, not (observation, reward, terminated, truncated, info).")
+        return Misfit(f"{came}, not (observation, reward, terminated, truncated, info).")
     if any(isinstance(part, Mapping) for part in result[1:-1]):
-        return _misfit(f"{came}, with a dict for several agents. {ONE_AGENT}")
+        return Misfit(f"{came}, with a dict for several agents. {ONE_AGENT}")
     if len(result) == 4:
-        return _misfit(f"{came}, four values as in the old Gym. {FROM_OLD_GYM}")
-    return _misfit(f"{came}. Give one number for the reward, and one boolean for each end.")
+        return Misfit(f"{came}, four values as in the old Gym. {FROM_OLD_GYM}")
+    return Misfit(f"{came}. Give one number for the reward, and one boolean for each end.")
 
 
 def bad_observation(observation: Any, space: gym.Space, method: str) -> BadStep:
@@ -73,14 +73,10 @@ def bad_observation(observation: Any, space: gym.Space, method: str) -> BadStep:
     cure = "Change the observation or observation_space, so that they agree."
     if isinstance(observation, Mapping) and not isinstance(space, gym.spaces.Dict):
         cure = f"If its keys name sensors, declare a Dict space. If they name agents: {ONE_AGENT}"
-    return _misfit(
+    return Misfit(
         f"{method}() returned the observation {_shown(observation)}, "
         f"which does not fit {space!s:.200}. {cure}"
     )
-
-
-def _misfit(how: str) -> BadStep:
-    return BadStep(f"{MISFIT}: {how}")
 
 
 def _under_gymnasiums_wrappers(env: Any) -> Any:

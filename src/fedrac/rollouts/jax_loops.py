@@ -14,7 +14,7 @@ from fedrac.core.spaces.observations import Description
 from fedrac.envs.functional.dynamics import compiled_for_each_blueprint, next_keys
 from fedrac.envs.functional.rules import Rules
 from fedrac.models.networks import Network, Normaliser
-from fedrac.rollouts.trajectory import MISFIT, BadStep
+from fedrac.rollouts.trajectory import Misfit
 
 Actor = tuple[Network, Normaliser]
 
@@ -160,7 +160,7 @@ def _shaped(value: Any, shape: tuple[int, ...], what: str) -> jax.Array:
     array = jnp.asarray(value)
     size = math.prod(shape)
     if array.size != size:
-        raise BadStep(f"{MISFIT}: it gave {what} of {array.size} numbers, and not of {size}.")
+        raise Misfit(f"it gave {what} of {array.size} numbers, and not of {size}.")
     return array.reshape(shape)
 
 

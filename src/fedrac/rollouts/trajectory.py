@@ -10,13 +10,19 @@ import numpy as np
 
 from fedrac.mdp import MDP
 
-MISFIT = "it does not follow Gymnasium's interface"  # begins a cause that no retry can mend
 LEGAL_ACTIONS = "legal_actions"  # the metric that only a rollout with masks has
 RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
 
 
 class BadStep(Exception):
     """The environment returned something that cannot be learned from."""
+
+
+class Misfit(BadStep):
+    """The environment has another interface than Gymnasium's, which no retry can mend."""
+
+    def __str__(self) -> str:
+        return f"it does not follow Gymnasium's interface: {super().__str__()}"
 
 
 class Trajectory(NamedTuple):

@@ -13,7 +13,14 @@ from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
 from fedrac.federation.client.noise import check_cap
-from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Task, with_local_settings
+from fedrac.federation.messages import (
+    Backend,
+    Failure,
+    FailureCode,
+    Outcome,
+    Task,
+    with_local_settings,
+)
 from fedrac.federation.state import Imitation
 from fedrac.learners.models import model_for
 from fedrac.population.clients import Params, show_params
@@ -116,7 +123,7 @@ class Participant:
     def run(self, task: Task) -> Outcome:
         self.store.record(task, outcome := self._run(task))
         if isinstance(outcome, Failure):
-            if outcome.cause != FORGOT:
+            if outcome.code != FailureCode.FORGOT:
                 cause = with_flags(outcome.cause)
                 log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
         elif task.last and (earned := outcome.metrics.get("return")) is not None:

@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from fedrac.core.version import __version__
-from fedrac.federation.messages import FORGOT, Failure, Outcome, Task
+from fedrac.federation.messages import Failure, Outcome, Task
 from fedrac.federation.screening import screen
 from fedrac.federation.state import State
 from fedrac.sites import protocol, wire
@@ -98,7 +98,7 @@ class _Handlers:
         site = self._session(request)
         self.sessions.task_for(site, ticket)  # the round may have ended during the upload
         self.sessions.answer(site, outcome)
-        if isinstance(outcome, Failure) and outcome.cause not in (wire.SITE_FAILED, FORGOT):
+        if isinstance(outcome, Failure) and not wire.is_sites_own(outcome):
             return PlainTextResponse(f"{outcome.cause}.", protocol.LEFT_OUT)
         return await self.task(request) if goes_on else Response()
 

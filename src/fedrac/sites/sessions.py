@@ -12,7 +12,7 @@ from time import monotonic
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Failure, Outcome, Report, Task
+from fedrac.federation.messages import Failure, FailureCode, Outcome, Report, Task
 from fedrac.federation.server.availability import Membership
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.state import State
@@ -230,7 +230,7 @@ class Sessions:
         site = self.sites[client]
         site.task = None
         if client not in self.members.invited():
-            return Failure(client, "its token is revoked", revoked=True, absent=True)
+            return Failure(client, "its token is revoked", code=FailureCode.REVOKED, absent=True)
         if not site.is_awaited:
             cause = "it is still late" if site.late else "it is not connected"
             return Failure(client, cause, absent=True)

@@ -12,7 +12,7 @@ from fedrac.backends import OpenBackend
 from fedrac.backends.local import processes
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.federation.messages import Failure, Task
+from fedrac.federation.messages import Failure, FailureCode, Task
 from fedrac.sites import protocol, wire
 from fedrac.sites.descriptions import encode_spaces
 from fedrac.sites.invitation import certificate_hash
@@ -143,7 +143,7 @@ class _Site:
     def _answer(self, ticket: str, task: Task) -> Reply | None:
         """Run the task and report on it. The reply may hold the next one."""
         outcome = self.participant.run(task)
-        is_hopeless = isinstance(outcome, Failure) and outcome.bad_input
+        is_hopeless = isinstance(outcome, Failure) and outcome.code == FailureCode.BAD_INPUT
         path = f"/report/{ticket}"
         report = wire.encode_outcome(outcome)
         reply = None

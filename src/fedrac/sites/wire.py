@@ -16,12 +16,12 @@ from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.messages import (
-    FORGOT,
     MAX_ANOMALIES,
     NETWORKS,
     Anomaly,
     Ending,
     Failure,
+    FailureCode,
     Outcome,
     Payloads,
     Player,
@@ -148,7 +148,9 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
 def encode_outcome(outcome: Outcome) -> bytes:
     """Return all that leaves a site of a task's outcome."""
     if isinstance(outcome, Failure):
-        return _encode(_ReportFacts(failed=True, forgot=outcome.cause == FORGOT), None, {})
+        return _encode(
+            _ReportFacts(failed=True, forgot=outcome.code == FailureCode.FORGOT), None, {}
+        )
     if outcome.parcels:
         masked = Report(outcome.kind, outcome.round, outcome.client, parcels=outcome.parcels)
         return _encode(_ReportFacts(), masked, {})
@@ -163,11 +165,20 @@ def encode_outcome(outcome: Outcome) -> bytes:
     return _encode(facts, outcome, {})
 
 
+def is_sites_own(failure: Failure) -> bool:
+    """Return whether the site reported `failure` itself, so that it need not be told of it."""
+    return failure == _sites_failure(failure.client, failure.code == FailureCode.FORGOT)
+
+
+def _sites_failure(client: int, forgot: bool) -> Failure:
+    return Failure.forgot(client) if forgot else Failure(client, SITE_FAILED)
+
+
 def decode_outcome(body: bytes, task: Task) -> Outcome:
     """Return the outcome in `body`, for the task's client and round, or raise Malformed."""
     facts, arrays = _decode(body, _ReportFacts)
     if facts.failed:
-        return Failure(task.client, FORGOT if facts.forgot else SITE_FAILED)
+        return _sites_failure(task.client, facts.forgot)
     if task.step:
         return task.answer(parcels=_parcels(arrays))
     if not facts.metrics.keys() <= set(METRICS):

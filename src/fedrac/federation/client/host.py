@@ -16,14 +16,21 @@ from fedrac.federation.client.noise import capped, uncapped
 from fedrac.federation.client.probes import probe
 from fedrac.federation.client.scoring import score
 from fedrac.federation.client.update import Forgotten, calibrate, collect, local_update
-from fedrac.federation.messages import Failure, Outcome, Report, Task, with_local_settings
+from fedrac.federation.messages import (
+    Failure,
+    FailureCode,
+    Outcome,
+    Report,
+    Task,
+    with_local_settings,
+)
 from fedrac.population.arguments import check_arguments
 from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.controller import controller_maker
 from fedrac.population.factory import returning_home
 from fedrac.rollouts.normalisers import refuse_known_normalisers
-from fedrac.rollouts.trajectory import BadStep
+from fedrac.rollouts.trajectory import BadStep, Misfit
 
 if TYPE_CHECKING:
     from fedrac.federation.client.masking import Masking
@@ -65,8 +72,12 @@ class Host:
             with returning_home():
                 report = uncapped(HANDLERS[task.kind](config, self.environments, run), task, run)
         except BadInput as error:
-            return Failure(task.client, str(error), bad_input=True)
-        except (BadStep, Forgotten) as error:
+            return Failure(task.client, str(error), code=FailureCode.BAD_INPUT)
+        except Forgotten:
+            return Failure.forgot(task.client)
+        except Misfit as error:
+            return Failure(task.client, str(error), code=FailureCode.MISFIT)
+        except BadStep as error:
             return Failure(task.client, str(error))
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]

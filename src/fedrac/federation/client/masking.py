@@ -8,12 +8,12 @@ from typing import NamedTuple
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.client.sum_memory import Answered, SumMemory, report_digest, task_digest
-from fedrac.federation.messages import FORGOT, Failure, Outcome, Report, Task
+from fedrac.federation.messages import Failure, Outcome, Report, Task
 from fedrac.federation.privacy.encoding import SumEncoding
 from fedrac.federation.privacy.fixed_point import Overflow
 from fedrac.federation.privacy.groups import Group
 from fedrac.federation.privacy.masks import ADVERT, KEY, Participant, Refused
-from fedrac.federation.screening import DIVERGED, fault_in
+from fedrac.federation.screening import diverged, failure_in
 
 SUMMED = ("calibrate", "train", "evaluate", "score")
 ODD = (
@@ -50,7 +50,7 @@ class Masking:
         except Refused as refusal:
             return Failure(task.client, f"it refuses, as {refusal}")
         except Overflow as error:
-            return Failure(task.client, f"{DIVERGED}: {error}")
+            return diverged(task.client, str(error))
         except (BadInput, OSError) as error:
             return Failure(task.client, f"it cannot keep a record of its sums: {error}")
 
@@ -63,8 +63,8 @@ class Masking:
         if isinstance(outcome, Failure):
             return outcome
         ppo = self.config.ppo  # the coordinator cannot screen the report, so that is done here
-        if fault := fault_in(replace(task, step=None), outcome, ppo.steps, ppo.plays):
-            return Failure(task.client, fault)
+        if failure := failure_in(replace(task, step=None), outcome, ppo.steps, ppo.plays):
+            return failure
         return self._advertise(task, outcome, memory)
 
     def _advertise(self, task: Task, report: Report, memory: SumMemory) -> Report:
@@ -84,7 +84,7 @@ class Masking:
     def _mask(self, task: Task) -> Outcome:
         """Answer the group's adverts with the masked number, unless that would give a site away."""
         if task.client not in self._pending:
-            return Failure(task.client, FORGOT)
+            return Failure.forgot(task.client)
         pending = self._pending[task.client]
         memory = self._memory(task.client)
         if any(len(advert) != ADVERT for advert in task.parcels.values()):

@@ -10,7 +10,7 @@ from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_in, scaled, with_moments
 from fedrac.federation.client.transform import transformed
-from fedrac.federation.messages import FORGOT, Report, Task
+from fedrac.federation.messages import Report, Task
 from fedrac.learners.analysed.update import AnalysedUpdate
 from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
@@ -63,7 +63,7 @@ def _work_for(config: Config, environments: Environments, task: Task) -> Work:
     received = task.anchor if task.turn.number else task.weights
     if not received:
         if key not in environments.work:
-            raise Forgotten(FORGOT)
+            raise Forgotten
         return environments.work[key]
     first = replace(task, weights=received)
     policy = policy_in(config, first, task.round - 1)

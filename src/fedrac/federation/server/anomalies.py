@@ -7,7 +7,7 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments
-from fedrac.federation.messages import MAX_ANOMALIES, Anomaly, Failure, Report, Task
+from fedrac.federation.messages import MAX_ANOMALIES, Anomaly, Failure, FailureCode, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.own_units import with_own_readings
 from fedrac.federation.server.statistics import Bounded, judged
@@ -76,7 +76,7 @@ class AnomalyFilter:
         ]
         if len(blind) == len(reports) or not self._leaves_out:
             return reports, failures
-        failures += [Failure(client, LEFT_OUT, excused=True) for client in blind]
+        failures += [Failure(client, LEFT_OUT, code=FailureCode.EXCUSED) for client in blind]
         return [report for report in reports if report.client not in blind], failures
 
     def with_own_units(self, state: State) -> State:

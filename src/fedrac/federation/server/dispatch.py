@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import FORGOT, Backend, Failure, Outcome, Report, Task
+from fedrac.federation.messages import Backend, Failure, FailureCode, Outcome, Report, Task
 from fedrac.federation.screening import screen
 from fedrac.population.clients import Params, listed_name, show_params
-from fedrac.rollouts.trajectory import MISFIT
 
 log = logging.getLogger("fedrac")
 
@@ -39,13 +38,14 @@ class Dispatcher:
         reports, failures = screen(tasks, self._outcomes(tasks), ppo.steps, ppo.plays)
         cannot_start = not reports and _is_hopeless(tasks[0], failures)
         for failure in failures:
-            if failure.bad_input and not reports and len({f.cause for f in failures}) == 1:
+            is_bad_input = failure.code == FailureCode.BAD_INPUT
+            if is_bad_input and not reports and len({each.cause for each in failures}) == 1:
                 raise BadInput(failure.cause)  # it is about the settings, not about one client
-            if failure.bad_input or cannot_start:
+            if is_bad_input or cannot_start:
                 raise BadInput(self._news(failure, "fails"))
         occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round, tasks[0].player)
         for failure in failures:
-            if tasks[0].kind == "sum" and failure.cause == FORGOT:
+            if tasks[0].kind == "sum" and failure.code == FailureCode.FORGOT:
                 continue  # it is given its task again
             self.ever_failed.add(failure.client)
             # The metrics list these, so warnings.json need not.
@@ -73,7 +73,8 @@ class Dispatcher:
     def _outcomes(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
         """An anchor travels only to a client that has lost its own, as a restarted one has."""
         outcomes = self.backend([task.without_anchor() for task in tasks])
-        forgot = {o.client for o in outcomes if isinstance(o, Failure) and o.cause == FORGOT}
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+        forgot = {failure.client for failure in failures if failure.code == FailureCode.FORGOT}
         if not (again := [task for task in tasks if task.anchor and task.client in forgot]):
             return outcomes
         return [outcome for outcome in outcomes if outcome.client not in forgot] + [
@@ -95,6 +96,6 @@ class Dispatcher:
 
 def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:
     """Whether the environment cannot be made, or has another interface from its first steps on."""
-    misfits = all(failure.cause.startswith(MISFIT) for failure in failures)
+    misfits = all(failure.code == FailureCode.MISFIT for failure in failures)
     is_first = task.kind in ("calibrate", "demonstrate") and task.round == 0
     return task.kind == "describe" or (is_first and misfits)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fedrac.config.checks import refusal
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import Failure
+from fedrac.federation.messages import Failure, FailureCode
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.transitions import plan_to_act
@@ -25,7 +25,7 @@ def probed(send: Dispatcher, state: State) -> State:
     sound = [client for client in calibration_order(send) if client not in send.ever_failed]
     for outcome in send.backend(plan_to_act("probe", state, sound[:1])):
         if isinstance(outcome, Failure):
-            if outcome.bad_input:
+            if outcome.code == FailureCode.BAD_INPUT:
                 raise BadInput(outcome.cause)
             continue
         if outcome.kept_alive and config.privacy.epsilon and not config.population.keep_alive:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedrac.federation.messages import FORGOT, Failure, Payloads, Task
+from fedrac.federation.messages import Failure, FailureCode, Payloads, Task
 from fedrac.federation.privacy.encoding import SumEncoding
 from fedrac.federation.privacy.groups import Group, named
 from fedrac.federation.privacy.masks import ADVERT, added
@@ -93,13 +93,15 @@ class GroupSums:
         return [self._failed[client] for client in group.members if client in self._failed]
 
     def _has_only_lost_keys(self, group: Group) -> bool:
-        return {failure.cause for failure in self._failures_in(group)} == {FORGOT}
+        return {failure.code for failure in self._failures_in(group)} == {FailureCode.FORGOT}
 
     def _with_mates(self, group: Group) -> list[Failure]:
         """Return the failures in `group`, and one for each member that sits out because of them."""
         if not (failures := self._failures_in(group)):
             return []
         cause = f"its group sits out, as {named([each.client for each in failures])} left out"
-        absent = all(failure.absent or failure.revoked for failure in failures)
+        absent = all(failure.absent for failure in failures)
         mates = (client for client in group.members if client not in self._failed)
-        return failures + [Failure(mate, cause, excused=True, absent=absent) for mate in mates]
+        return failures + [
+            Failure(mate, cause, code=FailureCode.EXCUSED, absent=absent) for mate in mates
+        ]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
-from fedrac.federation.screening import DIVERGED
+from fedrac.federation.messages import FailureCode
 from fedrac.federation.server.modes import Exchange
 
 
@@ -41,15 +41,16 @@ class Quorum:
         return present if len(present) >= max(self.needed, self._fewest) else list(drawn)
 
     def require(self, exchange: Exchange) -> None:
-        self._size -= sum(failure.revoked for failure in exchange.failures)
-        self._excused += sum(failure.excused for failure in exchange.failures)
+        codes = [failure.code for failure in exchange.failures]
+        self._size -= codes.count(FailureCode.REVOKED)
+        self._excused += codes.count(FailureCode.EXCUSED)
         if self._config.privacy.secure_aggregation:  # it checks `needed` before it stores a sum
             return
         if self._may_be_empty or len(exchange.clients) >= max(1, self.needed):
             return
         number = exchange.tasks[0].round
         for failure in exchange.failures:
-            if failure.cause.startswith(DIVERGED):
+            if failure.code == FailureCode.DIVERGED:
                 raise RunFailed(
                     f"In round {number}, on client {failure.client}, {failure.cause}. "
                     "The last good state is kept. Try a lower ppo.learning_rate."

@@ -12,7 +12,7 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Failure, Report, Task
+from fedrac.federation.messages import Failure, FailureCode, Report, Task
 from fedrac.federation.privacy.encoding import SumEncoding
 from fedrac.federation.privacy.groups import Group, check_fleet
 from fedrac.federation.privacy.ledger import PrivacyState
@@ -37,7 +37,7 @@ MOST_FAILURES = 3  # of every group, with no sum in between
 
 class Unsummed(RunFailed):
     def __init__(self, task: Task, cause: object, failures: list[Failure]) -> None:
-        at_fault = [failure for failure in failures if not failure.excused]
+        at_fault = [failure for failure in failures if failure.code != FailureCode.EXCUSED]
         lost = "".join(f" Client {each.client}: {each.cause}." for each in at_fault[:3])
         super().__init__(f"Secure aggregation fails in round {task.round}: {cause}.{lost}")
         self.failures = failures
@@ -88,7 +88,7 @@ class SecureAggregation(Mode):
         counted = summed["counted"].tolist()
         known = _read_failures(summed)
         missing = (task.client for task in tasks if task.client not in counted)
-        failures = [known.get(c, Failure(c, UNCOUNTED, excused=True, absent=True)) for c in missing]
+        failures = [known.get(client) or _uncounted(client) for client in missing]
         if not counted:
             return Exchange(tasks, [], failures, [], *summed["traffic"].tolist())
         if not (total := encoding.report(summed["total"].tobytes(), len(counted))):
@@ -173,7 +173,8 @@ class SecureAggregation(Mode):
     def _require_enough(self, tasks: list[Task], groups: list[Group], sums: GroupSums) -> None:
         """Raise Unsummed before the sum is stored, so that a resumed run can try again."""
         first = tasks[0]
-        failed = [each for each in sums.failures if not (each.excused or each.revoked)]
+        blameless = (FailureCode.EXCUSED, FailureCode.REVOKED)
+        failed = [each for each in sums.failures if each.code not in blameless]
         reported = len(tasks) - len(failed)
         if reported < first.quorum:
             cause = f"{reported} sites reported, and federation.quorum needs {first.quorum}"
@@ -189,6 +190,10 @@ class SecureAggregation(Mode):
         if task.round == self.config.federation.rounds and not self._has_trained:
             return False
         return any(self._failures[group] < MOST_FAILURES for group in self.grouping.whole)
+
+
+def _uncounted(client: int) -> Failure:
+    return Failure(client, UNCOUNTED, code=FailureCode.EXCUSED, absent=True)
 
 
 def _label(kind: str, networks: Collection[str], turn: int) -> str:
