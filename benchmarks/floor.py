@@ -25,7 +25,7 @@ from fedrac.federation.server.coordinator import Coordinator
 from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
 from fedrac.rollouts.simulator import WALKERS
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 spent = Counter()
@@ -124,7 +124,7 @@ def main(source, rounds, assignments):
     if source == "hong-kong":
         clock_sumo()
     with inline(config, clients) as backend:
-        coordinator = Coordinator(config, clients, backend)
+        coordinator = coordinator_for(config, clients, backend)
         state = first_state(coordinator)
         for _ in range(rounds):
             spent.clear()

@@ -8,9 +8,9 @@ import time
 
 from fedrac.config import Config
 from fedrac.core.spaces import Spaces
-from fedrac.federation.client.masking import Masking
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
+from fedrac.privacy.masking import Masking
+from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
 
 PENDULUM = Spaces(
@@ -28,7 +28,7 @@ def measure(sites):
     config = Config(population={"clients": sites}, privacy={"secure_aggregation": True})
     config, clients = resolve(config, [{}] * sites)
     masking = Masking(config)
-    coordinator = Coordinator(config, clients, lambda tasks: [masking(t, play) for t in tasks])
+    coordinator = coordinator_for(config, clients, lambda tasks: [masking(t, play) for t in tasks])
     state = initial_state(coordinator.send)
     started = time.process_time()
     [total], _ = coordinator.evaluate(state)

@@ -23,8 +23,8 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Report
+from fedrac.privacy.masking import Masking
 from fedrac.sites.invitation import read_invitation
 from fedrac.sites.link import Link
 from fedrac.sites.site import take_part

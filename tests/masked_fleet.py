@@ -8,9 +8,9 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Failure, FailureCode
 from fedrac.federation.server.availability import Availability, Membership
+from fedrac.privacy.masking import Masking
 from fedrac.runs.serve import coordinate
 from fedrac.sites.identity import open_identity
 

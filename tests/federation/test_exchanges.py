@@ -9,10 +9,9 @@ from helpers import arrays, assert_same_arrays, resume_here, small, small_on, tr
 import fedrac
 from fedrac.backends.local import make_host
 from fedrac.federation.messages import Failure, Report
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.pacing import coordinated
 from fedrac.federation.state import KLController
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 ORDERS = ["actor-first", "critic-first", "two-stage"]
@@ -23,7 +22,7 @@ NETWORKS_BYTES, MOMENTS_BYTES = 4 * (34 + 33), 8 * (2 + 2 * 3)
 def one_round(settings, backend_of=lambda host, new_host: lambda tasks: list(map(host, tasks))):
     config, clients = resolve(small(settings))
     backend = backend_of(make_host(config, clients), lambda: make_host(config, clients))
-    coordinator = Coordinator(config, clients, backend)
+    coordinator = coordinator_for(config, clients, backend)
     return coordinator.run_round(first_state(coordinator))
 
 

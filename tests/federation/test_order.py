@@ -3,15 +3,14 @@ import pytest
 from helpers import small
 
 from fedrac.backends.local import inline, make_host
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 
 def one_round(order, settings=None):
     config, clients = resolve(small({"federation.order": order} | (settings or {})))
     with inline(config, clients) as backend:
-        coordinator = Coordinator(config, clients, backend)
+        coordinator = coordinator_for(config, clients, backend)
         return coordinator.run_round(first_state(coordinator))
 
 
@@ -47,7 +46,7 @@ def test_two_stage_counts_both_exchanges_and_its_steps_once():
 
 def test_a_lost_rollout_is_collected_again_to_the_same_bits():
     config, clients = resolve(small({"federation.order": "two-stage"}))
-    forgetful = Coordinator(
+    forgetful = coordinator_for(
         config, clients, lambda tasks: [make_host(config, clients)(t) for t in tasks]
     )
     state, _ = forgetful.run_round(first_state(forgetful))

@@ -13,14 +13,14 @@ from probes import Counter, Gauge, Sloppy
 
 import fedrac
 from fedrac.backends.local import inline
+from fedrac.checks.coordinator import probed
+from fedrac.checks.probes import FIRST_EPISODES, UNREPEATABLE
 from fedrac.config.tags import with_values
-from fedrac.federation.client.probes import FIRST_EPISODES, UNREPEATABLE
 from fedrac.federation.messages import FailureCode
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.env_checks import probed
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.runs.check import check
+from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
 
 
@@ -132,7 +132,7 @@ def frozen_normaliser():
 def warnings_on(env, vary=None, settings=None):
     config, clients = resolve(small_on(env, {"population.vary": vary or {}} | (settings or {})))
     with inline(config, clients) as backend:
-        send = Coordinator(config, clients, backend).send
+        send = coordinator_for(config, clients, backend).send
         state = probed(send, initial_state(send))
         assert not hasattr(backend(plan_to_act("probe", state, [0]))[0], "cause")
     return list(send.warnings)
@@ -296,7 +296,9 @@ def test_a_site_refuses_where_only_its_owner_can_keep_it_alive(env, kwargs, word
         small_on(env, {"population.kwargs": kwargs}), {"site.folder": str(tmp_path)}
     )
     with inline(config, [{}]) as backend:
-        [task] = plan_to_act("collect", initial_state(Coordinator(config, [{}], backend).send), [0])
+        [task] = plan_to_act(
+            "collect", initial_state(coordinator_for(config, [{}], backend).send), [0]
+        )
         last = backend([replace(task, round=number) for number in range(1, 6)])[-1]
     assert hasattr(last, "cause") == bool(words)
     assert not words or (

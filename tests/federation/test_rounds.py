@@ -8,10 +8,9 @@ from fedrac import FedAvg, RunFailed, load_policy
 from fedrac.backends.local import make_host
 from fedrac.config import PPO
 from fedrac.core.moments import Moments
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.pacing import adapted_beta
 from fedrac.federation.server.transitions import Round
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 
@@ -19,8 +18,8 @@ def run_round(tamper=list, settings=None):
     """One round, with `tamper` applied to the clients' reports."""
     config, clients = resolve(small(settings))
     host = make_host(config, clients)
-    state = first_state(Coordinator(config, clients, lambda tasks: list(map(host, tasks))))
-    return Coordinator(config, clients, lambda tasks: tamper(list(map(host, tasks)))).run_round(
+    state = first_state(coordinator_for(config, clients, lambda tasks: list(map(host, tasks))))
+    return coordinator_for(config, clients, lambda tasks: tamper(list(map(host, tasks)))).run_round(
         state
     )
 

@@ -12,8 +12,7 @@ import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.moments import Moments
 from fedrac.federation.client.outliers import observation_moments, winsorised_rewards
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 from fedrac.store.best import read_best_evaluation
 from fedrac.store.folder import RunFolder
@@ -68,7 +67,7 @@ def test_the_first_scales_are_no_clients_own(zeros):
     fleet = {"population.clients": len(zeros), "federation.clients_per_round": None}
     config, clients = resolve(small_on(Gauge, fleet | {"population.vary.zero.values": zeros}))
     with inline(config, clients) as backend:
-        first = first_state(Coordinator(config, clients, backend)).statistics.observations
+        first = first_state(coordinator_for(config, clients, backend)).statistics.observations
     assert first.mean == pytest.approx([np.mean(zeros)] * 2, abs=0.15)
 
 

@@ -82,7 +82,7 @@ def test_a_client_keeps_the_shared_policy_if_its_own_is_worse(run, tmp_path):
 
 
 def test_a_policy_that_won_by_luck_is_not_reported_as_better(monkeypatch):
-    monkeypatch.setattr("fedrac.runs.comparisons.ALPHA", 0.5)  # so that many are lucky
+    monkeypatch.setattr("fedrac.evaluation.comparisons.ALPHA", 0.5)  # so that many are lucky
     settings = {"population.clients": 80, "evaluation.episodes": 6, "ppo.actor_gain": 0}
     config, clients = resolve(small_on("levers:Gamble", settings))
     with inline(config, clients) as backend:

@@ -15,11 +15,10 @@ from safetensors import safe_open
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.spaces.context import EDGE, Context
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.models.export import export_onnx
 from fedrac.models.policy import save_policy
 from fedrac.population.context import describe_context
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import policy_in
 
@@ -194,7 +193,7 @@ def test_clients_never_met_are_told_their_own(dials, caplog):
 def begun_from(run, settings):
     config, clients = resolve(small_on("plants:Dial", settings | {"start_from": run.folder}))
     with inline(config, clients) as backend:
-        return policy_in(config, first_state(Coordinator(config, clients, backend)))
+        return policy_in(config, first_state(coordinator_for(config, clients, backend)))
 
 
 def test_start_from_keeps_the_actions_under_other_ranges_and_more_names(dials):
@@ -219,7 +218,7 @@ def test_one_update_under_sgd_gives_a_clients_context_away():
     alone = TOLD | {"federation.clients_per_round": 1, "federation.rounds": 1}
     config, clients = resolve(small(alone))
     with inline(config, clients) as backend:
-        coordinator = Coordinator(config, clients, backend)
+        coordinator = coordinator_for(config, clients, backend)
         after, record = coordinator.run_round(before := first_state(coordinator))
     change = after.weights["critic"] - before.weights["critic"]
     weights, biases = change[:24].reshape(8, 3)[:, 2], change[24:32]

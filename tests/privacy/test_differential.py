@@ -14,26 +14,26 @@ from scipy.stats import norm
 import fedrac
 from fedrac.core.moments import Moments, Statistics
 from fedrac.federation.messages import Anomaly, Failure
-from fedrac.federation.privacy import gaussian, votes
-from fedrac.federation.privacy.accounting import (
+from fedrac.federation.server.availability import fitted
+from fedrac.federation.server.initial import initial_state
+from fedrac.privacy import gaussian, votes
+from fedrac.privacy.accounting import (
     CALIBRATION_SPANS,
     Terms,
     check_budget,
     epsilon_of,
     multiplier_for,
 )
-from fedrac.federation.privacy.gaussian import SHARES, Mechanism
-from fedrac.federation.privacy.ledger import PrivacyState
-from fedrac.federation.server.availability import fitted
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.initial import initial_state
+from fedrac.privacy.gaussian import SHARES, Mechanism
+from fedrac.privacy.secret_folder import open_ledger
+from fedrac.privacy.state import PrivacyState
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
+from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
 from fedrac.runs.serve import coordinate
 from fedrac.runs.sync_runs import Homes
-from fedrac.store.ledger import open_ledger
 from fedrac.store.metrics import read_metrics
 
 PRIVATE = {"population.clients": 20, "privacy.epsilon": 4.0}
@@ -78,7 +78,7 @@ class Fleet:
         self.ledger = PrivacyState(KEY, Terms(2.0, 1.0, 20, 8))
         self.answer, self.spaces = answer, open_simulator(config, 0, {}).spaces
         self.amend = amend
-        self.coordinator = Coordinator(config, clients, self.backend, self.ledger)
+        self.coordinator = coordinator_for(config, clients, self.backend, self.ledger)
 
     def backend(self, tasks):
         return [self.amend(self.report(task)) for task in tasks]

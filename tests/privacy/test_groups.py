@@ -10,12 +10,12 @@ from masked_fleet import MaskedFleet, report_of, singled_out
 
 import fedrac
 from fedrac.federation.messages import Failure, FailureCode
-from fedrac.federation.privacy.groups import Fleet, with_new_groups
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
+from fedrac.privacy.groups import Fleet, with_new_groups
+from fedrac.privacy.secret_folder import StoredPrivacyState, open_ledger
 from fedrac.report.verdicts import privacy_in_words
+from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
-from fedrac.store.ledger import StoredPrivacyState, open_ledger
 from fedrac.store.metrics import read_metrics
 
 
@@ -150,7 +150,7 @@ def test_a_run_that_never_summed_an_update_fails(tmp_path):
 
 def coordinator_of(fleet):
     config, clients = resolve(fleet.config)
-    coordinator = Coordinator(config, clients, fleet, open_ledger(fleet.folder, config, False))
+    coordinator = coordinator_for(config, clients, fleet, open_ledger(fleet.folder, config, False))
     return coordinator, initial_state(coordinator.send)
 
 

@@ -7,15 +7,15 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from fedrac.federation.privacy.encoding import SumEncoding
 from masked_fleet import SPACES, report_of
 
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.client.masking import Masking
 from fedrac.federation.messages import Failure, Task
-from fedrac.federation.privacy import fixed_point
-from fedrac.federation.privacy.masks import Participant, Refused, added
+from fedrac.privacy import fixed_point
+from fedrac.privacy.encoding import SumEncoding
+from fedrac.privacy.masking import Masking
+from fedrac.privacy.masks import Participant, Refused, added
 
 SIZE = 64
 SCALE = Statistics(Moments(99, np.zeros(2), np.ones(2)), Moments(99, np.zeros(()), np.ones(())))

@@ -6,18 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fedrac.federation.privacy.encoding import SumEncoding
 from helpers import arrays, assert_same_arrays, resume_here, small, small_on, train_here
 
 import fedrac
-from fedrac.backends.local import inline
-from fedrac.federation.client.host import Host
+from fedrac.backends.local import inline, make_host
 from fedrac.federation.messages import Failure
-from fedrac.federation.privacy.fixed_point import unpack
+from fedrac.privacy.encoding import SumEncoding
+from fedrac.privacy.fixed_point import unpack
 from fedrac.report.run_page import write_run_report
 from fedrac.runs import check
+from fedrac.runs.journal import Journal
 from fedrac.runs.train import carry_on, start
-from fedrac.store.journal import Journal
 from fedrac.store.metrics import read_metrics
 
 FIVE = {"population.clients": 5, "federation.clients_per_round": 5}
@@ -77,7 +76,7 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
         if task.kind not in ("describe", "probe"):
             assert report == task.answer(parcels=report.parcels, warnings=report.warnings)
     clients = json.loads((tmp_path / "clients.json").read_text())["clients"]
-    unmasked = Host(small(FIVE | wide), clients)
+    unmasked = make_host(small(FIVE | wide), clients)
     trained = [task for task, _ in heard if task.kind == "train"]
     masked = {
         t.client: r.parcels[t.client]
@@ -177,14 +176,14 @@ def test_a_worker_that_is_killed_with_its_keys_changes_nothing(tmp_path, caplog)
     @contextmanager
     def open_backend(config, clients):
         """Two workers, of which one is replaced once in every sum."""
-        hosts, occasion = [Host(config, clients), Host(config, clients)], []
+        hosts, occasion = [make_host(config, clients), make_host(config, clients)], []
 
         def exchange(tasks):
             if tasks[0].step == "advertise":
                 occasion[:] = tasks[0].kind, tasks[0].round, tasks[0].turn.number
             elif tasks[0].step == "mask" and tuple(occasion) not in killed:
                 killed.add(tuple(occasion))
-                hosts[0] = Host(config, clients)
+                hosts[0] = make_host(config, clients)
             return [hosts[task.client % 2](task) for task in tasks]
 
         yield exchange

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedrac.runs.comparisons import clients_differ, paired
+from fedrac.evaluation.comparisons import clients_differ, paired
 
 
 def test_a_clients_interval_is_the_paired_t_tests():

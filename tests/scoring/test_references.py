@@ -10,7 +10,7 @@ from helpers import assert_same_arrays, cli, small_on, train_here
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.cli.scores import closing_lines, evaluation_lines
-from fedrac.federation.server import references
+from fedrac.evaluation import references
 from fedrac.report.run_page import write_run_report
 from fedrac.runs.train import carry_on, start
 from fedrac.store.folder import RunFolder

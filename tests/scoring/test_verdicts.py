@@ -8,10 +8,10 @@ from helpers import train_here
 from scripted import action_of, scripted
 
 from fedrac.cli.scores import closing_lines
-from fedrac.federation.server.references import Played
+from fedrac.evaluation.comparisons import Pair, doubts_about
 from fedrac.report.run_page import write_run_report
-from fedrac.runs.comparisons import Pair, doubts_about
 from fedrac.store.folder import RunFolder
+from fedrac.store.references import Played
 
 FRAGILE = {"population.vary.limit.values": [9, 9, 9, 0.5]}
 

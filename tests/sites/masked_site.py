@@ -14,7 +14,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.client.masking import Masking
+from fedrac.privacy.masking import Masking
 from fedrac.sites.invitation import read_invitation
 from fedrac.sites.link import Link
 from fedrac.sites.site import take_part

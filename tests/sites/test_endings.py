@@ -6,7 +6,7 @@ import pytest
 from helpers import TESTS, wait_for
 
 import fedrac
-from fedrac.runs.scorer import Scorer
+from fedrac.evaluation.scorer import Scorer
 from fedrac.sites import roster
 from fedrac.store.folder import RunFolder
 

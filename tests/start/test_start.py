@@ -10,8 +10,8 @@ import fedrac
 from fedrac.backends.local import inline, make_host
 from fedrac.cli.scores import closing_lines
 from fedrac.federation.messages import Report
-from fedrac.federation.server import start as starts
-from fedrac.federation.server.exploration import chosen_level
+from fedrac.imitation import coordinator as starts
+from fedrac.imitation.exploration import chosen_level
 from fedrac.report.run_page import write_run_report
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import start

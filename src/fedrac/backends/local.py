@@ -62,6 +62,7 @@ def inline(config: Config, clients: Sequence[Params]) -> Iterator[Backend]:
 
 
 def make_host(config: Config, clients: Sequence[Params]) -> "Host":
-    from fedrac.federation.client.host import Host  # imports JAX, which the coordinator never needs
+    """Return what runs these clients' tasks in this process."""
+    from fedrac.backends.host import host_for  # imports JAX, which the coordinator never needs
 
-    return Host(config, clients)
+    return host_for(config, clients)

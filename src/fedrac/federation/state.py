@@ -28,7 +28,7 @@ class KLController(NamedTuple):
 class Imitation(NamedTuple):
     """How a start from the controller went. The returns include the exploration."""
 
-    exploration: float  # a level, as in federation/server/exploration.py
+    exploration: float  # a level, as in imitation/exploration.py
     scale: float  # of the actor's steps, where a policy that starts at random has 1
     error: float
     own_return: float | None

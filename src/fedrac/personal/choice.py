@@ -11,13 +11,14 @@ from statistics import fmean
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.evaluation.comparisons import Difference, Pair, doubts_about, paired
+from fedrac.evaluation.references import plays_in
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.references import Played, Plays, plays_in
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.clients import client_name
-from fedrac.runs.comparisons import Difference, Pair, doubts_about, paired
 from fedrac.store.personal import Choice, Summary
+from fedrac.store.references import Played, Plays
 
 
 def choose(

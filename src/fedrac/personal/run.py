@@ -13,7 +13,7 @@ from fedrac.config import Config
 from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.terminal import progress_display
-from fedrac.federation.server.coordinator import Coordinator
+from fedrac.evaluation.comparisons import FEWEST_ALIKE
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
 from fedrac.models.policy import load_policy, save_policy, with_context
@@ -23,8 +23,7 @@ from fedrac.personal.page import write_personal_report
 from fedrac.population.clients import Params, held_out
 from fedrac.population.context import context_of
 from fedrac.report.pages import check_page
-from fedrac.runs.comparisons import FEWEST_ALIKE
-from fedrac.runs.loop import run_rounds
+from fedrac.runs.loop import coordinator_for, run_rounds
 from fedrac.runs.train import choose_backend
 from fedrac.runs.trained import is_standalone, open_trained
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
@@ -158,7 +157,7 @@ class _Job:
             if state.round == config.federation.rounds:
                 return state
             with self.open_backend(config, self.clients) as backend:
-                coordinator = Coordinator(config, self.clients, backend)
+                coordinator = coordinator_for(config, self.clients, backend)
                 return run_rounds(coordinator, run, state, None, self.progress, warnings)
 
     def settle(self, record: Personalisation, tuned: State, apart: Collection[int]) -> None:

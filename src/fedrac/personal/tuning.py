@@ -17,8 +17,8 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed
 from fedrac.federation.server.pacing import IMITATION_SPEEDUP
-from fedrac.federation.server.start import CHOICES_SCALE
 from fedrac.federation.state import Imitation, State
+from fedrac.imitation.coordinator import CHOICES_SCALE
 from fedrac.population.clients import Params
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import policy_in

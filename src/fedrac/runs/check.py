@@ -9,10 +9,9 @@ from fedrac.backends.local import processes
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.terminal import duration
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.references import try_controller
+from fedrac.evaluation.references import try_controller
 from fedrac.population.maps import check_maps
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 log = logging.getLogger("fedrac")
@@ -29,7 +28,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     per_round = config.federation.clients_per_round
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
     with processes(config, clients, workers) as backend, ExitStack() as exits:
-        coordinator = Coordinator(config, clients, backend)
+        coordinator = coordinator_for(config, clients, backend)
         exits.enter_context(_unlogged(coordinator.send.warnings))
         yield f"First        client {coordinator.send.label(0)}"
         try:

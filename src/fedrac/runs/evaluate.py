@@ -11,12 +11,12 @@ from fedrac.backends.pool import Crash
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.plugins import users_traceback
-from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.references import References
+from fedrac.evaluation.references import References
+from fedrac.evaluation.summary import summarise, tried_clients
 from fedrac.federation.state import State
 from fedrac.population.clients import Params, trainable
 from fedrac.runs.export import client_number
-from fedrac.runs.summary import summarise, tried_clients
+from fedrac.runs.loop import coordinator_for
 from fedrac.runs.trained import open_trained
 from fedrac.store.folder import policy_in
 
@@ -70,7 +70,7 @@ def evaluate(
                 config, clients, state, client_number(config, clients, video_client), Path(video)
             )
         with processes(config, clients, workers) as backend:
-            coordinator = Coordinator(config, clients, backend)
+            coordinator = coordinator_for(config, clients, backend)
             reports, failures = coordinator.evaluate(state)
             if not trainable(config.population, [report.client for report in reports]):
                 raise RunFailed(f"No client could be evaluated: {failures[0].cause}")

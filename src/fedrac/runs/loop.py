@@ -2,33 +2,46 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 
+from fedrac.checks.coordinator import probed
+from fedrac.config import Config
 from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display, score
-from fedrac.federation.server.availability import fitted
+from fedrac.evaluation.references import try_controller
+from fedrac.evaluation.scorer import Scorer, scorer_for
+from fedrac.federation.messages import Backend
+from fedrac.federation.server.availability import availability_of, fitted
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.env_checks import probed
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.records import Record
-from fedrac.federation.server.references import try_controller
-from fedrac.federation.server.start import from_controller
 from fedrac.federation.state import EVERY_CLIENT, State
+from fedrac.imitation.coordinator import from_controller
 from fedrac.learners.transfer import transferred
+from fedrac.population.clients import Params
+from fedrac.privacy.protection import protected_mode
+from fedrac.privacy.state import PrivacyState
+from fedrac.runs.journal import Journal
 from fedrac.runs.resolve import resolve
-from fedrac.runs.scorer import Scorer, scorer_for
 from fedrac.store.best import hand_over, starting_checkpoint
 from fedrac.store.folder import RunFolder
-from fedrac.store.journal import Journal
 from fedrac.store.warnings import Warnings
 
 log = logging.getLogger("fedrac")
 
 Callback = Callable[[Record], object]
+
+
+def coordinator_for(
+    config: Config, clients: Sequence[Params], backend: Backend, ledger: PrivacyState | None = None
+) -> Coordinator:
+    """Return a coordinator with the privacy that `config` asks for, which `ledger` stores."""
+    mode = protected_mode(config, ledger, availability_of(backend))
+    return Coordinator(config, clients, backend, mode)
 
 
 def run_rounds(

@@ -15,11 +15,12 @@ from fedrac.config.schema import Site
 from fedrac.config.sources import read_settings
 from fedrac.config.tags import off_default, values_of, with_values
 from fedrac.core.errors import BadInput
-from fedrac.federation.privacy.groups import check_fleet
 from fedrac.population.clients import check_names
 from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
 from fedrac.population.table import read_table
+from fedrac.privacy.groups import check_fleet
+from fedrac.privacy.secret_folder import discard_ledger, has_sums
 from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import Run, carry_on, start
@@ -28,7 +29,6 @@ from fedrac.sites.identity import identity_file
 from fedrac.sites.roster import MAX_SITES, roster_file
 from fedrac.sites.settings import check_options
 from fedrac.store.folder import RunFolder, locked
-from fedrac.store.ledger import discard_ledger, has_sums
 
 CHANGEABLE = (
     *("federation.rounds", "federation.quorum", "sites.deadline", "sites.wait"),

@@ -12,7 +12,7 @@ from fedrac.backends.dask.cluster import Cluster
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.files import write_atomic
-from fedrac.store import ledger
+from fedrac.privacy import secret_folder
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import RunFolder, locked
 from fedrac.store.metrics import CURVES_FOLDER
@@ -130,8 +130,10 @@ def _write_back(files: Files, config: Config, folder: RunFolder) -> None:
         for stale in (folder.path / CURVES_FOLDER).glob("events.out.tfevents.*.fedrac"):
             stale.unlink()
         if config.privacy.name:
-            ledger.make_secret_folder(folder.path)
-            ledger.forget_sums(folder.path, math.inf)  # they may be of a lost worker's attempt
+            secret_folder.make_secret_folder(folder.path)
+            secret_folder.forget_sums(
+                folder.path, math.inf
+            )  # they may be of a lost worker's attempt
         for name in sorted(files, key=lambda name: late.index(name) if name in late else -1):
             (folder.path / name).parent.mkdir(exist_ok=True)
             is_public = folder.path / name in set(folder.networks) - set(folder.client_files)

@@ -17,20 +17,19 @@ from fedrac.config import Config, Source, load_config
 from fedrac.config.sources import read_settings
 from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed, import_extra
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
 from fedrac.models.policy import Policy, load_policy
 from fedrac.population.clients import Params
 from fedrac.population.maps import check_maps
 from fedrac.presets import preset_names
-from fedrac.runs.loop import Callback, run_rounds
+from fedrac.privacy.secret_folder import discard_ledger, open_ledger
+from fedrac.runs.loop import Callback, coordinator_for, run_rounds
 from fedrac.runs.resolve import reopen, resolve
 from fedrac.sites.roster import is_served
 from fedrac.store.best import kept_evaluation
 from fedrac.store.evaluation import failures_in
 from fedrac.store.folder import RunFolder, locked
-from fedrac.store.ledger import discard_ledger, open_ledger
 from fedrac.store.metrics import read_metrics
 from fedrac.store.ownership import (
     discard_unbegun,
@@ -251,7 +250,7 @@ class _Job:
             folder.write_clients(config, clients)
             folder.write_config(config)
             with self.open_backend(config, clients) as backend:
-                coordinator = Coordinator(config, clients, backend, ledger)
+                coordinator = coordinator_for(config, clients, backend, ledger)
                 last = run_rounds(
                     coordinator, folder, state, self.callback, self.progress, self.warnings
                 )

@@ -9,11 +9,11 @@ from typing import Any
 
 from fedrac.config.sources import read_settings
 from fedrac.core.errors import BadInput
-from fedrac.federation.privacy.fixed_point import MOST_SITES
-from fedrac.federation.privacy.groups import FEWEST, Fleet, why_sitting_out
+from fedrac.privacy.fixed_point import MOST_SITES
+from fedrac.privacy.groups import FEWEST, Fleet, why_sitting_out
+from fedrac.privacy.secret_folder import FOLDER, StoredPrivacyState
 from fedrac.sites import roster as rosters
 from fedrac.store.folder import RunFolder
-from fedrac.store.ledger import FOLDER, StoredPrivacyState
 
 
 def check_invitation(folder: Path, site: int | str | None) -> None:

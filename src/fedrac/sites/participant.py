@@ -59,7 +59,7 @@ class Owner:
         """Return the site's number, and the run's settings together with its own."""
         client, config = decode_settings(settings, own := self.config)
         if config.privacy.secure_aggregation:
-            import_extra("fedrac.federation.privacy.masks", "privacy")
+            import_extra("fedrac.privacy.masks", "privacy")
         elif own.privacy.secure_aggregation:
             raise BadInput(
                 "This site requires secure aggregation, and the coordinator's run does not use it. "

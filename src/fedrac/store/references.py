@@ -1,7 +1,7 @@
 """references.json: how each reference fared in each episode, so that none has to play twice."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -9,12 +9,28 @@ from pydantic import BaseModel
 from fedrac.config import Config
 from fedrac.config.sources import to_table
 from fedrac.core.documents import checked, read_json, write_json
-from fedrac.federation.server.references import Played, Plays
+from fedrac.federation.messages import Ending, Report
 from fedrac.store.folder import RunFolder
 
 # Version 1 held only the returns, and its controller played through the policy's wrappers.
 # So such a file opens with no `played`, and the references play again.
 FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Played:
+    """How one player fared in one client's episodes."""
+
+    returns: tuple[float, ...]
+    lengths: tuple[int, ...] = ()
+    endings: tuple[Ending, ...] = ()
+
+    @classmethod
+    def of(cls, report: Report) -> "Played":
+        return cls(report.returns, report.lengths, report.endings)
+
+
+Plays = dict[int, Played]  # by client
 
 
 class StoredReferences(BaseModel):

@@ -16,9 +16,8 @@ from fedrac.config import Config
 from fedrac.config.tags import Tag, tagged, values_of
 from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.remote import run_remotely
 from fedrac.runs.resolve import resolve
 from fedrac.runs.run_job import Ending, Results, attempt, lost_in, with_isolation_if_lost
@@ -151,7 +150,7 @@ def _try_out(job: Job) -> str | None:
         try:
             config, clients = resolve(job.config)
             with inline(config, clients) as backend:
-                coordinator = Coordinator(config, clients, backend)
+                coordinator = coordinator_for(config, clients, backend)
                 first_state(coordinator) if config.start_from else initial_state(coordinator.send)
         except BadInput as error:
             return str(error)

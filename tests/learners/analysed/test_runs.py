@@ -7,10 +7,9 @@ from fedrac import BadInput, evaluate
 from fedrac.backends.local import inline, make_host
 from fedrac.config import load_config
 from fedrac.envs.tabular import RandomMDP, WindyGrid
-from fedrac.federation.server.coordinator import Coordinator
 from fedrac.learners.models import model_for
 from fedrac.rollouts.solved import SolvedSimulator, as_table
-from fedrac.runs.loop import first_state
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 NEURAL = {"analysis.actor": "two-layer", "analysis.critic": "two-layer", "analysis.width": 16}
@@ -32,7 +31,7 @@ def test_actor_first_has_no_aggregation_error(tmp_path):
 def test_critic_firsts_logits_differ_by_the_differences_in_q_over_beta():
     config, clients = resolve(tabular({"federation.order": "critic-first"}))
     host, sent = make_host(config, clients), []
-    federation = Coordinator(
+    federation = coordinator_for(
         config, clients, lambda tasks: sent.append([*map(host, tasks)]) or sent[-1]
     )
     state, record = federation.run_round(first_state(federation))
@@ -105,7 +104,7 @@ def test_the_weights_never_leave_the_ball(strategy):
     config, clients = resolve(tabular(NEURAL | settings))
     distances = []
     with inline(config, clients) as backend:
-        federation = Coordinator(config, clients, backend)
+        federation = coordinator_for(config, clients, backend)
         state = start = first_state(federation)
 
         def measuring(tasks):

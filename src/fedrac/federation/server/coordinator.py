@@ -6,14 +6,12 @@ from functools import partial
 
 from fedrac.config import Config
 from fedrac.federation.messages import Backend, Failure, Report
-from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.federation.server import diagnostics
 from fedrac.federation.server.anomalies import AnomalyFilter
 from fedrac.federation.server.availability import availability_of
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.modes import Exchange
+from fedrac.federation.server.modes import Exchange, Mode
 from fedrac.federation.server.pacing import with_imitations_scale
-from fedrac.federation.server.protection import protected_mode
 from fedrac.federation.server.quorum import Quorum
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.selection import blank_history, extended
@@ -24,14 +22,19 @@ from fedrac.population.clients import Params
 
 
 class Coordinator:
+    """Runs rounds, from one state to the next.
+
+    Args:
+        config: The run's settings.
+        clients: Each client's parameters.
+        backend: Turns tasks into outcomes.
+        mode: Says who learns, and how the clients' changes are combined and protected.
+    """
+
     def __init__(
-        self,
-        config: Config,
-        clients: Sequence[Params],
-        backend: Backend,
-        ledger: PrivacyState | None = None,
+        self, config: Config, clients: Sequence[Params], backend: Backend, mode: Mode
     ) -> None:
-        self.mode = protected_mode(config, ledger)
+        self.mode = mode
         self.availability = availability_of(backend)
         self.absent: frozenset[int] = frozenset()
         self.send = Dispatcher(config, clients, backend)

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.special import fdtrc, stdtrit
 
 from fedrac.config import Config
-from fedrac.federation.server.references import Played
 from fedrac.store.evaluation import Doubt
+from fedrac.store.references import Played
 
 ALPHA = 0.05
 ROUNDING = 1e-9

@@ -13,19 +13,19 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.federation.messages import Failure, FailureCode, Report, Task
-from fedrac.federation.privacy.encoding import SumEncoding
-from fedrac.federation.privacy.groups import Group, check_fleet
-from fedrac.federation.privacy.ledger import PrivacyState
-from fedrac.federation.privacy.masks import added
 from fedrac.federation.server.availability import Availability
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.group_sums import GroupSums
-from fedrac.federation.server.grouping import Grouping
 from fedrac.federation.server.modes import Exchange, Mode, Send
 from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.records import left_out
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
+from fedrac.privacy.encoding import SumEncoding
+from fedrac.privacy.group_sums import GroupSums
+from fedrac.privacy.grouping import Grouping
+from fedrac.privacy.groups import Group, check_fleet
+from fedrac.privacy.masks import added
+from fedrac.privacy.state import PrivacyState
 
 log = logging.getLogger("fedrac")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedrac.core.moments import WIDEST, Moments, Statistics
 from fedrac.federation.messages import Report, Task
-from fedrac.federation.privacy.fixed_point import (
+from fedrac.privacy.fixed_point import (
     is_noise,
     noise,
     pack,

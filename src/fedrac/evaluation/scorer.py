@@ -4,15 +4,15 @@ from dataclasses import replace
 from time import perf_counter
 
 from fedrac.config import Config
+from fedrac.evaluation.references import References, play_reference
+from fedrac.evaluation.summary import endings, summarise, tried_clients
 from fedrac.federation.messages import Failure, Report, Task
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
-from fedrac.federation.server.references import References, play_reference
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.clients import held_out
-from fedrac.runs.summary import endings, summarise, tried_clients
 from fedrac.store import best as bests
 from fedrac.store.folder import RunFolder
 from fedrac.store.references import read_references, write_references

@@ -11,7 +11,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.messages import Report, Task
-from fedrac.learners.ppo.imitation import Imitator, returns_to_go
+from fedrac.imitation.learner import Imitator, returns_to_go
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.models.policy import Policy
 from fedrac.rollouts.controlled import demonstration

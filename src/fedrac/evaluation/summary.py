@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.federation.messages import Failure, Report
-from fedrac.federation.server import records
-from fedrac.federation.server.references import Plays, plays_in
-from fedrac.population.clients import Params, client_name, held_out
-from fedrac.runs.comparisons import (
+from fedrac.evaluation.comparisons import (
     Difference,
     Pair,
     Verdict,
@@ -22,7 +18,12 @@ from fedrac.runs.comparisons import (
     mean_lengths,
     paired,
 )
+from fedrac.evaluation.references import plays_in
+from fedrac.federation.messages import Failure, Report
+from fedrac.federation.server import records
+from fedrac.population.clients import Params, client_name, held_out
 from fedrac.store.evaluation import Doubt
+from fedrac.store.references import Plays
 
 ENDINGS = ("episode_length", "early_terminations")
 

@@ -9,9 +9,9 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.tags import values_of
 from fedrac.core.errors import RunFailed
-from fedrac.federation.privacy.groups import Fleet, Group, why_sitting_out, with_new_groups
-from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.federation.server.availability import Availability
+from fedrac.privacy.groups import Fleet, Group, why_sitting_out, with_new_groups
+from fedrac.privacy.state import PrivacyState
 
 log = logging.getLogger("fedrac")
 

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedrac.federation.messages import Payloads
-from fedrac.federation.privacy.groups import FEWEST
+from fedrac.privacy.groups import FEWEST
 
 KEY = 32  # bytes
 ADVERT = KEY + 1  # a public key, and whether its site has answered this task before

@@ -1,35 +1,20 @@
 """Score what a policy is compared with: a random policy, the untrained one, and the controller."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Ending, Player, Report, Task
+from fedrac.federation.messages import Player, Report, Task
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.state import State
 from fedrac.learners.models import model_for
+from fedrac.store.references import Played, Plays
 
 MOST_CLIENTS = 256  # for the two that nobody would deploy. The controller plays every client
 MOST_TRIED = 3
-
-
-@dataclass(frozen=True)
-class Played:
-    """How one player fared in one client's episodes."""
-
-    returns: tuple[float, ...]
-    lengths: tuple[int, ...] = ()
-    endings: tuple[Ending, ...] = ()
-
-    @classmethod
-    def of(cls, report: Report) -> "Played":
-        return cls(report.returns, report.lengths, report.endings)
-
-
-Plays = dict[int, Played]  # by client
 
 
 class References:

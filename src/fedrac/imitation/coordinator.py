@@ -15,13 +15,13 @@ from fedrac.federation.messages import NETWORKS, Failure, Player, Report, Task
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.exploration import chosen_level, earns_less, units_of
 from fedrac.federation.server.optimizers import Adam
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.statistics import aggregated, bounded, merged
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
+from fedrac.imitation.exploration import chosen_level, earns_less, units_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS

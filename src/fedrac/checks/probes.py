@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fedrac.checks.normalisers import refuse_hidden_normalisers
 from fedrac.config import Config
 from fedrac.config.checks import refusal
 from fedrac.core.seeds import generator
@@ -22,7 +23,6 @@ from fedrac.population.clients import Params, trainable
 from fedrac.population.controller import controllers_arguments
 from fedrac.population.factory import argument_names
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.normalisers import refuse_hidden_normalisers
 from fedrac.rollouts.randomness import SEED_CURE, next_draws, seed_global_generators
 from fedrac.rollouts.simulator import make_for
 from fedrac.rollouts.watchdog import watch

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
-from fedrac.federation.client.sum_memory import Answered, SumMemory, report_digest, task_digest
 from fedrac.federation.messages import Failure, Outcome, Report, Task
-from fedrac.federation.privacy.encoding import SumEncoding
-from fedrac.federation.privacy.fixed_point import Overflow
-from fedrac.federation.privacy.groups import Group
-from fedrac.federation.privacy.masks import ADVERT, KEY, Participant, Refused
 from fedrac.federation.screening import diverged, failure_in
+from fedrac.privacy.encoding import SumEncoding
+from fedrac.privacy.fixed_point import Overflow
+from fedrac.privacy.groups import Group
+from fedrac.privacy.masks import ADVERT, KEY, Participant, Refused
+from fedrac.privacy.sum_memory import Answered, SumMemory, report_digest, task_digest
 
 SUMMED = ("calibrate", "train", "evaluate", "score")
 ODD = (

@@ -10,10 +10,6 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Statistics
 from fedrac.federation.messages import NETWORKS, Report, Task
-from fedrac.federation.privacy import votes
-from fedrac.federation.privacy.accounting import CALIBRATION_SPANS
-from fedrac.federation.privacy.gaussian import SHARES, Mechanism
-from fedrac.federation.privacy.ledger import PrivacyState
 from fedrac.federation.server.availability import availability_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, Mode, Send
@@ -21,6 +17,10 @@ from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
 from fedrac.population.clients import count_trained, trainable
+from fedrac.privacy import votes
+from fedrac.privacy.accounting import CALIBRATION_SPANS
+from fedrac.privacy.gaussian import SHARES, Mechanism
+from fedrac.privacy.state import PrivacyState
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")

@@ -19,9 +19,9 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.documents import checked, parse_json, read_json, write_json
 from fedrac.core.errors import BadInput
 from fedrac.core.files import OWNER_ONLY, check_format, damaged, read_bytes, write_atomic
-from fedrac.federation.privacy.accounting import Terms, check_budget
-from fedrac.federation.privacy.groups import FEWEST, Group
-from fedrac.federation.privacy.ledger import PrivacyState
+from fedrac.privacy.accounting import Terms, check_budget
+from fedrac.privacy.groups import FEWEST, Group
+from fedrac.privacy.state import PrivacyState
 from fedrac.store.metrics import read_metrics
 
 FORMAT_VERSION = 1

@@ -7,8 +7,8 @@ from typing import Self
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
-from fedrac.federation.privacy.accounting import Terms, terms_for
-from fedrac.federation.privacy.groups import Group
+from fedrac.privacy.accounting import Terms, terms_for
+from fedrac.privacy.groups import Group
 
 
 @dataclass(frozen=True)

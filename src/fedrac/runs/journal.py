@@ -6,8 +6,8 @@ from typing import Self
 from fedrac.config import Config
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
+from fedrac.privacy.secret_folder import forget_sums
 from fedrac.store.folder import RunFolder
-from fedrac.store.ledger import forget_sums
 from fedrac.store.metrics import MetricsLog
 from fedrac.store.provenance import record_stage
 from fedrac.store.warnings import Warnings

@@ -12,8 +12,8 @@ from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.files import check_format, damaged, write_atomic
 from fedrac.core.moments import Statistics
 from fedrac.federation.messages import Report, Task
-from fedrac.federation.privacy.groups import Group
-from fedrac.federation.privacy.masks import Refused
+from fedrac.privacy.groups import Group
+from fedrac.privacy.masks import Refused
 
 FORMAT_VERSION = 1
 GROUP_FILE = "sum-group.json"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedrac.federation.messages import Failure, FailureCode, Payloads, Task
-from fedrac.federation.privacy.encoding import SumEncoding
-from fedrac.federation.privacy.groups import Group, named
-from fedrac.federation.privacy.masks import ADVERT, added
 from fedrac.federation.server.modes import Mode, Send
+from fedrac.privacy.encoding import SumEncoding
+from fedrac.privacy.groups import Group, named
+from fedrac.privacy.masks import ADVERT, added
 
 ATTEMPTS = 3  # at a group's sum, while members lose their keys by restarting
 UNCANCELLED = "its group's masks do not cancel, so a site has not kept to the protocol"

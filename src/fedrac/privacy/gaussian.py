@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedrac.federation.privacy.accounting import Terms
-from fedrac.federation.privacy.ledger import PrivacyState
+from fedrac.privacy.accounting import Terms
+from fedrac.privacy.state import PrivacyState
 
 # How a round's releases divide its budget. Noise goes with 1 / √share, and the shares add up to 1.
 SHARES = {"actor": 0.45, "critic": 0.45, "statistics": 0.07, "kl": 0.03}

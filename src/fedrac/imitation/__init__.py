@@ -1,0 +1,1 @@
+"""Start a run from networks that imitate the clients' present controllers."""
