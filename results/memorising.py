@@ -19,8 +19,8 @@ import numpy as np
 from panels import spelled
 from tables import HERE, column, grouped, read_rows
 
+from fedrac.backends.host import HANDLERS
 from fedrac.backends.local import inline
-from fedrac.federation.client.host import HANDLERS
 from fedrac.federation.client.scaling import policy_in, scaled
 from fedrac.federation.client.update import local_update
 from fedrac.learners.advantages import explained_variance, generalised_advantages

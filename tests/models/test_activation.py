@@ -9,7 +9,7 @@ import fedrac
 from fedrac.models.export import export_onnx
 from fedrac.models.networks import Layout
 from fedrac.models.passes import batch_outputs
-from fedrac.rollouts.stepper import stepper
+from fedrac.rollouts.actors import kernel_actor
 
 TANH = {"ppo.activation": "tanh", "ppo.actor_gain": 1.0, "federation.rounds": 1}
 
@@ -30,7 +30,7 @@ def test_the_file_the_rollout_and_the_export_agree(tmp_path):
     [exported] = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(
         ["actions"], {"observations": seen}
     )
-    np.testing.assert_allclose([stepper(policy)(row) for row in seen], outputs, atol=1e-5)
+    np.testing.assert_allclose([kernel_actor(policy)(row) for row in seen], outputs, atol=1e-5)
     for actions in policy.act(seen), exported:
         np.testing.assert_allclose(actions, outputs.clip(-1, 1), atol=1e-5)
 

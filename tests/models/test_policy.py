@@ -16,8 +16,8 @@ import fedrac
 from fedrac.core.arrays import load_arrays, save_arrays
 from fedrac.core.spaces.observations import flatten
 from fedrac.models.export import export_onnx
+from fedrac.rollouts.actors import kernel_actor
 from fedrac.rollouts.describe import describe
-from fedrac.rollouts.stepper import stepper
 from fedrac.store.folder import RunFolder, policy_in
 
 VECTOR, BINARY = spaces.Box(-9, 9, (3,)), spaces.Discrete(2)
@@ -96,7 +96,7 @@ print(fedrac.load_policy({str(cars)!r}).act({seen.tolist()}).tolist())
 """
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     folder = RunFolder(cars)
-    trainer = stepper(policy_in(folder.read_config(), folder.read_state(folder.read_config())))
+    trainer = kernel_actor(policy_in(folder.read_config(), folder.read_state(folder.read_config())))
     np.testing.assert_allclose(loaded, [[*trainer(observation)] for observation in seen], atol=1e-5)
 
 

@@ -24,7 +24,7 @@ from fedrac.population.controller import controllers_arguments
 from fedrac.population.factory import argument_names
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import SEED_CURE, next_draws, seed_global_generators
-from fedrac.rollouts.simulator import make_for
+from fedrac.rollouts.simulator import gym_simulator, make_for
 from fedrac.rollouts.watchdog import watch
 from fedrac.rollouts.wrappers import compiling_warnings, remembers_by_design, used_state
 
@@ -175,9 +175,7 @@ class _Trials:
     @contextmanager
     def _opened(self, arguments: Params) -> Iterator[GymSimulator]:
         env, reseed = make_for(self.config, self.client, arguments)
-        timeout = self.config.population.timeout
-        masks = self.config.uses_masks
-        with closing(GymSimulator(env, timeout, reseed, masks)) as simulator:
+        with closing(gym_simulator(self.config, env, reseed)) as simulator:
             yield simulator
 
     def _trace(self, simulator: GymSimulator, seed: int, steps: int) -> list[bytes]:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from fedrac.learners.protocol import Steering
-from fedrac.models.kernel.steps import ADAM
+from fedrac.models.networks import ADAM
 
 
 class Descent(NamedTuple):

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedrac.core.spaces.actions import option_grid
-from fedrac.models.kernel.gradients import IMPOSSIBLE
-from fedrac.models.networks import Network
+from fedrac.models.networks import IMPOSSIBLE, Network
 from fedrac.models.passes import batch_outputs
 
 LOG_TWO_PI = float(np.log(2 * np.pi))

@@ -19,6 +19,9 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "tanh": lambda units: units.__array_namespace__().tanh(units),
 }
 
+# JAX and the kernel both train with these.
+ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
+IMPOSSIBLE = -1e9  # an illegal option's score: finite, so that 0 · log 0 is 0
 
 LARGEST_FLOAT32_OFFSET = 2**15  # in deviations, where float32's steps are up to 0.4% of one
 

@@ -13,10 +13,10 @@ from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
 from fedrac.rollouts.action_masks import Mask, mask_reader, stacked_masks
+from fedrac.rollouts.actors import MakeActor, kernel_actor
 from fedrac.rollouts.describe import describe, flattener, needs_float64
 from fedrac.rollouts.interface import bad_observation, bad_reset, bad_step
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.stepper import stepper
 from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory, tally_of
 from fedrac.rollouts.watchdog import watch
 
@@ -30,6 +30,7 @@ class GymSimulator:
         reseed: Is told the seed of each reset that has one.
         masks: Whether to honour action masks.
         spaces: The environment's, if they are known already.
+        make_actor: Makes what passes each observation through a policy.
     """
 
     def __init__(
@@ -38,11 +39,13 @@ class GymSimulator:
         timeout: float,
         reseed: Callable[[int], None] | None = None,
         masks: bool = False,
-        spaces: Spaces | None = None,  # if they are known already
+        spaces: Spaces | None = None,
+        make_actor: MakeActor = kernel_actor,
     ) -> None:
         self.env = env
         self.timeout = timeout
         self.reseed = reseed
+        self.make_actor = make_actor
         self.spaces = spaces or describe(env)
         self.flatten = flattener(env.observation_space, self.spaces.observation)
         self._ones = np.ones(self.spaces.observation_size, np.float32)
@@ -58,7 +61,7 @@ class GymSimulator:
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         """Take a step for each row of `noise`. A second call carries on from the first."""
-        outputs = stepper(policy)
+        outputs = self.make_actor(policy, None)
         decode = self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         rows = []
@@ -87,7 +90,7 @@ class GymSimulator:
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
     ) -> Episode:
         """Play one episode. With an `rng`, its actions are sampled."""
-        outputs = stepper(policy)
+        outputs = self.make_actor(policy, None)
         decode = self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         seed_global_generators(seed)

@@ -12,7 +12,6 @@ from fedrac.rollouts.action_masks import has_action_masks, stacked_masks
 from fedrac.rollouts.describe import needs_float64
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.stepper import stepper
 from fedrac.rollouts.trajectory import Rollout, Scorekeeper, Trajectory, tally_of
 from fedrac.rollouts.watchdog import watch
 
@@ -36,7 +35,7 @@ class Lockstep:
         copies = self.copies
         actions = self.spaces.actions
         counts = list(map(len, noises))
-        outputs = stepper(policy, copies=len(copies))
+        outputs = copies[0].make_actor(policy, len(copies))
         precision = policy.normalise.mean.dtype
         scores = side_by_side(noises)
         record = _Record(counts, self.spaces.observation_size)

@@ -20,6 +20,7 @@ from fedrac.population.factory import argument_names, find_creator, find_wrapper
 from fedrac.rollouts import hardware_guard
 from fedrac.rollouts.action_masks import has_action_masks
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
+from fedrac.rollouts.actors import actor_maker
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.interface import check_kind
@@ -79,13 +80,21 @@ def open_simulator(
                 return compiled
         if (mdp := own_mdp(env)) and not (config.uses_masks and has_action_masks(env)):
             kind = SolvedSimulator if population.fast_paths else TabularSimulator
-            return kind(env, mdp, config.ppo.gamma, population.timeout)
+            return kind(env, mdp, config.ppo.gamma, population.timeout, actor_maker(config))
         spaces = with_hidden_bounds(describe(env), env)
-        return GymSimulator(env, population.timeout, reseed, config.uses_masks, spaces)
+        return gym_simulator(config, env, reseed, spaces)
     except BadInput:
         with suppress(Exception), watch(population.timeout):
             env.close()
         raise
+
+
+def gym_simulator(
+    config: Config, env: gym.Env, reseed: Callable[[int], None] | None, spaces: Spaces | None = None
+) -> GymSimulator:
+    """Return a simulator that calls `env.step`, with the run's timeout, masks and actor."""
+    timeout = config.population.timeout
+    return GymSimulator(env, timeout, reseed, config.uses_masks, spaces, actor_maker(config))
 
 
 def make_for(
@@ -109,7 +118,7 @@ def more_like(one: GymSimulator, config: Config, client: int, params: Params) ->
         env, reseed = make_for(config, client, arguments)
     else:
         env = _opened(config, arguments)
-    return GymSimulator(env, one.timeout, reseed, config.uses_masks, one.spaces)
+    return gym_simulator(config, env, reseed, one.spaces)
 
 
 def _opened(config: Config, arguments: Params, on_bare: OnBare | None = None) -> gym.Env:

@@ -13,6 +13,7 @@ from fedrac.envs.stock import is_unchanged
 from fedrac.envs.tabular import TabularEnv
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
+from fedrac.rollouts.actors import MakeActor, kernel_actor
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.trajectory import Episode, Rollout
 
@@ -42,10 +43,17 @@ def own_mdp(env: gym.Env) -> MDP | None:
 class TabularSimulator(GymSimulator):
     """Returns are sampled. With the restarts, their mean is the discounted return."""
 
-    def __init__(self, env: gym.Env, mdp: MDP, gamma: float, timeout: float) -> None:
+    def __init__(
+        self,
+        env: gym.Env,
+        mdp: MDP,
+        gamma: float,
+        timeout: float,
+        make_actor: MakeActor = kernel_actor,
+    ) -> None:
         if gamma == 1:
             raise BadInput("A tabular problem never ends, so ppo.gamma should be below 1.")
-        super().__init__(_Restarts(env, gamma), timeout)
+        super().__init__(_Restarts(env, gamma), timeout, make_actor=make_actor)
         self.mdp = mdp
         self.gamma = gamma
 

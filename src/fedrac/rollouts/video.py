@@ -22,8 +22,7 @@ from fedrac.population.factory import argument_names
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.episodes import evaluation_episodes
-from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.simulator import make_for
+from fedrac.rollouts.simulator import gym_simulator, make_for
 
 MAX_FRAMES = 3000
 OWN_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
@@ -66,12 +65,10 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
             filmed = _Camera(env, encoder.send)
-            timeout = config.population.timeout
-            masks = config.uses_masks
             spaces = with_hidden_bounds(describe(env), env)
             if spaces != policy.spaces:  # it was trained with the bounds that a wrapper declares
                 spaces = describe(env)
-            simulator = GymSimulator(filmed, timeout, reseed, masks, spaces)
+            simulator = gym_simulator(config, filmed, reseed, spaces)
             simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
         if not (scratch.exists() and scratch.stat().st_size):
             raise OSError("ffmpeg wrote nothing")

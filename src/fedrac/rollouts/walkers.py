@@ -12,8 +12,8 @@ from llvmlite import ir
 from fedrac.envs.robots import mujoco_library
 from fedrac.models.kernel.compiling import this_machine
 from fedrac.models.policy import Policy
+from fedrac.rollouts.actors import actor_kernel
 from fedrac.rollouts.describe import describe
-from fedrac.rollouts.stepper import actor_kernel
 from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory
 
 WHOLE = ir.IntType(64)

@@ -136,7 +136,7 @@ def to_csv(rows: Sequence[Row], first_columns: Sequence[str] = ()) -> str:
 
 
 def as_cell(value: Any) -> Any:
-    """Return a value for a spreadsheet, with an apostrophe before text that looks like a formula."""
+    """Return a value for a spreadsheet. Text that looks like a formula gets an apostrophe."""
     if isinstance(value, str) and not NUMBER.fullmatch(value):
         return FORMULA_START.sub(r"\1'", re.sub(r"\r\n?", "\n", value))
     return value

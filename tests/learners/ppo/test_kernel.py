@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from helpers import arrays, small, train_here
 
+import fedrac
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo import engines, fits
+from fedrac.learners.ppo import fits, fused
 from fedrac.learners.ppo.losses import Loss
 from fedrac.learners.protocol import Steering
 from fedrac.models import kernel
@@ -36,7 +37,7 @@ class Case:
         stds = outputs if self.network == "actor" and not self.choices else 0
         layout = Layout(self.widths, stds, self.activation)
         loss = replace(LOSS, objective=self.objective)
-        self.learner = fits.Learner(
+        self.learner = fits.FitPlan(
             self.network, layout, loss, self.optimizer, self.max_norm, self.choices
         )
 
@@ -61,8 +62,8 @@ class Case:
         self.occasion = fits.LossContext(self.start, 1, np.uint32(0), BETA)
 
     def fused(self):
-        assert engines.Fused.covers(self.learner)
-        engine = engines.Fused(self.learner, self.samples.observations)
+        assert fused.FusedEngine.covers(self.learner)
+        engine = fused.FusedEngine(self.learner, self.samples.observations)
         return lambda: engine.fit(self.start, self.samples, self.descent, self.occasion)
 
     def check(self):
@@ -73,7 +74,8 @@ class Case:
             ours = fused() - self.start
             np.testing.assert_allclose(ours, moved, atol=1e-3 * abs(moved).max())
         both = [
-            kind(self.learner, self.samples.observations) for kind in (engines.Fused, engines.Plain)
+            kind(self.learner, self.samples.observations)
+            for kind in (fused.FusedEngine, fits.JaxEngine)
         ]
         ours, theirs = (e.measure(np.asarray(plain), self.samples, occasion) for e in both)
         assert ours == pytest.approx({name: float(x) for name, x in theirs.items()}, rel=1e-3)
@@ -123,8 +125,8 @@ def test_a_users_loss_and_a_wide_network_are_left_to_the_plain_learner():
         pass
 
     case = Case("critic", (2, 4, 1))
-    assert not engines.Fused.covers(case.learner._replace(loss=Own(**vars(LOSS))))
-    assert not engines.Fused.covers(case.learner._replace(layout=Layout((2, 1024, 1))))
+    assert not fused.FusedEngine.covers(case.learner._replace(loss=Own(**vars(LOSS))))
+    assert not fused.FusedEngine.covers(case.learner._replace(layout=Layout((2, 1024, 1))))
 
 
 def test_a_setting_turns_it_off(tmp_path, monkeypatch):
@@ -143,3 +145,23 @@ def test_damaged_machine_code_in_the_cache_is_made_again(tmp_path, monkeypatch):
         [entry] = (tmp_path / "kernels").iterdir()
         entry.write_bytes(entry.read_bytes()[:-200])
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_run_without_the_kernel_never_imports_llvmlite(copies, tmp_path, monkeypatch):
+    (tmp_path / "llvmlite.py").write_text("raise ImportError('llvmlite was imported')")
+    monkeypatch.syspath_prepend(tmp_path)  # spawned workers take the path over
+    population = {"env": "Pendulum-v1", "clients": 2, "envs_per_client": copies}
+
+    def train(fused):
+        config = fedrac.Config(
+            population=population | {"fast_paths": False},
+            federation={"rounds": 1},
+            ppo={"steps": 400, "fused": fused},
+            evaluation={"episodes": 1},
+        )
+        return fedrac.train(config, out=tmp_path / f"fused-{fused}", workers=1)
+
+    assert train(fused=False).metrics[-1]["clients"] == [0, 1]
+    with pytest.raises((fedrac.RunFailed, fedrac.BadInput), match="llvmlite was imported"):
+        train(fused=True)

@@ -5,10 +5,11 @@ compiles once for a run, and runs that differ only in seed or order share the re
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedrac.core.plugins import blaming
 from fedrac.learners.descent import Descent, descend, make_optimizer
@@ -18,7 +19,7 @@ from fedrac.models.networks import Layout, Network
 from fedrac.models.passes import batch_outputs
 
 
-class Learner(NamedTuple):
+class FitPlan(NamedTuple):
     """All that is static about one network's fit."""
 
     network: str
@@ -54,6 +55,49 @@ class LossContext(NamedTuple):
     beta: Any = 0.0
 
 
+class Engine(Protocol):
+    """Passes one network over one rollout's observations, and fits it to them."""
+
+    plan: FitPlan
+    observations: Any
+
+    def values(self, critic: np.ndarray) -> np.ndarray:
+        """Return the value that `critic` gives to each observation."""
+
+    def as_drawn(self, actor: np.ndarray, draws: np.ndarray, masks: Any) -> tuple[Any, Any]:
+        """Return the distribution that `draws` came from, and their log probabilities."""
+
+    def fit(
+        self, start: np.ndarray, samples: Any, descent: Descent, context: LossContext
+    ) -> np.ndarray:
+        """Return the weights after `descent`'s steps on `samples`, from `start`."""
+
+    def measure(self, fitted: np.ndarray, samples: Any, context: LossContext) -> dict[str, Any]:
+        """Return the metrics of the `fitted` weights, over all of `samples`."""
+
+
+class JaxEngine:
+    """An Engine on JAX, which takes any loss and any size."""
+
+    def __init__(self, plan: FitPlan, observations: np.ndarray) -> None:
+        self.plan = plan
+        self.observations = jax.device_put(observations)
+
+    def values(self, critic: np.ndarray) -> np.ndarray:
+        return np.asarray(state_values(self.plan.layout, critic, self.observations))
+
+    def as_drawn(self, actor: np.ndarray, draws: np.ndarray, masks: Any) -> tuple[Any, Any]:
+        return as_drawn(self.plan, actor, self.observations, draws, masks)
+
+    def fit(
+        self, start: np.ndarray, samples: Any, descent: Descent, context: LossContext
+    ) -> np.ndarray:
+        return np.asarray(fit(self.plan, start, samples, descent, context))
+
+    def measure(self, fitted: np.ndarray, samples: Any, context: LossContext) -> dict[str, Any]:
+        return measure(self.plan, fitted, samples, context)
+
+
 @partial(jax.jit, static_argnums=0)
 def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
     return batch_outputs(layout.unpack(critic), observations)[:, 0]
@@ -61,57 +105,57 @@ def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> 
 
 @partial(jax.jit, static_argnums=0)
 def as_drawn(
-    learner: Learner, actor: jax.Array, observations: Any, draws: Any, masks: Any
+    plan: FitPlan, actor: jax.Array, observations: Any, draws: Any, masks: Any
 ) -> tuple[Any, Any]:
     """The distribution that `draws` came from, and their log probabilities."""
-    old = distribution(learner.layout.unpack(actor), observations, learner.choices, masks)
+    old = distribution(plan.layout.unpack(actor), observations, plan.choices, masks)
     return old, old.log_prob(draws)
 
 
 @partial(jax.jit, static_argnums=0)
 def fit(
-    learner: Learner, start: jax.Array, samples: Any, descent: Descent, occasion: LossContext
+    plan: FitPlan, start: jax.Array, samples: Any, descent: Descent, context: LossContext
 ) -> jax.Array:
     def objective(network: Network, numbered: tuple[jax.Array, Any]) -> jax.Array:
-        batch = _batch(learner, network, *numbered, occasion)
-        with blaming(f"The loss {type(learner.loss).__name__}: {learner.network}()"):
-            value = getattr(learner.loss, learner.network)(batch)
+        batch = _batch(plan, network, *numbered, context)
+        with blaming(f"The loss {type(plan.loss).__name__}: {plan.network}()"):
+            value = getattr(plan.loss, plan.network)(batch)
             if value is None or jnp.shape(value):
                 raise TypeError(f"It should return one number, such as a mean, not {value!r:.60}.")
             return jnp.asarray(value, jnp.float32)
 
     numbered = jnp.arange(len(samples.observations)), samples
-    optimizer = make_optimizer(learner.optimizer, learner.max_gradient_norm)
-    return descend(objective, start, numbered, descent, optimizer, learner.layout.unpack)
+    optimizer = make_optimizer(plan.optimizer, plan.max_gradient_norm)
+    return descend(objective, start, numbered, descent, optimizer, plan.layout.unpack)
 
 
 @partial(jax.jit, static_argnums=0)
 def measure(
-    learner: Learner, fitted: jax.Array, samples: Any, occasion: LossContext
+    plan: FitPlan, fitted: jax.Array, samples: Any, context: LossContext
 ) -> dict[str, jax.Array]:
     """A fitted network's metrics, over the whole rollout."""
-    whole: Any = _batch(learner, learner.layout.unpack(fitted), jnp.arange(1), samples, occasion)
+    whole: Any = _batch(plan, plan.layout.unpack(fitted), jnp.arange(1), samples, context)
     if isinstance(whole, CriticBatch):
         return {"critic_loss": squared_error(whole)}
-    with blaming(f"The loss {type(learner.loss).__name__}: metrics()"):
-        logged = {f"loss/{name}": jnp.mean(x) for name, x in learner.loss.metrics(whole).items()}
+    with blaming(f"The loss {type(plan.loss).__name__}: metrics()"):
+        logged = {f"loss/{name}": jnp.mean(x) for name, x in plan.loss.metrics(whole).items()}
     return logged | {"kl": whole.old.kl(whole.new).mean(), "entropy": whole.new.entropy().mean()}
 
 
 def _batch(
-    learner: Learner, network: Network, rows: jax.Array, samples: Any, occasion: LossContext
+    plan: FitPlan, network: Network, rows: jax.Array, samples: Any, context: LossContext
 ) -> ActorBatch | CriticBatch:
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(occasion.seed), rows[0]), rows[-1])
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(context.seed), rows[0]), rows[-1])
     observations = samples.observations
-    received = learner.layout.unpack(occasion.received)
-    common = observations, network, received, occasion.round, key
+    received = plan.layout.unpack(context.received)
+    common = observations, network, received, context.round, key
     if isinstance(samples, CriticSamples):
         values = batch_outputs(network, observations)[:, 0]
         if samples.twins is not None:
             values -= samples.twin_weights * batch_outputs(network, samples.twins)[:, 0]
         return CriticBatch(*common, values, samples.targets)
-    new = distribution(network, observations, learner.choices, samples.masks)
+    new = distribution(network, observations, plan.choices, samples.masks)
     log_ratio = new.log_prob(samples.draws) - samples.old_log_probs
     return ActorBatch(
-        *common, samples.draws, samples.advantages, samples.old, new, log_ratio, occasion.beta
+        *common, samples.draws, samples.advantages, samples.old, new, log_ratio, context.beta
     )

@@ -15,14 +15,14 @@ from fedrac.learners.advantages import (
     standardised,
 )
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo import engines, fits
+from fedrac.learners.ppo import fits
+from fedrac.learners.ppo.fits import Engine, JaxEngine
 from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.learners.twins import less_luck, twin_weight
 from fedrac.rollouts.trajectory import Rollout
 
-Engine = engines.Plain | engines.Fused
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
 
 
@@ -78,7 +78,7 @@ class PPOUpdate:
     def _engine(self, network: str) -> Engine:
         model = self.model
         ppo = self.settings
-        learner = fits.Learner(
+        plan = fits.FitPlan(
             network,
             getattr(model, network),
             loss_of(model.config),
@@ -87,8 +87,12 @@ class PPOUpdate:
             model.choices,
         )
         is_paired = network == "critic" and self._twins is not None
-        may_fuse = ppo.fused and engines.Fused.covers(learner) and not is_paired
-        return (engines.Fused if may_fuse else engines.Plain)(learner, self.steps.observations)
+        if ppo.fused and not is_paired:
+            from fedrac.learners.ppo.fused import FusedEngine  # imports llvmlite
+
+            if FusedEngine.covers(plan):
+                return FusedEngine(plan, self.steps.observations)
+        return JaxEngine(plan, self.steps.observations)
 
     def _actor_samples(
         self, critic: np.ndarray, fleets_scale: float | None
@@ -155,20 +159,20 @@ class _Fitter:
 
     def __init__(self, update: PPOUpdate, engine: Engine, rng: np.random.Generator) -> None:
         self._engine = engine
-        network = engine.learner.network
+        network = engine.plan.network
         ppo = update.settings
         samples = len(update.steps.rewards)
         epochs = ppo.of(network, "epochs")
         self._batches = minibatches(rng, samples, ppo.batch_size, epochs)
         self._rate = ppo.rate(network, update.round)
         seed = rng.integers(2**32, dtype=np.uint32)
-        self._occasion = fits.LossContext(update.received[network], update.round, seed)
+        self._context = fits.LossContext(update.received[network], update.round, seed)
 
     def __call__(
         self, start: np.ndarray, samples: Any, steering: Steering, turn: Turn, beta: float = 0.0
     ) -> Fit:
         descent = Descent(self._batches[turn.share_of(len(self._batches))], self._rate, steering)
-        occasion = self._occasion._replace(beta=beta)
-        fitted = self._engine.fit(start, samples, descent, occasion)
-        metrics = self._engine.measure(fitted, samples, occasion) if turn.last else {}
+        context = self._context._replace(beta=beta)
+        fitted = self._engine.fit(start, samples, descent, context)
+        metrics = self._engine.measure(fitted, samples, context) if turn.last else {}
         return fitted, {name: float(value) for name, value in metrics.items()}

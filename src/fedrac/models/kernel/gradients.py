@@ -8,8 +8,7 @@ from typing import Any
 
 from fedrac.models.kernel.code import Value
 from fedrac.models.kernel.shape import Shape
-
-IMPOSSIBLE = -1e9  # an illegal option's score: finite, so that 0 · log 0 is 0
+from fedrac.models.networks import IMPOSSIBLE
 
 
 def loss_gradients(

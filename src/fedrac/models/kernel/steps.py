@@ -7,8 +7,7 @@ from typing import Any
 from fedrac.models.kernel.code import Code, Matrix, Value
 from fedrac.models.kernel.gradients import exp, loss_gradients
 from fedrac.models.kernel.shape import LINE, VECTORS, Numbers, Shape, round_up
-
-ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
+from fedrac.models.networks import ADAM
 
 
 def matrix_product(
