@@ -23,7 +23,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 from fedrac.privacy.masking import Masking
 from fedrac.sites.invitation import read_invitation
 from fedrac.sites.link import Link

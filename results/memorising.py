@@ -23,6 +23,7 @@ from fedrac.backends.host import HANDLERS
 from fedrac.backends.local import inline
 from fedrac.federation.client.scaling import policy_in, scaled
 from fedrac.federation.client.update import local_update
+from fedrac.federation.tasks import Train
 from fedrac.learners.advantages import explained_variance, generalised_advantages
 from fedrac.learners.models import model_for
 from fedrac.runs.train import start
@@ -65,7 +66,7 @@ def measure(job):
             found.append([*scores(config, environments, task, report.weights["critic"])])
         return report
 
-    with patch.dict(HANDLERS, train=update_and_score):
+    with patch.dict(HANDLERS, {Train: update_and_score}):
         start(job.config, job.path, inline)
     return np.median(found, axis=0).round(4)
 

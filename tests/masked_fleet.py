@@ -8,7 +8,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Failure, FailureCode
+from fedrac.federation.outcomes import Failure, FailureCode
 from fedrac.federation.server.availability import Availability, Membership
 from fedrac.privacy.masking import Masking
 from fedrac.runs.serve import coordinate
@@ -71,7 +71,7 @@ class MaskedFleet(Availability):
     def __call__(self, tasks):
         outcomes = list(map(self._outcome, tasks))
         masked = {each.client for each in outcomes if not isinstance(each, Failure)}
-        asked = {tuple(sorted(task.parcels)) for task in tasks if task.step == "mask"}
+        asked = {tuple(sorted(task.payloads)) for task in tasks if task.step == "mask"}
         self.opened += [sites for sites in sorted(asked) if masked.issuperset(sites)]
         return [self._as_received(*pair) for pair in zip(tasks, outcomes, strict=True)]
 

@@ -12,7 +12,7 @@ from helpers import FEDRAC, SMALL, TESTS, flags, is_running, rounds_logged, smal
 import fedrac
 from fedrac.backends.local import processes
 from fedrac.backends.pool import Crash, Pool
-from fedrac.federation.messages import Task
+from fedrac.federation.tasks import Describe
 
 
 def survivors(pids):
@@ -82,7 +82,7 @@ def test_nothing_outlives_a_stopped_command(stop, tmp_path):
 def test_a_worker_may_have_workers(tmp_path):
     def describe_on_workers(config, clients):
         with processes(config, clients, workers=1) as backend:
-            return backend([Task("describe", 0, 0)])[0].spaces.observation_size
+            return backend([Describe(0, 0)])[0].spaces.observation_size
 
     with Pool(1, lambda: partial(describe_on_workers, small_on("probes:Launcher"))) as pool:
         assert [result for *_, result in pool.run([[{"pids": str(tmp_path)}]])] == [1]

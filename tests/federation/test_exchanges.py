@@ -8,7 +8,7 @@ from helpers import arrays, assert_same_arrays, resume_here, small, small_on, tr
 
 import fedrac
 from fedrac.backends.local import make_host
-from fedrac.federation.messages import Failure, Report
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server.pacing import coordinated
 from fedrac.federation.state import KLController
 from fedrac.runs.loop import coordinator_for, first_state

@@ -16,9 +16,10 @@ from fedrac.backends.local import inline
 from fedrac.checks.coordinator import probed
 from fedrac.checks.probes import FIRST_EPISODES, UNREPEATABLE
 from fedrac.config.tags import with_values
-from fedrac.federation.messages import FailureCode
+from fedrac.federation.outcomes import FailureCode
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.tasks import Collect, Probe
 from fedrac.runs.check import check
 from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
@@ -134,7 +135,7 @@ def warnings_on(env, vary=None, settings=None):
     with inline(config, clients) as backend:
         send = coordinator_for(config, clients, backend).send
         state = probed(send, initial_state(send))
-        assert not hasattr(backend(plan_to_act("probe", state, [0]))[0], "cause")
+        assert not hasattr(backend(plan_to_act(Probe, state, [0]))[0], "cause")
     return list(send.warnings)
 
 
@@ -297,7 +298,7 @@ def test_a_site_refuses_where_only_its_owner_can_keep_it_alive(env, kwargs, word
     )
     with inline(config, [{}]) as backend:
         [task] = plan_to_act(
-            "collect", initial_state(coordinator_for(config, [{}], backend).send), [0]
+            Collect, initial_state(coordinator_for(config, [{}], backend).send), [0]
         )
         last = backend([replace(task, round=number) for number in range(1, 6)])[-1]
     assert hasattr(last, "cause") == bool(words)

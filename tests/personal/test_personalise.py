@@ -12,7 +12,7 @@ from levers import Lever
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.config.tags import with_values
-from fedrac.federation.messages import Failure
+from fedrac.federation.outcomes import Failure
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
 from fedrac.models.policy import save_policy
@@ -101,7 +101,10 @@ def test_a_policy_that_wins_and_then_fails_is_not_deployed():
     with inline(config, clients) as backend:
 
         def fails_when_measured(tasks):
-            trips = [t.client == 0 and not t.fresh and t.weights["actor"][-2] == 1 for t in tasks]
+            trips = [
+                t.client == 0 and not getattr(t, "fresh", False) and t.weights["actor"][-2] == 1
+                for t in tasks
+            ]
             outcomes = zip(trips, backend(tasks), strict=True)
             return [Failure(0, "it tripped") if trip else outcome for trip, outcome in outcomes]
 

@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 import fedrac
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Anomaly, Failure
+from fedrac.federation.outcomes import Anomaly, Failure
 from fedrac.federation.server.availability import fitted
 from fedrac.federation.server.initial import initial_state
 from fedrac.privacy import gaussian, votes

@@ -9,7 +9,7 @@ import pytest
 from masked_fleet import MaskedFleet, report_of, singled_out
 
 import fedrac
-from fedrac.federation.messages import Failure, FailureCode
+from fedrac.federation.outcomes import Failure, FailureCode
 from fedrac.federation.server.initial import initial_state
 from fedrac.privacy.groups import Fleet, with_new_groups
 from fedrac.privacy.secret_folder import StoredPrivacyState, open_ledger

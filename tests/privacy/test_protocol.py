@@ -11,7 +11,8 @@ from masked_fleet import SPACES, report_of
 
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
-from fedrac.federation.messages import Failure, Task
+from fedrac.federation.outcomes import Failure
+from fedrac.federation.tasks import Diagnose, Sum, Train
 from fedrac.privacy import fixed_point
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.masking import Masking
@@ -19,7 +20,7 @@ from fedrac.privacy.masks import Participant, Refused, added
 
 SIZE = 64
 SCALE = Statistics(Moments(99, np.zeros(2), np.ones(2)), Moments(99, np.zeros(()), np.ones(())))
-TASK = Task("train", 1, 0, SPACES, {"actor": np.zeros(3, np.float32)}, SCALE, step="advertise")
+TASK = Train(1, 0, SPACES, {"actor": np.zeros(3, np.float32)}, SCALE, step="advertise")
 
 
 def as_int(number):
@@ -65,14 +66,14 @@ class Sites:
         for client, value in values.items():
             task = replace(TASK, client=client, round=number)
             report = report_of(task, value)
-            adverts |= self.site(client)(task, lambda _, report=report: report).parcels
-        task = Task("sum", number, 0, step="mask", parcels=adverts, generation=generation)
+            adverts |= self.site(client)(task, lambda _, report=report: report).payloads
+        task = Sum(number, 0, adverts, generation)
         return [self.site(client)(replace(task, client=client), None) for client in values]
 
 
 def mean_return(outcomes):
     encoding = SumEncoding(TASK)
-    total = added((each.parcels[each.client] for each in outcomes), encoding.size)
+    total = added((each.payloads[each.client] for each in outcomes), encoding.size)
     total = encoding.without_noise(total, len(outcomes))
     return encoding.report(total, len(outcomes)).metrics["return"]
 
@@ -120,7 +121,7 @@ def test_a_site_overwrites_no_file_of_its_owners_and_takes_no_other_task(tmp_pat
     masking = Masking(Config(site={"folder": str(tmp_path)}))
     assert "sum-group.json" in masking(TASK, None).cause
     assert (tmp_path / "sum-group.json").read_text() == "mine"
-    assert "no task to diagnose" in masking(replace(TASK, kind="diagnose"), None).cause
+    assert "no task to diagnose" in masking(TASK.as_kind(Diagnose), None).cause
 
 
 def test_a_lane_that_a_member_cannot_fill_shows_nothing_of_the_others():

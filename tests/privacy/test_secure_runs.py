@@ -10,7 +10,7 @@ from helpers import arrays, assert_same_arrays, resume_here, small, small_on, tr
 
 import fedrac
 from fedrac.backends.local import inline, make_host
-from fedrac.federation.messages import Failure
+from fedrac.federation.outcomes import Failure
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.fixed_point import unpack
 from fedrac.report.run_page import write_run_report
@@ -74,12 +74,12 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
     start(small(SECURE | wide), tmp_path, tapped(heard))
     for task, report in heard:
         if task.kind not in ("describe", "probe"):
-            assert report == task.answer(parcels=report.parcels, warnings=report.warnings)
+            assert report == task.answer(payloads=report.payloads, warnings=report.warnings)
     clients = json.loads((tmp_path / "clients.json").read_text())["clients"]
     unmasked = make_host(small(FIVE | wide), clients)
     trained = [task for task, _ in heard if task.kind == "train"]
     masked = {
-        t.client: r.parcels[t.client]
+        t.client: r.payloads[t.client]
         for t, r in heard
         if t.step == "mask" and t.round == 1 and t.answer_bytes == SumEncoding(trained[0]).size
     }

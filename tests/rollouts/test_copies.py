@@ -19,6 +19,7 @@ from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import ONE_COPY
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.tasks import Collect
 from fedrac.learners.advantages import generalised_advantages
 from fedrac.rollouts.copies import ONE_AT_A_TIME, TOO_LONG
 from fedrac.rollouts.simulator import open_simulator
@@ -92,7 +93,7 @@ def in_a_run(env, settings):
     config, clients = resolve(small_on(env, {"population.envs_per_client": 4} | settings))
     with inline(config, clients) as backend:
         state = initial_state(coordinator_for(config, clients, backend).send)
-        return backend(plan_to_act("collect", state, [0]))[0]
+        return backend(plan_to_act(Collect, state, [0]))[0]
 
 
 @pytest.mark.parametrize("bootstraps", [True, False])
@@ -229,7 +230,7 @@ def test_copies_that_share_state_are_pointed_out(env, width, shares):
     config, clients = resolve(small_on(env, {"population.envs_per_client": width}))
     with inline(config, clients) as backend:
         send = coordinator_for(config, clients, backend).send
-        [report], _ = send(plan_to_act("collect", initial_state(send), [0]))
+        [report], _ = send(plan_to_act(Collect, initial_state(send), [0]))
     assert (ONE_COPY in report.warnings) == shares
     assert not (shares and len(report.rollout.breaks))
 

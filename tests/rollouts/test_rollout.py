@@ -5,7 +5,7 @@ from probes import Counter
 
 import fedrac
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.messages import Task
+from fedrac.federation.tasks import Collect
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
 
@@ -126,6 +126,6 @@ def test_without_bootstrapping_a_time_limit_ends_the_return_on_the_last_step_too
     settings = {"ppo.bootstrap_time_limits": False, "ppo.steps": steps, "ppo.batch_size": 2}
     environments = Environments(small_on("probes:Counter", settings), [{}])
     policy = random_policy(describe(Counter()))
-    collected = environments.rollout(Task("collect", 1, 0), policy).steps
+    collected = environments.rollout(Collect(1, 0, policy.spaces, {}, None), policy).steps
     assert np.flatnonzero(collected.terminated).tolist() == [4, 9]
     assert collected.truncated[-1]

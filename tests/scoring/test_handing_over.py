@@ -12,7 +12,7 @@ from scripted import Scripted, action_of, constant_actor, scripted
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.config.tags import with_values
-from fedrac.federation.messages import Failure
+from fedrac.federation.outcomes import Failure
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.runs.train import start
 from fedrac.store.best import read_best_evaluation

@@ -80,7 +80,7 @@ def test_references_play_once_on_a_sample_and_change_no_weight(tmp_path, monkeyp
     @contextmanager
     def counting(config, clients):
         def count(tasks):
-            played.update(task.player for task in tasks if not task.fresh)
+            played.update(task.player for task in tasks if not getattr(task, "fresh", False))
             return backend(tasks)
 
         with inline(config, clients) as backend:

@@ -17,7 +17,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 from fedrac.sites import protocol, wire
 from fedrac.sites.invitation import read_invitation
 from fedrac.sites.link import Link

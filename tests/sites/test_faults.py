@@ -45,7 +45,7 @@ def test_bad_reports_are_left_out_and_both_sides_hear_why(world, caplog):
         assert line["clients"] == [0] and words in causes(line)[1]
         assert words in faulty.said and words in caplog.text
     assert doubled["clients"] == [0, 1] and doubled["env_steps"] == spoiled[-1]["env_steps"] + 256
-    assert "came twice" in faulty.said and "came twice" in caplog.text
+    assert "twice" not in faulty.said  # a repeat is taken for a retry after a lost answer
 
 
 def test_hung_and_slow_sites_cost_one_deadline_and_can_return(world, caplog):
@@ -139,7 +139,7 @@ def test_strangers_and_misfits_are_refused_and_do_not_retry(world, caplog, capfd
     make_certificate(*files)
     refused = {
         "its token is wrong or revoked": world.light_site(1, token="x" * 43),
-        "it speaks protocol 0, and the coordinator 1": world.light_site(1, "0=protocol"),
+        "it speaks protocol 0, and the coordinator 2. Upgrade": world.light_site(1, "0=protocol"),
         "observation space is Box(shape=[3]), not Box(shape=[2])": world.light_site(1, "0=spaces"),
     }
     for words, site in refused.items():

@@ -20,8 +20,9 @@ from fedrac import BadInput, Config, RunFailed
 from fedrac.config.population import Draw
 from fedrac.config.tags import Shared, Tag, tagged
 from fedrac.core.moments import Statistics
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
 from fedrac.federation.screening import screen
+from fedrac.federation.tasks import Train
 from fedrac.learners.protocol import Steering
 from fedrac.rollouts.describe import describe
 from fedrac.runs.serve import serve
@@ -38,7 +39,7 @@ SPACES = describe(gym.make("Pendulum-v1"))
 SIZES = {"actor": 5, "critic": 4}
 WEIGHTS = {name: np.ones(size, np.float32) for name, size in SIZES.items()}
 STEERING = {"actor": Steering(0.5, WEIGHTS["actor"]), "critic": Steering()}
-TASK = Task("train", 3, 1, SPACES, WEIGHTS, Statistics.empty(3), STEERING, 0.25)
+TASK = Train(3, 1, SPACES, WEIGHTS, Statistics.empty(3), STEERING, 0.25)
 OWN = Config(population={"env": "Pendulum-v1", "kwargs": {"g": 9.0}})
 TOKEN = "t" * 43
 
@@ -169,7 +170,7 @@ def test_a_damaged_report_is_refused_or_screened(data):
         outcome = wire.decode_outcome(bytes(body), TASK)
     except Malformed:
         return
-    reports, failures = screen([TASK], [outcome], 9)
+    reports, failures = screen([TASK], [outcome], Config(ppo={"steps": 9, "batch_size": 9}))
     assert len(reports) + len(failures) == 1
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 from fedrac import BadInput, Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.envs.mountain_car import ShiftedMountainCar
-from fedrac.federation.messages import Task
+from fedrac.federation.tasks import Train
 from fedrac.learners.protocol import Steering
 from fedrac.rollouts.describe import describe
 from fedrac.sites import wire
@@ -23,7 +23,7 @@ from fedrac.sites.settings import decode_settings, encode_settings
 SPACES, SIZES = describe(ShiftedMountainCar()), {"actor": 34, "critic": 33}
 WEIGHTS = {name: np.ones(size, np.float32) for name, size in SIZES.items()}
 MOMENTS = Statistics(Moments.of(np.eye(2)), Moments.of(np.arange(2)))
-SOUND = Task("train", 1, 0, SPACES, WEIGHTS, MOMENTS, dict.fromkeys(SIZES, Steering()))
+SOUND = Train(1, 0, SPACES, WEIGHTS, MOMENTS, dict.fromkeys(SIZES, Steering()))
 TASK = wire.encode_task(SOUND)
 REPORT = wire.encode_outcome(
     SOUND.answer(steps=2, weights=WEIGHTS, statistics=MOMENTS, metrics={"kl": 0.1})

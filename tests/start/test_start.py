@@ -9,7 +9,7 @@ from helpers import arrays, assert_same_arrays, resume_here, small_on, train_her
 import fedrac
 from fedrac.backends.local import inline, make_host
 from fedrac.cli.scores import closing_lines
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 from fedrac.imitation import coordinator as starts
 from fedrac.imitation.exploration import chosen_level
 from fedrac.report.run_page import write_run_report

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from fedrac.config import Config
-from fedrac.federation.messages import Backend
+from fedrac.federation.tasks import Backend
 from fedrac.population.clients import Params
 
 OpenBackend = Callable[[Config, Sequence[Params]], AbstractContextManager[Backend]]

@@ -10,21 +10,33 @@ from fedrac.evaluation.client import score
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.host import Handler, Host
 from fedrac.federation.client.update import calibrate, collect, local_update
-from fedrac.federation.messages import Kind
+from fedrac.federation.tasks import (
+    Calibrate,
+    Collect,
+    Demonstrate,
+    Describe,
+    Diagnose,
+    Evaluate,
+    Imitate,
+    Probe,
+    Score,
+    Task,
+    Train,
+)
 from fedrac.imitation.client import demonstrate, imitate
 from fedrac.population.clients import Params
 
-HANDLERS: dict[Kind, Handler] = {
-    "calibrate": calibrate,
-    "collect": collect,
-    "train": local_update,
-    "diagnose": diagnose,
-    "describe": describe_client,
-    "probe": probe,
-    "demonstrate": demonstrate,
-    "imitate": imitate,
-    "evaluate": score,
-    "score": score,
+HANDLERS: dict[type[Task], Handler] = {
+    Calibrate: calibrate,
+    Collect: collect,
+    Train: local_update,
+    Diagnose: diagnose,
+    Describe: describe_client,
+    Probe: probe,
+    Demonstrate: demonstrate,
+    Imitate: imitate,
+    Evaluate: score,
+    Score: score,
 }
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fedrac.backends.pool import Pool, count_workers, routed
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
-from fedrac.federation.messages import Backend
+from fedrac.federation.tasks import Backend
 from fedrac.population.clients import Params
 from fedrac.store.site import holding, outwait_last_worker, show_steps
 

@@ -23,7 +23,8 @@ from fedrac.backends.worker import serve
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
 from fedrac.core.runtime import ONE_THREAD
-from fedrac.federation.messages import Backend, Failure, Outcome, Report, Task
+from fedrac.federation.outcomes import Failure, Outcome, Report
+from fedrac.federation.tasks import Backend, Collect, Demonstrate, Sum, Task, Train
 from fedrac.rollouts.watchdog import TIMEOUT_BANNER
 
 ATTEMPTS = 3  # a job that kills this many workers is itself to blame
@@ -238,16 +239,16 @@ def routed(
     kept_alive: set[int] = set()
 
     def is_pinned(task: Task) -> bool:
-        return task.pinned or (task.kind in ("train", "collect") and task.client in kept_alive)
+        return task.pinned or (isinstance(task, Train | Collect) and task.client in kept_alive)
 
     def backend(tasks: Sequence[Task]) -> list[Outcome]:
-        last = last_masked if tasks and tasks[0].kind == "sum" else last_trained
+        last = last_masked if tasks and isinstance(tasks[0], Sum) else last_trained
         homes = {
             j: last[t.client] for j, t in enumerate(tasks) if is_pinned(t) and t.client in last
         }
         outcomes = []
         for job, worker, result in run(tasks, homes):
-            if tasks[job].kind in ("train", "collect", "demonstrate"):
+            if isinstance(tasks[job], Train | Collect | Demonstrate):
                 last_trained[tasks[job].client] = worker
             if tasks[job].step == "advertise":
                 last_masked[tasks[job].client] = worker

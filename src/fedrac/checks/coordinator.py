@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from fedrac.config.checks import refusal
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import Failure, FailureCode
+from fedrac.federation.outcomes import Failure, FailureCode
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Probe
 from fedrac.rollouts.randomness import REPLAYS
 
 
@@ -23,7 +24,7 @@ def probed(send: Dispatcher, state: State) -> State:
     if env is None or config.site.folder or str(env).startswith("fedrac.envs."):
         return state
     sound = [client for client in calibration_order(send) if client not in send.ever_failed]
-    for outcome in send.backend(plan_to_act("probe", state, sound[:1])):
+    for outcome in send.backend(plan_to_act(Probe, state, sound[:1])):
         if isinstance(outcome, Failure):
             if outcome.code == FailureCode.BAD_INPUT:
                 raise BadInput(outcome.cause)

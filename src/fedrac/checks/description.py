@@ -6,7 +6,8 @@ from fedrac.checks.normalisers import refuse_known_normalisers
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import Describe
 from fedrac.population.arguments import check_arguments
 from fedrac.population.controller import controller_maker
 
@@ -16,7 +17,7 @@ NO_CONTROLLER = (
 )
 
 
-def describe_client(config: Config, environments: Environments, task: Task) -> Report:
+def describe_client(config: Config, environments: Environments, task: Describe) -> Report:
     """Report the environment's spaces, or raise BadInput if it or the controller is unusable."""
     check_arguments(config, environments.clients[task.client])
     if config.population.controller:  # so that one which cannot be made is refused at once

@@ -17,7 +17,8 @@ from fedrac.config.checks import refusal
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import PolicyTask, Probe
 from fedrac.population.arguments import environment_arguments
 from fedrac.population.clients import Params, trainable
 from fedrac.population.controller import controllers_arguments
@@ -53,7 +54,7 @@ OWN_SEED = (
 )
 
 
-def probe(config: Config, environments: Environments, task: Task) -> Report:
+def probe(config: Config, environments: Environments, task: Probe) -> Report:
     """Raise BadInput for a mistake that cannot be put right.
 
     The report is `kept_alive` if every client's environment has to be.
@@ -68,7 +69,7 @@ def probe(config: Config, environments: Environments, task: Task) -> Report:
 
 
 class _Trials:
-    def __init__(self, config: Config, task: Task, params: Params) -> None:
+    def __init__(self, config: Config, task: PolicyTask, params: Params) -> None:
         self.config = config
         self.client = task.client
         self.params = params

@@ -12,8 +12,8 @@ import typer
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.files import cache_folder, write_atomic
 from fedrac.core.terminal import escape_controls
+from fedrac.envs.driving.areas import HONG_KONG, parse_area
 from fedrac.envs.driving.maps import CREDIT, fetched_maps_folder, find_maps, map_name
-from fedrac.envs.driving.overpass import HONG_KONG, parse_area
 
 PUBLIC_SERVER = "https://overpass-api.de/api/interpreter"
 PICTURE_FORMATS = ("png", "svg", "pdf")

@@ -10,13 +10,14 @@ from fedrac.config.tags import with_values
 from fedrac.core.spaces.actions import BoxActions
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in
-from fedrac.federation.messages import Ending, Report, Task
+from fedrac.federation.outcomes import Ending, Report
+from fedrac.federation.tasks import Evaluate, Score
 from fedrac.models.policy import Policy
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.trajectory import Episode, episode_metrics
 
 
-def score(config: Config, environments: Environments, task: Task) -> Report:
+def score(config: Config, environments: Environments, task: Evaluate | Score) -> Report:
     """The report is empty if this client lacks the task's player, or does not allow it."""
     if task.player != "policy" and task.player not in config.references:
         return task.answer()
@@ -24,10 +25,11 @@ def score(config: Config, environments: Environments, task: Task) -> Report:
     if task.player == "random":
         policy = _random(policy)
         config = with_values(config, {"evaluation.sample": True})
+    is_fresh = isinstance(task, Score) and task.fresh
     with closing(environments.open(task)) as simulator:
         episodes = [
             simulator.play(policy, seed, config.evaluation.max_steps, rng)
-            for seed, rng in evaluation_episodes(config, task.client, task.fresh)
+            for seed, rng in evaluation_episodes(config, task.client, is_fresh)
         ]
     return task.answer(
         metrics=episode_metrics(episodes),

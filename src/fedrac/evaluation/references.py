@@ -6,10 +6,11 @@ from dataclasses import replace
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Player, Report, Task
+from fedrac.federation.outcomes import Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Player, Score
 from fedrac.learners.models import model_for
 from fedrac.store.references import Played, Plays
 
@@ -76,11 +77,11 @@ def try_controller(send: Dispatcher, state: State) -> None:
 
 def _tasks(
     send: Dispatcher, state: State, name: Player, clients: Sequence[int], fresh: bool = False
-) -> list[Task]:
+) -> list[Score]:
     """They carry the untrained policy: the run's first weights, with no statistics yet."""
     first = model_for(send.config, state.spaces).initial(generator(send.config.seed, "weights"))
     statistics = Statistics.empty(state.spaces.observation_size)
-    task = Task("score", 0, 0, state.spaces, {"actor": first["actor"]}, statistics)
+    task = Score(0, 0, state.spaces, {"actor": first["actor"]}, statistics)
     return [replace(task, client=client, player=name, fresh=fresh) for client in clients]
 
 

@@ -1,17 +1,17 @@
 """A run's own evaluations: score the policy beside its references, and keep the best one."""
 
-from dataclasses import replace
 from time import perf_counter
 
 from fedrac.config import Config
 from fedrac.evaluation.references import References, play_reference
 from fedrac.evaluation.summary import endings, summarise, tried_clients
-from fedrac.federation.messages import Failure, Report, Task
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.records import Record
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Score
 from fedrac.population.clients import held_out
 from fedrac.store import best as bests
 from fedrac.store.folder import RunFolder
@@ -78,12 +78,12 @@ class Scorer:
         if not self.best or "confirmed" in self.best:
             return
         state = self.folder.read_state(self.config, self.folder.best_checkpoint)
-        tasks = plan_to_act("score", state, self.coordinator.members)
-        if confirmed := self._confirmation(state, [replace(task, fresh=True) for task in tasks]):
+        tasks = plan_to_act(Score, state, self.coordinator.members, fresh=True)
+        if confirmed := self._confirmation(state, tasks):
             self.best |= {"confirmed": confirmed}
             bests.write_best_evaluation(self.folder, self.best)
 
-    def _confirmation(self, state: State, tasks: list[Task]) -> Record | None:
+    def _confirmation(self, state: State, tasks: list[Score]) -> Record | None:
         """Return the summary of the fresh episodes, or None if no client played them."""
         send = self.coordinator.send
         answers, failures = send(tasks)
@@ -154,7 +154,7 @@ class _Private(Scorer):
 class _Masked(Scorer):
     """A scorer that knows the sum of the clients' returns, and nothing of any one."""
 
-    def _confirmation(self, state: State, tasks: list[Task]) -> Record | None:
+    def _confirmation(self, state: State, tasks: list[Score]) -> Record | None:
         reports, failures = self.coordinator.mode.play(self.coordinator.send, tasks)
         return self._summary(reports, failures) if tried_clients(reports, failures) else None
 

@@ -19,7 +19,7 @@ from fedrac.evaluation.comparisons import (
     paired,
 )
 from fedrac.evaluation.references import plays_in
-from fedrac.federation.messages import Failure, Report
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import records
 from fedrac.population.clients import Params, client_name, held_out
 from fedrac.store.evaluation import Doubt

@@ -63,7 +63,9 @@ class State:
     personal: Arrays = field(default_factory=dict)  # masks of what counts in `own_weights`
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # the server's, for each network
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
-    witnesses: dict[int, Statistics] = field(default_factory=dict)  # latest rollouts', oldest first
+    recent_moments: dict[int, Statistics] = field(
+        default_factory=dict
+    )  # latest rollouts', oldest first
     pace: KLController = field(default_factory=KLController)
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"

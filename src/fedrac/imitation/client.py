@@ -10,7 +10,8 @@ from fedrac.core.seeds import generator, reset_seed
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in, scaled, with_moments
 from fedrac.federation.client.transform import transformed
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import Demonstrate, Imitate
 from fedrac.imitation.learner import Imitator, returns_to_go
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.models.policy import Policy
@@ -19,7 +20,7 @@ from fedrac.rollouts.simulator import Simulator
 from fedrac.rollouts.trajectory import Rollout
 
 
-def demonstrate(config: Config, environments: Environments, task: Task) -> Report:
+def demonstrate(config: Config, environments: Environments, task: Demonstrate) -> Report:
     """Let the controller or its imitation drive, and report only moments and what it earned."""
     rollout = _rollout(config, environments, task)
     steps = rollout.steps
@@ -32,7 +33,7 @@ def demonstrate(config: Config, environments: Environments, task: Task) -> Repor
 
 
 @np.errstate(all="ignore")  # the coordinator names a divergence
-def imitate(config: Config, environments: Environments, task: Task) -> Report:
+def imitate(config: Config, environments: Environments, task: Imitate) -> Report:
     """Take one exchange's step on both networks."""
     imitator = _imitator(config, environments, task)
     rng = generator(config.seed, "imitation", task.turn.number, task.client)
@@ -42,9 +43,8 @@ def imitate(config: Config, environments: Environments, task: Task) -> Report:
     return transformed(config, task, task.answer(steps=steps, weights=weights, metrics=metrics))
 
 
-def _imitator(config: Config, environments: Environments, task: Task) -> Imitator:
+def _imitator(config: Config, environments: Environments, task: Imitate) -> Imitator:
     """A demonstration needs no weights, so one that is lost is collected again to the same bits."""
-    assert task.spaces and task.actions
     exploration, held = environments.demonstrations.get(task.client, ((), None))
     if exploration != task.exploration:
         held = _rollout(config, environments, task)
@@ -56,7 +56,7 @@ def _imitator(config: Config, environments: Environments, task: Task) -> Imitato
     return held
 
 
-def _rollout(config: Config, environments: Environments, task: Task) -> Rollout:
+def _rollout(config: Config, environments: Environments, task: Demonstrate | Imitate) -> Rollout:
     """On the same episodes whoever drives, and however much it explores."""
     policy = policy_in(config, task, 0)
     rng = generator(config.seed, "start noise", 0, task.client)

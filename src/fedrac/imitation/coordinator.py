@@ -11,7 +11,7 @@ import numpy as np
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments
-from fedrac.federation.messages import NETWORKS, Failure, Player, Report, Task
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher
@@ -21,6 +21,7 @@ from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.statistics import aggregated, bounded, merged
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
+from fedrac.federation.tasks import NETWORKS, Demonstrate, Imitate, Player
 from fedrac.imitation.exploration import chosen_level, earns_less, units_of
 from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Steering, Turn
@@ -93,8 +94,8 @@ class _Demonstrations:
         asked = tuple(exploration.tolist())
         known = {c: r for c, (had, r) in self._latest.items() if had == asked and not imitation}
         new = [client for client in clients if client not in known]
-        tasks = plan_to_act("demonstrate", imitation or self.state, new)
-        tasks = [replace(task, player=player, exploration=asked) for task in tasks]
+        state = imitation or self.state
+        tasks = plan_to_act(Demonstrate, state, new, player=player, exploration=asked)
         reports, self.failures = self.send(tasks) if tasks else ([], [])
         self.steps += sum(report.steps for report in reports)
         self._latest |= {report.client: (asked, report) for report in reports}
@@ -123,16 +124,14 @@ def _imitating(
     state = replace(state, statistics=statistics)
     actions = _actions_in(send, shown)
     actions = replace(actions, variance=np.maximum(actions.variance, exploration**2))
-    task = Task(
-        "imitate",
+    task = Imitate(
         0,
         0,
         state.spaces,
         _first_weights(model, state, exploration, shown),
         statistics,
-        dict.fromkeys(NETWORKS, Steering()),
+        steering=dict.fromkeys(NETWORKS, Steering()),
         pinned=True,
-        player="controller",
         exploration=tuple(exploration.tolist()),
         actions=actions,
     )
@@ -141,7 +140,7 @@ def _imitating(
     return replace(state, weights=weights), error
 
 
-def _fitted(send: Dispatcher, task: Task, clients: list[int]) -> tuple[Arrays, float]:
+def _fitted(send: Dispatcher, task: Imitate, clients: list[int]) -> tuple[Arrays, float]:
     """The fitted networks, and the actor's error. The last exchange only measures that."""
     combine = aggregator_of(send.config.federation)
     weights = dict(task.weights)

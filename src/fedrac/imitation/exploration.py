@@ -7,7 +7,7 @@ import numpy as np
 from fedrac.core.moments import Moments
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import BoxActions
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 
 # The noise's deviation, in halves of the action's range, or the chance of a random choice.
 LEVELS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)

@@ -5,7 +5,6 @@ Of two noisy scores the higher flatters its policy, so no episode serves both pu
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -16,6 +15,7 @@ from fedrac.evaluation.references import plays_in
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Score
 from fedrac.population.clients import client_name
 from fedrac.store.personal import Choice, Summary
 from fedrac.store.references import Played, Plays
@@ -68,7 +68,7 @@ def summary_of(choices: Sequence[Choice], same_episodes: bool) -> Summary | None
 
 
 def _play(send: Dispatcher, state: State, clients: Sequence[int], fresh: bool = False) -> Plays:
-    tasks = [replace(task, fresh=fresh) for task in plan_to_act("score", state, clients)]
+    tasks = plan_to_act(Score, state, clients, fresh=fresh)
     return plays_in(send(tasks)[0]) if tasks else {}
 
 

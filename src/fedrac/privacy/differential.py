@@ -9,13 +9,14 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import Statistics
-from fedrac.federation.messages import NETWORKS, Report, Task
+from fedrac.federation.outcomes import Report
 from fedrac.federation.server.availability import availability_of
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, Mode, Send
 from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
+from fedrac.federation.tasks import NETWORKS, Calibrate, Task
 from fedrac.population.clients import count_trained, trainable
 from fedrac.privacy import votes
 from fedrac.privacy.accounting import CALIBRATION_SPANS
@@ -53,7 +54,7 @@ class Private(Mode):
         for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
             absent = availability_of(send.backend).roll().absent
             drawn = self._sample(send.config, label := f"calibration-{step}", absent)
-            reports = self.exchange(send, plan_to_act("calibrate", state, drawn)).reports
+            reports = self.exchange(send, plan_to_act(Calibrate, state, drawn)).reports
             state = replace(
                 state,
                 statistics=self._voted(state, 0, label, reports, span, share=1.0, step=1.0),
@@ -64,7 +65,7 @@ class Private(Mode):
     def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
         return self._sample(this_round.config, str(state.round + 1), absent)
 
-    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
         """Each site gets the whole deadline, or one's report could end the wait for another's."""
         awaited = [replace(task, quorum=len(tasks)) for task in tasks]
         return super().exchange(send, awaited) if tasks else Exchange([], [], [], [])

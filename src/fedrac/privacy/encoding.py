@@ -9,7 +9,8 @@ from fractions import Fraction
 import numpy as np
 
 from fedrac.core.moments import WIDEST, Moments, Statistics
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import Calibrate, PolicyTask, Train
 from fedrac.privacy.fixed_point import (
     is_noise,
     noise,
@@ -33,17 +34,16 @@ STEPS_UNIT = 2048  # keeps a change times its steps near the size of the change
 class SumEncoding:
     """The lanes for one task, in an order that both ends work out from it."""
 
-    def __init__(self, task: Task) -> None:
-        assert task.statistics
+    def __init__(self, task: PolicyTask) -> None:
         self.task = task
         self.shared = task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
         self.narrow = sum(self.sizes.values())
-        plays = task.last and task.kind != "calibrate"
+        plays = task.last and not isinstance(task, Calibrate)
         self.means = [name for n in self.sizes for name in PER_STEP[n] if task.turn.last]
         self.means += PER_EPISODE if plays else ()
         self.counts = COUNTS if plays else ()
-        has_moments = task.last and task.kind in ("calibrate", "train")
+        has_moments = task.last and isinstance(task, Calibrate | Train)
         self.readings = (self.shared.observations.mean.size + 1) * has_moments  # and the return
         self._first_reading = 2 + 2 * len(self.means) + len(self.counts)
         wide = self._first_reading + 3 * self.readings

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedrac.federation.messages import Failure, FailureCode, Payloads, Task
+from fedrac.federation.outcomes import Failure, FailureCode, Payloads
 from fedrac.federation.server.modes import Mode, Send
+from fedrac.federation.tasks import Sum, Task
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.groups import Group, named
 from fedrac.privacy.masks import ADVERT, added
@@ -57,8 +58,7 @@ class GroupSums:
         tasks = []
         for group in groups:
             adverts = {client: self._adverts[client] for client in group.members}
-            task = Task("sum", self._encoding.task.round, 0, pinned=True, step="mask")
-            task = replace(task, parcels=adverts, answer_bytes=size, generation=group.generation)
+            task = Sum(self._encoding.task.round, 0, adverts, group.generation, size)
             tasks += [replace(task, client=client) for client in group.members]
         numbers = self._ask(tasks, groups)
         for group in groups:
@@ -75,7 +75,7 @@ class GroupSums:
             self._failed |= {client: Failure(client, UNCANCELLED) for client in group.members}
 
     def _ask(self, tasks: Sequence[Task], groups: Sequence[Group]) -> Payloads:
-        """Return each client's own parcel, and note the clients that fail."""
+        """Return each client's own payload, and note the clients that fail."""
         if not tasks:
             return {}
         # A site that is away is waited for if, at worst, no group would be whole without it.
@@ -87,7 +87,7 @@ class GroupSums:
         self._failed |= {failure.client: failure for failure in exchange.failures}
         for report in exchange.reports:
             self._failed.pop(report.client, None)
-        return {r.client: r.parcels.get(r.client, b"") for r in exchange.reports}
+        return {r.client: r.payloads.get(r.client, b"") for r in exchange.reports}
 
     def _failures_in(self, group: Group) -> list[Failure]:
         return [self._failed[client] for client in group.members if client in self._failed]

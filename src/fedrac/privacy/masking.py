@@ -7,15 +7,26 @@ from typing import NamedTuple
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import Failure, Outcome, Report, Task
+from fedrac.federation.outcomes import Failure, Outcome, Report
 from fedrac.federation.screening import diverged, failure_in
+from fedrac.federation.tasks import (
+    Calibrate,
+    Describe,
+    Evaluate,
+    PolicyTask,
+    Probe,
+    Score,
+    Sum,
+    Task,
+    Train,
+)
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.fixed_point import Overflow
 from fedrac.privacy.groups import Group
 from fedrac.privacy.masks import ADVERT, KEY, Participant, Refused
 from fedrac.privacy.sum_memory import Answered, SumMemory, report_digest, task_digest
 
-SUMMED = ("calibrate", "train", "evaluate", "score")
+SUMMED = (Calibrate, Train, Evaluate, Score)
 ODD = (
     "some of its readings or rewards lie far from the rest, or from the fleet's scale. If that "
     "goes on, check its sensors and their units."
@@ -43,10 +54,10 @@ class Masking:
 
     def __call__(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
         """Whatever `task` asks for, nothing that `run` makes of it leaves in the clear."""
-        if task.kind in ("describe", "probe"):  # a real site is never sent either
+        if isinstance(task, Describe | Probe):  # a real site is never sent either
             return run(task)
         try:
-            return self._mask(task) if task.kind == "sum" else self._work(task, run)
+            return self._mask(task) if isinstance(task, Sum) else self._work(task, run)
         except Refused as refusal:
             return Failure(task.client, f"it refuses, as {refusal}")
         except Overflow as error:
@@ -56,18 +67,18 @@ class Masking:
 
     def _work(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
         self._pending.pop(task.client, None)
-        if task.kind not in SUMMED or task.player != "policy":
+        if not isinstance(task, SUMMED) or task.player != "policy":
             return Failure(task.client, f"under secure aggregation it takes no task to {task.kind}")
         memory = self._memory(task.client)
         outcome = run(task)
         if isinstance(outcome, Failure):
             return outcome
-        ppo = self.config.ppo  # the coordinator cannot screen the report, so that is done here
-        if failure := failure_in(replace(task, step=None), outcome, ppo.steps, ppo.plays):
+        # The coordinator cannot screen the report, so that is done here.
+        if failure := failure_in(replace(task, step=None), outcome, self.config):
             return failure
         return self._advertise(task, outcome, memory)
 
-    def _advertise(self, task: Task, report: Report, memory: SumMemory) -> Report:
+    def _advertise(self, task: PolicyTask, report: Report, memory: SumMemory) -> Report:
         """Keep the report's number, and answer with a new public key."""
         number = SumEncoding(task).of(report)
         asked = task_digest(task)
@@ -76,31 +87,31 @@ class Masking:
         self._pending[task.client] = _Pending(participant, asked, answer, answered)
         warnings = (*report.warnings, ODD) if report.anomalies else report.warnings
         advert = participant.public_key + bytes([answered])
-        keys = task.answer(parcels={task.client: advert}, warnings=warnings)
-        if self.config.site.folder:  # for the site's own file. Only the parcels are sent on
+        keys = task.answer(payloads={task.client: advert}, warnings=warnings)
+        if self.config.site.folder:  # for the site's own file. Only the payloads are sent on
             return replace(keys, steps=report.steps, metrics=report.metrics)
         return keys
 
-    def _mask(self, task: Task) -> Outcome:
+    def _mask(self, task: Sum) -> Outcome:
         """Answer the group's adverts with the masked number, unless that would give a site away."""
         if task.client not in self._pending:
             return Failure.forgot(task.client)
         pending = self._pending[task.client]
         memory = self._memory(task.client)
-        if any(len(advert) != ADVERT for advert in task.parcels.values()):
+        if any(len(advert) != ADVERT for advert in task.payloads.values()):
             raise Refused("the list of keys is not sound")
-        group = Group(tuple(sorted(task.parcels)), task.generation)
+        group = Group(tuple(sorted(task.payloads)), task.generation)
         is_regrouped = memory.is_regrouped_by(group)
-        answers = {advert[KEY] for advert in task.parcels.values()}
+        answers = {advert[KEY] for advert in task.payloads.values()}
         if pending.answered == Answered.THE_SAME and Answered.OTHERWISE in answers:
             raise Refused(
                 "its update was summed before, and a second sum would show what another site "
                 "has changed"
             )
-        masked = pending.participant.masked({s: a[:KEY] for s, a in task.parcels.items()})
+        masked = pending.participant.masked({s: a[:KEY] for s, a in task.payloads.items()})
         memory.keep(group, pending.task, pending.report, pending.participant.number)
         warnings = (REGROUPED.format(list(group.members)),) if is_regrouped else ()
-        return task.answer(parcels={task.client: masked}, warnings=warnings)
+        return task.answer(payloads={task.client: masked}, warnings=warnings)
 
     def _memory(self, client: int) -> SumMemory:
         if client not in self._memories:

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedrac.federation.messages import Payloads
+from fedrac.federation.outcomes import Payloads
 from fedrac.privacy.groups import FEWEST
 
 KEY = 32  # bytes

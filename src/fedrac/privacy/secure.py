@@ -12,7 +12,7 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Failure, FailureCode, Report, Task
+from fedrac.federation.outcomes import Failure, FailureCode, Report
 from fedrac.federation.server.availability import Availability
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.modes import Exchange, Mode, Send
@@ -20,6 +20,7 @@ from fedrac.federation.server.pacing import at_one_pace
 from fedrac.federation.server.records import left_out
 from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Calibrate, PolicyTask, Task, Train
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.group_sums import GroupSums
 from fedrac.privacy.grouping import Grouping
@@ -61,7 +62,7 @@ class SecureAggregation(Mode):
         clients = self.grouping.draw(CALIBRATED, generator(send.config.seed, "calibration"))
         if not clients:
             raise RunFailed("Secure aggregation has no whole group to set the first scales.")
-        [total] = self.exchange(send, plan_to_act("calibrate", state, clients)).reports
+        [total] = self.exchange(send, plan_to_act(Calibrate, state, clients)).reports
         assert total.statistics
         return replace(state, statistics=total.statistics, env_steps=total.steps)
 
@@ -77,11 +78,12 @@ class SecureAggregation(Mode):
         wanted = config.federation.clients_per_round or 0
         return self.grouping.draw(wanted, generator(config.seed, "drawn groups", number))
 
-    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
         """The first counted client stands for the fleet, and the rest have empty reports."""
         if not tasks:
             return Exchange([], [], [], [])
         first = tasks[0]
+        assert isinstance(first, PolicyTask)
         encoding = SumEncoding(first)
         label = _label(first.kind, first.steering, first.turn.number)
         summed = self.ledger.once(first.round, label, lambda: self._sum(send, tasks, encoding))
@@ -93,12 +95,12 @@ class SecureAggregation(Mode):
             return Exchange(tasks, [], failures, [], *summed["traffic"].tolist())
         if not (total := encoding.report(summed["total"].tobytes(), len(counted))):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
-        self._has_trained |= first.kind == "train"
+        self._has_trained |= isinstance(first, Train)
         total = replace(total, client=counted[0], summed=tuple(counted))
         samples = [total, *(Report(first.kind, first.round, client) for client in counted[1:])]
         return Exchange(tasks, [total], failures, samples, *summed["traffic"].tolist())
 
-    def play(self, send: Send, tasks: list[Task]) -> tuple[list[Report], list[Failure]]:
+    def play(self, send: Send, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
         """Return one report for the whole groups that hold the tasks' clients, if there are any.
 
         Every other client that was asked for has a failure, which says why it is not in the sum.
@@ -155,7 +157,7 @@ class SecureAggregation(Mode):
             record["regrouped"] = True
         return record
 
-    def _sum(self, send: Send, tasks: list[Task], encoding: SumEncoding) -> Arrays:
+    def _sum(self, send: Send, tasks: Sequence[Task], encoding: SumEncoding) -> Arrays:
         """Sum the whole groups among the tasks' clients, and return what the ledger stores."""
         asked = {task.client for task in tasks}
         groups = [group for group in self.grouping.whole if asked.issuperset(group.members)]
@@ -170,7 +172,7 @@ class SecureAggregation(Mode):
             "failures": _encode_failures(sums.failures),
         }
 
-    def _require_enough(self, tasks: list[Task], groups: list[Group], sums: GroupSums) -> None:
+    def _require_enough(self, tasks: Sequence[Task], groups: list[Group], sums: GroupSums) -> None:
         """Raise Unsummed before the sum is stored, so that a resumed run can try again."""
         first = tasks[0]
         blameless = (FailureCode.EXCUSED, FailureCode.REVOKED)
@@ -179,9 +181,9 @@ class SecureAggregation(Mode):
         if reported < first.quorum:
             cause = f"{reported} sites reported, and federation.quorum needs {first.quorum}"
             raise Unsummed(first, cause, sums.failures)
-        if not sums.totals and not (first.kind == "train" and self._may_skip(first, groups)):
+        if not sums.totals and not (isinstance(first, Train) and self._may_skip(first, groups)):
             raise Unsummed(first, "no group stayed whole", sums.failures)
-        if sums.totals and first.kind == "train" and first.last:
+        if sums.totals and isinstance(first, Train) and first.last:
             self._failures.clear()
 
     def _may_skip(self, task: Task, groups: list[Group]) -> bool:

@@ -11,7 +11,8 @@ import safetensors.numpy
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.files import check_format, damaged, write_atomic
 from fedrac.core.moments import Statistics
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import PolicyTask, Score, Train
 from fedrac.privacy.groups import Group
 from fedrac.privacy.masks import Refused
 
@@ -100,10 +101,14 @@ class SumMemory:
         self._answers = {task.tobytes(): report.tobytes() for task, report in pairs}
 
 
-def task_digest(task: Task) -> bytes:
-    facts = task.kind, task.round, task.player, task.fresh, task.turn, sorted(task.steering)
-    local = task.beta, sorted(task.settings.items())
-    return _digest((facts, local), (task.weights[n] for n in sorted(task.weights)), task.statistics)
+def task_digest(task: PolicyTask) -> bytes:
+    """Return a digest of all in `task` that could change its report."""
+    facts = [task.kind, task.round, task.turn, sorted(task.steering), sorted(task.settings.items())]
+    if isinstance(task, Train):
+        facts.append(task.beta)
+    if isinstance(task, Score):
+        facts.append(task.fresh)
+    return _digest(facts, (task.weights[n] for n in sorted(task.weights)), task.statistics)
 
 
 def report_digest(report: Report) -> bytes:

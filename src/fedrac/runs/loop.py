@@ -14,12 +14,12 @@ from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display, score
 from fedrac.evaluation.references import try_controller
 from fedrac.evaluation.scorer import Scorer, scorer_for
-from fedrac.federation.messages import Backend
 from fedrac.federation.server.availability import availability_of, fitted
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import EVERY_CLIENT, State
+from fedrac.federation.tasks import Backend
 from fedrac.imitation.coordinator import from_controller
 from fedrac.learners.transfer import transferred
 from fedrac.population.clients import Params

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedrac.config import Config
-from fedrac.federation.messages import Backend, Outcome, Task
+from fedrac.federation.outcomes import Outcome
 from fedrac.federation.server.availability import Availability, Membership
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Backend, Task
 from fedrac.population.clients import Params
 from fedrac.sites import roster as rosters
 from fedrac.sites.endpoint import Endpoint, open_endpoint

@@ -14,6 +14,7 @@ from fedrac.config import Config
 from fedrac.core.documents import parse_json
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
+from fedrac.federation.tasks import Evaluate
 from fedrac.models.policy import POLICY_FILE, save_policy
 from fedrac.sites import wire
 from fedrac.sites.protocol import Malformed
@@ -42,7 +43,7 @@ class Handout:
 
 def encode_networks(state: State, client: int) -> bytes:
     """Return a site's actor, critic and scales, in the form of a task that is not to be run."""
-    [task] = plan_to_act("evaluate", state, [client])
+    [task] = plan_to_act(Evaluate, state, [client])
     return wire.encode_task(replace(task, weights=state.weights_of(client) | task.weights))
 
 

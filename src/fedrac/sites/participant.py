@@ -13,15 +13,18 @@ from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
 from fedrac.federation.client.noise import check_cap
-from fedrac.federation.messages import (
+from fedrac.federation.outcomes import Failure, FailureCode, Outcome
+from fedrac.federation.state import Imitation
+from fedrac.federation.tasks import (
     Backend,
-    Failure,
-    FailureCode,
-    Outcome,
+    Demonstrate,
+    Describe,
+    Imitate,
+    PolicyTask,
+    Score,
     Task,
     with_local_settings,
 )
-from fedrac.federation.state import Imitation
 from fedrac.learners.models import model_for
 from fedrac.population.clients import Params, show_params
 from fedrac.population.context import check_context, context_of, describe_context, own_context
@@ -116,7 +119,7 @@ class Participant:
     def finish(self, policy: bytes, best: bytes = b"", imitation: str = "") -> None:
         """Keep the final policy and, if the run has a `best` one, the networks behind it."""
         task, start = self._decode(best, imitation) if best else (None, None)
-        if task and not task.statistics:
+        if task is not None and not isinstance(task, PolicyTask):
             raise RunFailed("The coordinator's best policy comes without its networks.")
         self.store.keep_final(policy, task, start)
 
@@ -131,9 +134,9 @@ class Participant:
         return outcome
 
     def occasion(self, task: Task) -> str:
-        if task.kind == "score":
+        if isinstance(task, Score):
             return f"Scoring '{task.player}'"
-        if task.exploration:
+        if isinstance(task, Demonstrate | Imitate):
             return f"Before round 1, the {task.player} with exploration {max(task.exploration):.2g}"
         return f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
 
@@ -154,7 +157,7 @@ class Participant:
             raise RunFailed(f"The coordinator's task is refused: {error}.") from None
 
     def _describe(self) -> Spaces:
-        outcome = self._run(Task("describe", 0, self.client))
+        outcome = self._run(Describe(0, self.client))
         if isinstance(outcome, Failure):
             raise BadInput(f"{with_flags(outcome.cause)}\n{outcome.detail}".rstrip())
         assert outcome.spaces

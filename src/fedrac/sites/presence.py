@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Outcome, Task
+from fedrac.federation.outcomes import Outcome
+from fedrac.federation.tasks import Task
 
 SECONDS_TO_RECONNECT = 2.0
 

@@ -13,9 +13,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from fedrac.core.version import __version__
-from fedrac.federation.messages import Failure, Outcome, Task
+from fedrac.federation.outcomes import Failure, Outcome
 from fedrac.federation.screening import screen
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Task
 from fedrac.sites import protocol, wire
 from fedrac.sites.descriptions import decode_spaces
 from fedrac.sites.handout import encode_imitation, encode_networks
@@ -155,7 +156,7 @@ class _Handlers:
         except Malformed as error:
             return Failure(task.client, f"its report is refused: {error}")
         config = self.sessions.config
-        reports, failures = screen([task], [outcome], config.ppo.steps, config.ppo.plays)
+        reports, failures = screen([task], [outcome], config)
         if reports and len(reports[0].returns) not in (0, config.evaluation.episodes):
             return Failure(task.client, "its report has the wrong number of returns")
         return reports[0] if reports else failures[0]

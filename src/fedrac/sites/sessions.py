@@ -12,10 +12,11 @@ from time import monotonic
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Failure, FailureCode, Outcome, Report, Task
+from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
 from fedrac.federation.server.availability import Membership
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Describe, Task
 from fedrac.population.clients import held_out
 from fedrac.sites import protocol
 from fedrac.sites.handout import Handout
@@ -179,7 +180,7 @@ class Sessions:
 
         A site that is away is only waited for if the round would fail without it.
         """
-        if tasks and tasks[0].kind == "describe":  # joining has answered that
+        if tasks and isinstance(tasks[0], Describe):  # joining has answered that
             joined = [task for task in tasks if self.sites[task.client].spaces]
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]
         sites = {task.client: self.sites[task.client] for task in tasks}

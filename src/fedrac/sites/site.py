@@ -12,7 +12,8 @@ from fedrac.backends import OpenBackend
 from fedrac.backends.local import processes
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.federation.messages import Failure, FailureCode, Task
+from fedrac.federation.outcomes import Failure, FailureCode
+from fedrac.federation.tasks import Task
 from fedrac.sites import protocol, wire
 from fedrac.sites.descriptions import encode_spaces
 from fedrac.sites.invitation import certificate_hash

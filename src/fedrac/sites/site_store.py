@@ -18,9 +18,10 @@ from fedrac.core.files import OWNER_ONLY, replacing, write_atomic
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.noise import capped
-from fedrac.federation.messages import Failure, Outcome, Task
+from fedrac.federation.outcomes import Failure, Outcome
 from fedrac.federation.server import records
 from fedrac.federation.state import Imitation, State
+from fedrac.federation.tasks import Calibrate, Evaluate, PolicyTask, Task, Train
 from fedrac.learners.models import model_for
 from fedrac.models.policy import POLICY_FILE, Policy, load_policy, save_policy, with_context
 from fedrac.population.context import context_of
@@ -131,7 +132,7 @@ class SiteStore:
 
     def keep_policy_in(self, task: Task, imitation: Imitation | None = None) -> None:
         """Keep a task's networks before it runs, so that a site stopped in mid-rollout has them."""
-        if task.kind not in ("calibrate", "train", "evaluate") or task.turn.number:
+        if not isinstance(task, Calibrate | Train | Evaluate) or task.turn.number:
             return
         rounds_before = self._last.round if self._last else None
         self._last = self._state_in(task, imitation)
@@ -145,7 +146,7 @@ class SiteStore:
 
     def record(self, task: Task, outcome: Outcome) -> None:
         """Add to the site's metrics, with the environment's own tallies, which are never sent."""
-        if task.kind not in ("train", "evaluate") or not task.round:
+        if not isinstance(task, Train | Evaluate) or not task.round:
             return
         if not isinstance(outcome, Failure) and LEGAL_ACTIONS in outcome.metrics:
             self.spaces = replace(self.spaces, masked=True)
@@ -154,7 +155,7 @@ class SiteStore:
             entries[f"{task.kind}_failure"] = outcome.cause
         elif not np.isfinite(list(outcome.metrics.values())).all():
             entries[f"{task.kind}_failure"] = "its metrics are not finite"
-        elif task.kind == "evaluate":
+        elif isinstance(task, Evaluate):
             entries |= records.evaluation_record([outcome])
         elif task.turn.last:
             entries |= {"steps": outcome.steps} if task.last else {}
@@ -164,7 +165,7 @@ class SiteStore:
         self._metrics.add(task.round, entries)
 
     def keep_final(
-        self, policy: bytes, best: Task | None = None, imitation: Imitation | None = None
+        self, policy: bytes, best: PolicyTask | None = None, imitation: Imitation | None = None
     ) -> None:
         """Keep the policy with which the run has ended.
 
@@ -201,9 +202,8 @@ class SiteStore:
                 return policy
         raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
 
-    def _state_in(self, task: Task, imitation: Imitation | None) -> State:
+    def _state_in(self, task: PolicyTask, imitation: Imitation | None) -> State:
         """Return the networks with which this site acts. An evaluation brings no critic or β."""
-        assert task.statistics
         if self._last:
             weights = self._last.weights
             betas = self._last.betas
@@ -216,8 +216,8 @@ class SiteStore:
             self.spaces,
             {name: sent.get(name, kept) for name, kept in weights.items()},
             task.statistics,
-            np.array([task.beta]) if task.kind == "train" else betas,
-            round=max(0, task.round - (task.kind == "train")),
+            np.array([task.beta]) if isinstance(task, Train) else betas,
+            round=max(0, task.round - (isinstance(task, Train))),
             imitation=imitation,
             activation=self.config.ppo.activation,
         )

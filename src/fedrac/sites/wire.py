@@ -2,8 +2,8 @@
 
 import json
 import re
-from dataclasses import replace
-from typing import Annotated, Literal, TypeVar
+from dataclasses import fields, replace
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -15,19 +15,29 @@ from fedrac.config.schema import MAX_EPISODES
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import (
+from fedrac.federation.outcomes import (
     MAX_ANOMALIES,
-    NETWORKS,
     Anomaly,
     Ending,
     Failure,
     FailureCode,
     Outcome,
     Payloads,
-    Player,
     Report,
+)
+from fedrac.federation.tasks import (
+    Calibrate,
+    Demonstrate,
+    Diagnose,
+    Evaluate,
+    Imitate,
+    Player,
+    PolicyTask,
+    Score,
     Step,
+    Sum,
     Task,
+    Train,
 )
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
@@ -46,6 +56,9 @@ ENVELOPE_BYTES = 65_536
 RETURNS_BYTES = 52 * MAX_EPISODES  # as JSON, with their endings and lengths
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 SITE_FAILED = "it failed at the site, whose own log says why"
+POLICY_TASKS: dict[str, type[PolicyTask]] = {
+    task.kind: task for task in (Calibrate, Demonstrate, Imitate, Train, Diagnose, Evaluate, Score)
+}
 
 
 class _Turn(Section):
@@ -59,11 +72,11 @@ class _TaskFacts(Section):
         "calibrate", "demonstrate", "imitate", "train", "diagnose", "evaluate", "score", "sum"
     ]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
-    beta: Annotated[float, Field(gt=0)]
+    beta: Annotated[float, Field(gt=0)] = 1.0
     proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
     settings: dict[str, int | float] = Field(default_factory=dict)
     turn: _Turn | None = None
-    player: Player | None = None
+    player: Player = "policy"
     fresh: bool = False
     exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()
     step: Step | None = None
@@ -88,19 +101,20 @@ Facts = TypeVar("Facts", bound=Section)
 
 def encode_task(task: Task) -> bytes:
     """Return a task as the bytes that a site is sent."""
-    steering = task.steering.items()
-    proximal = {n: None if s.proximal is None else float(s.proximal) for n, s in steering}
-    corrections = {n: s.correction for n, s in steering if s.correction is not None}
-    facts: dict[str, object] = {"kind": task.kind, "round": task.round, "beta": task.beta}
-    turn = None if task.turn == Turn() else task.turn._asdict()
-    if task.kind in ("score", "demonstrate", "imitate"):
-        facts |= {"player": task.player, "fresh": task.fresh, "exploration": task.exploration}
-    facts |= {"proximal": proximal, "settings": task.settings, "turn": turn, "step": task.step}
-    facts["generation"] = task.generation
-    checked = _TaskFacts.model_validate(facts)
-    return _encode(
-        checked, task, prefixed("corrections", corrections) | prefixed("anchor", task.anchor)
-    )
+    facts = {name: value for name, value in vars(task).items() if name in _TaskFacts.model_fields}
+    facts["kind"] = task.kind
+    facts["turn"] = None if task.turn == Turn() else task.turn._asdict()
+    facts["proximal"] = {
+        name: None if steering.proximal is None else float(steering.proximal)
+        for name, steering in task.steering.items()
+    }
+    arrays = _arrays_of(task)
+    for name, steering in task.steering.items():
+        if steering.correction is not None:
+            arrays[f"corrections/{name}"] = steering.correction
+    if isinstance(task, Train):
+        arrays |= prefixed("round_start_weights", task.round_start_weights)
+    return _encode(_TaskFacts.model_validate(facts), arrays)
 
 
 def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
@@ -110,50 +124,72 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     """
     facts, arrays = _decode(body, _TaskFacts)
     if facts.kind == "sum":
-        task = Task("sum", facts.round, client, pinned=True, step=facts.step)
-        return replace(task, parcels=_parcels(arrays), generation=facts.generation)
-    weights = under("weights", arrays)
-    corrections = under("corrections", arrays)
-    anchor = under("anchor", arrays)
-    turn = Turn(**dict(facts.turn or {}))
-    needed = ["actor"] if facts.kind != "train" else facts.proximal if turn.number else NETWORKS
-    networks = [
-        (n, a) for part in (weights, corrections, anchor) for n, a in part.items() if n in sizes
-    ]
-    statistics = _statistics(arrays)
-    actions = _actions(arrays)
-    if (
-        not weights.keys() >= set(needed)
-        or anchor.keys() not in (set(), set(NETWORKS))
-        or turn.number >= turn.total
-        or (turn.number and facts.kind not in ("train", "imitate"))
-        or not _suits_a_start(facts, weights, actions, spaces)
-        or any(array.shape != (sizes[name],) for name, array in networks)
-        or statistics is None
-        or _shapes(statistics) != _shapes(Statistics.empty(spaces.observation_size))
-    ):
-        raise Malformed("its arrays do not fit the networks")
+        return Sum(facts.round, client, _payloads(arrays), facts.generation)
     if not all(array.dtype.kind in "fiu" and np.isfinite(array).all() for array in arrays.values()):
         raise Malformed("its arrays are not finite")
-    steering: dict[str, Steering] = {
-        name: Steering(proximal, corrections.get(name)) for name, proximal in facts.proximal.items()
+    corrections = under("corrections", arrays)
+    turn = Turn(**dict(facts.turn or {}))
+    received: dict[str, Any] = dict(facts) | {
+        "client": client,
+        "spaces": spaces,
+        "weights": under("weights", arrays),
+        "statistics": _statistics(arrays),
+        "steering": {n: Steering(mu, corrections.get(n)) for n, mu in facts.proximal.items()},
+        "turn": turn,
+        "last": turn.last and list(facts.proximal) != ["critic"],  # the first of two stages
+        "round_start_weights": under("round_start_weights", arrays),
+        "actions": _actions(arrays),
     }
-    task = Task(facts.kind, facts.round, client, spaces, weights, statistics, steering, facts.beta)
-    last = turn.last and list(steering) != ["critic"]  # which is the first of two stages
-    task = replace(task, player=facts.player or "policy", fresh=facts.fresh, step=facts.step)
-    task = replace(task, exploration=facts.exploration, actions=actions)
-    return replace(task, last=last, settings=facts.settings, turn=turn, anchor=anchor)
+    kind = POLICY_TASKS[facts.kind]
+    task = kind(
+        **{each.name: received[each.name] for each in fields(kind) if each.name in received}
+    )
+    if not (_fits_the_networks(task, sizes) and _suits_a_start(task)):
+        raise Malformed("its arrays do not fit the networks")
+    return task
+
+
+def _fits_the_networks(task: PolicyTask, sizes: dict[str, int]) -> bool:
+    """Return whether `task` brings the networks and statistics that it needs, in their sizes."""
+    needed = {"actor", *task.steering}
+    vectors = [*task.weights.items()]
+    vectors += [(n, s.correction) for n, s in task.steering.items() if s.correction is not None]
+    if isinstance(task, Train):
+        if task.round_start_weights and task.round_start_weights.keys() != sizes.keys():
+            return False
+        needed = set(task.steering if task.turn.number else sizes)
+        vectors += task.round_start_weights.items()
+    expected = Statistics.empty(task.spaces.observation_size)
+    return (
+        task.weights.keys() >= needed
+        and task.turn.number < task.turn.total
+        and all(vector.shape == (sizes[name],) for name, vector in vectors if name in sizes)
+        and task.statistics is not None
+        and _shapes(task.statistics) == _shapes(expected)
+    )
+
+
+def _suits_a_start(task: PolicyTask) -> bool:
+    """Return False for a task of a controller's start that does not fit the actions."""
+    if not isinstance(task, Demonstrate | Imitate):
+        return True
+    shape = (len(task.spaces.actions.choices) or task.spaces.actions.outputs,)
+    if (len(task.exploration),) != shape:
+        return False
+    if isinstance(task, Demonstrate):
+        return task.player in ("controller", "policy")
+    has_actions = task.actions and task.actions.mean.shape == task.actions.variance.shape == shape
+    return bool(has_actions) and "critic" in task.weights
 
 
 def encode_outcome(outcome: Outcome) -> bytes:
     """Return all that leaves a site of a task's outcome."""
     if isinstance(outcome, Failure):
-        return _encode(
-            _ReportFacts(failed=True, forgot=outcome.code == FailureCode.FORGOT), None, {}
-        )
-    if outcome.parcels:
-        masked = Report(outcome.kind, outcome.round, outcome.client, parcels=outcome.parcels)
-        return _encode(_ReportFacts(), masked, {})
+        forgot = outcome.code == FailureCode.FORGOT
+        return _encode(_ReportFacts(failed=True, forgot=forgot), {})
+    if outcome.payloads:
+        masked = Report(outcome.kind, outcome.round, outcome.client, payloads=outcome.payloads)
+        return _encode(_ReportFacts(), _arrays_of(masked))
     facts = _ReportFacts(
         steps=outcome.steps,
         metrics={name: float(outcome.metrics[name]) for name in METRICS if name in outcome.metrics},
@@ -162,7 +198,7 @@ def encode_outcome(outcome: Outcome) -> bytes:
         lengths=outcome.lengths,
         anomalies=outcome.anomalies,
     )
-    return _encode(facts, outcome, {})
+    return _encode(facts, _arrays_of(outcome))
 
 
 def is_sites_own(failure: Failure) -> bool:
@@ -180,7 +216,7 @@ def decode_outcome(body: bytes, task: Task) -> Outcome:
     if facts.failed:
         return _sites_failure(task.client, facts.forgot)
     if task.step:
-        return task.answer(parcels=_parcels(arrays))
+        return task.answer(payloads=_payloads(arrays))
     if not facts.metrics.keys() <= set(METRICS):
         raise Malformed("it holds an unknown metric")
     if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
@@ -200,11 +236,12 @@ def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
 
 def most_report_bytes(task: Task) -> int:
     """Return the size of the largest report that could answer `task`."""
-    if task.step:
+    if isinstance(task, Sum):
         return ENVELOPE_BYTES + task.answer_bytes
-    assert task.spaces
+    if task.step or not isinstance(task, PolicyTask):
+        return ENVELOPE_BYTES
     weights = sum(task.weights[name].nbytes for name in task.steering)
-    returns = RETURNS_BYTES if task.kind in ("evaluate", "score") else 0
+    returns = RETURNS_BYTES if isinstance(task, Evaluate | Score) else 0
     return ENVELOPE_BYTES + weights + returns + _moment_bytes(task.spaces)
 
 
@@ -212,16 +249,21 @@ def _moment_bytes(spaces: Spaces) -> int:
     return 16 * (spaces.observation_size + spaces.actions.outputs)
 
 
-def _encode(facts: Section, message: Task | Report | None, arrays: Arrays) -> bytes:
+def _arrays_of(message: Task | Report) -> Arrays:
+    """Return the weights, payloads and moments among the fields of a task or a report."""
+    held = vars(message)
+    arrays = prefixed("weights", held.get("weights", {}))
+    for client, payload in held.get("payloads", {}).items():
+        arrays[f"payloads/{client}"] = np.frombuffer(payload, np.uint8)
+    for name in ("statistics", "actions"):
+        if moments := held.get(name):
+            arrays |= prefixed(name, moments.to_arrays())
+    return arrays
+
+
+def _encode(facts: Section, arrays: Arrays) -> bytes:
     text = json.dumps(facts.model_dump(exclude_defaults=True))
     arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
-    if message:
-        arrays |= prefixed("weights", message.weights)
-        arrays |= {f"parcels/{c}": np.frombuffer(p, np.uint8) for c, p in message.parcels.items()}
-    if message and message.statistics:
-        arrays |= prefixed("statistics", message.statistics.to_arrays())
-    if message and message.actions:
-        arrays |= prefixed("actions", message.actions.to_arrays())
     return safetensors.numpy.save({n: np.asarray(array, order="C") for n, array in arrays.items()})
 
 
@@ -233,11 +275,11 @@ def _decode(body: bytes, schema: type[Facts]) -> tuple[Facts, Arrays]:
         raise Malformed("it is cut short or damaged") from None
 
 
-def _parcels(arrays: Arrays) -> Payloads:
-    parcels = under("parcels", arrays)
-    if not all(re.fullmatch("[0-9]{1,7}", client) for client in parcels):
-        raise Malformed("its parcels are not named after sites")
-    return {int(client): parcel.tobytes() for client, parcel in parcels.items()}
+def _payloads(arrays: Arrays) -> Payloads:
+    payloads = under("payloads", arrays)
+    if not all(re.fullmatch("[0-9]{1,7}", client) for client in payloads):
+        raise Malformed("its payloads are not named after sites")
+    return {int(client): payload.tobytes() for client, payload in payloads.items()}
 
 
 def _statistics(arrays: Arrays) -> Statistics | None:
@@ -259,22 +301,6 @@ def _moments_under(prefix: str, arrays: Arrays, example: Arrays) -> Arrays:
     if parts and not well_formed:
         raise Malformed(f"its {prefix} are misshapen")
     return parts
-
-
-def _suits_a_start(
-    facts: _TaskFacts, weights: Arrays, actions: Moments | None, spaces: Spaces
-) -> bool:
-    if facts.kind not in ("demonstrate", "imitate"):
-        return facts.kind == "score" or facts.player is None
-    shape = (len(spaces.actions.choices) or spaces.actions.outputs,)
-    if (len(facts.exploration),) != shape or facts.player not in ("controller", "policy"):
-        return False
-    return facts.kind == "demonstrate" or bool(
-        facts.player == "controller"
-        and actions
-        and actions.mean.shape == actions.variance.shape == shape
-        and "critic" in weights
-    )
 
 
 def _shapes(statistics: Statistics) -> dict[str, tuple[int, ...]]:

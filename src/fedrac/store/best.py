@@ -28,7 +28,7 @@ def write_best(folder: RunFolder, config: Config, state: State, evaluation: Eval
     """Store a new best policy. Its evaluation comes last, so that a resume mends any kill."""
     if mode_of(config).has_policy and not has_client_policies(config, state):
         save_policy(policy_in(config, state), folder.best_policy)
-    to_act = replace(state, memory={}, optimizer={}, history={}, witnesses={})
+    to_act = replace(state, memory={}, optimizer={}, history={}, recent_moments={})
     save_checkpoint(to_act, folder.best_checkpoint, folder.is_private)
     write_best_evaluation(folder, evaluation)
 

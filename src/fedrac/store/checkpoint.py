@@ -18,8 +18,8 @@ from fedrac.core.arrays import (
 )
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import NETWORKS
 from fedrac.federation.state import Imitation, KLController, State
+from fedrac.federation.tasks import NETWORKS
 
 FORMAT_VERSION = 3
 OLD_VARIANCE_FLOOR = 1e-12  # versions 1 and 2 took a smaller variance for none
@@ -39,14 +39,14 @@ def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
         | prefixed("personal", state.personal)
         | prefixed("history", state.history)
         | _flattened("optimizer", state.optimizer)
-        | _flattened("witnesses", {c: s.to_arrays() for c, s in state.witnesses.items()})
+        | _flattened("witnesses", {c: s.to_arrays() for c, s in state.recent_moments.items()})
     )
     facts = {
         "round": state.round,
         "env_steps": state.env_steps,
         "spaces": state.spaces.to_json(),
         "activation": state.activation,
-        "witnesses": list(state.witnesses),
+        "witnesses": list(state.recent_moments),
         "keep_alive": state.keep_alive,
         "pace": state.pace._asdict(),
         "shared_units": sorted(state.shared_units),
@@ -62,7 +62,7 @@ def load_checkpoint(path: Path) -> State:
     if stored_version(path) in (1, 2):
         arrays = _without_tiny_variances(arrays)
     try:
-        witnesses = _statistics("witnesses", arrays)
+        recent_moments = _statistics("witnesses", arrays)
         own_units = _grouped("own_units", arrays)
         return State(
             Spaces(**facts["spaces"]),
@@ -77,7 +77,9 @@ def load_checkpoint(path: Path) -> State:
             personal=under("personal", arrays),
             optimizer=_grouped("optimizer", arrays),
             history=under("history", arrays),
-            witnesses={client: witnesses[client] for client in facts.get("witnesses", [])},
+            recent_moments={
+                client: recent_moments[client] for client in facts.get("witnesses", [])
+            },
             pace=KLController(**facts.get("pace", {})),
             imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
             activation=facts.get("activation", "relu"),

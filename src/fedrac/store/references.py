@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from fedrac.config import Config
 from fedrac.config.sources import to_table
 from fedrac.core.documents import checked, read_json, write_json
-from fedrac.federation.messages import Ending, Report
+from fedrac.federation.outcomes import Ending, Report
 from fedrac.store.folder import RunFolder
 
 # Version 1 held only the returns, and its controller played through the policy's wrappers.

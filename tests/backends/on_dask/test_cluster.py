@@ -30,7 +30,8 @@ import fedrac
 from fedrac.backends.dask.bundle import Bundle
 from fedrac.backends.dask.cluster import on_cluster
 from fedrac.config.sources import build_config
-from fedrac.federation.messages import FailureCode, Task
+from fedrac.federation.outcomes import FailureCode
+from fedrac.federation.tasks import Describe
 from fedrac.runs.remote import run_remotely
 from fedrac.runs.resolve import resolve
 from fedrac.store.checkpoint import load_checkpoint
@@ -229,7 +230,7 @@ def test_another_mujoco_is_refused_only_by_a_run_that_uses_it(empty_cluster, tmp
     with on_cluster(
         config, [{"id": "CartPole-v1"}, {"id": "Hopper-v5"}], empty_cluster.address
     ) as run:
-        [cart], [hopper] = (run([Task("describe", 0, client)]) for client in (0, 1))
+        [cart], [hopper] = (run([Describe(0, client)]) for client in (0, 1))
     assert cart.spaces and hopper.code == FailureCode.BAD_INPUT
     assert "has mujoco 0.0.1, and this machine has mujoco" in hopper.cause
 

@@ -21,7 +21,8 @@ from fedrac.backends.pool import pickled, routed
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
-from fedrac.federation.messages import Backend, Failure, Outcome, Task
+from fedrac.federation.outcomes import Failure, Outcome
+from fedrac.federation.tasks import Backend, Task
 from fedrac.population.clients import Params
 
 log = logging.getLogger("fedrac")

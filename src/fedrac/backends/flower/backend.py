@@ -13,10 +13,11 @@ from fedrac.backends.flower import Envelope
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Backend, Failure, Outcome, Task
+from fedrac.federation.outcomes import Failure, Outcome
 from fedrac.federation.server.availability import Availability, Membership
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Backend, Describe, Score, Task
 from fedrac.population.clients import Params, count_trained, trainable
 from fedrac.sites import wire
 from fedrac.sites.descriptions import decode_spaces, encode_spaces
@@ -133,9 +134,9 @@ class _Nodes(Availability):
         """A message costs seconds, so none is sent in vain."""
         if task.client not in present:
             return Failure(task.client, "it is not connected", absent=True)
-        if task.kind == "describe":
+        if isinstance(task, Describe):
             return task.answer(spaces=self.spaces)
-        if task.kind == "score" and task.player not in ("policy", *present[task.client].players):
+        if isinstance(task, Score) and task.player not in ("policy", *present[task.client].players):
             return task.answer()
         return None
 

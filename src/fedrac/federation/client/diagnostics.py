@@ -10,14 +10,15 @@ from fedrac.config import Config
 from fedrac.core.spaces.actions import softmax
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_in, reward_scale
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import Diagnose
 from fedrac.learners.analysed.measures import critic_error, federation_target, heterogeneity
 from fedrac.learners.distributions import divergences
 from fedrac.learners.models import model_for
 from fedrac.rollouts.solved import as_table, every_state
 
 
-def diagnose(config: Config, environments: Environments, task: Task) -> Report:
+def diagnose(config: Config, environments: Environments, task: Diagnose) -> Report:
     """Values come out in the environment's own units of reward."""
     policy = policy_in(config, task, task.round - 1)
     rollout = environments.rollout(task, policy)

@@ -16,7 +16,14 @@ from fedrac.core.plugins import is_built_in
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.federation.client.memory_check import check_memory
 from fedrac.federation.client.scaling import policy_in
-from fedrac.federation.messages import Task, with_local_settings
+from fedrac.federation.tasks import (
+    Collect,
+    PolicyTask,
+    RolloutTask,
+    Task,
+    Train,
+    with_local_settings,
+)
 from fedrac.learners.protocol import LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
@@ -35,7 +42,7 @@ from fedrac.rollouts.wrappers import has_users_code, notify
 
 Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
 
-TRAINING = ("train", "collect")
+TRAINING = (Train, Collect)
 OUTLASTS = "An episode outlasts a whole rollout of ppo.steps, so its end would never be trained on."
 NEVER_TRAINED = f"{OUTLASTS} Set population.keep_alive = true, or raise ppo.steps."
 KEPT_ALIVE = (
@@ -74,7 +81,7 @@ class Environments:
         simulator = make(self.config, task.client, self.clients[task.client])
         if task.player != "controller" and task.client not in self._is_users:
             self._is_users[task.client] = has_users_code(getattr(simulator, "env", simulator))
-        if task.spaces and simulator.spaces != task.spaces:
+        if isinstance(task, PolicyTask) and simulator.spaces != task.spaces:
             if isinstance(simulator, GymSimulator) and describes(task.spaces, simulator.env):
                 simulator.spaces = task.spaces
                 return simulator
@@ -83,13 +90,13 @@ class Environments:
             raise BadInput(f"Its spaces differ from the policy's: {difference}.")
         return simulator
 
-    def open_copies(self, task: Task) -> Simulator:
+    def open_copies(self, task: PolicyTask) -> Simulator:
         """The same, as wide as `population.envs_per_client`, unless its copies share state."""
         if self.config.population.envs_per_client == 1 or self._shares_state(task):
             return self.open(task)
         return Copies(self.open(task), self.config, task.client, self.clients[task.client])
 
-    def rollout(self, task: Task, policy: Policy) -> Rollout:
+    def rollout(self, task: RolloutTask, policy: Policy) -> Rollout:
         """The client's steps in the task's round. Only training moves a living environment on."""
         key = task.round, task.client
         if key in self._held:
@@ -106,7 +113,7 @@ class Environments:
         is_kept = self.config.population.keep_alive or task.client in self.kept_alive
         if task.keep_alive and not is_kept:
             is_kept = self._keep_alive(task, "ignored-seed", REPLAYS)
-        if task.kind in TRAINING and is_kept:
+        if isinstance(task, TRAINING) and is_kept:
             self._check_memory(task)
             with self._living(task) as simulator:
                 rollout = self._finished(collect(simulator, ppo.steps), task)
@@ -117,16 +124,17 @@ class Environments:
             rollout = rollout.with_warning(KEPT_ALIVE)
         if self.config.population.envs_per_client > 1 and self._shares_state(task):
             rollout = rollout.with_warning(ONE_COPY)
-        if task.kind == "train" and (not task.last or self.config.diagnostics.due(task.round)):
+        is_needed_again = not task.last or self.config.diagnostics.due(task.round)
+        if isinstance(task, Train) and is_needed_again:
             self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
             self._held[key] = rollout
         return rollout
 
     def afresh(
         self,
-        task: Task,
+        task: PolicyTask,
         collect: Callable[[Simulator, int], Rollout],
-        make: Callable[[Task], Simulator],
+        make: Callable[[PolicyTask], Simulator],
     ) -> Rollout:
         """What `collect` gives in a new environment, for a number of steps: once, or as twins."""
         self._check_memory(task)
@@ -148,9 +156,9 @@ class Environments:
                     os.chdir(self._directories[client])
                 simulator.close()
 
-    def _checked_for_repeats(self, task: Task, rollout: Rollout, seed: int) -> Rollout:
+    def _checked_for_repeats(self, task: PolicyTask, rollout: Rollout, seed: int) -> Rollout:
         """Keep the environment alive from now on, if new ones only ever show their beginning."""
-        if task.kind not in TRAINING:
+        if not isinstance(task, TRAINING):
             return rollout
         if self.config.site.folder:  # elsewhere the probe finds this out, before round 1
             played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
@@ -167,7 +175,7 @@ class Environments:
         self._keep_alive(task, "long-episodes", OUTLASTS)
         return rollout
 
-    def _keep_alive(self, task: Task, check: Check, problem: str) -> bool:
+    def _keep_alive(self, task: PolicyTask, check: Check, problem: str) -> bool:
         """Keep the client's environment open between rounds, unless `check` is overruled."""
         if check in self.config.population.allow:
             return False
@@ -186,7 +194,7 @@ class Environments:
         self.kept_alive.add(task.client)
         return True
 
-    def _shares_state(self, task: Task, even_if_declared: bool = False) -> bool:
+    def _shares_state(self, task: PolicyTask, even_if_declared: bool = False) -> bool:
         """Whether two of the environment disturb each other. A process tries that once."""
         population = self.config.population
         if "shared-state" in population.allow or is_built_in(population.env):
@@ -199,24 +207,24 @@ class Environments:
         with closing(open_simulator(self.config, client, self.clients[client])) as simulator:
             return getattr(simulator, "mdp", None)
 
-    def _check_memory(self, task: Task) -> None:
-        if task.spaces and not self._has_memory:  # only once: later, that memory is in use
+    def _check_memory(self, task: PolicyTask) -> None:
+        if not self._has_memory:  # only once: later, that memory is in use
             check_memory(self.config, task.spaces)
             self._has_memory = True
 
-    def _finished(self, rollout: Rollout, task: Task) -> Rollout:
+    def _finished(self, rollout: Rollout, task: PolicyTask) -> Rollout:
         """As a learner takes it: with its ends marked, and with its context."""
         steps = rollout.steps
         if not self.config.ppo.bootstrap_time_limits:
             steps.terminated[:] |= steps.truncated
         steps.truncated[[*rollout.breaks, -1]] = True  # only now, as these ends are no time limit
-        if not (task.spaces and task.context):
+        if not task.context:
             return rollout
         inputs = task.spaces.told.encode(task.context)
         return rollout._replace(context=np.tile(inputs, (len(steps.rewards), 1)))
 
     @contextmanager
-    def _living(self, task: Task) -> Iterator[Simulator]:
+    def _living(self, task: PolicyTask) -> Iterator[Simulator]:
         kept = self._alive.pop(task.client, None)
         simulator = kept or self.open_copies(task)
         try:

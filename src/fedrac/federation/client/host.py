@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
@@ -10,21 +11,14 @@ from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.noise import capped, uncapped
 from fedrac.federation.client.update import Forgotten
-from fedrac.federation.messages import (
-    Failure,
-    FailureCode,
-    Kind,
-    Outcome,
-    Report,
-    Task,
-    with_local_settings,
-)
+from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
+from fedrac.federation.tasks import Diagnose, PolicyTask, Task, Train, with_local_settings
 from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.factory import returning_home
 from fedrac.rollouts.trajectory import BadStep, Misfit
 
-Handler = Callable[[Config, Environments, Task], Report]
+Handler = Callable[[Config, Environments, Any], Report]  # takes its own kind of task
 Guard = Callable[[Task, Callable[[Task], Outcome]], Outcome]
 
 
@@ -42,7 +36,7 @@ class Host:
         self,
         config: Config,
         clients: Sequence[Params],
-        handlers: Mapping[Kind, Handler],
+        handlers: Mapping[type[Task], Handler],
         guard: Guard | None = None,
     ) -> None:
         prepare_process()
@@ -65,10 +59,10 @@ class Host:
         try:
             config = with_local_settings(self.config, task.settings)
             task = self._with_context(task)
-            if config.site.folder and task.kind not in ("train", "diagnose"):
+            if config.site.folder and not isinstance(task, Train | Diagnose):
                 self.environments.close()  # the task opens its own, and a site holds only one
             run = capped(config, task)
-            handle = self._handlers[task.kind]
+            handle = self._handlers[type(task)]
             with returning_home():
                 report = uncapped(handle(config, self.environments, run), task, run)
         except BadInput as error:
@@ -82,13 +76,13 @@ class Host:
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             return Failure(task.client, cause, users_traceback(error))
-        if task.spaces and task.context:
+        if isinstance(task, PolicyTask) and task.context:
             noticed = task.spaces.told.warnings(task.context)
             return replace(report, warnings=(*report.warnings, *noticed))
         return report
 
     def _with_context(self, task: Task) -> Task:
-        if not (task.spaces and task.spaces.context):
+        if not (isinstance(task, PolicyTask) and task.spaces.context):
             return task
         params = self.environments.clients[task.client]
         return replace(task, context=context_of(self.config, task.spaces.told.names, params))

@@ -7,9 +7,11 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import Demonstrate, Imitate, PolicyTask, SomeTask, Task, Train
 from fedrac.learners.models import model_for
 
 CAPPED = "The policy asks for more noise than --max-noise allows, so it explores with less here."
@@ -20,33 +22,46 @@ def check_cap(config: Config, spaces: Spaces) -> None:
         raise BadInput("--max-noise is for PPO with continuous actions, which this run is not.")
 
 
-def capped(config: Config, task: Task) -> Task:
-    """The site both acts with the narrower policy and learns from it, so it stays on-policy."""
-    if not (config.site.max_noise and task.spaces):
+def capped(config: Config, task: SomeTask) -> SomeTask:
+    """Return `task` with its noise cut to the site's cap.
+
+    The site both acts with the narrower policy and learns from it, so it stays on-policy.
+    """
+    cap = config.site.max_noise
+    if not (cap and isinstance(task, PolicyTask)):
         return task
     check_cap(config, task.spaces)
     span = model_for(config, task.spaces).layouts["actor"]["log_std"].span
-    most = math.log(config.site.max_noise)
 
     def narrowed(weights: Arrays) -> Arrays:
         if "actor" not in weights:
             return weights
         actor = weights["actor"].copy()
-        actor[span] = np.minimum(actor[span], most)
+        actor[span] = np.minimum(actor[span], math.log(cap))
         return weights | {"actor": actor}
 
-    exploration = tuple(min(each, config.site.max_noise) for each in task.exploration)
-    weights = narrowed(task.weights)
-    anchor = narrowed(task.anchor)
-    return replace(task, weights=weights, anchor=anchor, exploration=exploration)
+    changes: dict[str, object] = {"weights": narrowed(task.weights)}
+    if isinstance(task, Train):
+        changes["round_start_weights"] = narrowed(task.round_start_weights)
+    if isinstance(task, Demonstrate | Imitate):
+        changes["exploration"] = tuple(min(each, cap) for each in task.exploration)
+    return changed(task, **changes)
 
 
 def uncapped(report: Report, asked: Task, run: Task) -> Report:
-    """The site's change, on the weights that it was sent. So its cap narrows no other site."""
+    """Return `report` with the site's change applied to the weights that it was sent.
+
+    So one site's cap narrows no other site's noise.
+
+    Args:
+        report: The report on `run`.
+        asked: The task as it was sent.
+        run: The task as `capped` left it.
+    """
     if run is asked or "actor" not in report.weights:
         return report
+    assert isinstance(asked, PolicyTask) and isinstance(run, PolicyTask)
     taken = asked.weights["actor"] - run.weights["actor"]
     weights = report.weights | {"actor": report.weights["actor"] + taken}
-    return replace(
-        report, weights=weights, warnings=report.warnings + (CAPPED,) * taken.any().item()
-    )
+    warnings = (*report.warnings, CAPPED) if taken.any() else report.warnings
+    return replace(report, weights=weights, warnings=warnings)

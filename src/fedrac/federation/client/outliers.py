@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedrac.core.moments import WIDEST, Moments
-from fedrac.federation.messages import Anomaly
+from fedrac.federation.outcomes import Anomaly
 
 FEWEST_SAMPLES = 8
 TAIL = 0.01  # the share at either end that is not in the bulk

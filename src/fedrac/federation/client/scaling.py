@@ -11,7 +11,8 @@ from fedrac.federation.client.outliers import (
     reward_anomalies,
     winsorised_rewards,
 )
-from fedrac.federation.messages import MAX_ANOMALIES, Report, Task
+from fedrac.federation.outcomes import MAX_ANOMALIES, Report
+from fedrac.federation.tasks import PolicyTask
 from fedrac.learners.advantages import discounted_returns
 from fedrac.learners.models import policy_of
 from fedrac.models.policy import Policy, with_context
@@ -24,13 +25,12 @@ WILD_REWARD = (
 )
 
 
-def policy_in(config: Config, task: Task, rounds_done: int) -> Policy:
-    assert task.spaces and task.statistics
+def policy_in(config: Config, task: PolicyTask, rounds_done: int) -> Policy:
     policy = policy_of(config, task.spaces, task.weights["actor"], task.statistics, rounds_done)
     return with_context(policy, task.context)
 
 
-def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Rollout:
+def scaled(config: Config, task: PolicyTask, policy: Policy, rollout: Rollout) -> Rollout:
     """The rollout as the networks see it."""
     steps = rollout.steps
     mdp = rollout.mdp
@@ -44,12 +44,11 @@ def scaled(config: Config, task: Task, policy: Policy, rollout: Rollout) -> Roll
     return rollout._replace(steps=seen, mdp=mdp and mdp._replace(rewards=mdp.rewards / scale))
 
 
-def reward_scale(config: Config, task: Task, steps: Trajectory) -> float:
+def reward_scale(config: Config, task: PolicyTask, steps: Trajectory) -> float:
     """Return the shared scale, or this rollout's own where its rewards are of another size.
 
     Far larger rewards would drown the other clients' updates, and far smaller ones teach nothing.
     """
-    assert task.statistics
     if not config.ppo.normalise_rewards:
         return 1.0
     shared = task.statistics.returns
@@ -61,9 +60,8 @@ def reward_scale(config: Config, task: Task, steps: Trajectory) -> float:
     return float(own.scale) if is_other_size or not shared.has_scale else sent
 
 
-def with_moments(config: Config, task: Task, steps: Trajectory, report: Report) -> Report:
+def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Report) -> Report:
     """`report` with the moments of `steps`, and what is odd about those that are used to scale."""
-    assert task.statistics
     observations, odd = observation_moments(steps.observations, task.statistics.observations)
     rewards = winsorised_rewards(steps.rewards, steps.terminated, task.statistics.returns)
     earnings = _earnings(config, steps._replace(rewards=rewards))

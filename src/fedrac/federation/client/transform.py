@@ -9,8 +9,9 @@ from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.plugins import blaming, load_subclass, name_of
 from fedrac.core.seeds import borrowed_global_generators
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
 from fedrac.federation.scope import Scope
+from fedrac.federation.tasks import PolicyTask
 from fedrac.learners.models import model_for
 
 
@@ -49,11 +50,10 @@ def transform_class(config: Config) -> type[Transform]:
     return load_subclass("federation.transform", given, Transform, config.import_path)
 
 
-def transformed(config: Config, task: Task, report: Report) -> Report:
+def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
     """`report` as it leaves the client. The coordinator screens it like any other."""
     if (kind := transform_class(config)) is Transform:
         return report
-    assert task.spaces
     layouts = model_for(config, task.spaces).layouts
     scope = Scope(
         config,

@@ -10,7 +10,8 @@ from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_in, scaled, with_moments
 from fedrac.federation.client.transform import transformed
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
+from fedrac.federation.tasks import Calibrate, Collect, Train
 from fedrac.learners.analysed.update import AnalysedUpdate
 from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
@@ -24,7 +25,7 @@ class Forgotten(Exception):
 
 
 @np.errstate(all="ignore")  # the coordinator names a divergence
-def local_update(config: Config, environments: Environments, task: Task) -> Report:
+def local_update(config: Config, environments: Environments, task: Train) -> Report:
     """Run the received actor, and take this turn's steps on the networks that `task` steers.
 
     The networks share no weights, so the sequence of the two fits changes nothing. The update
@@ -57,10 +58,10 @@ def local_update(config: Config, environments: Environments, task: Task) -> Repo
     return transformed(config, task, report)
 
 
-def _work_for(config: Config, environments: Environments, task: Task) -> Work:
-    """Collect and scale a rollout in the first turn, or again from the anchor, and keep it."""
+def _work_for(config: Config, environments: Environments, task: Train) -> Work:
+    """Return the round's rollout and update. They are made in the first turn, or if lost."""
     key = (task.round, task.client, *task.steering)
-    received = task.anchor if task.turn.number else task.weights
+    received = task.round_start_weights if task.turn.number else task.weights
     if not received:
         if key not in environments.work:
             raise Forgotten
@@ -81,14 +82,14 @@ def _work_for(config: Config, environments: Environments, task: Task) -> Work:
     return work
 
 
-def calibrate(config: Config, environments: Environments, task: Task) -> Report:
+def calibrate(config: Config, environments: Environments, task: Calibrate) -> Report:
     """Run the first policy, only to measure the moments."""
     rollout = environments.rollout(task, policy_in(config, task, 0))
     report = task.answer(steps=len(rollout.steps.rewards), warnings=rollout.warnings)
     return transformed(config, task, with_moments(config, task, rollout.steps, report))
 
 
-def collect(config: Config, environments: Environments, task: Task) -> Report:
+def collect(config: Config, environments: Environments, task: Collect) -> Report:
     """Give the steps themselves away, to the pooled learner."""
     rollout = environments.rollout(task, policy_in(config, task, task.round - 1))
     metrics = rollout.metrics

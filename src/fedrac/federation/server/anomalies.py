@@ -7,11 +7,12 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments
-from fedrac.federation.messages import MAX_ANOMALIES, Anomaly, Failure, FailureCode, Report, Task
+from fedrac.federation.outcomes import MAX_ANOMALIES, Anomaly, Failure, FailureCode, Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.own_units import with_own_readings
 from fedrac.federation.server.statistics import Bounded, judged
 from fedrac.federation.state import State
+from fedrac.federation.tasks import RolloutTask, Task
 
 FINDINGS = {
     "glitch": "reading {} of its observations took a value far from all its others.",
@@ -63,7 +64,8 @@ class AnomalyFilter:
         """Send `tasks`, and leave out the clients that the policy can make no sense of."""
         reports, failures = self.send(tasks)
         name_glitches(self.send, reports)
-        if not (tasks[0].wants_moments and self._shares_scales(state)):
+        has_moments = isinstance(tasks[0], RolloutTask) and tasks[0].wants_moments
+        if not (has_moments and self._shares_scales(state)):
             return reports, failures
         earlier = self._suspects
         self._suspects = _suspects(self.send.config, state, reports)
@@ -114,7 +116,7 @@ def _suspects(config: Config, state: State, reports: Sequence[Report]) -> dict[i
     if not any(report.anomalies for report in reports):
         return {}
     new = {report.client: report.statistics for report in reports if report.statistics}
-    rollouts = [*new.values(), *state.witnesses.values()]
+    rollouts = [*new.values(), *state.recent_moments.values()]
     widest = np.max([each.observations.variance for each in rollouts], axis=0)
     return {
         report.client: [odd for odd in report.anomalies if _holds(odd, verdict, widest)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedrac.config import Config
-from fedrac.federation.messages import Backend, Failure, Report
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import diagnostics
 from fedrac.federation.server.anomalies import AnomalyFilter
 from fedrac.federation.server.availability import availability_of
@@ -18,6 +18,7 @@ from fedrac.federation.server.selection import blank_history, extended
 from fedrac.federation.server.transitions import Round, plan_to_act, stages
 from fedrac.federation.server.user_strategy import load_strategy, overrides
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Backend, Evaluate, Train
 from fedrac.population.clients import Params
 
 
@@ -84,7 +85,7 @@ class Coordinator:
         self, state: State, clients: Sequence[int] | None = None
     ) -> tuple[list[Report], list[Failure]]:
         """Play the evaluation's episodes on `clients`, or on all."""
-        return self.mode.play(self.send, plan_to_act("evaluate", state, clients or self.members))
+        return self.mode.play(self.send, plan_to_act(Evaluate, state, clients or self.members))
 
     def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
         """Count the round, and take in its KL, its moments and its metrics."""
@@ -110,6 +111,6 @@ class Coordinator:
         if not (self.mode.federates and self.config.diagnostics.due(state.round)):
             return {}
         local = diagnostics.local_networks([r for each in exchanges for r in each.reports])
-        sent = {task.client: task for task in exchanges[0].tasks}
+        sent = {task.client: task for task in exchanges[0].tasks if isinstance(task, Train)}
         reports, _ = self.send(diagnostics.plan_diagnosis(sent, state, local))
         return diagnostics.diagnosis_record(sent, local, reports)

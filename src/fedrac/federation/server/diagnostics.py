@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.federation.messages import NETWORKS, Report, Task
+from fedrac.federation.outcomes import Report
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
+from fedrac.federation.tasks import NETWORKS, Diagnose, Train
 from fedrac.learners.analysed.measures import agreement
-from fedrac.learners.protocol import Turn
 
 
 def local_networks(reports: Sequence[Report]) -> dict[int, Arrays]:
@@ -23,28 +22,29 @@ def local_networks(reports: Sequence[Report]) -> dict[int, Arrays]:
     return {client: own for client, own in networks.items() if len(own) == len(NETWORKS)}
 
 
-def plan_diagnosis(sent: dict[int, Task], after: State, local: dict[int, Arrays]) -> list[Task]:
-    """`sent` has the round's first tasks, from which a client can collect its rollout again."""
+def plan_diagnosis(
+    sent: dict[int, Train], after: State, local: dict[int, Arrays]
+) -> list[Diagnose]:
+    """Return the tasks that have each client measure the round's networks.
+
+    Args:
+        sent: The round's first tasks, from which a client can collect its rollout again.
+        after: The state after the round.
+        local: The networks that each client fitted.
+    """
     critics = np.stack([own["critic"] for own in local.values()])
-    return [
-        replace(
-            sent[client],
-            kind="diagnose",
-            weights=sent[client].weights
-            | {"new_actor": after.weights_of(client)["actor"], "critics": critics}
-            | {f"own_{name}": weights for name, weights in own.items()},
-            steering={},
-            peers=tuple(other for other in local if other != client),
-            pinned=True,
-            quorum=0,
-            turn=Turn(),
-        )
-        for client, own in local.items()
-    ]
+    tasks = []
+    for client, own in local.items():
+        weights = sent[client].weights | {f"own_{name}": flat for name, flat in own.items()}
+        weights |= {"new_actor": after.weights_of(client)["actor"], "critics": critics}
+        peers = tuple(other for other in local if other != client)
+        task = sent[client].as_kind(Diagnose, weights=weights, peers=peers, pinned=True, quorum=0)
+        tasks.append(task)
+    return tasks
 
 
 def diagnosis_record(
-    sent: dict[int, Task], local: dict[int, Arrays], reports: Sequence[Report]
+    sent: dict[int, Train], local: dict[int, Arrays], reports: Sequence[Report]
 ) -> Record:
     names = sorted({name for report in reports for name in report.metrics})
     means = {name: fmean(r.metrics[name] for r in reports if name in r.metrics) for name in names}

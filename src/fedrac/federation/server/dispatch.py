@@ -6,22 +6,25 @@ from dataclasses import replace
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
-from fedrac.federation.messages import Backend, Failure, FailureCode, Outcome, Report, Task
+from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
 from fedrac.federation.screening import screen
+from fedrac.federation.tasks import (
+    Backend,
+    Calibrate,
+    Collect,
+    Demonstrate,
+    Describe,
+    Evaluate,
+    Sum,
+    Task,
+    Train,
+)
 from fedrac.population.clients import Params, listed_name, show_params
 
 log = logging.getLogger("fedrac")
 
 MOST_NAMED = 3
-RECORDED = ("train", "collect", "sum", "evaluate")
-OCCASIONS = {
-    "train": "round {}",
-    "collect": "round {}",
-    "sum": "round {}'s masked sum",
-    "diagnose": "the diagnostics",
-    "evaluate": "the evaluation",
-    "score": "the scoring of '{1}'",
-}
+RECORDED = (Train, Collect, Sum, Evaluate)  # the metrics list the failures of these
 
 
 class Dispatcher:
@@ -34,8 +37,8 @@ class Dispatcher:
         self._traced: set[int] = set()
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
-        ppo = self.config.ppo
-        reports, failures = screen(tasks, self._outcomes(tasks), ppo.steps, ppo.plays)
+        """Run `tasks`, which are of one kind, and return the sound reports and the failures."""
+        reports, failures = screen(tasks, self._outcomes(tasks), self.config)
         cannot_start = not reports and _is_hopeless(tasks[0], failures)
         for failure in failures:
             is_bad_input = failure.code == FailureCode.BAD_INPUT
@@ -43,14 +46,13 @@ class Dispatcher:
                 raise BadInput(failure.cause)  # it is about the settings, not about one client
             if is_bad_input or cannot_start:
                 raise BadInput(self._news(failure, "fails"))
-        occasion = OCCASIONS.get(tasks[0].kind, "the start").format(tasks[0].round, tasks[0].player)
         for failure in failures:
-            if tasks[0].kind == "sum" and failure.code == FailureCode.FORGOT:
+            if isinstance(tasks[0], Sum) and failure.code == FailureCode.FORGOT:
                 continue  # it is given its task again
             self.ever_failed.add(failure.client)
-            # The metrics list these, so warnings.json need not.
-            extra = {"in_metrics": True} if tasks[0].kind in RECORDED else None
-            log.warning(self._news(failure, f"is left out of {occasion}"), extra=extra)
+            # What the metrics list, warnings.json need not.
+            extra = {"in_metrics": True} if isinstance(tasks[0], RECORDED) else None
+            log.warning(self._news(failure, f"is left out of {tasks[0].occasion}"), extra=extra)
         for report in reports:
             for warning in report.warnings:
                 self.warn(report.client, warning)
@@ -71,11 +73,15 @@ class Dispatcher:
         return f"{client} ({traits})" if traits else str(client)
 
     def _outcomes(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
-        """An anchor travels only to a client that has lost its own, as a restarted one has."""
-        outcomes = self.backend([task.without_anchor() for task in tasks])
+        """Run `tasks`. The round's first weights travel again only to a client that lost them."""
+        outcomes = self.backend([task.as_first_sent() for task in tasks])
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
         forgot = {failure.client for failure in failures if failure.code == FailureCode.FORGOT}
-        if not (again := [task for task in tasks if task.anchor and task.client in forgot]):
+        later_turns = [
+            task for task in tasks if isinstance(task, Train) and task.round_start_weights
+        ]
+        again = [task for task in later_turns if task.client in forgot]
+        if not again:
             return outcomes
         return [outcome for outcome in outcomes if outcome.client not in forgot] + [
             replace(outcome, reminded=True) if isinstance(outcome, Report) else outcome
@@ -97,5 +103,5 @@ class Dispatcher:
 def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:
     """Whether the environment cannot be made, or has another interface from its first steps on."""
     misfits = all(failure.code == FailureCode.MISFIT for failure in failures)
-    is_first = task.kind in ("calibrate", "demonstrate") and task.round == 0
-    return task.kind == "describe" or (is_first and misfits)
+    is_first = isinstance(task, Calibrate | Demonstrate) and task.round == 0
+    return isinstance(task, Describe) or (is_first and misfits)

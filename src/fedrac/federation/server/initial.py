@@ -10,9 +10,10 @@ from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
-from fedrac.federation.messages import Report, Task
+from fedrac.federation.outcomes import Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Describe
 from fedrac.learners.models import model_for
 from fedrac.population.context import describe_context
 
@@ -27,7 +28,7 @@ def initial_state(send: Dispatcher) -> State:
     count = len(send.clients)
     context = describe_context(config.population, send.clients)
     asked = np.linspace(0, count - 1, min(count, MAX_DESCRIBED)).round().astype(int)
-    reports, _ = send([Task("describe", 0, client) for client in asked.tolist()])
+    reports, _ = send([Describe(0, client) for client in asked.tolist()])
     spaces = replace(_common_spaces(send, reports), context=context)
     model = model_for(config, spaces)
     _check_sizes(config, spaces, sum(model.sizes.values()))

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fedrac.config import Config
-from fedrac.federation.messages import Failure, Report, Task, payload_bytes
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import pacing, scales
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.transitions import Round
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Collect, Task, Train
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS, Rollout
 
 Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
@@ -18,7 +19,7 @@ Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
 class Exchange(NamedTuple):
     """Training tasks, and what came of them."""
 
-    tasks: list[Task]
+    tasks: Sequence[Task]
     reports: list[Report]  # from the learners
     failures: list[Failure]
     samples: list[Report]  # from the clients whose steps were learned from, about those steps
@@ -50,12 +51,13 @@ class Mode:
     def prepared(self, send: Dispatcher, state: State, clients: Sequence[int]) -> State:
         return state
 
-    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
         reports, failures = send(tasks)
         reminded = {report.client for report in reports if report.reminded}
-        sent = [t.without_anchor() for t in tasks] + [t for t in tasks if t.client in reminded]
-        traffic = sum(map(payload_bytes, reports)), sum(map(payload_bytes, sent))
-        return Exchange(tasks, reports, failures, reports, *traffic)
+        sent = [t.as_first_sent() for t in tasks] + [t for t in tasks if t.client in reminded]
+        bytes_up = sum(report.nbytes for report in reports)
+        bytes_down = sum(task.nbytes for task in sent)
+        return Exchange(tasks, reports, failures, reports, bytes_up, bytes_down)
 
     def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
         return this_round.commit(state, exchange.tasks, exchange.reports)
@@ -64,7 +66,7 @@ class Mode:
         state = scales.with_shared(config, state, samples)
         if apart := config.federation.statistics == "per-client":
             state = scales.with_own(state, samples)
-        return scales.with_witnesses(state, samples, keep_all=apart)
+        return scales.with_recent_moments(state, samples, keep_all=apart)
 
     def with_action_masks(self, state: State, samples: Sequence[Report]) -> State:
         """The policy says whether its training has met any."""
@@ -79,7 +81,7 @@ class Mode:
         """What it adds to the round's line of metrics."""
         return {}
 
-    def play(self, send: Send, tasks: list[Task]) -> tuple[list[Report], list[Failure]]:
+    def play(self, send: Send, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
         """Have an evaluation's episodes played."""
         return send(tasks)
 
@@ -95,7 +97,7 @@ class Alone(Mode):
     def prepared(self, send: Dispatcher, state: State, clients: Sequence[int]) -> State:
         return scales.calibrated_apart(send, state, clients)
 
-    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
         return super().exchange(send, tasks)._replace(bytes_up=0, bytes_down=0)
 
     def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
@@ -103,7 +105,7 @@ class Alone(Mode):
         return replace(state, own_weights=state.own_weights | own)
 
     def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
-        return scales.with_witnesses(scales.with_own(state, samples), samples, keep_all=True)
+        return scales.with_recent_moments(scales.with_own(state, samples), samples, keep_all=True)
 
 
 class Pooled(Mode):
@@ -111,13 +113,14 @@ class Pooled(Mode):
 
     federates = False
 
-    def exchange(self, send: Send, tasks: list[Task]) -> Exchange:
-        collected, failures = send([replace(task, kind="collect", steering={}) for task in tasks])
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
+        collected, failures = send([task.as_kind(Collect) for task in tasks])
         if not collected:
             return Exchange(tasks, [], failures, [])
         rollout = Rollout.joined([report.rollout for report in collected if report.rollout])
-        learner = next(task for task in tasks if task.client == collected[0].client)
-        reports, diverged = send([replace(learner, rollout=rollout, last=False)])
+        first = next(task for task in tasks if task.client == collected[0].client)
+        learner = first.as_kind(Train, rollout=rollout, last=False)
+        reports, diverged = send([learner])
         steps = rollout.steps
         up = 4 * (steps.observations.size + steps.draws.size + steps.rewards.size)
         up += 0 if rollout.masks is None else rollout.masks.nbytes

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedrac.config import PPO, Config
 from fedrac.config.federation import Federation
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import KLController, State
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
-from fedrac.federation.messages import FailureCode
+from fedrac.federation.outcomes import FailureCode
 from fedrac.federation.server.modes import Exchange
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from fedrac.federation.messages import Failure, Report
+from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server.modes import Exchange
 from fedrac.federation.state import State
 

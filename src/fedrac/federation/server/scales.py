@@ -7,13 +7,14 @@ from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.own_units import in_shared_units, updated_own_units
-from fedrac.federation.server.statistics import WITNESSES, bounded, judged, merged
+from fedrac.federation.server.statistics import LEAST_CLIENTS_TO_WIDEN, bounded, judged, merged
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
+from fedrac.federation.tasks import Calibrate
 from fedrac.population.clients import trainable
 
 MOST_CALIBRATED = 15
@@ -26,13 +27,17 @@ def calibrated(send: Dispatcher, state: State) -> State:
     they are: neither can outvote the other, and neither may be sent the other's own moments.
     """
     order = calibration_order(send)
-    reports, failures = send(plan_to_act("calibrate", state, order[:WITNESSES]))
+    reports, failures = send(plan_to_act(Calibrate, state, order[:LEAST_CLIENTS_TO_WIDEN]))
     seen = list(_moments_in(reports).values())
-    if seen and not failures and (len(seen) < WITNESSES or _agree(state.statistics, seen)):
+    if (
+        seen
+        and not failures
+        and (len(seen) < LEAST_CLIENTS_TO_WIDEN or _agree(state.statistics, seen))
+    ):
         statistics = merged(send.config.federation, state.statistics, seen)
     else:
-        if others := order[WITNESSES:MOST_CALIBRATED]:
-            reports += send(plan_to_act("calibrate", state, others))[0]
+        if others := order[LEAST_CLIENTS_TO_WIDEN:MOST_CALIBRATED]:
+            reports += send(plan_to_act(Calibrate, state, others))[0]
         if not reports:
             raise RunFailed(
                 f"No client that was tried could collect a rollout: {failures[0].cause}"
@@ -51,7 +56,7 @@ def calibration_order(send: Dispatcher) -> list[int]:
 def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> State:
     """Each of `clients` that has no statistics yet sets its own, with a rollout of its own."""
     new = [c for c in clients if not state.statistics_of(c).observations.count]
-    reports, _ = send(plan_to_act("calibrate", state, new)) if new else ([], [])
+    reports, _ = send(plan_to_act(Calibrate, state, new)) if new else ([], [])
     name_glitches(send, reports)
     return replace(
         state,
@@ -70,23 +75,27 @@ def with_shared(config: Config, state: State, reports: Sequence[Report]) -> Stat
 
 
 def with_own(state: State, reports: Sequence[Report]) -> State:
-    """Take each client's moments into its own statistics. Its last rollout is its witness."""
+    """Take each client's moments into its own statistics. Its last rollout bounds them."""
     own = dict(state.own_statistics)
     for client, new in _moments_in(reports).items():
         if client in own:
-            witnesses = [new, state.witnesses[client]] if client in state.witnesses else []
-            new = own[client] + bounded(own[client], [new], witnesses)[0].statistics
+            recent_moments = (
+                [new, state.recent_moments[client]] if client in state.recent_moments else []
+            )
+            new = own[client] + bounded(own[client], [new], recent_moments)[0].statistics
         own[client] = new
     return replace(state, own_statistics=own)
 
 
-def with_witnesses(state: State, reports: Sequence[Report], keep_all: bool) -> State:
+def with_recent_moments(state: State, reports: Sequence[Report], keep_all: bool) -> State:
     """Remember the latest rollouts' moments, where a round has too few to judge each other."""
     new = _moments_in(reports)
-    latest = [(c, old) for c, old in state.witnesses.items() if c not in new] + list(new.items())
+    latest = [(c, old) for c, old in state.recent_moments.items() if c not in new] + list(
+        new.items()
+    )
     if not keep_all:
-        latest = latest[-WITNESSES:] if len(new) < WITNESSES else []
-    return replace(state, witnesses=dict(latest))
+        latest = latest[-LEAST_CLIENTS_TO_WIDEN:] if len(new) < LEAST_CLIENTS_TO_WIDEN else []
+    return replace(state, recent_moments=dict(latest))
 
 
 def _agree(nothing: Statistics, seen: Sequence[Statistics]) -> bool:

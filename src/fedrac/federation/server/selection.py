@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.federation.messages import Report
+from fedrac.federation.outcomes import Report
 
 
 def blank_history(clients: int) -> Arrays:

@@ -2,7 +2,7 @@
 
 Each reading, and the return, is judged by itself. A rollout's reach is its root mean square
 distance from the pooled mean. Its moments are set aside where it reaches WIDEST times as far as
-both the pooled deviation and the narrowest witness, a recent rollout in which that reading varied.
+both the pooled deviation and the narrowest recent rollout in which that reading varied.
 So a scale can leap, but only if every client that sees the reading vary agrees.
 """
 
@@ -20,7 +20,7 @@ from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.state import State
 from fedrac.population.clients import count_trained
 
-WITNESSES = 3  # different clients that it takes to widen a scale
+LEAST_CLIENTS_TO_WIDEN = 3  # different clients that it takes to widen a scale
 
 
 class Bounded(NamedTuple):
@@ -36,11 +36,11 @@ class Bounded(NamedTuple):
 
 
 def bounded(
-    pooled: Statistics, new: Sequence[Statistics], witnesses: Sequence[Statistics] = ()
+    pooled: Statistics, new: Sequence[Statistics], recent_moments: Sequence[Statistics] = ()
 ) -> list[Bounded]:
     """Each of `new`, judged by `pooled`. Where that has no scale yet, the median of `new` is it."""
     observations, returns = (
-        _bounded(part(pooled), list(map(part, new)), list(map(part, witnesses)))
+        _bounded(part(pooled), list(map(part, new)), list(map(part, recent_moments)))
         for part in map(operator.attrgetter, ("observations", "returns"))
     )
     return [
@@ -50,11 +50,11 @@ def bounded(
 
 
 def judged(config: Config, state: State, new: Mapping[int, Statistics]) -> list[Bounded]:
-    """A round's moments, by client. They are the witnesses, with earlier ones if they are few."""
-    needed = min(WITNESSES, count_trained(config.population))
+    """Bound each client's `new` moments by the others', and by earlier ones if they are few."""
+    needed = min(LEAST_CLIENTS_TO_WIDEN, count_trained(config.population))
     heard = list(new.items())
     if len(new) < max(needed, 2):
-        heard += list(state.witnesses.items())[-WITNESSES:]
+        heard += list(state.recent_moments.items())[-LEAST_CLIENTS_TO_WIDEN:]
     enough = len(heard) >= 2 and len(dict(heard)) >= needed
     return bounded(state.statistics, list(new.values()), [each for _, each in heard if enough])
 
@@ -76,7 +76,7 @@ def aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
 
 
 def _bounded(
-    pooled: Moments, new: Sequence[Moments], witnesses: Sequence[Moments]
+    pooled: Moments, new: Sequence[Moments], recent_moments: Sequence[Moments]
 ) -> list[tuple[Moments, np.ndarray]]:
     """It works with squares of reaches, which compare with variances."""
     centre = pooled.mean if pooled.count else _median_mean(new)
@@ -84,7 +84,7 @@ def _bounded(
     verdicts = []
     typical = _lower_median(squares)
     for moments, square in zip(new, squares, strict=True):
-        allowed = np.fmax(pooled.variance, _narrowest(pooled, witnesses, moments))
+        allowed = np.fmax(pooled.variance, _narrowest(pooled, recent_moments, moments))
         allowed = np.where(pooled.has_scale, allowed, typical)
         far = square > WIDEST**2 * allowed
         mean = np.where(far, centre, moments.mean)
@@ -93,12 +93,12 @@ def _bounded(
     return verdicts
 
 
-def _narrowest(pooled: Moments, witnesses: Sequence[Moments], judged: Moments) -> np.ndarray:
+def _narrowest(pooled: Moments, recent_moments: Sequence[Moments], judged: Moments) -> np.ndarray:
     """One that rests at a reading's usual value has no say in how far it goes when it does move."""
-    if not witnesses:
+    if not recent_moments:
         return pooled.variance
-    squares = _varying(witnesses, pooled.mean)
-    at_rest = ~np.array([m.has_scale for m in witnesses]) & (4 * squares < pooled.variance)
+    squares = _varying(recent_moments, pooled.mean)
+    at_rest = ~np.array([m.has_scale for m in recent_moments]) & (4 * squares < pooled.variance)
     return np.fmin.reduce(np.where(at_rest & judged.has_scale, np.nan, squares))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.copying import changed
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
-from fedrac.federation.messages import NETWORKS, Kind, Report, Task, with_local_settings
+from fedrac.federation.outcomes import Report
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.aggregators import aggregator_of
 from fedrac.federation.server.optimizers import optimizer_of
@@ -19,9 +19,12 @@ from fedrac.federation.server.pacing import actor_share, local_beta, local_rate
 from fedrac.federation.server.selection import blank_history
 from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import EVERY_CLIENT, State
+from fedrac.federation.tasks import NETWORKS, PolicyTask, Task, Train, with_local_settings
 from fedrac.learners.models import model_for
 from fedrac.learners.protocol import Turn
 from fedrac.population.clients import with_substitutes
+
+Acting = TypeVar("Acting", bound=PolicyTask)
 
 
 class Stage(NamedTuple):
@@ -50,10 +53,11 @@ class Round:
     def __init__(self, config: Config, strategy: FedAvg, state: State) -> None:
         self.config = config
         self._strategy = strategy
+        self._spaces = state.spaces
         self._model = model_for(config, state.spaces)
         layouts = self._model.layouts
         self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
-        self._first_tasks: dict[int, Task] = {}  # of the turns in progress
+        self._first_tasks: dict[int, Train] = {}  # of the turns in progress
         self.stage = stages(config)[0]
 
     def select(self, state: State, absent: Collection[int] = ()) -> list[int]:
@@ -63,7 +67,7 @@ class Round:
         rng = generator(self.config.seed, "substitutes", self.scope.round)
         return sorted(with_substitutes(self.config.population, list(map(int, chosen)), rng, absent))
 
-    def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Task]:
+    def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Train]:
         """Ask each of `clients` to fit the stage's networks to its own steps."""
         self.stage, self.scope = stage, changed(self.scope, exchange=stage.turn.number)
         return [self._task(state, client, stage, needed) for client in clients]
@@ -106,7 +110,7 @@ class Round:
             return {EVERY_CLIENT: actors[0]}
         return actors
 
-    def _task(self, state: State, client: int, stage: Stage, needed: int) -> Task:
+    def _task(self, state: State, client: int, stage: Stage, needed: int) -> Train:
         """After its first turn, a client is sent only the networks that it is fitting."""
         memory = _memories(state)
         present = state.weights_of(client)
@@ -123,10 +127,9 @@ class Round:
         now |= {"last": stage.last, "quorum": needed}
         if turn.number:
             first = self._first_tasks[client]
-            return changed(first, anchor=first.weights, pinned=True, **now)
+            return changed(first, round_start_weights=first.weights, pinned=True, **now)
         own = self._ask("settings", client=client).local_settings(client, memory)
-        self._first_tasks[client] = Task(
-            "train",
+        self._first_tasks[client] = Train(
             self.scope.round,
             client,
             state.spaces,
@@ -141,8 +144,8 @@ class Round:
 
     def _update(self, task: Task, report: Report, network: str) -> Update:
         model = self._model
-        if task.settings and task.spaces:
-            model = model_for(with_local_settings(self.config, task.settings), task.spaces)
+        if task.settings:
+            model = model_for(with_local_settings(self.config, task.settings), self._spaces)
         steps, rate = model.steps_and_rate(network, report.round, report.steps)
         share = task.turn.share_of(steps)
         return Update(
@@ -181,10 +184,20 @@ def _memories(state: State) -> dict[str, Arrays]:
     return {network: state.memory.get(network, {}) for network in NETWORKS}
 
 
-def plan_to_act(kind: Kind, state: State, clients: Sequence[int]) -> list[Task]:
-    """Tasks that run the policy and learn nothing, and so need no critic."""
-    actors = ({"actor": state.actor_of(client)} for client in clients)
-    return [
-        Task(kind, state.round, client, state.spaces, actor, state.statistics_of(client))
-        for client, actor in zip(clients, actors, strict=True)
-    ]
+def plan_to_act(
+    kind: type[Acting], state: State, clients: Sequence[int], **fields: Any
+) -> list[Acting]:
+    """Return tasks that run each client's policy and learn nothing, so they bring no critic.
+
+    Args:
+        kind: The class of the tasks.
+        state: Holds the policies.
+        clients: The clients to ask.
+        fields: Any further fields of that kind of task.
+    """
+    tasks = []
+    for client in clients:
+        weights = {"actor": state.actor_of(client)}
+        statistics = state.statistics_of(client)
+        tasks.append(kind(state.round, client, state.spaces, weights, statistics, **fields))
+    return tasks

@@ -14,9 +14,9 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import blaming, load_subclass, name_of
 from fedrac.core.seeds import borrowed_global_generators
-from fedrac.federation.messages import with_local_settings
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.strategies import BUILT_IN, FedAvg, Update
+from fedrac.federation.tasks import with_local_settings
 from fedrac.learners.protocol import Steering
 
 

@@ -1,0 +1,357 @@
+"""All that the coordinator can ask of a client. A backend turns tasks into outcomes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+import numpy as np
+
+from fedrac.config import Config
+from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
+from fedrac.core.errors import BadInput, nearest
+from fedrac.core.moments import Moments, Statistics
+from fedrac.core.spaces import Spaces
+from fedrac.federation.outcomes import Outcome, Payloads, Report
+from fedrac.learners.protocol import Steering, Turn
+from fedrac.rollouts.trajectory import Rollout
+
+Player = Literal["policy", "controller", "untrained", "random"]
+Step = Literal["advertise", "mask"]  # of secure aggregation
+
+NETWORKS = ("actor", "critic")
+LOCAL_SETTINGS = (
+    *("steps", "epochs", "critic_epochs", "batch_size"),
+    *("learning_rate", "critic_learning_rate"),
+)
+LARGEST_MOMENT = 1e35  # within float32, in which moments are used
+
+SomeTask = TypeVar("SomeTask", bound="Task")
+
+
+class _Usual:
+    """What holds of a task unless its kind has a field of the same name."""
+
+    player: Player = "policy"  # who acts in the environment
+    steering: Mapping[str, Steering] = MappingProxyType({})  # for each network that it fits
+    turn: Turn = Turn()  # its place among the exchanges that fit those networks
+    last: bool = True  # whether it is the last of its round's exchanges
+    settings: Mapping[str, float] = MappingProxyType({})  # the client's own, of LOCAL_SETTINGS
+
+
+@dataclass(frozen=True)
+class Task(_Usual):
+    """A piece of work for one client. Each kind is a subclass, which checks its own reports.
+
+    Attributes:
+        round: The round in progress, from 1. For a task that learns nothing, the rounds done.
+        client: The client's number.
+        pinned: Whether to run it where the client last trained, if that worker lives.
+        quorum: How many sound reports its exchange needs.
+        step: Under secure aggregation, "advertise" for the work itself, and "mask" for its sum.
+    """
+
+    kind: ClassVar[str]  # its name in reports, logs and files
+
+    round: int
+    client: int
+    pinned: bool = field(default=False, kw_only=True)
+    quorum: int = field(default=0, kw_only=True)
+    step: Step | None = field(default=None, kw_only=True)
+
+    @property
+    def occasion(self) -> str:
+        """Return the words for what a client is left out of, if this task fails."""
+        return "the start"
+
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the arrays in the task."""
+        return 0
+
+    def answer(self, **contents: Any) -> Report:
+        """Return a report on this task, with these `contents`."""
+        return Report(self.kind, self.round, self.client, **contents)
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        """Return what is wrong with `report` as an answer to this task, or None."""
+        return None
+
+    def as_kind(self, kind: type[SomeTask], **changes: Any) -> SomeTask:
+        """Return a task of another `kind`, with the fields that the two share and `changes`."""
+        names = {each.name for each in fields(kind)}
+        shared = {name: value for name, value in vars(self).items() if name in names}
+        return kind(**shared | changes)
+
+    def as_first_sent(self) -> Self:
+        """Return the task as it is first sent, which leaves out what the client should have."""
+        return self
+
+
+@dataclass(frozen=True)
+class Describe(Task):
+    """Report the environment's spaces."""
+
+    kind = "describe"
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        return None if report.spaces else "its report has no spaces"
+
+
+@dataclass(frozen=True)
+class Sum(Task):
+    """Mask the report that the last task kept back, so that only its group's sum can be read."""
+
+    kind = "sum"
+
+    payloads: Payloads  # the public keys of the group's members
+    generation: int = 0  # of that group
+    answer_bytes: int = 0  # the size of a masked number
+    pinned: bool = field(default=True, kw_only=True)
+    step: Step | None = field(default="mask", kw_only=True)
+
+    @property
+    def occasion(self) -> str:
+        return f"round {self.round}'s masked sum"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.payloads.values()))
+
+
+@dataclass(frozen=True)
+class PolicyTask(Task):
+    """A task that brings a policy: the federation's spaces, networks and statistics."""
+
+    spaces: Spaces
+    weights: Arrays
+    statistics: Statistics
+    context: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the client adds its own
+
+    @property
+    def nbytes(self) -> int:
+        return self.statistics.nbytes + sum(array.nbytes for array in self.weights.values())
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        expected = {name: self.weights[name] for name in self.steering}
+        if _shapes(report.weights) != _shapes(expected):
+            return "its weights have the wrong shape"
+        if not np.isfinite(report.returns).all():
+            return "its returns are not finite"
+        if missing := self.required_metrics(report) - report.metrics.keys():
+            return f"its report has no {min(missing)}"
+        return None
+
+    def required_metrics(self, report: Report) -> set[str]:
+        """Return the names of the metrics without which the coordinator cannot use `report`."""
+        return set()
+
+
+@dataclass(frozen=True)
+class Probe(PolicyTask):
+    """Try the environment for mistakes, before round 1."""
+
+    kind = "probe"
+
+
+@dataclass(frozen=True)
+class Evaluate(PolicyTask):
+    """Play the evaluation's episodes with the policy."""
+
+    kind = "evaluate"
+
+    @property
+    def occasion(self) -> str:
+        return "the evaluation"
+
+    def required_metrics(self, report: Report) -> set[str]:
+        return {"return"}
+
+
+@dataclass(frozen=True)
+class Score(PolicyTask):
+    """Play evaluation episodes with any player. A client may decline, with an empty report."""
+
+    kind = "score"
+
+    player: Player = "policy"
+    fresh: bool = False  # whether to play the second set of episodes
+
+    @property
+    def occasion(self) -> str:
+        return f"the scoring of '{self.player}'"
+
+    def required_metrics(self, report: Report) -> set[str]:
+        return {"return"} if report.returns else set()
+
+
+@dataclass(frozen=True)
+class RolloutTask(PolicyTask):
+    """A task that takes a rollout's steps, and reports their number and their moments."""
+
+    settings: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    keep_alive: bool = field(default=False, kw_only=True)  # the probe found that it must
+
+    @property
+    def wants_moments(self) -> bool:
+        """Return whether the report must hold the moments of its steps."""
+        return True
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        if fault := super().fault_in(report, config):
+            return fault
+        if not 0 < report.steps <= self.most_steps(config):
+            return f"its report counts {report.steps} steps"
+        return self._fault_in_moments(report) if self.wants_moments else None
+
+    def most_steps(self, config: Config) -> float:
+        """Return the largest number of steps that a report may count."""
+        return config.ppo.plays * self.settings.get("steps", config.ppo.steps)
+
+    def _fault_in_moments(self, report: Report) -> str | None:
+        received = report.statistics
+        expected = [part.shape for part in self.statistics.parts]
+        if not received or [part.shape for part in received.parts] != expected:
+            return "its statistics have the wrong shape"
+        if not all(_is_sound(each, report.steps) for each in vars(received).values()):
+            return "its statistics are not finite, or are not those of its steps"
+        return None
+
+
+@dataclass(frozen=True)
+class Calibrate(RolloutTask):
+    """Run the first policy, only to measure the moments."""
+
+    kind = "calibrate"
+
+
+@dataclass(frozen=True)
+class Collect(RolloutTask):
+    """Hand the steps themselves over to the pooled learner. No real site does."""
+
+    kind = "collect"
+
+    @property
+    def occasion(self) -> str:
+        return f"round {self.round}"
+
+
+@dataclass(frozen=True)
+class Train(RolloutTask):
+    """Collect a rollout, and take one turn's steps on the networks in `steering`."""
+
+    kind = "train"
+
+    steering: Mapping[str, Steering] = field(default_factory=dict)
+    beta: float = 1.0  # the KL penalty
+    turn: Turn = _Usual.turn
+    last: bool = True
+    round_start_weights: Arrays = field(
+        default_factory=dict
+    )  # sent only to a client that has lost them
+    rollout: Rollout | None = None  # all clients' steps, for the pooled learner
+
+    @property
+    def occasion(self) -> str:
+        return f"round {self.round}"
+
+    @property
+    def nbytes(self) -> int:
+        corrections = [each.correction for each in self.steering.values()]
+        arrays = [*self.round_start_weights.values(), *corrections]
+        return super().nbytes + sum(array.nbytes for array in arrays if array is not None)
+
+    @property
+    def wants_moments(self) -> bool:
+        """The first of many turns brings moments too, so that an odd client is left out early."""
+        return self.last or (self.turn.number == 0 and not self.turn.last)
+
+    def required_metrics(self, report: Report) -> set[str]:
+        return {"kl"} if "actor" in self.steering and self.turn.last else set()
+
+    def most_steps(self, config: Config) -> float:
+        return len(self.rollout.steps.rewards) if self.rollout else super().most_steps(config)
+
+    def as_first_sent(self) -> Self:
+        return changed(self, round_start_weights={}) if self.round_start_weights else self
+
+
+@dataclass(frozen=True)
+class Diagnose(RolloutTask):
+    """Measure the round's networks on the client's own rollout, and report only numbers."""
+
+    kind = "diagnose"
+
+    peers: tuple[int, ...] = ()  # the round's other clients
+
+    @property
+    def occasion(self) -> str:
+        return "the diagnostics"
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        """Its rollout is that of the round's training, which has reported on the steps."""
+        return PolicyTask.fault_in(self, report, config)
+
+
+@dataclass(frozen=True)
+class Demonstrate(RolloutTask):
+    """Let the controller or its imitation drive, and report what it did and earned."""
+
+    kind = "demonstrate"
+
+    player: Player = "controller"
+    exploration: tuple[float, ...] = ()  # for each part of an action
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        if fault := super().fault_in(report, config):
+            return fault
+        actions = report.actions
+        shape = (len(self.exploration),)
+        has_shape = actions and actions.mean.shape == actions.variance.shape == shape
+        if actions and has_shape and _is_sound(actions, report.steps):
+            return None
+        return "the moments of its actions are misshapen, or not finite"
+
+    def required_metrics(self, report: Report) -> set[str]:
+        return {"mean_reward", "mean_value"}
+
+
+@dataclass(frozen=True)
+class Imitate(PolicyTask):
+    """Take one turn's step on both networks, towards the controller's demonstration."""
+
+    kind = "imitate"
+    player = "controller"
+
+    exploration: tuple[float, ...]  # of that demonstration
+    actions: Moments  # standardise the controller's
+    steering: Mapping[str, Steering] = field(default_factory=dict)
+    turn: Turn = _Usual.turn
+
+    def required_metrics(self, report: Report) -> set[str]:
+        return {"imitation_error"} if self.turn.last else set()
+
+
+Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order
+
+
+def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config:
+    """Return the run's settings as they are for a client whose task gives it its own."""
+    if not settings:
+        return config
+    if unknown := [name for name in settings if name not in LOCAL_SETTINGS]:
+        hint = nearest(unknown[0], LOCAL_SETTINGS)
+        raise BadInput(f"'{unknown[0]}' cannot differ between clients. {hint}")
+    ppo = dict(config.ppo) | {"critic_learning_rate": config.ppo.rate("critic", 1)} | dict(settings)
+    return config.model_copy(update={"ppo": Config(ppo=ppo).ppo})
+
+
+def _is_sound(moments: Moments, steps: int) -> bool:
+    """Return whether `moments` count `steps` samples, and are finite."""
+    sizes = np.append(abs(moments.mean), moments.variance)
+    return bool(moments.count == steps and 0 <= sizes.min() <= sizes.max() < LARGEST_MOMENT)
+
+
+def _shapes(arrays: Arrays) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    return {name: (array.shape, array.dtype) for name, array in arrays.items()}
