@@ -2,6 +2,7 @@ import sys
 
 
 def main() -> None:
+    """Run the command line."""
     try:  # around the import too, so that an early Ctrl-C prints no traceback
         from fedrac.cli import run
 

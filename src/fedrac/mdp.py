@@ -6,6 +6,8 @@ import numpy as np
 
 
 class MDP(NamedTuple):
+    """A finite Markov decision process, whose values can be worked out exactly."""
+
     transitions: np.ndarray  # [states, actions, next states]
     rewards: np.ndarray  # [states, actions]
     start: np.ndarray  # [states]
@@ -18,11 +20,11 @@ class MDP(NamedTuple):
         return self.rewards + gamma * self.transitions @ self.values(policy, gamma)
 
     def expected_return(self, policy: np.ndarray, gamma: float) -> float:
-        """η, of eq. 1."""
+        """Return η, of eq. 1."""
         return float(self.start @ self.values(policy, gamma))
 
     def visitation(self, policy: np.ndarray, gamma: float) -> np.ndarray:
-        """The discounted visitation frequency ρ, scaled to sum to 1."""
+        """Return the discounted visitation frequency ρ, scaled to sum to 1."""
         return (1 - gamma) * np.linalg.solve(self._discounting(policy, gamma).T, self.start)
 
     def _discounting(self, policy: np.ndarray, gamma: float) -> np.ndarray:

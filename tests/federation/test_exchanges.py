@@ -59,7 +59,8 @@ def test_a_process_that_is_lost_between_exchanges_costs_only_traffic(order, capl
     again, more = one_round(settings, lambda _, new: lambda tasks: [new()(t) for t in tasks])
     for network in "actor", "critic":
         assert np.array_equal(state.weights[network], again.weights[network])
-    assert more["bytes_down"] > 2 * record["bytes_down"] and not caplog.messages
+    assert more["bytes_down"] > 2 * record["bytes_down"]
+    assert more["left_out"] == [] and "left out" not in caplog.text
 
 
 def test_a_client_that_is_lost_between_exchanges_is_left_out_from_there():

@@ -14,7 +14,7 @@ from scipy.stats import norm
 import fedrac
 from fedrac.core.moments import Moments, Statistics
 from fedrac.federation.outcomes import Anomaly, Failure
-from fedrac.federation.server.availability import fitted
+from fedrac.federation.server.availability import with_newcomers
 from fedrac.federation.server.initial import initial_state
 from fedrac.privacy import gaussian, votes
 from fedrac.privacy.accounting import (
@@ -290,5 +290,5 @@ def test_a_fleet_that_grows_keeps_its_terms_and_its_one_beta():
     with pytest.raises(fedrac.BadInput, match="clients_per_round = 3"):
         check_budget(resolve(small(PRIVATE | {"federation.clients_per_round": 4}))[0], terms)
     state = initial_state(Fleet({}, None).coordinator.send)
-    grown = fitted(small(PRIVATE), replace(state, betas=np.full(3, 8.0)))
+    grown = with_newcomers(small(PRIVATE), replace(state, betas=np.full(3, 8.0)))
     assert grown.betas.tolist() == [8.0] * 20

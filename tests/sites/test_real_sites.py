@@ -112,7 +112,7 @@ def test_nothing_private_crosses_the_wire(world, relay):
         "endings",
         "lengths",
     }
-    assert {name for each in facts for name in each["metrics"]} == {
+    assert {name for each in facts for name in each.get("metrics", ())} == {
         *("return", "episodes", "kl", "entropy", "critic_loss", "explained_variance"),
         *("advantage_correlation", "episode_length", "early_terminations"),
     }

@@ -102,7 +102,7 @@ class _Trials:
             yield UNREPEATABLE
 
     def _starts_in_one_sequence(self) -> bool:
-        """Whether a reading goes through the same first values under any seed, as a date does."""
+        """Return whether a reading has the same first values under any seed, as a date has."""
         one = self._starts(SEED)
         other = self._starts(OTHER_SEED)
         same = one[:, (one == other).all(axis=0)]
@@ -161,7 +161,7 @@ class _Trials:
         return f"Did you mean '{close[0]}'? " if close and name not in named else ""
 
     def _seems_the_same(self, arguments: Params) -> bool:
-        """An argument may matter only late in an episode, so it is enough that it is used."""
+        """Return whether `arguments` change nothing. One that is read may matter only later."""
         one, other = self._states
         with suppress(Exception):  # a value that it refuses has changed something
             with self._opened(arguments) as simulator:
@@ -180,14 +180,14 @@ class _Trials:
             yield simulator
 
     def _trace(self, simulator: GymSimulator, seed: int, steps: int) -> list[bytes]:
-        """All that happens from a reset on, with the same exploration each time."""
+        """Return all that happens from a reset on, with the same exploration each time."""
         simulator.start_over()
         noise = self.policy.noise(generator(0, "probe"), steps)
         return [part.tobytes() for part in simulator.collect(self.policy, noise, seed).steps]
 
 
 def _variants(own: Params, clients: Sequence[Params]) -> dict[str, list[Params]]:
-    """For each argument that differs between clients, `own` with a few of the others' values."""
+    """Return `own` with a few of the others' values, for each argument that differs."""
     variants: dict[str, list[Params]] = {}
     for index in range(0, len(clients), -(-len(clients) // SCANNED_CLIENTS)):
         for name, value in clients[index].items():

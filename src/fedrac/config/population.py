@@ -37,7 +37,7 @@ def _checked(wrappers: Any) -> list[dict[str, Any]]:
 
 
 def _name_of(wrapper: Any) -> str:
-    """The policy file records it, so it needs a name that deployment can import."""
+    """Return a name by which deployment can import `wrapper`, for the policy's file."""
     if isinstance(wrapper, str) and all(wrapper.partition(":")):
         return wrapper
     module = getattr(wrapper, "__module__", "__main__")

@@ -34,7 +34,7 @@ class Privacy(Section):
 
     @property
     def name(self) -> str | None:
-        """The setting that turns a protection on, if any does."""
+        """Return the setting that turns a protection on, or None."""
         if self.epsilon:
             return "privacy.epsilon"
         return "privacy.secure_aggregation" if self.secure_aggregation else None
@@ -42,7 +42,7 @@ class Privacy(Section):
     @model_validator(mode="before")
     @classmethod
     def _false_is_off(cls, table: Any) -> Any:
-        """TOML has no null."""
+        """Take `epsilon = false` for no differential privacy, as TOML has no null."""
         if isinstance(table, dict) and table.get("epsilon") is False:
             return {key: table[key] for key in table.keys() - {"epsilon", "delta", "clip"}}
         return table
@@ -63,7 +63,7 @@ class Privacy(Section):
 
 
 def conflicts(config: Any) -> Iterator[str]:
-    """Each setting of a Config that its protection cannot work with, and why."""
+    """Yield each setting of a Config that its protection cannot work with, and why."""
     privacy = config.privacy
     population = config.population
     refused = UNPROTECTED | (UNCOVERED if privacy.epsilon else UNSUMMED)
@@ -81,7 +81,7 @@ def conflicts(config: Any) -> Iterator[str]:
 
 
 def yielding_to_privacy(preset: Table, *above: Table) -> Table:
-    """A preset's way of selecting clients is a mere default, which a protection overrides."""
+    """Return `preset` with uniform selection, if a layer `above` it turns a protection on."""
     tables = [layer["privacy"] for layer in above if isinstance(layer.get("privacy"), dict)]
     if not any(table.get("epsilon") or table.get("secure_aggregation") for table in tables):
         return preset

@@ -55,7 +55,7 @@ class Sites(Section):
 
 
 class Site(Section):
-    """These never travel, and hold for whatever a site later runs by itself."""
+    """A site's own choices. They never travel, and hold for all that it runs by itself."""
 
     folder: PathText = None  # with it, the environment is treated as a machine
     max_noise: Positive | None = None

@@ -28,7 +28,12 @@ CONTEXT = "site.context."
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    """`overrides` has dotted keys. Its paths are relative to the working directory."""
+    """Return the settings that `source` gives, with `overrides` on top.
+
+    Args:
+        source: A Config, a table, a preset's name or a settings file.
+        overrides: Values by dotted keys. Their paths are relative to the working directory.
+    """
     if isinstance(source, Config):
         table = anchored(plain(source) | {"preset": None}, Path())
         return build_config(table, overrides).model_copy(update={"preset": source.preset})
@@ -62,12 +67,12 @@ def build_config(
 
 
 def all_code(config: Config) -> list[Any]:
-    """Every name or object that may stand for the user's own code."""
+    """Return every name or object that may stand for the user's own code."""
     return [*tagged_values(config, Tag.CODE).values(), *config.population.wrapper_names]
 
 
 def _presets(first: Any, last: Any) -> Table:
-    """A later preset replaces an earlier one, unless it is only a learner and needs its task."""
+    """Return the presets' settings. The later replaces the earlier, unless it is only a learner."""
     table = {} if last is None else tomllib.loads(preset_text(last))
     if last is None or first is None or "population" in table:
         return table
@@ -75,7 +80,7 @@ def _presets(first: Any, last: Any) -> Table:
 
 
 def _import_path(config: Config, folders: list[Any]) -> str | None:
-    """The first of `folders` with all of the user's modules. So a project may have moved."""
+    """Return the first of `folders` with all of the user's modules, as a project may move."""
     names = [name for name in all_code(config) if isinstance(name, str) and ":" in name]
     places = [
         Path(folder).resolve() for folder in folders if folder and isinstance(folder, str | Path)
@@ -92,7 +97,7 @@ def _import_path(config: Config, folders: list[Any]) -> str | None:
 
 
 def read_settings(path: Path) -> Table:
-    """A settings file as a table, with its paths made absolute."""
+    """Return a settings file as a table, with its paths made absolute."""
     try:
         return anchored(read_toml(path, MAX_FILE_BYTES, FORMAT_VERSION), path.parent)
     except tomllib.TOMLDecodeError as error:
@@ -134,7 +139,7 @@ def _absolute(folder: Path, key: str, text: str) -> str:
 
 
 def _places(table: Table, tag: Tag) -> Iterator[tuple[Table, str]]:
-    """The section and the key of each setting with this tag that `table` gives as text."""
+    """Yield the section and the key of each setting with this tag that `table` gives as text."""
     for name, _, key in (dotted.rpartition(".") for dotted in tagged(Config, tag)):
         section = table.get(name) if name else table
         if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:

@@ -16,7 +16,7 @@ class Spelled:
 
 
 class _SpelledInt(Spelled, int):
-    """Also stands for a boolean, as `bool` can have no subclass."""
+    """An integer with its spelling. It also stands for a boolean, which has no subclass."""
 
 
 class _SpelledFloat(Spelled, float):

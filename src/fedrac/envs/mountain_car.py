@@ -37,7 +37,7 @@ class ShiftedMountainCar(gym.ActionWrapper):
         return action + self.shift
 
     def jax_rules(self) -> "Rules | None":
-        """The same car as pure functions, unless someone has changed what it does."""
+        """Return the same car as pure functions, or None if someone has changed what it does."""
         from fedrac.envs.functional.car import FunctionalCar
         from fedrac.envs.functional.rules import FuncEnvRules
 

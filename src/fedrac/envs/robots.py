@@ -27,7 +27,7 @@ EDITS = ("geom.NAME.size", "geom.NAME.friction", "geom.NAME.mass", "body.NAME.ma
 
 
 def edited_robot(spec: EnvSpec, edits: dict[str, Any], fast: bool) -> EnvSpec:
-    """`spec`, with its model changed by `edits`, whose keys have the forms in EDITS.
+    """Return `spec` with its model changed by `edits`, whose keys have the forms in EDITS.
 
     With `fast`, Gymnasium's own robots share their compiled models. Any other robot loads its
     own each time, and whatever its class then does to the model, it does after the edits.
@@ -93,14 +93,14 @@ def profiler_clock() -> ctypes.c_void_p:
 
 @functools.cache
 def mujoco_library() -> Any:
-    """The C library beneath the Python bindings, or None if they keep it elsewhere."""
+    """Return the C library beneath the Python bindings, or None if it is elsewhere."""
     found = next(Path(mujoco.__file__).parent.glob("libmujoco.*"), None)
     return found and ctypes.CDLL(str(found))
 
 
 @functools.lru_cache(maxsize=128)
 def _stock_model(path: str, content: bytes, edits_json: str) -> Any:
-    """`content` is only for the cache, as some programs rewrite Gymnasium's own files."""
+    """Return an edited model. `content` keys the cache, as some programs rewrite the file."""
     source = mujoco.MjSpec.from_file(path)
     for texture in source.textures:
         _shrink(texture)
@@ -134,7 +134,7 @@ def _compiled(source: Any, edits: dict[str, Any]) -> Any:
 
 
 def _with_masses(model: Any, masses: dict[str, float]) -> Any:
-    """After compiling, because some models rescale their total mass as they compile."""
+    """Set the masses of a compiled model, as some models rescale them while they compile."""
     for name, mass in masses.items():
         body = model.body(name)
         if not body.mass[0]:
@@ -175,6 +175,6 @@ def _numbers(key: str, value: Any) -> list[float]:
 
 @functools.lru_cache(maxsize=64)
 def _warn_once(message: str) -> None:
-    """Also keeps MuJoCo from writing MUJOCO_LOG.TXT into the working directory."""
+    """Print a warning of MuJoCo's, which would else go to a file in the working directory."""
     if STOCK_MODEL_WARNING not in message:
         print(f"MuJoCo: {message}", file=sys.stderr)

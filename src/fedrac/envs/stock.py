@@ -16,7 +16,7 @@ MAKES_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 
 
 def is_stock(spec: object, entry_point: str, episode_steps: int) -> bool:
-    """Whether `spec` makes Gymnasium's `entry_point`, with this time limit and nothing else."""
+    """Return whether `spec` makes Gymnasium's `entry_point`, with only this time limit."""
     return (
         isinstance(spec, EnvSpec)
         and (spec.entry_point, spec.max_episode_steps) == (entry_point, episode_steps)
@@ -26,7 +26,7 @@ def is_stock(spec: object, entry_point: str, episode_steps: int) -> bool:
 
 
 def unwrapped_limit(env: Any) -> tuple[Any, int | None]:
-    """What lies under the wrappers that `gymnasium.make` adds, and the time limit that they set."""
+    """Return what lies under the wrappers that `gymnasium.make` adds, and their time limit."""
     limits = []
     while type(env) in MAKES_WRAPPERS and is_unchanged(env, ("reset", "step")):
         limits += [env._max_episode_steps] if isinstance(env, TimeLimit) else []
@@ -35,7 +35,7 @@ def unwrapped_limit(env: Any) -> tuple[Any, int | None]:
 
 
 def is_unchanged(kind: Any, methods: Iterable[str] | None = None) -> bool:
-    """Whether an object's or class's `methods`, or all of them, are Gymnasium's or fedrac's."""
+    """Return whether the `methods` of `kind`, or all of them, are Gymnasium's or fedrac's."""
     members = (inspect.getattr_static(kind, name, None) for name in methods or _own_names(kind))
     functions = (getattr(member, "fget", member) for member in members)
     return all(

@@ -21,7 +21,7 @@ COLOURS = {"floor": (240, 240, 235), "pit": (200, 80, 60), "goal": (70, 160, 100
 
 
 class TabularEnv(gym.Env):
-    """Any MDP as an environment. It never ends; training restarts it at the rate 1 − γ."""
+    """An MDP as an environment. It never ends; training restarts it at the rate 1 − γ."""
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp = mdp
@@ -106,7 +106,7 @@ class WindyGrid(TabularEnv):
         super().__init__(MDP(transitions, np.tile(self.pay.reshape(-1, 1), len(MOVES)), start))
 
     def render(self) -> Any:
-        """The walker is a dot, and the line from it shows the wind."""
+        """Return the grid as an RGB array. The walker is a dot, and its line shows the wind."""
         kinds = np.array([COLOURS["pit"], COLOURS["floor"], COLOURS["goal"]], np.uint8)
         picture = (
             kinds[np.sign(self.pay).astype(int) + 1].repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1)
@@ -121,7 +121,7 @@ class WindyGrid(TabularEnv):
 
 
 def _check(**arguments: tuple[Any, float, float]) -> None:
-    """Each is (value, least, most). A whole least asks for a whole number."""
+    """Refuse an argument outside its (value, least, most). An integer least asks for one."""
     for name, (value, least, most) in arguments.items():
         if not (isinstance(value, int | type(least)) and least <= value <= most):
             raise BadInput(f"{name} is {value!r}, but it should be from {least} to {most}.")

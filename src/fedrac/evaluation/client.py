@@ -18,7 +18,7 @@ from fedrac.rollouts.trajectory import Episode, episode_metrics
 
 
 def score(config: Config, environments: Environments, task: Evaluate | Score) -> Report:
-    """The report is empty if this client lacks the task's player, or does not allow it."""
+    """Play the task's episodes. The report is empty if the client lacks or forbids its player."""
     if task.player != "policy" and task.player not in config.references:
         return task.answer()
     policy = policy_in(config, task, task.round)
@@ -46,10 +46,10 @@ def _ending_of(episode: Episode) -> Ending:
 
 
 class _RandomPolicy(Policy):
-    """Its network gives zeros, so its noise is its action. That keeps it on the fast paths."""
+    """A policy whose network gives zeros, so its noise is its action, on the fast paths too."""
 
     def noise(self, rng: np.random.Generator, steps: int, correlation: float = 0.0) -> np.ndarray:
-        """Uniform over choices and between bounds, and standard normal where there are none."""
+        """Return draws that are uniform over choices or bounds, and normal where there are none."""
         actions = self.spaces.actions
         noise = actions.noise(rng, steps, 0.0)
         if isinstance(actions, BoxActions):

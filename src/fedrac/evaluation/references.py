@@ -52,7 +52,7 @@ def plays_in(reports: Sequence[Report]) -> Plays:
 
 
 def reference_names(send: Dispatcher) -> list[Player]:
-    """Real sites are asked for each, as only they know what they have and what they allow."""
+    """Return the references to ask for. Only real sites know what they have and allow."""
     config = send.config
     return list(config.references if config.population.env else config.evaluation.references)
 
@@ -60,6 +60,7 @@ def reference_names(send: Dispatcher) -> list[Player]:
 def play_reference(
     send: Dispatcher, state: State, name: Player, clients: Sequence[int], fresh: bool = False
 ) -> Plays:
+    """Return how the reference `name` fares on each of `clients` that will play it."""
     reports, _ = send(_tasks(send, state, name, clients, fresh)) if clients else ([], [])
     return plays_in(reports)
 
@@ -78,7 +79,7 @@ def try_controller(send: Dispatcher, state: State) -> None:
 def _tasks(
     send: Dispatcher, state: State, name: Player, clients: Sequence[int], fresh: bool = False
 ) -> list[Score]:
-    """They carry the untrained policy: the run's first weights, with no statistics yet."""
+    """Return tasks that bring the untrained policy: the first weights, with no statistics."""
     first = model_for(send.config, state.spaces).initial(generator(send.config.seed, "weights"))
     statistics = Statistics.empty(state.spaces.observation_size)
     task = Score(0, 0, state.spaces, {"actor": first["actor"]}, statistics)

@@ -17,13 +17,14 @@ Combine = Callable[[Sequence[np.ndarray], Sequence[float]], np.ndarray]
 
 
 def weighted_mean(vectors: Sequence[np.ndarray], sizes: Sequence[float]) -> np.ndarray:
+    """Return the mean of `vectors`, weighted by their `sizes`, in float64."""
     pairs = zip(sizes, vectors, strict=True)
     return np.asarray(sum(size * vector.astype(np.float64) for size, vector in pairs)) / sum(sizes)
 
 
 @dataclass(frozen=True)
 class Scope:
-    """It is `self.scope` during each call.
+    """What a strategy or a transform finds in `self.scope` during each call.
 
     Attributes:
         round: The round in progress, from 1.
@@ -47,21 +48,22 @@ class Scope:
 
     @property
     def options(self) -> Mapping[str, Any]:
-        """The settings under [federation.options]."""
+        """Return the settings under [federation.options]."""
         return self.config.federation.options
 
     @property
     def layout(self) -> Mapping[str, Part]:
-        """The named parts of this call's network."""
+        """Return the named parts of this call's network."""
         return self.layouts[self.network or "actor"]
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        """Seeded by the run's seed, the round, the method, the network and the client."""
+        """Return a generator, seeded by the run, round, method, network and client."""
         return generator(*self.occasion)
 
     @property
     def occasion(self) -> tuple[int, str, int, int]:
+        """Return what seeds this call's random numbers."""
         purpose = " ".join(
             str(part) for part in (self.purpose, self.network, self.exchange) if part
         )
@@ -74,4 +76,5 @@ class Scope:
         self.logged.setdefault(str(name), []).append(float(value))
 
     def logged_under(self, heading: str) -> dict[str, float]:
+        """Return the mean of each logged number, named "`heading`/name"."""
         return {f"{heading}/{name}": fmean(values) for name, values in self.logged.items()}

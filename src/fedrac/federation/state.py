@@ -12,7 +12,7 @@ from fedrac.core.terminal import score
 
 EVERY_CLIENT = -1  # in place of a client's number
 
-POOR = (
+POOR_IMITATION_ADVICE = (
     "The controller may act on what the policy cannot see. Put its memory into the observation, "
     "as a wrapper that stacks frames does, and name its parameters in population.context."
 )
@@ -37,6 +37,7 @@ class Imitation(NamedTuple):
     has_choices: bool
 
     def in_words(self) -> str:
+        """Return how well the imitation fits, as a sentence or two for the user."""
         fit = (
             f"makes the controller's choice in {1 - self.error:.1%} of steps"
             if self.has_choices
@@ -46,11 +47,13 @@ class Imitation(NamedTuple):
             fit += f", and earned {score(self.own_return)} against {score(self.controller_return)}"
         if not self.is_poor:
             return f"The imitation {fit}."
-        return f"The imitation is poor: it {fit}. {POOR}"
+        return f"The imitation is poor: it {fit}. {POOR_IMITATION_ADVICE}"
 
 
 @dataclass(frozen=True)
 class State:
+    """A run between two rounds: all that the next round needs, beside the settings."""
+
     spaces: Spaces
     weights: Arrays  # "actor" and "critic"
     statistics: Statistics
@@ -78,12 +81,12 @@ class State:
 
     @property
     def has_one_policy(self) -> bool:
-        """False where clients have trained alone."""
+        """Return False if the clients have trained alone."""
         return bool(self.personal or not self.own_weights)
 
     @property
     def has_client_policies(self) -> bool:
-        """Whether the clients act with actors or statistics of their own."""
+        """Return whether the clients act with actors or statistics of their own."""
         has_own_actors = any("actor" in own for own in self.own_weights.values())
         return has_own_actors or bool(self.own_statistics or self.acting.keys() - {EVERY_CLIENT})
 
@@ -101,12 +104,14 @@ class State:
         return self.weights_of(client)["actor"]
 
     def weights_of(self, client: int) -> Arrays:
+        """Return the global networks, with any parts that are `client`'s own."""
         return self.weights | {
             network: np.where(self.personal.get(network, True), own, self.weights[network])
             for network, own in self.own_weights.get(client, {}).items()
         }
 
     def statistics_of(self, client: int) -> Statistics:
+        """Return the statistics that normalise `client`'s readings and rewards."""
         statistics = self.own_statistics.get(client, self.statistics)
         if client not in self.own_units:
             return statistics

@@ -31,8 +31,9 @@ SomeTask = TypeVar("SomeTask", bound="Task")
 
 
 class _Usual:
-    """What holds of a task unless its kind has a field of the same name."""
+    """What holds of a whole kind of task, unless it has a field of the same name."""
 
+    kind: ClassVar[str]  # its name in reports, logs and files
     player: Player = "policy"  # who acts in the environment
     steering: Mapping[str, Steering] = MappingProxyType({})  # for each network that it fits
     turn: Turn = Turn()  # its place among the exchanges that fit those networks
@@ -51,8 +52,6 @@ class Task(_Usual):
         quorum: How many sound reports its exchange needs.
         step: Under secure aggregation, "advertise" for the work itself, and "mask" for its sum.
     """
-
-    kind: ClassVar[str]  # its name in reports, logs and files
 
     round: int
     client: int
@@ -264,7 +263,7 @@ class Train(RolloutTask):
 
     @property
     def wants_moments(self) -> bool:
-        """The first of many turns brings moments too, so that an odd client is left out early."""
+        """Return True in the last turn, and in the first, so an odd client is left out early."""
         return self.last or (self.turn.number == 0 and not self.turn.last)
 
     def required_metrics(self, report: Report) -> set[str]:
@@ -290,7 +289,7 @@ class Diagnose(RolloutTask):
         return "the diagnostics"
 
     def fault_in(self, report: Report, config: Config) -> str | None:
-        """Its rollout is that of the round's training, which has reported on the steps."""
+        """Check only the metrics, as the round's training has reported on the same steps."""
         return PolicyTask.fault_in(self, report, config)
 
 

@@ -44,7 +44,7 @@ def imitate(config: Config, environments: Environments, task: Imitate) -> Report
 
 
 def _imitator(config: Config, environments: Environments, task: Imitate) -> Imitator:
-    """A demonstration needs no weights, so one that is lost is collected again to the same bits."""
+    """Return the client's imitator. A lost demonstration is collected again, to the same bits."""
     exploration, held = environments.demonstrations.get(task.client, ((), None))
     if exploration != task.exploration:
         held = _rollout(config, environments, task)
@@ -57,7 +57,7 @@ def _imitator(config: Config, environments: Environments, task: Imitate) -> Imit
 
 
 def _rollout(config: Config, environments: Environments, task: Demonstrate | Imitate) -> Rollout:
-    """On the same episodes whoever drives, and however much it explores."""
+    """Return a demonstration, on the same episodes whoever drives and however it explores."""
     policy = policy_in(config, task, 0)
     rng = generator(config.seed, "start noise", 0, task.client)
     seed = reset_seed(config.seed, "start", 0, task.client)

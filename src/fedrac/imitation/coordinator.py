@@ -40,7 +40,7 @@ CHOICES_SCALE = 0.1  # a fitted choice is about as touchy as an action with this
 
 
 def from_controller(send: Dispatcher, state: State) -> State:
-    """`state` with networks that imitate the clients' controllers, and the statistics they need."""
+    """Return `state` with networks that imitate the controllers, and the statistics they need."""
     config = send.config
     has_choices = bool(state.spaces.actions.choices)
     room = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
@@ -89,7 +89,7 @@ class _Demonstrations:
     def __call__(
         self, clients: Sequence[int], exploration: np.ndarray, imitation: State | None = None
     ) -> list[Report]:
-        """By the controller, unless its `imitation` is to drive."""
+        """Return reports on rollouts by the controller, or by its `imitation` if that is given."""
         player: Player = "policy" if imitation else "controller"
         asked = tuple(exploration.tolist())
         known = {c: r for c, (had, r) in self._latest.items() if had == asked and not imitation}
@@ -103,7 +103,7 @@ class _Demonstrations:
         return [known[client] for client in sorted(clients) if client in known]
 
     def calmly(self, clients: Sequence[int]) -> list[Report]:
-        """The first few that can, with no exploration at all."""
+        """Return reports from the first few clients that can demonstrate without exploration."""
         actions = self.state.spaces.actions
         for first in range(0, len(clients), AT_A_TIME):
             none = np.zeros(len(actions.choices) or actions.outputs)
@@ -116,7 +116,7 @@ class _Demonstrations:
 def _imitating(
     send: Dispatcher, state: State, shown: Sequence[Report], exploration: np.ndarray
 ) -> tuple[State, float]:
-    """`state` with the demonstrations' statistics and networks, and the actor's error."""
+    """Return `state` with the demonstrations' statistics and networks, and the actor's error."""
     federation = send.config.federation
     model = PPOModel(send.config, state.spaces)
     sound = bounded(state.statistics, [r.statistics for r in shown if r.statistics])
@@ -141,7 +141,7 @@ def _imitating(
 
 
 def _fitted(send: Dispatcher, task: Imitate, clients: list[int]) -> tuple[Arrays, float]:
-    """The fitted networks, and the actor's error. The last exchange only measures that."""
+    """Return the fitted networks, and the actor's error, which the last exchange measures."""
     combine = aggregator_of(send.config.federation)
     weights = dict(task.weights)
     memory: dict[str, Arrays] = {name: {} for name in NETWORKS}
@@ -173,9 +173,10 @@ def _rate(turn: Turn) -> float:
 def _first_weights(
     model: PPOModel, state: State, exploration: np.ndarray, shown: Sequence[Report]
 ) -> Arrays:
-    """With no preference that the data would leave standing, for PPO to take for a signal.
+    """Return first weights with no preference that the data would leave standing.
 
-    So the critic is flat, at the usual value, and a reading that has never varied has no effect.
+    PPO would take such a preference for a signal. So the critic is flat, at the usual value, and a
+    reading that has never varied has no effect.
     """
     weights = {name: flat.copy() for name, flat in state.weights.items()}
     still = np.flatnonzero(~state.statistics.observations.has_scale)
@@ -191,7 +192,7 @@ def _first_weights(
 
 
 def _in_own_units(model: PPOModel, fitted: np.ndarray, actions: Moments) -> np.ndarray:
-    """The actor was fitted to standardised actions. Its last layer takes their scale in."""
+    """Return an actor that was fitted to standardised actions, with their scale built in."""
     actor = fitted.copy()
     if not model.choices:
         matrix, biases = model.actor.unpack(actor).layers[-1]

@@ -19,10 +19,15 @@ EARNINGS = ("return", "mean_reward")  # an episode that is cut short can flatter
 def chosen_level(
     calm: Sequence[Report], try_level: Callable[[float], Sequence[Report]], most: float
 ) -> tuple[float, Sequence[Report]]:
-    """The highest that costs little and is at most `most`, and the reports of the first one tried.
+    """Return the highest level of exploration that costs little, and the first one's reports.
 
-    It goes up only while all is well. It goes down only for a cost that is more than luck, as a
-    real machine's episodes never repeat.
+    The level goes up only while all is well. It goes down only for a cost that is more than luck,
+    as a real machine's episodes never repeat.
+
+    Args:
+        calm: Reports on rollouts without exploration.
+        try_level: Returns reports on rollouts at a level.
+        most: The highest level allowed.
     """
     levels = [level for level in LEVELS if level < most] + [most] * (most <= LEVELS[-1])
     place = max(0, sum(level <= FIRST_LEVEL for level in levels) - 1)
@@ -38,7 +43,7 @@ def chosen_level(
 
 
 def earns_less(tried: Sequence[Report], usual: Sequence[Report], beyond_luck: bool = False) -> bool:
-    """By more than the tolerance. A client that fails in `tried` alone is enough."""
+    """Return whether `tried` earns less than `usual` by over the tolerance, or lacks a client."""
     theirs = {report.client: report.metrics for report in tried}
     if any(report.client not in theirs for report in usual):
         return True
@@ -53,7 +58,7 @@ def earns_less(tried: Sequence[Report], usual: Sequence[Report], beyond_luck: bo
 
 
 def units_of(spaces: Spaces, actions: Moments) -> np.ndarray:
-    """What a level of 1 means for each part. One without bounds has the size of `actions`."""
+    """Return the size of level 1 for each part. One without bounds takes that of `actions`."""
     if not isinstance(spaces.actions, BoxActions):
         return np.ones(len(spaces.actions.choices))
     sizes = np.sqrt(actions.mean**2 + actions.variance)

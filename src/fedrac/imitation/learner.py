@@ -31,6 +31,8 @@ UNSEEN = 13  # one step in so many tests the actor: a prime, so as to fall in st
 
 
 class Examples(NamedTuple):
+    """A demonstration's steps, as the two networks are fitted to them."""
+
     observations: Any
     actions: Any  # standardised, or for choices each option's chance: [steps, choices, options]
     masks: Any
@@ -69,7 +71,7 @@ class Imitator:
         )
 
     def step(self, weights: Arrays, rng: np.random.Generator) -> Arrays:
-        """Each network less its gradient on one minibatch. The server chooses the step's length."""
+        """Return each network less its gradient on one minibatch. The server scales the step."""
         descent = Descent(rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32), 1.0, Steering())
         model = self.model
         both = _step(
@@ -78,7 +80,7 @@ class Imitator:
         return {name: np.asarray(network) for name, network in both.items()}
 
     def error(self, actor: np.ndarray) -> float:
-        """On unseen steps: the share with another choice, or the variance left unexplained.
+        """Return the share of unseen steps with another choice, or the variance left unexplained.
 
         One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
         """
@@ -105,7 +107,7 @@ def returns_to_go(steps: Trajectory, gamma: float) -> np.ndarray:
 
 
 def _chances(choices: tuple[int, ...], rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
-    """The controller's option, but now and then any legal one."""
+    """Return each option's chance: mostly the controller's, but now and then any legal one."""
     places, legal = option_grid(choices)
     if rollout.masks is not None:
         legal = legal & rollout.masks[:, places]

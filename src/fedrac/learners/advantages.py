@@ -19,7 +19,7 @@ def generalised_advantages(
 
 
 def discounted_returns(steps: Trajectory, gamma: float) -> np.ndarray:
-    """Each episode's running discounted sum of rewards, whose spread sets the rewards' scale."""
+    """Return each episode's running discounted sum of rewards. Its spread scales the rewards."""
     return accumulate(steps.rewards, gamma * ~np.roll(steps.terminated | steps.truncated, 1))
 
 
@@ -28,7 +28,7 @@ def standardised(advantages: np.ndarray) -> np.ndarray:
 
 
 def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
-    """1 for a perfect critic, 0 for one no better than a constant."""
+    """Return 1 for a perfect critic, and 0 for one that is no better than a constant."""
     return float(1 - np.var(targets - values) / (np.var(targets) + 1e-8))
 
 

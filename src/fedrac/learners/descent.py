@@ -21,7 +21,7 @@ class Descent(NamedTuple):
 
 
 def minibatches(rng: np.random.Generator, samples: int, batch_size: int, epochs: int) -> np.ndarray:
-    """Sample indices, one minibatch a row. An epoch leaves out those that fill no minibatch."""
+    """Return sample indices, one minibatch a row. An epoch leaves out any that fill none."""
     batch_size = min(batch_size, samples)
     used = samples - samples % batch_size
     shuffles = [rng.permutation(samples)[:used] for _ in range(epochs)]
@@ -29,7 +29,10 @@ def minibatches(rng: np.random.Generator, samples: int, batch_size: int, epochs:
 
 
 def make_optimizer(name: str, max_gradient_norm: float) -> optax.GradientTransformation:
-    """Gradient in, direction out. The rate is applied afterwards, so it never forces a compile."""
+    """Return what turns a gradient into a direction: clipping, and then any Adam.
+
+    The rate is applied afterwards, so that a new one never forces a compile.
+    """
 
     def clip(gradient: Any, _weights: Any) -> Any:
         shrink = jnp.minimum(1, max_gradient_norm / jnp.sqrt(optax.tree.vdot(gradient, gradient)))
@@ -48,7 +51,17 @@ def descend(
     unpack: Callable[[Any], Any] = lambda flat: flat,
     project: Callable[[Any], Any] = lambda weights: weights,
 ) -> jax.Array:
-    """Take a step on each minibatch, from the flat vector `received` to another."""
+    """Take a step on each minibatch, and return the weights as a flat vector.
+
+    Args:
+        loss: Gives a number for the unpacked weights and a minibatch of `data`.
+        received: The flat weights to start from.
+        data: Arrays with a row for each sample.
+        descent: The minibatches, the rate and the strategy's steering.
+        optimizer: Turns each gradient into a direction.
+        unpack: Turns flat weights into what `loss` takes.
+        project: Is applied to the weights after each step.
+    """
     batches, rate, steering = descent
     start = unpack(received)
     correction = None if steering.correction is None else unpack(steering.correction)

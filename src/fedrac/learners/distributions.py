@@ -18,6 +18,8 @@ LOG_TWO_PI = float(np.log(2 * np.pi))
 
 
 class Gaussian(NamedTuple):
+    """A batch of normal distributions over continuous actions, with independent dimensions."""
+
     mean: Any  # [batch, dimensions]
     log_std: Any  # [dimensions], or the mean's shape
 
@@ -26,7 +28,7 @@ class Gaussian(NamedTuple):
         return -(z**2 / 2 + self.log_std + LOG_TWO_PI / 2).sum(-1)
 
     def kl(self, new: "Gaussian") -> Any:
-        """KL(self ‖ new)."""
+        """Return KL(self ‖ new)."""
         spread = _exp(2 * self.log_std) + (self.mean - new.mean) ** 2
         terms = new.log_std - self.log_std + (spread * _exp(-2 * new.log_std) - 1) / 2
         return _never_negative(terms.sum(-1))
@@ -36,6 +38,8 @@ class Gaussian(NamedTuple):
 
 
 class Categorical(NamedTuple):
+    """A batch of distributions over the options of one or more independent choices."""
+
     log_probs: Any  # [batch, choices, options]
 
     def log_prob(self, draws: Any) -> Any:
@@ -43,7 +47,7 @@ class Categorical(NamedTuple):
         return _library(self.log_probs).where(chosen, self.log_probs, 0).sum((-2, -1))
 
     def kl(self, new: "Categorical") -> Any:
-        """KL(self ‖ new)."""
+        """Return KL(self ‖ new)."""
         terms = _exp(self.log_probs) * (self.log_probs - new.log_probs)
         return _never_negative(terms.sum((-2, -1)))
 
@@ -57,16 +61,21 @@ Distribution = Gaussian | Categorical
 def distribution(
     actor: Network, observations: jax.Array, choices: tuple[int, ...], masks: Any = None
 ) -> Distribution:
-    """The actor's policy at normalised observations."""
+    """Return the actor's policy at normalised observations."""
     return distribution_of(batch_outputs(actor, observations), actor.log_std, choices, masks)
 
 
 def distribution_of(
     outputs: Any, log_std: Any, choices: tuple[int, ...], masks: Any
 ) -> Distribution:
-    """`choices` is empty for a Box.
+    """Return the policy that an actor's `outputs` stand for.
 
-    An option that `masks` forbids has no probability, and its score gets no gradient.
+    Args:
+        outputs: A row for each sample.
+        log_std: A Gaussian's noise, as a logarithm.
+        choices: The number of options in each choice. It is empty for continuous actions.
+        masks: The legal options, or None. An illegal one has no probability, and its score gets no
+            gradient.
     """
     xp = _library(outputs)
     if not choices:
@@ -111,6 +120,6 @@ def divergences(
     choices: tuple[int, ...],
     masks: Any = None,
 ) -> jax.Array:
-    """KL(one ‖ other) at each observation."""
+    """Return KL(one ‖ other) at each observation."""
     first: Any = distribution(one, observations, choices, masks)
     return first.kl(distribution(other, observations, choices, masks))

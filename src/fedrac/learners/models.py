@@ -17,12 +17,14 @@ MODELS: dict[str, Callable[[Config, Spaces], Model]] = {"ppo": PPOModel, "analys
 
 
 def model_for(config: Config, spaces: Spaces) -> Model:
+    """Return the networks' shapes for these settings and spaces."""
     return MODELS[config.analysis.learner](config, spaces)
 
 
 def policy_of(
     config: Config, spaces: Spaces, actor: np.ndarray, statistics: Statistics, rounds_done: int
 ) -> Policy:
+    """Return the policy that a flat `actor` and its `statistics` make after `rounds_done`."""
     model = model_for(config, spaces)
     network = model.acting_network(actor, rounds_done)
     normalise = _normaliser(config, statistics, model.normalises)

@@ -34,39 +34,76 @@ class Turn(NamedTuple):
         return self.number == self.total - 1
 
     def share_of(self, steps: int) -> slice:
+        """Return this turn's share of `steps` gradient steps."""
         return slice(steps * self.number // self.total, steps * (self.number + 1) // self.total)
 
 
 class Model(Protocol):
-    """An actor and a critic, each a flat vector. They share no weights."""
+    """The networks that a learner trains. Each is a flat vector, and they share no weights.
+
+    Attributes:
+        sizes: Each network's number of weights, by its name.
+        layouts: The named parts of each network.
+        hidden_units: The number of hidden units in all of them, for a site's limit on memory.
+        normalises: Whether they see standardised observations.
+    """
 
     sizes: dict[str, int]
     layouts: dict[str, dict[str, Part]]
-    hidden_units: int  # in both together
-    normalises: bool  # whether they see standardised observations
+    hidden_units: int
+    normalises: bool
 
-    def initial(self, rng: np.random.Generator) -> Arrays: ...
+    def initial(self, rng: np.random.Generator) -> Arrays:
+        """Return each network's first weights, drawn from `rng`."""
 
-    def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network: ...
+    def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network:
+        """Return the network that the flat `actor` acts with, after `rounds_done` rounds."""
 
     def values(
         self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
-    ) -> np.ndarray: ...
+    ) -> np.ndarray:
+        """Return the flat `critic`'s values, with a row for each step.
+
+        Args:
+            critic: The critic's weights.
+            observations: As the networks take them.
+            actions: The actions at those steps, for a critic that judges them too.
+        """
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
-        """How many gradient steps a client takes, and at what rate."""
+        """Return how many gradient steps a client takes on `samples` steps, and at what rate."""
 
 
 class LocalUpdate(Protocol):
-    """Made from a model, the weights that collected, a scaled rollout, the round's number, and
-    each network's generator. A fit takes one turn's steps from `start`, and its metrics may wait
-    for the last turn."""
+    """One client's learning from one rollout, in one turn or in several.
+
+    It is made from a model, the weights that collected, a scaled rollout, the round's number, and a
+    generator for each network.
+
+    Attributes:
+        received: The networks that collected the rollout.
+    """
 
     received: Arrays
 
-    def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit: ...
+    def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit:
+        """Take one turn's steps on the critic, and return its weights and any metrics.
+
+        Args:
+            start: The critic as this turn receives it.
+            steering: How the strategy bends the steps.
+            turn: Which share of the steps to take. The metrics may wait for the last turn.
+        """
 
     def fit_actor(
         self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
-        """Improve the actor on the advantages that `critic` gives."""
+        """Take one turn's steps on the actor, and return its weights and any metrics.
+
+        Args:
+            start: The actor as this turn receives it.
+            critic: The critic that gives the advantages, which the update order chooses.
+            beta: The KL penalty.
+            steering: How the strategy bends the steps.
+            turn: Which share of the steps to take. The metrics may wait for the last turn.
+        """

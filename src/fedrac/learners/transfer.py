@@ -13,7 +13,7 @@ POINTS = 17  # at which a number's old input is matched
 
 
 def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Arrays:
-    """Weights for the inputs of `new` that compute what `weights` did. A new name starts unused."""
+    """Return weights for `new`'s inputs that compute what `weights` did. A new name is unused."""
     if old.context == new.context:
         return weights
     mixing, offset = _change_of_inputs(old, new)
@@ -31,7 +31,7 @@ def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Ar
 
 
 def _change_of_inputs(old: Spaces, new: Spaces) -> tuple[np.ndarray, np.ndarray]:
-    """The old context's inputs are mixing @ the new one's + offset."""
+    """Return `mixing` and `offset`, where the old inputs are mixing @ the new ones + offset."""
     mixing = np.zeros((old.told.size, new.told.size))
     offset = np.zeros(old.told.size)
     places = _places(new)
@@ -53,7 +53,10 @@ def _places(spaces: Spaces) -> dict[str, tuple[Number | Category, slice]]:
 
 
 def _matched(before: Number | Category, after: Number | Category) -> tuple[np.ndarray, np.ndarray]:
-    """Exact, unless one scale is logarithmic. A new category starts as the old ones' mean."""
+    """Return the matrix and the offset that turn one parameter's new inputs into its old ones.
+
+    They are exact unless one scale is logarithmic. A new category starts as the old ones' mean.
+    """
     if isinstance(after, Category):
         known = getattr(before, "categories", ())
         mean = [1 / before.size] * before.size

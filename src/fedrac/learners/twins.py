@@ -19,7 +19,7 @@ def less_luck(advantages: np.ndarray, twins: np.ndarray | None) -> np.ndarray:
 
 
 def twin_weight(errors: np.ndarray, twins: np.ndarray) -> float:
-    """The w for which e − w·e′ is uncorrelated between twins: generalised least squares.
+    """Return the w for which e − w·e′ is uncorrelated between twins, by least squares.
 
     A critic that minimises its square learns what a state's difference from its twin is worth,
     even where that is a thousandth of what the weather is worth.

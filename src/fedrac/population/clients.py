@@ -19,6 +19,7 @@ MAP = "map"  # the one argument that is known to name a file
 
 
 def shown(name: str, value: Any) -> str:
+    """Return a client's parameter as short text."""
     if isinstance(value, float):
         return f"{value:.4g}"
     return map_name(Path(value)) if name == MAP and isinstance(value, str) else str(value)
@@ -29,7 +30,7 @@ def show_params(params: Params) -> str:
 
 
 def client_name(population: Population, client: int, params: Params) -> str:
-    """From `population.name_column` or `names`, or else its number, with any map's name."""
+    """Return a client's name from `name_column` or `names`, or its number and any map's name."""
     if population.name_column in params:
         return str(params[population.name_column])
     if name := listed_name(population, client):
@@ -42,6 +43,7 @@ def listed_name(population: Population, client: int) -> str:
 
 
 def check_names(population: Population, clients: Sequence[Params]) -> None:
+    """Raise BadInput unless `population.name_column` gives each client a name of its own."""
     if not (column := population.name_column):
         return
     if column not in clients[0]:
@@ -58,9 +60,9 @@ def check_names(population: Population, clients: Sequence[Params]) -> None:
 
 
 def held_out(population: Population) -> frozenset[int]:
-    """The same for every training seed. They are drawn at random, as a table may be sorted.
+    """Return the clients that never train. They are the same for every training seed.
 
-    Clients that are added later all train.
+    They are drawn at random, as a table may be sorted. Clients that are added later all train.
     """
     return _drawn(population.seed, population.founders, population.holdout)
 
@@ -80,7 +82,7 @@ def with_substitutes(
     rng: np.random.Generator,
     absent: Collection[int] = (),
 ) -> list[int]:
-    """`chosen`, with a client drawn from the rest in the place of each that cannot train now.
+    """Return `chosen`, with a client drawn from the rest for each that cannot train now.
 
     Absent ones are drawn only where there are no others.
     """

@@ -44,6 +44,7 @@ class DecimalMark(NamedTuple):
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> DecimalMark:
+    """Return the decimal mark that the cells show or, failing that, the delimiter suggests."""
     for text in cells:
         fits = [mark for mark in NUMBER if NUMBER[mark].fullmatch(text.translate(SPACES))]
         if len(fits) == 1:
@@ -52,7 +53,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> DecimalMark:
 
 
 def apparent_value(text: str, mark: DecimalMark) -> Any:
-    """What a cell looks like. Where that is unclear, a ValueError says why."""
+    """Return the value that a cell looks like, or raise a ValueError that says why it is unclear."""
     figure = text.translate(SPACES)
     if MISSING.fullmatch(text):
         raise ValueError("is no value. Every client needs one in every column.")
@@ -76,6 +77,7 @@ def apparent_value(text: str, mark: DecimalMark) -> Any:
 
 
 def from_json(text: str) -> Any:
+    """Return the value in a cell of JSON, or raise ValueError."""
     try:
         return parse_json(text, MAX_DEPTH)
     except ValueError as error:
@@ -95,7 +97,7 @@ class Misfit(ValueError):
 
 
 class Column:
-    """With `codes`, a leading zero marks a column that has no annotation as text."""
+    """One column of a table. With `codes`, a leading zero marks it as text, unless annotated."""
 
     def __init__(self, name: str, rows: list[int], cells: list[str], annotation: Any, codes: bool):
         self.name = name
@@ -139,7 +141,7 @@ class Column:
 
 
 def _typed(text: str, mark: DecimalMark, adapter: TypeAdapter[Any]) -> Any:
-    """What the cell looks like if the annotation admits that, else its text, else a conversion."""
+    """Return what the cell looks like, or else its text or a conversion, as the annotation admits."""
     is_text = bool(text) and not FAILED_FORMULA.fullmatch(text) and fits(adapter, text)
     if not is_text and text.casefold() in NOTHING and fits(adapter, None):
         return None

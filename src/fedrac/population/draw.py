@@ -21,7 +21,7 @@ MAX_DRAWS = 10_000_000
 
 
 def draw_clients(config: Config, rows: list[Params] | None = None) -> list[Params]:
-    """The same clients for every training seed. Adding clients keeps the first ones' draws.
+    """Return each client's parameters. The training seed and added clients change no draws.
 
     `rows` are the table's, if it has been read already.
     """
@@ -61,7 +61,7 @@ def _drawn(key: str, draw: Draw, seed: int, clients: int) -> list[float]:
 
 
 def _dealt(lists: dict[str, list[Any]], clients: int) -> list[Params]:
-    """Every combination of values in turn or, with too few clients for that, each list in turn."""
+    """Return every combination of values in turn or, for too few clients, each list in turn."""
     hands: Any = itertools.cycle(itertools.product(*lists.values()))
     if clients < _combinations(lists):
         hands = zip(*map(itertools.cycle, lists.values()), strict=True)
@@ -92,6 +92,7 @@ def _counted(rows: list[Params], population: Population, what: str) -> list[Para
 
 
 def table_rows(config: Config, by_looks: bool = False) -> list[Params]:
+    """Return the arguments in each row of `population.table`."""
     from fedrac.population.signature import signature_of  # imports Gymnasium
 
     population = config.population

@@ -12,7 +12,7 @@ DRIVING = "fedrac.envs.driving:Driving"
 
 
 def has_folder_of_maps(population: Population) -> bool:
-    """The user's, or for driving with no map named, the one that `fedrac maps fetch` fills."""
+    """Return whether the clients come from a folder of maps: the user's, or the fetched one."""
     named = population.table or MAP in population.kwargs | population.vary
     return bool(population.maps) or (population.env == DRIVING and not named)
 
@@ -38,7 +38,7 @@ def moved_params(params: Params, move: Callable[[Any], Any]) -> Params:
 
 
 def moved_arguments(population: Population, move: Callable[[Any], Any]) -> dict[str, Any]:
-    """The dotted settings that name maps, with `move` applied to each path."""
+    """Return the dotted settings that name maps, with `move` applied to each path."""
     vary = dict(population.vary)
     if MAP in vary and (paths := vary[MAP].values):
         vary[MAP] = vary[MAP].model_copy(update={"values": list(map(move, paths))})

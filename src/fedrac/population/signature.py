@@ -24,6 +24,8 @@ NOT_ONLY_TEXT = ("auto",)  # as a default, it stands for a number that is worked
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
+    """The arguments that an environment takes, as far as its code shows."""
+
     names: list[str]
     takes_others: bool  # through **kwargs
     annotations: dict[str, tuple[Any, Any]]  # each as written, and the code that wrote it
@@ -32,7 +34,7 @@ class Signature:
     is_robot: bool
 
     def asks_for(self, argument: str) -> bool:
-        """Whether it names `argument`, or looks it up in its **kwargs."""
+        """Return whether the code names `argument`, or looks it up in its **kwargs."""
         return argument in self.names or (self.takes_others and argument in self.words)
 
     def default_of(self, name: str) -> Any:
@@ -72,6 +74,7 @@ class Signature:
 
 
 def signature_of(config: Config) -> Signature:
+    """Return the signature of the run's environment."""
     names, takes_others = argument_names(config)
     creator: Any = find_creator(config)
     bound: dict[str, Any] = {}
@@ -101,7 +104,7 @@ def signature_of(config: Config) -> Signature:
 
 
 def _functions(creator: Any) -> Iterator[Any]:
-    """Those that receive the arguments. A class's **kwargs are taken to go to its base's."""
+    """Yield the functions that receive the arguments. A class's **kwargs go to its base's."""
     if not inspect.isclass(creator):
         yield inspect.unwrap(creator if inspect.isroutine(creator) else creator.__call__)
         return
@@ -119,7 +122,7 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
 
 
 def _evaluated(annotation: Any, owner: Any) -> Any:
-    """One at a time, so that a name imported only for type checkers spoils no other."""
+    """Evaluate one annotation, so that a name imported for type checkers spoils no other."""
     scope = getattr(owner, "__globals__", None) or getattr(inspect.getmodule(owner), "__dict__", {})
     holder = SimpleNamespace(__annotations__={"argument": annotation})
     with suppress(Exception):

@@ -183,7 +183,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _find_header(text: str, spellings: dict[str, str]) -> tuple[str, int, list[str]]:
-    """The row, under any delimiter, that names the most arguments. Titles above it lose."""
+    """Return the delimiter and the row that name the most arguments, with that row's cells."""
     best = None
     best_score = (0, 0)
     for delimiter in DELIMITERS:
@@ -217,7 +217,7 @@ def _column_names(
 
 
 def _spelling(cell: str, spellings: dict[str, str]) -> str | None:
-    """The argument that a header cell names. After a dot, the cell's own spelling counts."""
+    """Return the argument that a header cell names. After a dot, its own spelling counts."""
     whole, dot, part = cell.partition(".")
     if (name := spellings.get(whole) or spellings.get(_loosely(whole))) and (part or not dot):
         return name + dot + part

@@ -13,6 +13,7 @@ def preset_names(folder: Path = RUNS) -> list[str]:
 
 
 def preset_text(name: object, folder: Path = RUNS) -> str:
+    """Return the TOML of the preset `name`, or raise BadInput."""
     if name not in preset_names(folder):
         raise BadInput(f"There is no preset '{name}'. {nearest(name, preset_names(folder))}")
     return (folder / f"{name}.toml").read_text(encoding="utf-8")

@@ -36,6 +36,7 @@ class Terms:
 
 
 def terms_for(config: Config) -> Terms:
+    """Return the noise and the sampling with which a new run keeps within its budget."""
     assert config.privacy.epsilon and config.federation.clients_per_round
     per_round = config.federation.clients_per_round
     ppo = config.ppo
@@ -48,6 +49,7 @@ def terms_for(config: Config) -> Terms:
 
 
 def check_budget(config: Config, terms: Terms) -> None:
+    """Raise BadInput if the settings of a resumed run do not keep to its `terms`."""
     privacy = config.privacy
     federation = config.federation
     follows_the_fleet = "federation.clients_per_round" in config.derived
@@ -79,7 +81,7 @@ def epsilon_of(multiplier: float, rate: float, steps: int, delta: float) -> floa
 
 @lru_cache(maxsize=64)
 def multiplier_for(epsilon: float, rate: float, steps: int, delta: float) -> float:
-    """The least that keeps within the budget, to a thousandth of itself."""
+    """Return the least noise multiplier that keeps within the budget, to a thousandth."""
     low = LEAST_MULTIPLIER
     high = MOST_MULTIPLIER
     while high > 1.001 * low:

@@ -29,8 +29,8 @@ log = logging.getLogger("fedrac")
 SPAN = 1.5  # of a round's votes on the scales and on the KL, in natural logarithms
 LEAST_STEP = 0.05  # of the scales towards their vote
 # a run's noise, over the farthest that its clients could move it
-DOUBTFUL = 0.4
-HOPELESS = 1.0
+DOUBTFUL_NOISE_RATIO = 0.4
+HOPELESS_NOISE_RATIO = 1.0
 MASKS_SHARE = SHARES["statistics"] / 2  # taken from those, while action masks may yet be met
 CONVINCING = 5  # deviations of the noise
 UNMARKED = (
@@ -41,6 +41,8 @@ NOT_COVERED = "ε covers the policy, and not this file, which names clients and 
 
 
 class Private(Mode):
+    """The mode of differential privacy. It samples by chance, and adds noise to every mean."""
+
     fewest = 0
     leaves_out_odd = False  # or one client could decide whether another counts
 
@@ -66,7 +68,7 @@ class Private(Mode):
         return self._sample(this_round.config, str(state.round + 1), absent)
 
     def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
-        """Each site gets the whole deadline, or one's report could end the wait for another's."""
+        """Wait for every site, since otherwise one's report could end the wait for another's."""
         awaited = [replace(task, quorum=len(tasks)) for task in tasks]
         return super().exchange(send, awaited) if tasks else Exchange([], [], [], [])
 
@@ -82,8 +84,8 @@ class Private(Mode):
             state = this_round.step(state, network, old + clip * change)
         return state
 
-    def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
-        """No scale of advantages is released, so each client keeps to its own."""
+    def adapt_pace(self, config: Config, state: State, reports: Sequence[Report]) -> State:
+        """Adapt β to a noisy mean of the KLs. Each client keeps to its own scale of advantages."""
         target = config.ppo.kl_target
         logs = (np.log([max(r.metrics["kl"], 1e-12) / target]) / SPAN for r in reports)
         [above] = self.mechanism.mean(state.round + 1, "kl", logs, 1, SHARES["kl"]).clip(-1, 1)
@@ -98,7 +100,7 @@ class Private(Mode):
         )
 
     def with_action_masks(self, state: State, samples: Sequence[Report]) -> State:
-        """By a vote, or the policy's file would give away a single client that has them."""
+        """Decide by a noisy vote, or the policy's file would give away one client with masks."""
         if not self._may_meet_masks(state):
             return state
         met = [np.ones(1) for report in samples if LEGAL_ACTIONS in report.metrics]
@@ -120,14 +122,14 @@ class Private(Mode):
         ratio = noise * math.sqrt(size / (federation.rounds * federation.exchanges))
         found = []
         clients = count_trained(self.config.population)
-        if ratio > DOUBTFUL:
-            surely = "" if ratio > HOPELESS else "probably "
+        if ratio > DOUBTFUL_NOISE_RATIO:
+            surely = "" if ratio > HOPELESS_NOISE_RATIO else "probably "
             found.append(
                 f"{clients:,} clients are {surely}too "
                 f"few to learn anything at ε = {self.config.privacy.epsilon:g}. Over the run, the "
                 f"noise comes to {ratio:.2g} times the farthest that they could move a network, "
-                f"and it should be under {DOUBTFUL}. Use more clients in all and in a round, a "
-                "larger privacy.epsilon or smaller networks."
+                f"and it should be under {DOUBTFUL_NOISE_RATIO}. Use more clients in all and in "
+                "a round, a larger privacy.epsilon or smaller networks."
             )
         if self.config.privacy.delta * clients >= 1:
             found.append("privacy.delta should be well under one over the number of clients.")

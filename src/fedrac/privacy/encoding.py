@@ -118,7 +118,7 @@ class SumEncoding:
         )
 
     def _pooled(self, lanes: list[Fraction], steps: int, sites: int) -> Statistics:
-        """Where most sites lie out of reach, the scale is what is wrong, and it widens."""
+        """Return the summed moments. Where most sites lie out of reach, the scale widens."""
         means = [first / steps for first in lanes[::3]]
         squares = [
             second / steps - mean**2 for second, mean in zip(lanes[1::3], means, strict=True)

@@ -29,6 +29,7 @@ def packed_size(narrow: int, wide: int) -> int:
 
 
 def pack(narrow: np.ndarray, wide: Sequence[Fraction]) -> bytes:
+    """Return one site's numbers as the bytes of one integer, or raise Overflow."""
     steps = np.rint(narrow * NARROW_UNIT)
     lanes = [round(number * WIDE_UNIT) for number in wide]
     if not (np.abs(steps) < NARROW_SHIFT).all():
@@ -56,7 +57,7 @@ def with_wide(total: bytes, wide: Sequence[Fraction], sites: int) -> bytes:
 
 
 def unpack(total: bytes, narrow: int, sites: int) -> tuple[np.ndarray, list[Fraction]]:
-    """The sums in the `total` of so many `sites`' integers."""
+    """Return the narrow and the wide sums in the `total` of so many `sites`' integers."""
     steps = (np.frombuffer(total, "<u8", narrow) - np.uint64(sites * NARROW_SHIFT)).view(np.int64)
     starts = range(NARROW * narrow, len(total), WIDE)
     lanes = (int.from_bytes(total[at : at + WIDE], "little") - sites * WIDE_SHIFT for at in starts)

@@ -16,6 +16,8 @@ SHARES = {"actor": 0.45, "critic": 0.45, "statistics": 0.07, "kl": 0.03}
 
 @dataclass(frozen=True)
 class Mechanism:
+    """Draws a private run's samples of clients and its noise, from the run's secret key."""
+
     ledger: PrivacyState
     terms: Terms
 
@@ -24,13 +26,13 @@ class Mechanism:
         return list(map(int, np.flatnonzero(chances < self.terms.rate)))
 
     def deviation(self, share: float) -> float:
-        """Of the noise on each number of a mean, for vectors that are clipped to a length of 1."""
+        """Return the noise's deviation on each number of a mean of vectors clipped to length 1."""
         return self.terms.multiplier / math.sqrt(share) / self.terms.per_round
 
     def mean(
         self, number: int, label: str, vectors: Iterable[np.ndarray], size: int, share: float
     ) -> np.ndarray:
-        """The sum of `vectors`, each clipped to length 1, over their expected count. With noise."""
+        """Return the noisy sum of `vectors`, each clipped to length 1, per expected client."""
         from scipy.special import ndtri
 
         def work_out() -> dict[str, np.ndarray]:
@@ -44,6 +46,7 @@ class Mechanism:
 
 
 def clipped_sum(vectors: Iterable[np.ndarray], size: int) -> np.ndarray:
+    """Return the sum of `vectors`, each clipped to length 1, but for any that is not finite."""
     total = np.zeros(size)
     for vector in vectors:
         length = np.linalg.norm(vector := np.asarray(vector, np.float64))

@@ -38,7 +38,7 @@ class Fleet:
         return self.gone.isdisjoint(group.members) and self.absent.isdisjoint(group.members)
 
     def may_regroup(self, group: Group) -> bool:
-        """Whether `group` has lost members, and the operator has released each of them."""
+        """Return whether `group` has lost members, and the operator has released each of them."""
         lost = self.gone.intersection(group.members)
         return bool(lost) and lost <= self.released
 

@@ -47,13 +47,15 @@ class _Pending(NamedTuple):
 
 
 class Masking:
+    """A host's guard under secure aggregation."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self._pending: dict[int, _Pending] = {}  # by client
         self._memories: dict[int, SumMemory] = {}
 
     def __call__(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
-        """Whatever `task` asks for, nothing that `run` makes of it leaves in the clear."""
+        """Have `run` do `task`, and let nothing that it makes leave in the clear."""
         if isinstance(task, Describe | Probe):  # a real site is never sent either
             return run(task)
         try:

@@ -37,6 +37,8 @@ MOST_FAILURES = 3  # of every group, with no sum in between
 
 
 class Unsummed(RunFailed):
+    """A masked sum that too few sites took part in."""
+
     def __init__(self, task: Task, cause: object, failures: list[Failure]) -> None:
         at_fault = [failure for failure in failures if failure.code != FailureCode.EXCUSED]
         lost = "".join(f" Client {each.client}: {each.cause}." for each in at_fault[:3])
@@ -45,7 +47,7 @@ class Unsummed(RunFailed):
 
 
 class SecureAggregation(Mode):
-    """A round in which no group stays whole changes nothing, and the run goes on."""
+    """The mode of masked sums. A round in which no group stays whole changes nothing."""
 
     def __init__(self, config: Config, ledger: PrivacyState, availability: Availability) -> None:
         check_fleet(config)
@@ -79,7 +81,7 @@ class SecureAggregation(Mode):
         return self.grouping.draw(wanted, generator(config.seed, "drawn groups", number))
 
     def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
-        """The first counted client stands for the fleet, and the rest have empty reports."""
+        """Sum the reports. The first counted client's holds the sum, and the rest are empty."""
         if not tasks:
             return Exchange([], [], [], [])
         first = tasks[0]
@@ -141,7 +143,7 @@ class SecureAggregation(Mode):
             )
         return replace(state, statistics=state.statistics + total.statistics)
 
-    def paced(self, config: Config, state: State, reports: Sequence[Report]) -> State:
+    def adapt_pace(self, config: Config, state: State, reports: Sequence[Report]) -> State:
         if not reports:
             return state
         metrics = reports[0].metrics

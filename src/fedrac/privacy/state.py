@@ -13,7 +13,7 @@ from fedrac.privacy.groups import Group
 
 @dataclass(frozen=True)
 class PrivacyState:
-    """This one remembers nothing, which will do for work that is never resumed."""
+    """A protected run's secret and its terms. This base class stores nothing for a resume."""
 
     key: bytes = field(default=b"", repr=False)  # draws the clients and the noise
     terms: Terms | None = None
@@ -23,7 +23,7 @@ class PrivacyState:
         return cls(secrets.token_bytes(32), terms_for(config)) if config.privacy.epsilon else cls()
 
     def once(self, number: int, label: str, work_out: Callable[[], Arrays]) -> Arrays:
-        """The sum `label` of round `number`. A resumed run gets the stored one.
+        """Return the sum `label` of round `number`: the stored one, or else what `work_out` gives.
 
         A second sum, of slightly other clients, would give those away by subtraction.
         """

@@ -24,7 +24,7 @@ DIGEST = 16  # bytes
 
 
 class Answered(IntEnum):
-    """Whether a site has masked an answer to this very task before."""
+    """How a site has answered this very task before, if it has."""
 
     NEVER = 0
     THE_SAME = 1

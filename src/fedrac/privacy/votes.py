@@ -13,7 +13,7 @@ FARTHEST = 2.0  # deviations that a vote can move the mean
 
 
 def vote(shared: Statistics, own: Statistics, span: float) -> np.ndarray:
-    """Numbers from −1 to 1. `span` caps the logarithm."""
+    """Return a client's votes on the `shared` scales, from −1 to 1. `span` caps the logarithm."""
     centre, scale = _scales(shared)
     mean, spread = _joined(own)
     reach = np.hypot(spread, mean - centre)
@@ -24,7 +24,7 @@ def vote(shared: Statistics, own: Statistics, span: float) -> np.ndarray:
 
 
 def moved(shared: Statistics, votes: np.ndarray, span: float) -> Statistics:
-    """A count here is of votes taken, since the true number of samples would tell who took part."""
+    """Return `shared` moved by `votes`. Its counts are of votes, which tell of no client."""
     centre, scale = _scales(shared)
     shift, wider = np.split(votes.clip(-1, 1), 2)
     mean = centre + FARTHEST * shift * scale

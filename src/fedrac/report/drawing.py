@@ -68,13 +68,14 @@ STYLE = {
 
 
 def pieces(label: str) -> list[tuple[str, bool]]:
-    """Each stretch of the label, and whether it is a formula, with its dollars."""
+    """Return each stretch of the label, and whether it is a formula, with its dollars."""
     line = "".join(letter if letter.isprintable() else " " for letter in label)
     parts = FORMULA.split(line)
     return [(part, bool(n % 2) and _is_math(part)) for n, part in enumerate(parts) if part]
 
 
 def for_latex(label: str) -> str:
+    """Return `label` escaped for LaTeX, but for its formulas."""
     return "".join(
         part if is_math else part.translate(LATEX_TEXT) for part, is_math in pieces(label)
     ).translate(LATEX_SYMBOLS)
@@ -91,7 +92,7 @@ def _is_math(formula: str) -> bool:
 
 @contextmanager
 def house_style(math: bool = False) -> Iterator[None]:
-    """Both draw and render within it, since Matplotlib makes its tick labels late.
+    """Apply fedrac's style. Both draw and render within it, as tick labels are made late.
 
     With `math`, a user's words have to go through `typeset`. Without, they are only ever text.
     """
@@ -103,6 +104,7 @@ def house_style(math: bool = False) -> Iterator[None]:
 
 
 def render(figure: Figure, file_format: str = "png") -> bytes:
+    """Return the figure as a file's bytes, without a date, so that equal figures are equal."""
     picture = io.BytesIO()
     undated: dict[str, Any] = {"CreationDate": None} if file_format == "pdf" else {}
     figure.savefig(picture, format=file_format, dpi=DPI, metadata=undated)
@@ -116,7 +118,7 @@ def fitted(text: str, width: int, lines: int = 2) -> str:
 
 
 def typeset(label: str, width: int, lines: int = 2) -> str:
-    """Like `fitted`, with formulas as math. No line breaks inside one."""
+    """Return `label` as `fitted` does, with formulas as math. No line breaks inside one."""
     formulas = [part for part, is_math in pieces(label) if is_math]
     masked = "".join(_stand_in(part) if is_math else part for part, is_math in pieces(label))
     masked = re.sub(rf"\S{{{width + 1},}}", lambda word: word[0].replace("=", "= "), masked)
@@ -125,12 +127,12 @@ def typeset(label: str, width: int, lines: int = 2) -> str:
 
 
 def _stand_in(formula: str) -> str:
-    """One word, about as long as the formula will look, of letters that no label has."""
+    """Return a word about as long as the formula will look, of letters that no label has."""
     return "\0".ljust(len(re.sub(r"\\[a-zA-Z]+|[${}^_]", "", formula)) + 1, "\1")
 
 
 def add_legend(owner: Any, handles: Sequence[Artist], labels: Sequence[str], **place: Any) -> None:
-    """The words go in afterwards, because Matplotlib drops a label that starts with `_`."""
+    """Add a legend whose labels may begin with `_`, which Matplotlib would drop."""
     legend = owner.legend(handles, ["label"] * len(handles), **place)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)

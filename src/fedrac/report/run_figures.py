@@ -81,7 +81,7 @@ def draw_charts(
     height: float,
     levels: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Figure | None:
-    """`levels` gives a metric the references to draw beside it."""
+    """Return a panel for each chart that has data. `levels` has each metric's references."""
     series = {name: _series(records, name) for _, lines in charts for name in lines}
     charts = [chart for chart in charts if any(series[name].size for name in chart[1])]
     if not charts:
@@ -103,7 +103,7 @@ def draw_charts(
 
 
 def draw_clients(clients: Sequence[Mapping[str, Any]]) -> Figure | None:
-    """A panel for each parameter that differs between clients, or else one by their numbers.
+    """Return a panel for each parameter that differs between clients, or one by their numbers.
 
     Categories keep the order in which they come in `clients`.
     """
@@ -161,7 +161,7 @@ def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
 
 
 def _parameters(clients: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Each as all numbers, or as all text."""
+    """Return each parameter's values, as all numbers or as all text."""
     columns = {}
     for name in dict.fromkeys(name for client in clients for name in client["params"]):
         values = [client["params"].get(name) for client in clients]

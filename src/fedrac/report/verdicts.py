@@ -231,7 +231,7 @@ def _standing(client: Mapping[str, Any], reference: str) -> str | None:
 
 
 def privacy_in_words(config: Config, records: Iterable[Record]) -> list[str]:
-    """The settings may have changed since a round, so its own line has to bear them out."""
+    """Return what protected the run, as far as each round's own line bears it out."""
     if not config.privacy.name:
         return []
     rounds = [record for record in records if "clients" in record]  # a site's own lines have none

@@ -30,7 +30,7 @@ _guard: "_Guard | None" = None
 
 
 def opened(make: Callable[[], Any]) -> Any:
-    """The environment that `make` returns, in the care of this process's guard if it has one."""
+    """Return the environment that `make` gives, under this process's guard if it has one."""
     return _guard.open(make) if _guard else make()
 
 
@@ -149,7 +149,7 @@ def _said_aloud() -> Iterator[None]:
 
 
 def _forget_signals() -> None:
-    """A process that the environment forks can be ended without ending this one."""
+    """Let a process that the environment forks be ended without ending this one."""
     with suppress(ValueError):
         signal.set_wakeup_fd(-1)
         for sign in (*STOPS, INTERRUPT):

@@ -47,6 +47,8 @@ class EnvState(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What one step of a compiled rollout records."""
+
     scores: Any
     reward: Any
     after: Any
@@ -57,23 +59,25 @@ class Step(NamedTuple):
 
 @compiled_for_each_blueprint
 def collect(
-    fixed: Fixed, rules: Rules, actor: Actor, courses: Any, starts: Any, noises: Any, counts: Any
+    fixed: Fixed, rules: Rules, actor: Actor, env_states: Any, starts: Any, noises: Any, counts: Any
 ) -> Any:
-    """Each copy's `counts` steps, and its new course. One that has yet to begin is only a key.
+    """Return each copy's `counts` steps, and its new state. One yet to begin is only a key.
 
     `starts`, if there are any, are the first states of the episodes to come.
     """
 
-    def one_copy(course: Any, starts: Any, noise: Any, count: Any) -> Any:
-        course, used = (course, 0) if isinstance(course, EnvState) else (begin(course, starts), 1)
-        offset = used - course.episode - 1
+    def one_copy(env_state: Any, starts: Any, noise: Any, count: Any) -> Any:
+        env_state, used = (
+            (env_state, 0) if isinstance(env_state, EnvState) else (begin(env_state, starts), 1)
+        )
+        offset = used - env_state.episode - 1
 
-        def advance(course: EnvState, row: Any) -> Any:
-            moved, step = _step(fixed, rules, actor, course, row[0])
+        def advance(env_state: EnvState, row: Any) -> Any:
+            moved, step = _step(fixed, rules, actor, env_state, row[0])
             ended = step.terminated | step.truncated
             moved = jax.lax.cond(ended, restart, lambda same: same, moved)
-            kept = jax.tree.map(partial(jnp.where, row[1] < count), moved, course)
-            return kept if len(counts) > 1 else moved, (course.observation, step)
+            kept = jax.tree.map(partial(jnp.where, row[1] < count), moved, env_state)
+            return kept if len(counts) > 1 else moved, (env_state.observation, step)
 
         def restart(old: EnvState) -> EnvState:
             episode = old.episode + 1
@@ -81,13 +85,13 @@ def collect(
             fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[episode + offset], starts))
             return _typed_as(old, fresh._replace(first_key=old.first_key, episode=episode))
 
-        return jax.lax.scan(advance, course, (noise, jnp.arange(len(noise))))
+        return jax.lax.scan(advance, env_state, (noise, jnp.arange(len(noise))))
 
     def begin(key: Any, starts: Any) -> EnvState:
         fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[0], starts))
         return _settled(fixed, rules, actor, fresh)
 
-    each = courses, starts, noises.swapaxes(0, 1), counts
+    each = env_states, starts, noises.swapaxes(0, 1), counts
     if len(counts) > 1:
         return jax.vmap(one_copy)(*each)
     return jax.lax.map(lambda own: one_copy(*own), each)  # under vmap, every step pays for a reset
@@ -95,22 +99,22 @@ def collect(
 
 @compiled_for_each_blueprint
 def play(fixed: Fixed, rules: Rules, actor: Actor, key: Any, start: Any, noise: Any) -> Any:
-    """Its length, its rewards, and its last step."""
-    course = _settled(fixed, rules, actor, _begin(fixed, rules, key, start))
-    _, shapes = jax.eval_shape(partial(_step, fixed, rules, actor), course, noise[0])
+    """Play one episode, and return its length, its rewards and its last step."""
+    env_state = _settled(fixed, rules, actor, _begin(fixed, rules, key, start))
+    _, shapes = jax.eval_shape(partial(_step, fixed, rules, actor), env_state, noise[0])
 
     def goes_on(carry: Any) -> Any:
-        course, _, last = carry
-        return ~(last.terminated | last.truncated) & (course.age < len(noise))
+        env_state, _, last = carry
+        return ~(last.terminated | last.truncated) & (env_state.age < len(noise))
 
     def advance(carry: Any) -> Any:
-        course, rewards, _ = carry
-        moved, step = _step(fixed, rules, actor, course, noise[course.age])
-        return moved, rewards.at[course.age].set(step.reward), step
+        env_state, rewards, _ = carry
+        moved, step = _step(fixed, rules, actor, env_state, noise[env_state.age])
+        return moved, rewards.at[env_state.age].set(step.reward), step
 
-    blank = course, jnp.zeros(len(noise)), jax.tree.map(jnp.zeros_like, shapes)
-    course, rewards, last = jax.lax.while_loop(goes_on, advance, blank)
-    return course.age, rewards, last
+    blank = env_state, jnp.zeros(len(noise)), jax.tree.map(jnp.zeros_like, shapes)
+    env_state, rewards, last = jax.lax.while_loop(goes_on, advance, blank)
+    return env_state.age, rewards, last
 
 
 def can_flatten(space: Description) -> bool:
@@ -125,35 +129,37 @@ def _begin(fixed: Fixed, rules: Rules, key: Any, start: Any) -> EnvState:
 
 
 def _step(
-    fixed: Fixed, rules: Rules, actor: Actor, course: EnvState, noise: Any
+    fixed: Fixed, rules: Rules, actor: Actor, env_state: EnvState, noise: Any
 ) -> tuple[EnvState, Step]:
     network, (mean, scale, limit) = actor
-    scores = network(((course.observation - mean) / scale).clip(-limit, limit)) + noise
-    used, kept = next_keys(course.key)
+    scores = network(((env_state.observation - mean) / scale).clip(-limit, limit)) + noise
+    used, kept = next_keys(env_state.key)
     state, seen, reward, terminated, info = rules.step(
-        used, course.state, _action(fixed.spaces, scores)
+        used, env_state.state, _action(fixed.spaces, scores)
     )
     after = _flat(fixed.spaces.observation, seen)
-    age = course.age + 1
+    age = env_state.age + 1
     late = age >= fixed.limit if fixed.limit else jnp.bool_(False)
     tally = info["tally"] if isinstance(info.get("tally"), dict) else {}
     reward = _shaped(reward, (), "a reward").astype(jnp.float32)
     terminated = _shaped(terminated, (), "a termination").astype(bool)
     step = Step(scores, reward, after, terminated, late, tally)
-    return course._replace(key=kept, age=age, state=state, observation=after), step
+    return env_state._replace(key=kept, age=age, state=state, observation=after), step
 
 
-def _settled(fixed: Fixed, rules: Rules, actor: Actor, course: EnvState) -> EnvState:
-    """With the types that a step leaves, as where `initial` gives 0 for what is later a float."""
+def _settled(fixed: Fixed, rules: Rules, actor: Actor, env_state: EnvState) -> EnvState:
+    """Return the state with the types that a step leaves, as `initial` may give 0 for a float."""
     noise = jnp.zeros(fixed.spaces.actions.outputs)
-    return _typed_as(jax.eval_shape(partial(_step, fixed, rules, actor), course, noise)[0], course)
+    return _typed_as(
+        jax.eval_shape(partial(_step, fixed, rules, actor), env_state, noise)[0], env_state
+    )
 
 
-def _typed_as(model: EnvState, course: EnvState) -> EnvState:
+def _typed_as(model: EnvState, env_state: EnvState) -> EnvState:
     def typed(like: Any, leaf: Any) -> Any:
         return jnp.asarray(leaf, like.dtype).reshape(like.shape)
 
-    return jax.tree.map(typed, model, course)
+    return jax.tree.map(typed, model, env_state)
 
 
 def _shaped(value: Any, shape: tuple[int, ...], what: str) -> jax.Array:
@@ -165,7 +171,7 @@ def _shaped(value: Any, shape: tuple[int, ...], what: str) -> jax.Array:
 
 
 def _flat(space: Description, observation: Any) -> jax.Array:
-    """As `core.spaces.observations.flatten`."""
+    """Flatten an observation, as `core.spaces.observations.flatten` does."""
     if "parts" in space:
         values = [observation[key] for key in space.get("keys", range(len(space["parts"])))]
         return jnp.concatenate(list(map(_flat, space["parts"], values)))
@@ -178,7 +184,7 @@ def _flat(space: Description, observation: Any) -> jax.Array:
 
 
 def _action(spaces: Spaces, scores: jax.Array) -> jax.Array:
-    """As `spaces.actions.decode`."""
+    """Turn scores into an action, as `spaces.actions.decode` does."""
     actions = spaces.actions
     if isinstance(actions, BoxActions):
         action = (scores * actions.scale + actions.centre).clip(actions.low, actions.high)

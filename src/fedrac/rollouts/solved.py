@@ -33,7 +33,7 @@ class _Restarts(gym.Wrapper):
 
 
 def own_mdp(env: gym.Env) -> MDP | None:
-    """A tabular environment's dynamics, unless a wrapper or a subclass may depart from them."""
+    """Return a tabular environment's dynamics, or None if a wrapper or subclass may alter them."""
     while type(env) in ONLOOKERS:
         env = env.env  # type: ignore[attr-defined]
     is_plain = isinstance(env, TabularEnv) and is_unchanged(env, ("reset", "step", "_draw"))
@@ -41,7 +41,7 @@ def own_mdp(env: gym.Env) -> MDP | None:
 
 
 class TabularSimulator(GymSimulator):
-    """Returns are sampled. With the restarts, their mean is the discounted return."""
+    """Samples a tabular problem's returns. With the restarts, their mean is the discounted one."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class TabularSimulator(GymSimulator):
 
 
 class SolvedSimulator(TabularSimulator):
-    """Returns are exact."""
+    """Works a tabular problem's returns out exactly."""
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         rollout = super().collect(policy, noise, seed)
@@ -75,7 +75,7 @@ class SolvedSimulator(TabularSimulator):
 
 
 def every_state(policy: Policy) -> np.ndarray:
-    """Each value of a Discrete observation, as the networks see it."""
+    """Return each value of a Discrete observation, as the networks see it."""
     return policy.normalise(np.eye(policy.spaces.observation_size, dtype=np.float32))
 
 

@@ -51,7 +51,7 @@ class _Camera(gym.Wrapper):
 
 
 def record(config: Config, client: int, params: Params, policy: Policy, path: Path) -> None:
-    """The client's first evaluation episode, or its first MAX_FRAMES steps."""
+    """Film the client's first evaluation episode, or its first MAX_FRAMES steps, to `path`."""
     _go_headless()
     path = path.absolute()  # the environment may move to another directory
     policy = with_context(policy, context_of(config, policy.needs, params))

@@ -45,7 +45,7 @@ class Loop:
     """A state is the positions and then the speeds. The policy sees all of it but the first."""
 
     def __init__(self, robot: Any, policy: Policy, sight: np.ndarray, bounds: Any) -> None:
-        """It stops at a state that is not strictly within `bounds`: (low, high) for each number."""
+        """Compile a loop that stops at a state outside `bounds`: (low, high) for each number."""
         model = robot.model
         data = robot.data
         centred, self._actor, outputs = actor_kernel(policy, sight, 1)
@@ -57,7 +57,7 @@ class Loop:
         self._fixed = model._address, data._address, *(array.ctypes.data for array in arrays)
 
     def __call__(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The states from the present one on, and the draws between them."""
+        """Return the states from the present one on, and the raw actions between them."""
         draws = np.array(noise, np.float32, order="C")
         first = [*self._data.qpos, *self._data.qvel]
         states = np.empty((len(draws) + 1, len(first)))
@@ -154,6 +154,8 @@ RULES = {"Hopper-v5": Rules(0.001, 10, HOPPER_UPRIGHT), "HalfCheetah-v5": Rules(
 
 
 class Walker:
+    """A Simulator for Gymnasium's Hopper and Half Cheetah, which steps MuJoCo without Python."""
+
     def __init__(self, env: gym.Env, rules: Rules) -> None:
         self.env = env
         self.rules = rules
@@ -166,7 +168,7 @@ class Walker:
         self._total = 0.0
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
-        """A second call carries on where the first stopped."""
+        """Take a step for each row of `noise`. A second call carries on where the first stopped."""
         loop = Loop(self._robot, policy, self._sight, self.rules.upright)
         stretches = []
         episodes = []
@@ -200,7 +202,7 @@ class Walker:
         self._total = 0.0
 
     def _walk(self, loop: Loop, noise: np.ndarray) -> Trajectory:
-        """Until the episode or the noise ends."""
+        """Return the steps until the episode or the noise ends."""
         assert self._age is not None
         robot = self._robot
         rules = self.rules

@@ -88,7 +88,7 @@ def report_hang() -> None:
 
 
 def stop() -> None:
-    """No further step begins."""
+    """Let no further step begin in this process."""
     global _stopping
     _stopping = True
 

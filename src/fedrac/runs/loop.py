@@ -14,7 +14,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display, score
 from fedrac.evaluation.references import try_controller
 from fedrac.evaluation.scorer import Scorer, scorer_for
-from fedrac.federation.server.availability import availability_of, fitted
+from fedrac.federation.server.availability import availability_of, with_newcomers
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.records import Record
@@ -67,7 +67,7 @@ def run_rounds(
     config = coordinator.config
     if state is None:
         state = _begin(coordinator, folder, progress)
-    coordinator.availability.publish(state := fitted(coordinator.config, state))
+    coordinator.availability.publish(state := with_newcomers(coordinator.config, state))
     scorer = scorer_for(coordinator, folder)
     journal = Journal(folder, config, state, warnings)
     try:
@@ -98,7 +98,7 @@ def _loop(
             scorer.keep_as_best(state)
         while state.round < total and not scorer.stops_early(state):
             if update_members(coordinator, journal.folder):
-                state = fitted(coordinator.config, state)
+                state = with_newcomers(coordinator.config, state)
             started = perf_counter()
             state, record = coordinator.run_round(state)
             coordinator.availability.publish(state)

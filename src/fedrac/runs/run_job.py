@@ -46,7 +46,7 @@ def attempt(train: Callable[[OpenBackend], object], isolated: bool) -> Ending:
 
 
 def with_isolation_if_lost(run: Callable[[list[Any]], Results], jobs: Sequence[Any]) -> Results:
-    """`run` gets (job, isolated) pairs. A job that takes its worker down is given again."""
+    """Yield what `run` makes of (job, isolated) pairs. Retry a job that took its worker down."""
     lost = []
     for index, worker, result in run([(job, False) for job in jobs]):
         if isinstance(result, Crash):

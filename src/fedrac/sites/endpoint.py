@@ -55,7 +55,7 @@ def make_certificate(certificate: Path, key: Path) -> None:
 
 
 def is_self_made(certificate: Path) -> bool:
-    """Whether fedrac made the certificate in this file."""
+    """Return whether fedrac made the certificate in this file."""
     try:
         return x509.load_pem_x509_certificate(certificate.read_bytes()).issuer == NAME
     except (OSError, ValueError):
@@ -63,7 +63,7 @@ def is_self_made(certificate: Path) -> bool:
 
 
 def checked_certificate(certificate: Path, key: Path) -> str:
-    """The server's own certificate as PEM, without any chain or key that shares its file."""
+    """Return the server's own certificate as PEM, without any chain or key in its file."""
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, key, password="")  # never a prompt

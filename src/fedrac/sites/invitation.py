@@ -20,6 +20,8 @@ MAX_BYTES = 100_000
 
 
 class Invitation(Section):
+    """All that a site needs to reach its coordinator, trust it, and be let in."""
+
     format_version: int = FORMAT_VERSION
     url: str
     token: str = Field(repr=False)
@@ -49,6 +51,7 @@ class Invitation(Section):
 
 
 def checked_url(url: str) -> str:
+    """Return a coordinator's address without a final slash, or raise ValueError."""
     parts = urlsplit(url := url.strip().rstrip("/"))
     if not re.fullmatch(r"https://[\w.:\[\]-]+", url) or not parts.hostname or parts.port == 0:
         raise ValueError("it should have the form https://HOST:PORT.")
@@ -76,6 +79,7 @@ def write_invitation(invitation: Invitation, client: int, path: Path) -> None:
 
 
 def read_invitation(path: Path) -> Invitation:
+    """Return the invitation in a file, or raise BadInput."""
     cure = "Ask the coordinator for a fresh copy."
     try:
         table = read_toml(path, MAX_BYTES, FORMAT_VERSION)
@@ -89,6 +93,6 @@ def read_invitation(path: Path) -> Invitation:
 
 
 def write_private(path: Path, text: str) -> None:
-    """No one but the owner can read it, at any moment."""
+    """Write a file that no one but its owner can read, at any moment."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
     write_atomic(path, text, private=True)

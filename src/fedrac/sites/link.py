@@ -60,10 +60,12 @@ class NoAnswer(ConnectionError):
 
 
 class Link:
+    """A site's connection to its coordinator, which outlasts outages."""
+
     def __init__(
         self, invitation: Invitation, patience: float = DEFAULT_PATIENCE, proxy: str | None = None
     ) -> None:
-        """`patience` is how many seconds an outage may last. `proxy` is as --proxy takes it."""
+        """Prepare to connect. An outage may last `patience` seconds, and `proxy` is --proxy's."""
         self.url = invitation.url
         self.certificate = invitation.certificate
         self.patience = patience
@@ -163,7 +165,7 @@ class Link:
             raise NoAnswer(str(error) or type(error).__name__) from None
 
     def _stranger(self, way: Way, mismatch: ssl.SSLCertVerificationError) -> Exception:
-        """It is final, unless another way may yet lead to the coordinator."""
+        """Return the error for a wrong certificate: final, unless another way is left to try."""
         cure = "Ask for a new invitation."
         if way.proxy:
             cure = "If the proxy inspects TLS, have this address exempted, or else " + cure.lower()
@@ -192,7 +194,7 @@ def _client(invitation: Invitation, way: Way) -> httpx.Client:
 
 
 def _reply_in(answer: httpx.Response, most_bytes: int) -> Reply:
-    """The coordinator refuses in plain text, and with a few statuses. The rest are another's."""
+    """Return the coordinator's reply. It refuses only in plain text, with a few statuses."""
     status = answer.status_code
     if answer.is_success:
         return Reply(answer.headers, _bounded(answer, most_bytes))

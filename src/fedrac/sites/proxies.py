@@ -15,15 +15,17 @@ log = logging.getLogger("fedrac")
 
 
 class Way(NamedTuple):
+    """A route to the coordinator: direct, or through a proxy."""
+
     proxy: httpx.Proxy | None = None
 
     def __str__(self) -> str:
-        """It never shows a password."""
+        """Describe the route, without any password."""
         return f"through the proxy {self.proxy.url}" if self.proxy else "directly"
 
 
 def ways_to(url: str, proxy: str | None) -> list[Way]:
-    """In the order to try them. `proxy` is the one way, and "" means the direct one.
+    """Return the ways to try, in order. `proxy` is the only one, and "" means the direct one.
 
     The usual variables may be there for other programs, so the direct way stays open behind them.
     """
@@ -41,7 +43,7 @@ def ways_to(url: str, proxy: str | None) -> list[Way]:
 
 
 def is_exempt(url: str, no_proxy: str) -> bool:
-    """Whether NO_PROXY names the host of `url`, by curl's rules. No name is looked up.
+    """Return whether NO_PROXY names the host of `url`, by curl's rules. No name is looked up.
 
     Commas or spaces separate the entries. A name covers its subdomains, an address may be a CIDR
     network, and `*` covers everything. An entry may also end in the port.

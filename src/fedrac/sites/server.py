@@ -26,6 +26,7 @@ Call = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens at this address, or raise an error that says why not."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # so "::" takes IPv4 too

@@ -38,6 +38,8 @@ def serving_lock(folder: Path) -> FileLock:
 
 
 class StatusFile:
+    """The file in which a coordinator tells `fedrac status` of its sites."""
+
     def __init__(self, folder: Path, rounds: int, rounds_done: int, is_over: bool) -> None:
         self._path = _file(folder)
         self._rounds = rounds
@@ -51,7 +53,7 @@ class StatusFile:
         self.finished = {client for client, site in earlier if site.state == "finished"}
 
     def text(self, sites: dict[int, Session], rounds_done: int | None) -> str:
-        """A site that this coordinator has not heard keeps the time that the last one knew."""
+        """Return the file's content. A site not yet heard keeps the last coordinator's time."""
         known = {
             client: site
             if client in self.finished
@@ -71,7 +73,7 @@ class StatusFile:
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    """As `fedrac status --json` prints it."""
+    """Return a served run's status, as `fedrac status --json` prints it."""
     require_served(folder)
     roster = read_roster(folder)
     status = _read(folder)

@@ -41,7 +41,7 @@ class Provenance(BaseModel):
 
 
 def read_stages(folder: Path) -> list[Stage]:
-    """Empty for a run that is older than this file."""
+    """Return what computed each stretch of a run. A run from before this file has none."""
     path = folder / PROVENANCE_FILE
     if not path.is_file():
         return []
@@ -65,7 +65,7 @@ def record_stage(folder: Path, first_round: int) -> None:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of all that computes a run. fedrac's has a hash of its source, as in 0.1.0+3f2a9c1e."""
+    """Return the versions of all that computes a run. fedrac's ends in a hash of its source."""
     found = {"fedrac": f"{__version__}+{source_hash(Path(PACKAGE))}"}
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -74,6 +74,7 @@ def versions() -> dict[str, str]:
 
 
 def source_hash(package: Path) -> str:
+    """Return a short hash of the package's files that can change a run's numbers."""
     digest = hashlib.sha256()
     for path in sorted([*package.rglob("[!.]*.py"), *package.rglob("[!.]*.xml")]):
         if path.relative_to(package).parts[0] not in OUTSIDE_A_RUN:
@@ -88,7 +89,7 @@ def _cpu() -> str:
 
 
 def cpu_type(cpuinfo: str) -> str:
-    """A virtual machine may give one name to generations that round differently."""
+    """Return what identifies a CPU. A virtual machine may give several kinds one name."""
     lines = (line.partition(":") for line in cpuinfo.splitlines())
     fields = {name.strip(): value.strip() for name, _, value in lines}
     numbers = (f"{name} {fields[name]}" for name in ("cpu family", "model") if name in fields)

@@ -255,7 +255,7 @@ def _line(record: dict[str, Any]) -> bytes:
 
 
 def show_steps(folder: Path) -> None:
-    """From now on, touch the worker's lock in `folder` whenever this process has stepped."""
+    """Touch the worker's lock in `folder` from now on, whenever this process has stepped."""
 
     def follow() -> None:
         shown = steps_seen()

@@ -88,6 +88,7 @@ class Unpacked:
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    """Write each of `files` under `folder`, by its relative name."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -150,7 +151,7 @@ def _with_imports(folder: Path, module: str) -> list[Path]:
 
 
 def imported_by(path: Path) -> set[str]:
-    """The top-level modules that a file imports, or names as in entry_point="module:Name"."""
+    """Return the top-level modules that a file imports, or names as "module:Name"."""
     names = []
     with suppress(OSError, SyntaxError, ValueError):  # the worker's import will name the fault
         for node in ast.walk(ast.parse(path.read_bytes())):

@@ -32,6 +32,8 @@ class Home(NamedTuple):
 
 
 class Children:
+    """The processes in which one Dask worker runs one run's jobs."""
+
     def __init__(
         self, key: tuple[str, str], unpacked: Unpacked, build: bytes, simulators: Versions
     ) -> None:
@@ -96,6 +98,7 @@ _by_run: dict[tuple[str, str], Children] = {}
 def install(
     name: str, bundle: Bundle, build: bytes, simulators: Versions, dask_worker: Any
 ) -> None:
+    """Set a Dask worker up for the run `name`, with its files."""
     if (key := (name, dask_worker.address)) not in _by_run:
         # Python denies children to a nanny's worker, lest they be orphaned. Ours die with it.
         multiprocessing.current_process().daemon = False
@@ -109,13 +112,14 @@ async def release(name: str, dask_worker: Any) -> None:
 
 
 async def ask(name: str, question: Callable[..., Any], *arguments: Any, dask_worker: Any) -> Any:
+    """Return what `question` says of the folder of the run's files on this worker, or None."""
     if children := _by_run.get((name, dask_worker.address)):
         return await asyncio.to_thread(question, children.root, *arguments)
     return None
 
 
 def work(name: str, job: bytes, child: int | None) -> tuple[Home, Any]:
-    """The result is None if this worker has yet to be set up by `install`."""
+    """Run a job, and return where it ran and its result, which is None before `install`."""
     from distributed import get_worker
 
     worker = get_worker().address
@@ -125,7 +129,7 @@ def work(name: str, job: bytes, child: int | None) -> tuple[Home, Any]:
 
 
 class _Handler:
-    """In the child. Only here can the user's modules be imported, so only here is all unpickled."""
+    """Runs jobs in a child, the only place where the user's modules can be unpickled."""
 
     def __init__(self, unpacked: Unpacked, build: bytes, simulators: Versions, worker: str) -> None:
         refuse_other_versions(simulators, worker)

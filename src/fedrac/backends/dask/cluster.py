@@ -35,7 +35,7 @@ Build = Callable[[Unpacked], Callable[[Any], Any]]
 
 @contextmanager
 def open_cluster(scheduler: Any, bundle: Bundle, build: Build) -> Iterator["Cluster"]:
-    """Each process that runs jobs calls `build` once, and then calls its result on every job."""
+    """Yield a cluster on which each process calls `build` once, and its result on every job."""
     with connected(scheduler) as client:
         check_scheduler(client)
         cluster = Cluster(client, bundle, pickled(build))
@@ -49,6 +49,8 @@ def open_cluster(scheduler: Any, bundle: Bundle, build: Build) -> Iterator["Clus
 
 
 class Cluster:
+    """Runs one run's jobs on a Dask cluster's workers."""
+
     def __init__(self, client: Any, bundle: Bundle, build: bytes) -> None:
         self.name = f"fedrac-{secrets.token_hex(8)}"
         self._client = client
@@ -87,7 +89,7 @@ class Cluster:
                 raise RunFailed(f"The Dask worker at {worker} cannot be set up: {error!r}")
 
     def ask_workers(self, question: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Each calls `question` with the folder of its files. One that fails gives no answer."""
+        """Return each worker's answer to `question` about its folder. One that fails has none."""
         replies = self._client.run(children.ask, self.name, question, *arguments, on_error="ignore")
         return [reply for reply in replies.values() if reply is not None]
 
@@ -156,7 +158,7 @@ class Cluster:
 
 @contextmanager
 def on_cluster(config: Config, clients: Sequence[Params], scheduler: Any) -> Iterator[Backend]:
-    """`scheduler` is an address or a Dask client."""
+    """Yield a backend on a Dask cluster. `scheduler` is an address or a Dask client."""
     bundle = Bundle()
     bundle.add_environment(config, clients)
     build = with_users_ids(partial(_host, config, clients), [config])

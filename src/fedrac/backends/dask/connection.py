@@ -18,7 +18,7 @@ MATCHED = ("fedrac", "distributed", "jax", "jaxlib", "llvmlite", "optax", "numpy
 
 @contextmanager
 def connected(scheduler: Any) -> Iterator[Any]:
-    """A client for an address or a cluster. A client that is given stays open."""
+    """Yield a client for an address or a cluster. A client that is given stays open."""
     distributed = import_extra("distributed", "dask")
     if isinstance(scheduler, distributed.Client):
         if scheduler.status != "running":
@@ -38,7 +38,7 @@ def connected(scheduler: Any) -> Iterator[Any]:
 
 
 def check_scheduler(client: Any) -> None:
-    """It unpacks every task, so it needs fedrac too."""
+    """Refuse a scheduler without this fedrac, which it needs to unpack the tasks."""
     try:
         found = client.run_on_scheduler(version, "fedrac")
     except ImportError as error:
@@ -47,7 +47,7 @@ def check_scheduler(client: Any) -> None:
 
 
 def check_workers(client: Any, workers: Sequence[str]) -> None:
-    """Only the standard library's functions are sent, as a worker may lack everything else."""
+    """Refuse workers with other versions. Only the standard library's functions are sent."""
     questions: dict[str, tuple[Any, ...]] = {"Python": (platform.python_version_tuple,)}
     for name, (ask, *arguments) in (questions | {p: (version, p) for p in MATCHED}).items():
         here = ask(*arguments)

@@ -19,6 +19,7 @@ Versions = dict[str, tuple[str, str]]  # for each module, its version and who ha
 
 
 def installed() -> dict[str, str]:
+    """Return the version of each simulator that is installed here."""
     found = {}
     for module, package in PACKAGES.items():
         with suppress(PackageNotFoundError):
@@ -27,7 +28,7 @@ def installed() -> dict[str, str]:
 
 
 def agreed_versions(client: Any, workers: Sequence[str], so_far: Versions) -> Versions:
-    """This machine's or, for a simulator that it lacks, those of the first worker that has it."""
+    """Return each simulator's version on this machine or, failing that, on the first worker."""
     replies = client.run(installed, workers=workers, on_error="ignore")
     machines = {"this machine": installed()} | {f"the worker at {w}": v for w, v in replies.items()}
     agreed = dict(so_far)
@@ -37,7 +38,7 @@ def agreed_versions(client: Any, workers: Sequence[str], so_far: Versions) -> Ve
 
 
 def refuse_other_versions(agreed: Versions, worker: str) -> None:
-    """From now on in this process, importing a simulator of another version is bad input."""
+    """Make importing a simulator of another version bad input, in this process."""
     refusals = {
         module: f"The Dask worker at {worker} has {PACKAGES[module]} {here}, and "
         f"{agreed[module][1]} has {PACKAGES[module]} {agreed[module][0]}. "

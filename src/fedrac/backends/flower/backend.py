@@ -37,10 +37,10 @@ class Courier(Protocol):
     """All that fedrac needs of Flower."""
 
     def nodes(self) -> Sequence[int]:
-        """Those that are online."""
+        """Return the nodes that are online."""
 
     def send(self, envelopes: Mapping[int, Envelope], seconds: float) -> Mapping[int, Envelope]:
-        """By node. One that fails, or does not answer in time, has no reply."""
+        """Send each node its envelope, and return the replies that come within `seconds`."""
 
 
 class _Member(NamedTuple):
@@ -52,6 +52,7 @@ class _Member(NamedTuple):
 def at_nodes(
     config: Config, clients: Sequence[Params], folder: Path, courier: Courier
 ) -> Iterator[Backend]:
+    """Yield a backend whose sites are the Flower nodes that `courier` reaches."""
     run = RunFolder(folder)
     state = run.read_state(config) if run.checkpoint.exists() else None
     check_diagnostics(config, state.spaces if state else None)
@@ -131,7 +132,7 @@ class _Nodes(Availability):
             )
 
     def _known_answer(self, task: Task, present: Mapping[int, _Member]) -> Outcome | None:
-        """A message costs seconds, so none is sent in vain."""
+        """Return the outcome if it is known without asking, as a message costs seconds."""
         if task.client not in present:
             return Failure(task.client, "it is not connected", absent=True)
         if isinstance(task, Describe):
@@ -157,7 +158,7 @@ class _Nodes(Availability):
         return {site: member for site, member in self._members.items() if member.node in online}
 
     def _absent(self) -> frozenset[int]:
-        """While any site is missing, new nodes are greeted: one that restarts gets a new id."""
+        """Return the missing sites, after greeting new nodes: one that restarts gets a new id."""
         present = self._present()
         now = time.monotonic()
         taken = {member.node for member in present.values()}

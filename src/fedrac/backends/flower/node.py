@@ -41,7 +41,10 @@ def answer(
     envelope: Envelope,
     open_backend: OpenBackend = partial(processes, workers=1),  # noqa: B008
 ) -> Envelope:
-    """Why a node refuses stays in its own log: Flower would send on the text of an exception."""
+    """Return a node's reply to `envelope`.
+
+    Why a node refuses stays in its own log, since Flower would send on the text of an exception.
+    """
     if not any(key.startswith(PREFIX) for key in node_config):
         return {"kind": "bystander"}
     try:
@@ -73,7 +76,7 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
 
 
 def _owner(node_config: Mapping[str, Any]) -> tuple[int, Owner]:
-    """The keys are the flags of `fedrac join`."""
+    """Return the site's number and its owner's choices. The keys are `fedrac join`'s flags."""
     given = {k.removeprefix(PREFIX): x for k, x in node_config.items() if k.startswith(PREFIX)}
     site = given.pop("site", None)
     out = given.pop("out", None)

@@ -10,6 +10,8 @@ KM_PER_DEGREE = 111.2
 
 
 class Area(NamedTuple):
+    """A box on the globe, in degrees."""
+
     south: float
     west: float
     north: float

@@ -21,7 +21,7 @@ Version = tuple[int, ...] | None  # changes when a file does
 
 
 def converted(path: Path, side: str, convert: Callable[[bytes, str], bytes]) -> Path:
-    """The file of a map's network. `convert` makes it, if it is missing or damaged."""
+    """Return the file of a map's network. `convert` makes it, if it is missing or damaged."""
     folder = cache_folder("networks").absolute()
     if "," in str(folder):
         raise BadInput(f"SUMO cannot read from {folder}. Set FEDRAC_CACHE to a path with no comma.")
@@ -42,11 +42,12 @@ def converted(path: Path, side: str, convert: Callable[[bytes, str], bytes]) -> 
 
 
 def checked_key(path: Path) -> str:
-    """A map's key in the cache. One that is damaged or past a limit is refused, without SUMO."""
+    """Return a map's key in the cache, or refuse a map that is damaged or past a limit."""
     return _checked_key(path, version(path))
 
 
 def version(file: Path) -> Version:
+    """Return what changes whenever `file` does, or None if there is no such file."""
     try:
         status = file.stat()
     except OSError:

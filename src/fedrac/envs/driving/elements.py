@@ -19,11 +19,11 @@ _UNLIKE_A_MAP = "No export is like that: export the map again, as OSM XML."
 
 
 class BadMap(ValueError):
-    """Why a map cannot be used. The caller knows its name, and adds it."""
+    """A map that cannot be used. The caller adds its name to the message."""
 
 
 class DamagedXml(BadMap):
-    """It breaks XML's own rules."""
+    """A map that breaks XML's own rules."""
 
 
 def within(limit: int, count: float, what: str, cure: str = "Use a smaller area.") -> None:
@@ -32,7 +32,7 @@ def within(limit: int, count: float, what: str, cure: str = "Use a smaller area.
 
 
 def root_tag(xml: bytes) -> str:
-    """The name of the outermost element."""
+    """Return the name of the outermost element."""
     if not xml or xml.isspace():
         raise BadMap("the file is empty.")
     if is_html(xml):
@@ -53,7 +53,7 @@ def is_html(content: bytes) -> bool:
 
 
 def is_plain(xml: bytes) -> bool:
-    """Whether a search of the bytes finds just the tags: no UTF-16, no comment among the nodes."""
+    """Return whether a search of the bytes finds just the tags: no UTF-16, and no comments."""
     return b"\0" not in xml[:4] and xml.find(b"<!", max(xml.find(b"<node"), 0)) < 0
 
 
@@ -71,7 +71,7 @@ def check_brackets(xml: bytes) -> None:
 
 
 def _odd_stretches(xml: bytes) -> Iterator[tuple[int, int]]:
-    """Where an element is long, or a name is unlike all before it. Refuses deep nesting."""
+    """Yield where an element is long, or a name is unlike all before it. Refuse deep nesting."""
     codes = np.frombuffer(xml, np.uint8)
     depth = 0
     began = None
@@ -105,7 +105,7 @@ def _odd_stretches(xml: bytes) -> Iterator[tuple[int, int]]:
 
 
 def top_level_elements(xml: bytes) -> Iterator[Element]:
-    """The root's children, one at a time, each with its text and its own children."""
+    """Yield the root's children, each with its text and its own children."""
     try:
         for elements in _Walk().chunks(xml):
             yield from elements
@@ -131,7 +131,7 @@ class _Walk:
         parser.CharacterDataHandler = self._text.append
 
     def chunks(self, xml: bytes) -> Iterator[list[Element]]:
-        """The top-level elements that end in each stretch of the file."""
+        """Yield the top-level elements that end in each stretch of the file."""
         for start in range(0, len(xml) + CHUNK, CHUNK):  # the last is empty, and ends the file
             end = start + CHUNK
             try:

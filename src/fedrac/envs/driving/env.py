@@ -46,6 +46,8 @@ SUMO_OPTIONS = {
 
 
 class Settings(BaseModel, frozen=True):
+    """The arguments of the driving environment, with their limits."""
+
     car: Literal["weak", "strong"]
     acceleration: Rate | None
     braking: Rate | None
@@ -59,12 +61,13 @@ class Settings(BaseModel, frozen=True):
 
     @property
     def rates(self) -> tuple[float, float]:
-        """The learning car's acceleration and braking: its kind's, unless they are given."""
+        """Return the learning car's acceleration and braking: its kind's, unless given."""
         acceleration, braking = CARS[self.car]
         return self.acceleration or acceleration, self.braking or braking
 
 
 def checked(**given: object) -> Settings:
+    """Return the `given` arguments as Settings, or raise BadInput."""
     try:
         settings = Settings.model_validate(given)
     except ValidationError as error:
@@ -189,7 +192,7 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         return observation, reward, crashed, out_of_time, info
 
     def render(self) -> Any:
-        """The streets round the learning car, from above, as an RGB array."""
+        """Return the streets round the learning car, from above, as an RGB array."""
         if self.render_mode is None:
             return None
         from fedrac.envs.driving.pictures import Car, draw_frame
@@ -237,7 +240,7 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
         return np.array((self._speed, *ahead, *behind, allowed), np.float32)
 
     def _relative(self, neighbour: tuple[str, float] | None) -> tuple[float, float]:
-        """A neighbour's speed less the learning car's, and the gap between their bumpers."""
+        """Return a neighbour's speed less the learning car's, and the gap between them."""
         name, gap = neighbour or ("", 0.0)
         if not name or gap + MIN_GAP > SIGHT:
             return 0.0, SIGHT

@@ -27,7 +27,7 @@ CURES = {
 
 
 def find_maps(folder: Path | None) -> list[Path]:
-    """The map files in a folder, sorted. None is the folder that `fedrac maps fetch` fills.
+    """Return the map files in a folder, sorted. None is the one that `fedrac maps fetch` fills.
 
     Whatever else might be a map is named with its cure: in a warning, or the error if none is read.
     """
@@ -63,13 +63,13 @@ def fetched_maps_folder() -> Path:
 
 
 def map_name(path: Path) -> str:
-    """A map's file name, less its suffix."""
+    """Return a map's file name without its suffix."""
     suffix = next((s for s in SUFFIXES if path.name.lower().endswith(s)), "")
     return path.name[: len(path.name) - len(suffix)]
 
 
 def read_map(path: Path) -> bytes:
-    """A map's XML."""
+    """Return a map's XML, or raise BadInput."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise BadInput(f"{path} is not a file. Name one map.")
@@ -90,13 +90,16 @@ def read_map(path: Path) -> bytes:
 
 
 def unpacked(file: BufferedReader | BufferedRandom) -> bytes:
-    """Up to a byte past the limit. Content tells gzip, as browsers unpack a file but keep `.gz`."""
+    """Return a file's content, up to a byte past the limit.
+
+    The content says whether it is gzip, as browsers unpack a file but keep its `.gz`.
+    """
     source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     return source.read(MAX_MEGABYTES * 10**6 + 1)
 
 
 def other_format_cure(path: Path) -> str | None:
-    """What to do with a file whose name shows a format that fedrac does not read."""
+    """Return what to do with a file whose name shows a format that fedrac does not read."""
     return next((cure for ends, cure in CURES.items() if path.name.lower().endswith(ends)), None)
 
 

@@ -30,7 +30,7 @@ class RoadNetwork:
 
 
 def load_network(path: Path, side: str) -> RoadNetwork:
-    """The network of a map file, for traffic that keeps to the left or the right."""
+    """Return the network of a map file, for traffic that keeps to the left or the right."""
     sumo_home()  # says how to install SUMO, if it is missing
     file = cache.converted(path, side, _convert)
     return _remembered_network(file, cache.version(file))
@@ -91,7 +91,7 @@ def _next_edges(edge: Any) -> list[str]:
 
 
 def largest_circuit(turns: dict[str, list[str]]) -> dict[str, list[str]]:
-    """The largest strongly connected part, in which every edge leads to every other."""
+    """Return the largest strongly connected part, in which every edge leads to every other."""
     number = {edge: n for n, edge in enumerate(turns)}
     links = [(number[edge], number[turn]) for edge in turns for turn in turns[edge]]
     if not links:

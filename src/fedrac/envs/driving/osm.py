@@ -35,6 +35,8 @@ Places = dict[str, tuple[str, str]]  # each node's latitude and longitude
 
 
 class Road(NamedTuple):
+    """An OpenStreetMap way that cars may use."""
+
     nodes: list[str]
     tags: dict[str, str]
 
@@ -44,7 +46,7 @@ class Road(NamedTuple):
 
 
 def is_sumo_network(xml: bytes) -> bool:
-    """True for a SUMO network and False for an OpenStreetMap export. Nothing else passes."""
+    """Return True for a SUMO network and False for an OpenStreetMap export. Refuse all else."""
     tag = root_tag(xml)
     if tag not in ("osm", "net"):
         raise BadMap(f"its XML starts with <{tag[:40]}>, where a map has <osm> or <net>.")
@@ -65,7 +67,7 @@ def check_map(xml: bytes) -> None:
 
 
 def roads_only(xml: bytes) -> bytes:
-    """An export reduced to the roads that cars use, without traffic lights or relations."""
+    """Return an export reduced to the roads for cars, without traffic lights or relations."""
     roads = _roads(xml)
     places = _places(xml, {node for road in roads for node in road.nodes})
     pieces = [piece for road in roads for piece in _pieces(road, places)]
@@ -136,7 +138,7 @@ def _road(way: Element) -> Road | None:
 
 
 def _places(xml: bytes, wanted: set[str]) -> Places:
-    """A walk of its own, since most of an export's nodes belong to no road."""
+    """Return where the `wanted` nodes lie. Most of an export's nodes belong to no road."""
     return {
         node.attrib["id"]: (node.attrib["lat"], node.attrib["lon"])
         for node in top_level_elements(xml)
@@ -150,11 +152,11 @@ def _is_current(element: Element) -> bool:
 
 
 def _pieces(road: Road, places: Places) -> list[Road]:
-    """The stretches of a road whose nodes are known. Bridging a gap would invent a street."""
+    """Return the stretches of a road whose nodes are known, as a bridge would invent a street."""
     runs = [list(run) for known, run in itertools.groupby(road.nodes, places.__contains__) if known]
     return [Road(run, road.tags) for run in runs if len(run) > 1]
 
 
 def one_line(text: str) -> str:
-    """A server's words, made safe and short enough for a terminal."""
+    """Return a server's words, made safe and short enough for a terminal."""
     return " ".join("".join(c if c.isprintable() else " " for c in text[:2000]).split())[:300]

@@ -37,6 +37,8 @@ KEPT = "Maps that have arrived are kept."
 
 
 class Answer(NamedTuple):
+    """A server's reply to one query."""
+
     status: int
     body: bytes
 
@@ -46,7 +48,7 @@ class Answer(NamedTuple):
 
     @property
     def is_busy(self) -> bool:
-        """An error page can come with a 200 too, and then only its words tell."""
+        """Return whether the server is busy. With a status of 200, only its words tell."""
         return self.status in BUSY or (self.status == 200 and bool(BUSY_WORDS.search(str(self))))
 
     def __str__(self) -> str:
@@ -77,7 +79,7 @@ def fetch_area(area: Area, path: Path, server: str, tell: Callable[[str], None])
 
 
 def roads_query(area: Area) -> str:
-    """The roads that touch the box, and those of their nodes that lie in it."""
+    """Return a query for the roads that touch the box, and for their nodes within it."""
     box = ",".join(f"{degrees:.7f}" for degrees in area)
     roads = f'way["highway"~"^({"|".join(osm.ROAD_CLASSES)})$"]({box});'
     return f"[out:xml][timeout:{QUERY_SECONDS}];({roads}node(w)({box}););out;"

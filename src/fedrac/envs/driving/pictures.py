@@ -33,6 +33,7 @@ class Car(NamedTuple):
 
 
 def draw_frame(network: RoadNetwork, learner: Car, others: list[Car], caption: str) -> np.ndarray:
+    """Return a video's frame of the streets round the `learner`, as an RGB array."""
     side = PIXELS * OVERSAMPLING
     scale = side / METRES
     left = learner.bumper[0] - METRES / 2
@@ -74,7 +75,7 @@ def _outline(car: Car) -> Line:
 
 @functools.lru_cache(maxsize=4)
 def _bounds(network: RoadNetwork) -> list[np.ndarray]:
-    """For lanes, and for junctions: each one's lowest and highest x and y, as (n, 2, 2)."""
+    """Return the lowest and highest x and y of each lane, and of each junction, as (n, 2, 2)."""
     return [
         np.reshape([(np.min(line, axis=0), np.max(line, axis=0)) for line in lines], (-1, 2, 2))
         for lines in (network.lanes, network.junctions)
@@ -96,7 +97,7 @@ FONT = "DejaVu Sans"  # comes with Matplotlib
 
 
 def draw_overview(networks: list[tuple[str, RoadNetwork]], file_format: str) -> bytes:
-    """A picture with a numbered panel for each named network."""
+    """Return a picture with a numbered panel for each named network."""
     columns = min(len(networks), COLUMNS)
     rows = math.ceil(len(networks) / columns)
     size = (max(columns, 2) * PANEL_INCHES, rows * PANEL_INCHES + 0.5)
@@ -130,7 +131,7 @@ def _draw_network(axes: Axes, network: RoadNetwork) -> None:
 
 
 def _fonts_for(text: str) -> list[str]:
-    """The default font, then installed ones that have the characters it lacks."""
+    """Return the default font, and then installed ones that have the characters it lacks."""
     fonts = [FONT]
     missing = set(map(ord, text)) - _characters(font_manager.findfont(FONT))
     for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):

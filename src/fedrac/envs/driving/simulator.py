@@ -19,6 +19,7 @@ _holder: object = None  # who the running simulation belongs to
 
 @functools.cache
 def libsumo() -> ModuleType:
+    """Import and return libsumo, or say how to install it."""
     try:
         # On import it prints advice about pyarrow, which would land among a command's results.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -28,7 +29,7 @@ def libsumo() -> ModuleType:
 
 
 def sumo_home() -> Path:
-    """The wheel's own folder. The user's SUMO_HOME may hold another version."""
+    """Return the wheel's own folder, since the user's SUMO_HOME may hold another version."""
     return Path(import_extra("sumo", "sumo").SUMO_HOME)
 
 

@@ -25,7 +25,7 @@ def starting_places(network: RoadNetwork) -> list[tuple[str, float]]:
 
 
 def draw_trips(network: RoadNetwork, cars: int, metres: float, seed: int) -> list[Trip]:
-    """For each car a place of its own, and a random route that goes on for `metres` or more."""
+    """Return a starting place for each car, and a random route of `metres` or more."""
     rng = random.Random(seed)  # for single draws, many times quicker than NumPy's
     return [
         Trip(_wander(network, edge, start + metres, rng), start)

@@ -30,7 +30,7 @@ class FunctionalCar(FuncEnv):
         return jnp.stack([jax.random.uniform(rng, (), jnp.float32, *STARTS), 0])
 
     def initial_states(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Those that Gymnasium's car draws from this generator, one after another."""
+        """Return the states that Gymnasium's car would draw from `rng`, one after another."""
         return np.column_stack([rng.uniform(*STARTS, count), np.zeros(count)]).astype(np.float32)
 
     def transition(self, state: Any, action: Any, rng: Any, params: None = None) -> jax.Array:

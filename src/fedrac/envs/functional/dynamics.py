@@ -34,7 +34,7 @@ class Impure(Exception):
 
 @contextmanager
 def without_side_effects(env: Any) -> Iterator[None]:
-    """It puts the global generators back, as a process traces each environment only once."""
+    """Refuse a trace that changes `env`, and put the global generators back afterwards."""
     pythons = random.getstate()
     numpys = np.random.get_state()
     before, layout = _contents(env)
@@ -52,7 +52,7 @@ def without_side_effects(env: Any) -> Iterator[None]:
 
 
 def unless_a_generator(leaf: Any) -> Any:
-    """In a generator's place, something that refuses to be drawn from."""
+    """Return `leaf` or, for a generator, something that refuses to be drawn from."""
     is_generator = isinstance(leaf, np.random.Generator | np.random.RandomState | random.Random)
     return _Refusal() if is_generator else leaf
 
@@ -63,7 +63,7 @@ class _Refusal:
 
 
 def _contents(env: Any) -> tuple[list[Any], Any]:
-    """Its attributes, but for those that only cache a result."""
+    """Return the environment's attributes as a tree's leaves, but for cached results."""
     kind = type(env)
     attributes = vars(env).items()
     kept = {k: x for k, x in attributes if not isinstance(getattr(kind, k, None), cached_property)}
@@ -86,6 +86,8 @@ class Blueprint:
 
 
 class Dynamics(NamedTuple):
+    """An environment's rules, split into what is compiled and the numbers that may vary."""
+
     blueprint: Blueprint
     numbers: list[Any]
     spaces: tuple[gym.Space, gym.Space]
@@ -93,7 +95,7 @@ class Dynamics(NamedTuple):
 
 
 def dynamics_of(rules: Rules) -> Dynamics:
-    """It raises what JAX does, if the rules cannot be compiled."""
+    """Return the rules as Dynamics. Raise what JAX does, if they cannot be compiled."""
     leaves, tree = jax.tree.flatten(
         rules._replace(env=_Object.of(rules.env), params=_opened(rules.params))
     )
@@ -119,12 +121,12 @@ def dynamics_of(rules: Rules) -> Dynamics:
 
 
 def next_keys(key: jax.Array) -> jax.Array:
-    """One to use and one to keep, as Gymnasium's FunctionalJaxEnv has them."""
+    """Return a key to use and one to keep, as Gymnasium's FunctionalJaxEnv does."""
     return jax.random.split(key)
 
 
 def compiled_for_each_blueprint(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function(*static, rules, …)` as `compiled(blueprint, *static)(numbers, …)`.
+    """Turn `function(*static, rules, …)` into `compiled(blueprint, *static)(numbers, …)`.
 
     A cache of JAX's own would keep thousands, where every client has a blueprint of its own.
     """
@@ -138,12 +140,12 @@ def compiled_for_each_blueprint(function: Callable[..., Any]) -> Callable[..., A
 
 @lru_cache(MOST_COMPILED)
 def _trials(_blueprint: Blueprint) -> list[Any]:
-    """A place for what came of tracing it."""
+    """Return the place that keeps what came of tracing a blueprint."""
     return []
 
 
 def _trial(blueprint: Blueprint, numbers: list[Any], actions: Any) -> frozenset[str] | Exception:
-    """The keys of its infos, or why it cannot be traced."""
+    """Trace a blueprint, and return the keys of its infos, or why it cannot be traced."""
     keys: set[str] = set()
     guarded = replace(blueprint, fixed=list(map(unless_a_generator, blueprint.fixed)))
 
@@ -163,7 +165,7 @@ def _trial(blueprint: Blueprint, numbers: list[Any], actions: Any) -> frozenset[
 
 
 def _is_number(leaf: Any) -> bool:
-    """Not a whole number, which is often a size."""
+    """Return whether `leaf` holds floats. An integer is often a size, so it stays fixed."""
     is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array)
     return isinstance(leaf, float) or (is_array and jax.numpy.issubdtype(leaf.dtype, np.floating))
 
@@ -173,7 +175,7 @@ class _Method(NamedTuple):
 
 
 class _Object:
-    """Any object as a tree of its attributes. Put together again, it is of its own class."""
+    """An object as a tree of its attributes. Put together again, it is of its own class."""
 
     def __init__(self, kind: type, attributes: dict[str, Any]) -> None:
         self.kind = kind
@@ -191,7 +193,7 @@ def _opened(value: Any) -> Any:
 
 
 def _unbound(value: Any, owner: Any) -> Any:
-    """`transform(jax.jit)` leaves methods that are tied to the first object and its numbers."""
+    """Return a method without its object, to which `transform(jax.jit)` leaves it tied."""
     method = getattr(value, "__wrapped__", None) if isinstance(value, jax.stages.Wrapped) else value
     return (
         _Method(method.__func__)

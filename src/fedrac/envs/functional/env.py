@@ -18,6 +18,8 @@ from fedrac.envs.functional.rules import Rules
 
 
 class JaxEnv(gym.Env):
+    """A Gymnasium environment that steps by pure functions in JAX."""
+
     def __init__(self, rules: Rules, render_mode: str | None = None) -> None:
         self.rules = rules
         self.dynamics: Dynamics | None = None
@@ -76,7 +78,7 @@ def _can_draw(env: Any) -> bool:
 
 
 def key_of(seed: int) -> np.ndarray:
-    """jax.random.PRNGKey(seed), without its dispatch."""
+    """Return jax.random.PRNGKey(seed), without the cost of its dispatch."""
     return np.array([0, seed % 2**32], np.uint32)
 
 

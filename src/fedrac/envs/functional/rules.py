@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 
 class Transition(NamedTuple):
+    """What one step of an environment gives."""
+
     state: Any
     observation: Any
     reward: Any
@@ -16,6 +18,8 @@ class Transition(NamedTuple):
 
 
 class FuncEnvRules(NamedTuple):
+    """The rules of one of Gymnasium's functional environments."""
+
     env: Any
     params: Any = None  # None leaves each method its own default
     limit: int | None = None  # of an episode's steps
@@ -24,7 +28,7 @@ class FuncEnvRules(NamedTuple):
         return self.env.observation_space, self.env.action_space
 
     def reset(self, key: Any, state: Any = None) -> tuple[Any, Any, Any]:
-        """The first state, unless it is given, with its observation and its info."""
+        """Return the first state, unless it is given, with its observation and its info."""
         state = self.env.initial(key, *self._params) if state is None else state
         observation = self.env.observation(state, key, *self._params)
         return state, observation, self._info("state_info", state)
@@ -50,7 +54,7 @@ class FuncEnvRules(NamedTuple):
 
 
 class GymnaxRules(NamedTuple):
-    """Its `step` would start the next episode by itself, so these are the methods beneath."""
+    """The rules of a gymnax environment, beneath its `step`, which resets by itself."""
 
     env: Any
     params: Any

@@ -56,9 +56,12 @@ ONE_COPY = (
 
 
 class Environments:
-    """A round's rollouts are held for its later tasks, and are collected again, to the same
-    bits, if they are gone. The environments stay too: with `keep_alive`, and wherever a new one
-    for each rollout would only ever show its beginning."""
+    """The environments of one process's clients, and what it holds between their tasks.
+
+    A round's rollouts are held for its later tasks. If they are gone, they are collected again, to
+    the same bits. An environment stays open with `keep_alive`, and wherever a new one for each
+    rollout would only ever show its beginning.
+    """
 
     def __init__(self, config: Config, clients: Sequence[Params]) -> None:
         self.config = config
@@ -76,7 +79,7 @@ class Environments:
         self.mdp = lru_cache(maxsize=64)(self._mdp)
 
     def open(self, task: Task) -> Simulator:
-        """A new environment for the task's client, which the caller closes."""
+        """Return a new environment for the task's client. The caller closes it."""
         make = open_controlled if task.player == "controller" else open_simulator
         simulator = make(self.config, task.client, self.clients[task.client])
         if task.player != "controller" and task.client not in self._is_users:
@@ -91,13 +94,16 @@ class Environments:
         return simulator
 
     def open_copies(self, task: PolicyTask) -> Simulator:
-        """The same, as wide as `population.envs_per_client`, unless its copies share state."""
+        """Return `population.envs_per_client` new copies, or one if they would share state."""
         if self.config.population.envs_per_client == 1 or self._shares_state(task):
             return self.open(task)
         return Copies(self.open(task), self.config, task.client, self.clients[task.client])
 
     def rollout(self, task: RolloutTask, policy: Policy) -> Rollout:
-        """The client's steps in the task's round. Only training moves a living environment on."""
+        """Return the client's steps in the task's round.
+
+        Only training moves on an environment that is kept alive.
+        """
         key = task.round, task.client
         if key in self._held:
             return self._held[key]
@@ -136,7 +142,13 @@ class Environments:
         collect: Callable[[Simulator, int], Rollout],
         make: Callable[[PolicyTask], Simulator],
     ) -> Rollout:
-        """What `collect` gives in a new environment, for a number of steps: once, or as twins."""
+        """Return a rollout from a new environment, played once or as twins.
+
+        Args:
+            task: Says whose rollout it is, and how long.
+            collect: Takes a number of steps in a simulator.
+            make: Opens a simulator for `task`.
+        """
         self._check_memory(task)
         ppo = with_local_settings(self.config, task.settings).ppo
 
@@ -195,7 +207,7 @@ class Environments:
         return True
 
     def _shares_state(self, task: PolicyTask, even_if_declared: bool = False) -> bool:
-        """Whether two of the environment disturb each other. A process tries that once."""
+        """Return whether two of the environment disturb each other. This is tried only once."""
         population = self.config.population
         if "shared-state" in population.allow or is_built_in(population.env):
             return False
@@ -213,7 +225,7 @@ class Environments:
             self._has_memory = True
 
     def _finished(self, rollout: Rollout, task: PolicyTask) -> Rollout:
-        """As a learner takes it: with its ends marked, and with its context."""
+        """Return `rollout` as a learner takes it: with its ends marked, and with its context."""
         steps = rollout.steps
         if not self.config.ppo.bootstrap_time_limits:
             steps.terminated[:] |= steps.truncated

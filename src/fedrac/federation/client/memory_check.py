@@ -9,6 +9,7 @@ BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scal
 
 
 def check_memory(config: Config, spaces: Spaces) -> None:
+    """Raise BadInput if a round's rollouts would not fit in the memory that is free."""
     federation = config.federation
     steps = config.ppo.steps
     rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1

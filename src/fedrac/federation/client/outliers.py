@@ -17,7 +17,7 @@ GLITCH_IN_A_CONSTANT = 1000  # times its size. It is high, since a force may wel
 
 
 def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Anomaly]]:
-    """The moments of `seen`, in which a wild reading counts as the edge of the bulk.
+    """Return the moments of `seen`, with wild readings clipped, and what is odd in them.
 
     A reading is wild if it lies WIDEST times the bulk's width, and as many of the shared
     deviations, outside the bulk.
@@ -48,7 +48,7 @@ def reward_anomalies(returns: np.ndarray, shared: Moments) -> list[Anomaly]:
 
 
 def winsorised_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Moments) -> np.ndarray:
-    """`rewards` itself, or a copy in which the few wild ones count as the edge of the bulk.
+    """Return `rewards` itself, or a copy in which the few wild ones are clipped.
 
     A rare prize is often hundreds of times the other rewards, so a wild one has to be more. One
     that ends its episode is a prize or a penalty, however large it is.
@@ -67,7 +67,7 @@ def winsorised_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Mome
 
 
 def _winsorised(values: np.ndarray, deviation: float) -> np.ndarray:
-    """`values` are sorted. A flag that is seldom raised has a bulk without a width."""
+    """Clip the wild ones among the sorted `values`, which may be a flag that is seldom raised."""
     low = -_top_of_bulk(-values[::-1], deviation)
     high = _top_of_bulk(values, deviation)
     if high > low:
@@ -98,7 +98,7 @@ def _top_of_bulk(values: np.ndarray, deviation: float) -> float:
 
 
 def _glitches(values: np.ndarray, deviation: float) -> np.ndarray:
-    """The highest of the sorted `values`, if they stand apart. A long tail has no such gap."""
+    """Return the highest of the sorted `values` if they stand apart, as no long tail does."""
     low, high = _quartiles(values)
     tail = values[-1 - len(values) // 4 :]
     usual = np.maximum(tail[:-1] - low, deviation)

@@ -26,12 +26,13 @@ WILD_REWARD = (
 
 
 def policy_in(config: Config, task: PolicyTask, rounds_done: int) -> Policy:
+    """Return the policy that `task` brings, with the client's context built in."""
     policy = policy_of(config, task.spaces, task.weights["actor"], task.statistics, rounds_done)
     return with_context(policy, task.context)
 
 
 def scaled(config: Config, task: PolicyTask, policy: Policy, rollout: Rollout) -> Rollout:
-    """The rollout as the networks see it."""
+    """Return the rollout as the networks see it: normalised, and with its context."""
     steps = rollout.steps
     mdp = rollout.mdp
     scale = reward_scale(config, task, rollout.steps)
@@ -61,7 +62,7 @@ def reward_scale(config: Config, task: PolicyTask, steps: Trajectory) -> float:
 
 
 def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Report) -> Report:
-    """`report` with the moments of `steps`, and what is odd about those that are used to scale."""
+    """Return `report` with the moments of `steps`, and any anomalies in those that are used."""
     observations, odd = observation_moments(steps.observations, task.statistics.observations)
     rewards = winsorised_rewards(steps.rewards, steps.terminated, task.statistics.returns)
     earnings = _earnings(config, steps._replace(rewards=rewards))
@@ -80,6 +81,6 @@ def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Re
 
 
 def _earnings(config: Config, steps: Trajectory) -> np.ndarray:
-    """What the rewards' scale is the deviation of."""
+    """Return the rewards or the discounted returns: whichever sets the rewards' scale."""
     per_step = config.ppo.reward_scale == "per-step"
     return steps.rewards if per_step else discounted_returns(steps, config.ppo.gamma)

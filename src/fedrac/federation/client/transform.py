@@ -1,4 +1,4 @@
-"""The last word on what leaves a client."""
+"""A user's own change to what leaves a client, such as clipping or compression."""
 
 from dataclasses import replace
 from typing import Any
@@ -32,26 +32,41 @@ class Transform:
         self.config = config
 
     def change(self, change: np.ndarray) -> np.ndarray:
-        """What to send for `change`: a network's fitted weights, less its starting ones."""
+        """Return what to send for one network's change.
+
+        Args:
+            change: The fitted weights less the starting ones, as a flat vector. The result has the
+                same shape.
+        """
         return change
 
     def moments(self, of: str, mean: np.ndarray, variance: np.ndarray) -> tuple[Any, Any]:
-        """What to send as the mean and variance `of` a rollout's "observations" or "returns",
-        or of the controller's "actions"."""
+        """Return the mean and the variance to send.
+
+        Args:
+            of: "observations" or "returns" of a rollout, or the controller's "actions".
+            mean: The true mean, for each reading.
+            variance: The true variance, in the same shape.
+        """
         return mean, variance
 
     def metrics(self, metrics: dict[str, float]) -> dict[str, float]:
-        """What to send for the metrics of training. The coordinator needs "kl" to adapt β."""
+        """Return the metrics of training to send. The coordinator needs "kl" to adapt β.
+
+        Args:
+            metrics: The true ones, by name.
+        """
         return metrics
 
 
 def transform_class(config: Config) -> type[Transform]:
+    """Return the class that `federation.transform` names, or Transform itself."""
     given = config.federation.transform or Transform
     return load_subclass("federation.transform", given, Transform, config.import_path)
 
 
 def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
-    """`report` as it leaves the client. The coordinator screens it like any other."""
+    """Return `report` as it leaves the client. The coordinator screens it like any other."""
     if (kind := transform_class(config)) is Transform:
         return report
     layouts = model_for(config, task.spaces).layouts

@@ -28,8 +28,16 @@ class Forgotten(Exception):
 def local_update(config: Config, environments: Environments, task: Train) -> Report:
     """Run the received actor, and take this turn's steps on the networks that `task` steers.
 
-    The networks share no weights, so the sequence of the two fits changes nothing. The update
-    order is only this: which critic gives the actor its advantages.
+    The networks share no weights, so the sequence of the two fits changes nothing. The update order
+    is only this: which critic gives the actor its advantages.
+
+    Args:
+        config: The run's settings, with any that are this client's own.
+        environments: Collects the client's steps, and holds them between turns.
+        task: Brings the networks and the shared statistics.
+
+    Returns:
+        The fitted networks, the metrics and, where the task wants them, the rollout's moments.
     """
     rollout, played, update = _work_for(config, environments, task)
     start = task.weights

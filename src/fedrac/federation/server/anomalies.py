@@ -53,7 +53,7 @@ class AnomalyFilter:
     """
 
     def __init__(self, send: Dispatcher, leaves_out: bool) -> None:
-        """Unless it `leaves_out` such clients, it only names them."""
+        """Filter the reports that `send` brings. Unless it `leaves_out` odd clients, name them."""
         self.send = send
         self._leaves_out = leaves_out
         self._found: dict[int, Moments] = {}  # this round's, as State.own_units holds them
@@ -132,7 +132,7 @@ def _confirmed(
 
 
 def _blinds(state: State, anomalies: Sequence[Anomaly]) -> bool:
-    """With fewer odd readings a client can still learn, and it is better served by taking part."""
+    """Return whether at least half of the readings are odd. With fewer, a client can learn."""
     varying = min(int(state.statistics.observations.has_scale.sum()), MAX_ANOMALIES)
     return 2 * len(_readings_in(anomalies)) >= max(varying, 1)
 
@@ -147,7 +147,10 @@ def name_glitches(send: Dispatcher, reports: Sequence[Report]) -> None:
 
 
 def _holds(anomaly: Anomaly, verdict: Bounded, widest: np.ndarray) -> bool:
-    """A reading near 0 that varies as much as the others' is in the same units."""
+    """Return whether the fleet's moments confirm `anomaly`.
+
+    A reading near 0 that varies as much as the others' is in the same units.
+    """
     if anomaly.kind == "far":
         return anomaly.reading in verdict.readings.nonzero()[0]
     if anomaly.kind == "tiny":
@@ -159,6 +162,6 @@ def _holds(anomaly: Anomaly, verdict: Bounded, widest: np.ndarray) -> bool:
 def _name(
     send: Dispatcher, client: int, anomalies: Iterable[Anomaly], advice: Mapping[str, str]
 ) -> None:
-    """The first reading of each kind is enough."""
+    """Warn of the first reading that has each kind of anomaly."""
     for kind, reading in dict(reversed(list(anomalies))).items():
         send.warn(client, f"{FINDINGS[kind].format(reading)} {advice[kind]}")

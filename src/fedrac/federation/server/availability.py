@@ -21,7 +21,7 @@ class Availability:
     """Simulated clients are always all there. A backend of real ones has its own `availability`."""
 
     def roll(self) -> Membership:
-        """The fleet as it is now. It may wait for enough clients to make a round."""
+        """Return the fleet as it is now. This may wait for enough clients to make a round."""
         return Membership({})
 
     def publish(self, state: State) -> None:
@@ -29,11 +29,12 @@ class Availability:
 
 
 def availability_of(backend: Backend) -> Availability:
+    """Return the backend's own availability, or one in which every client is present."""
     return getattr(backend, "availability", Availability())
 
 
-def fitted(config: Config, state: State) -> State:
-    """`state` for the clients that `config` has now. A second call changes nothing."""
+def with_newcomers(config: Config, state: State) -> State:
+    """Return `state` with room for every client that `config` has now."""
     if newcomers := (config.population.clients or 0) - len(state.betas):
         has_one_beta = config.federation.coordinates or config.privacy.name
         beta = state.betas[0] if has_one_beta else config.ppo.initial_beta

@@ -1,4 +1,4 @@
-"""A round: the same for every backend, strategy, order, learner and environment."""
+"""The coordinator's half of Algorithm 1, for every backend, strategy, order and learner."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,26 +47,32 @@ class Coordinator:
 
     @property
     def members(self) -> list[int]:
-        """The clients that have not been revoked."""
+        """Return the clients that have not been revoked."""
         return sorted(set(range(len(self.clients))).difference(self.config.population.revoked))
 
     def regroup(self, config: Config, clients: Sequence[Params]) -> None:
-        """Go on with these clients."""
+        """Go on with these settings and clients, after sites were invited or revoked."""
         self.config = self.send.config = config
         self.clients = self.send.clients = clients
         self.strategy = load_strategy(config)
 
     def run_round(self, before: State) -> tuple[State, Record]:
-        """The coordinator's half of Algorithm 1: the state after one more round, and its metrics.
+        """Run one round: select clients, send them the networks, and aggregate what they return.
 
         The clients' half is `federation.client.update.local_update`.
+
+        Args:
+            before: The state after the previous round.
+
+        Returns:
+            The state after this round, and the round's line of metrics.
         """
         this_round = Round(self.config, self.strategy, before)
         exchanges = []
         drawn = self.mode.select(this_round, before, self.absent)
         quorum = Quorum(self.config, len(drawn), self.mode.fewest)
         clients = quorum.worth_asking(drawn, self.absent)
-        state = self.mode.prepared(self.send, before, clients)
+        state = self.mode.prepare_clients(self.send, before, clients)
         for stage in stages(self.config):
             tasks = this_round.plan(state, clients, stage, quorum.needed)
             exchange = self.mode.exchange(partial(self._anomaly_filter.exchange, state), tasks)
@@ -84,13 +90,13 @@ class Coordinator:
     def evaluate(
         self, state: State, clients: Sequence[int] | None = None
     ) -> tuple[list[Report], list[Failure]]:
-        """Play the evaluation's episodes on `clients`, or on all."""
+        """Have `clients`, or all, play an evaluation. Return the reports and the failures."""
         return self.mode.play(self.send, plan_to_act(Evaluate, state, clients or self.members))
 
     def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
         """Count the round, and take in its KL, its moments and its metrics."""
         last = exchanges[-1]
-        state = self.mode.paced(self.config, state, last.reports)
+        state = self.mode.adapt_pace(self.config, state, last.reports)
         if self._keeps_history:
             reports = [report for exchange in exchanges for report in exchange.samples]
             history = state.history or blank_history(len(state.betas))
@@ -108,6 +114,7 @@ class Coordinator:
         )
 
     def _diagnose(self, state: State, exchanges: Sequence[Exchange]) -> Record:
+        """Return the paper's measures of the round, if they are due."""
         if not (self.mode.federates and self.config.diagnostics.due(state.round)):
             return {}
         local = diagnostics.local_networks([r for each in exchanges for r in each.reports])

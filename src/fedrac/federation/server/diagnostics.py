@@ -15,7 +15,7 @@ from fedrac.learners.analysed.measures import agreement
 
 
 def local_networks(reports: Sequence[Report]) -> dict[int, Arrays]:
-    """Both networks of each client that finished the round, in one stage or in two."""
+    """Return both networks of each client that finished the round, in one stage or in two."""
     networks: dict[int, Arrays] = defaultdict(dict)
     for report in reports:
         networks[report.client] |= report.weights
@@ -46,6 +46,7 @@ def plan_diagnosis(
 def diagnosis_record(
     sent: dict[int, Train], local: dict[int, Arrays], reports: Sequence[Report]
 ) -> Record:
+    """Return the means of the clients' measures, and how far their updates agree."""
     names = sorted({name for report in reports for name in report.metrics})
     means = {name: fmean(r.metrics[name] for r in reports if name in r.metrics) for name in names}
     updates = np.stack([own["actor"] - sent[c].weights["actor"] for c, own in local.items()])

@@ -28,12 +28,19 @@ RECORDED = (Train, Collect, Sum, Evaluate)  # the metrics list the failures of t
 
 
 class Dispatcher:
+    """A backend with screening: call it with tasks, and get only sound reports back.
+
+    Attributes:
+        ever_failed: The clients that have failed any task.
+        warnings: Each warning that was given, and the clients that it was about.
+    """
+
     def __init__(self, config: Config, clients: Sequence[Params], backend: Backend) -> None:
         self.config = config
         self.clients = clients
         self.backend = backend
         self.ever_failed: set[int] = set()
-        self.warnings: dict[str, list[int]] = {}  # each that was given, and about which clients
+        self.warnings: dict[str, list[int]] = {}
         self._traced: set[int] = set()
 
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
@@ -59,7 +66,7 @@ class Dispatcher:
         return reports, failures
 
     def warn(self, client: int, warning: str) -> None:
-        """Say it once for each of the first few clients that it is about."""
+        """Log a warning, once for each of the first few clients that it is about."""
         about = self.warnings.setdefault(warning, [])
         if client not in about and len(about) < MOST_NAMED:
             about.append(client)
@@ -67,7 +74,7 @@ class Dispatcher:
             log.warning(f"Client {self.label(client)}: {warning}{others}")
 
     def label(self, client: int) -> str:
-        """A client's number, and what sets it apart."""
+        """Return a client's number, with its name or its parameters."""
         params = self.clients[client] if 0 <= client < len(self.clients) else {}
         traits = listed_name(self.config.population, client) or show_params(params)
         return f"{client} ({traits})" if traits else str(client)
@@ -89,7 +96,7 @@ class Dispatcher:
         ]
 
     def _news(self, failure: Failure, what: str) -> str:
-        """A client's traceback is shown once."""
+        """Return the message about a failure. A client's traceback is shown only once."""
         env = self.config.population.env
         name = env if isinstance(env, str) else getattr(env, "__name__", None)
         whose = f" of {name}" if name else ""
@@ -101,7 +108,7 @@ class Dispatcher:
 
 
 def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:
-    """Whether the environment cannot be made, or has another interface from its first steps on."""
+    """Return whether no retry can help: the environment cannot be made, or is no Gymnasium's."""
     misfits = all(failure.code == FailureCode.MISFIT for failure in failures)
     is_first = isinstance(task, Calibrate | Demonstrate) and task.round == 0
     return isinstance(task, Describe) or (is_first and misfits)

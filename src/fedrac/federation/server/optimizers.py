@@ -17,15 +17,24 @@ EPSILON = 1e-4
 
 
 class ServerOptimizer(Protocol):
+    """Moves a global network towards the aggregate of the clients' networks."""
+
     def step(
         self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        """The next weights and memory. The change is Δ = `aggregate` − `weights`, in float64."""
+        """Return the next weights, and the next memory.
+
+        Args:
+            weights: The global network before the step.
+            aggregate: The clients' combined network, in float64. The change is Δ = `aggregate` −
+                `weights`.
+            memory: What the previous step returned. It is empty at first.
+        """
 
 
 @dataclass(frozen=True)
 class SGD:
-    """v ← momentum · v + Δ, and the weights move by rate · v."""
+    """Descent with momentum: v ← momentum · v + Δ, and the weights move by rate · v."""
 
     rate: float = 1.0
     momentum: float = 0.0
@@ -41,7 +50,7 @@ class SGD:
 
 @dataclass(frozen=True)
 class Adam:
-    """The weights move by rate · m / (√v + ε), for running means m of Δ and v of Δ²."""
+    """Adam: the weights move by rate · m / (√v + ε), for running means m of Δ and v of Δ²."""
 
     rate: float = 0.01
     momentum: float = 0.9  # β₁
@@ -59,11 +68,12 @@ class Adam:
         return moved, {"count": np.asarray(count), "mean": mean, "squares": squares}
 
     def pull(self, squares: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Return the direction in which the `new` Δ² moves v."""
         return new - squares
 
 
 class Yogi(Adam):
-    """v moves by a share of Δ² itself, so that it cannot fall fast when the changes get small."""
+    """Adam in which v moves by a share of Δ² itself, so small changes cannot shrink it fast."""
 
     def pull(self, squares: np.ndarray, new: np.ndarray) -> np.ndarray:
         return np.sign(new - squares) * new
@@ -73,6 +83,7 @@ OPTIMIZERS: dict[str, type[SGD | Adam]] = {"sgd": SGD, "adam": Adam, "yogi": Yog
 
 
 def optimizer_of(federation: Federation, rate_share: float = 1.0) -> ServerOptimizer:
+    """Return the server optimiser that the settings name, at `rate_share` of its rate."""
     given = {"rate": federation.server_learning_rate, "momentum": federation.server_momentum}
     kind = OPTIMIZERS[federation.server_optimizer]
     optimizer = kind(**{name: value for name, value in given.items() if value is not None})

@@ -1,4 +1,4 @@
-"""How far the next round may move the policy, given how far this one did."""
+"""Adapt how far the next round may move the policy to how far this one did."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ IMITATION_SPEEDUP = 3  # its hidden layers have formed, and need longer steps th
 
 
 def each_by_itself(config: Config, state: State, reports: Sequence[Report]) -> State:
-    """Each client's β follows its own KL."""
+    """Return `state` with each client's β adapted to its own KL."""
     betas = state.betas.copy()
     for report in reports:
         betas[report.client] = adapted_beta(config.ppo, betas[report.client], report.metrics["kl"])
@@ -33,15 +33,17 @@ def each_by_itself(config: Config, state: State, reports: Sequence[Report]) -> S
 
 
 def coordinated(config: Config, state: State, reports: Sequence[Report]) -> State:
+    """Return `state` with one β and one rate, adapted to the aggregate of the clients' KLs."""
     pairs = [np.array([r.metrics["kl"], r.metrics.get("advantage_rms", 0) ** 2]) for r in reports]
     kl, square = aggregator_of(config.federation)(pairs, [r.steps for r in reports]).tolist()
     return at_one_pace(config, state, kl, square**0.5)
 
 
 def at_one_pace(config: Config, state: State, kl: float, scale: float | None = None) -> State:
-    """One β. In a coordinated fleet, one `scale` of advantages and a rate that follows the KL.
+    """Return `state` with one β for all clients, adapted to `kl`.
 
-    The penalty alone cannot hold the KL, as Adam's step is as long whatever the gradient's size.
+    A coordinated fleet also gets one `scale` of advantages, and a rate that follows the KL. The
+    penalty alone cannot hold the KL, as Adam's step is as long whatever the gradient's size.
     """
     beta = adapted_beta(config.ppo, state.betas[0], kl)
     state = replace(state, betas=np.full_like(state.betas, beta))
@@ -54,6 +56,7 @@ def at_one_pace(config: Config, state: State, kl: float, scale: float | None = N
 
 
 def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
+    """Return β doubled or halved if `kl` is far from its target, as in the PPO paper."""
     if ppo.objective != "kl":
         return beta
     if kl > ppo.kl_target * KL_TOLERANCE:
@@ -64,7 +67,7 @@ def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
 
 
 def local_rate(ppo: PPO, state: State, settings: Mapping[str, float]) -> dict[str, float]:
-    """A client's own `settings`, with the actor's rate cut to suit an imitation's small noise."""
+    """Return a client's `settings`, with the actor's rate cut to an imitation's small noise."""
     if not state.imitation:
         return dict(settings)
     scale = state.imitation.scale
@@ -74,19 +77,20 @@ def local_rate(ppo: PPO, state: State, settings: Mapping[str, float]) -> dict[st
 
 
 def actor_share(federation: Federation, state: State) -> float:
-    """Of the server's rate. Under Adam and Yogi that alone sets the length of a step."""
+    """Return the actor's share of the server's rate, which alone sets Adam's and Yogi's step."""
     if state.imitation and federation.server_optimizer != "sgd":
         return state.pace.rate_share * state.imitation.scale
     return state.pace.rate_share
 
 
 def local_beta(state: State, client: int) -> float:
+    """Return the KL penalty that `client` is sent."""
     is_stiffer = state.imitation and state.imitation.has_choices
     return float(state.betas[client]) * (CHOICES_STIFFNESS if is_stiffer else 1)
 
 
 def with_imitations_scale(ppo: PPO, state: State, reports: Sequence[Report]) -> State:
-    """The first scale is a guess. It changes where the KL is so far off that β cannot mend it."""
+    """Return `state` with the imitation's scale of steps corrected, if β cannot mend the KL."""
     assert state.imitation
     kl = median(report.metrics["kl"] for report in reports)
     scale = state.imitation.scale

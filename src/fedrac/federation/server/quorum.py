@@ -10,15 +10,15 @@ from fedrac.federation.server.modes import Exchange
 
 
 def quorum(config: Config, clients: int) -> int:
-    """How many of `clients` must report. The margin keeps 0.7 × 10 from rounding up to 8."""
+    """Return how many of `clients` must report. The margin keeps 0.7 × 10 from becoming 8."""
     return max(1, math.ceil(config.federation.quorum * clients - 1e-9))
 
 
 class Quorum:
-    """Of one round, through all its exchanges."""
+    """Counts one round's reports, through all its exchanges."""
 
     def __init__(self, config: Config, size: int, fewest: int) -> None:
-        """`fewest` is how many reports the mode needs."""
+        """Begin a round of `size` clients, in a mode that needs at least `fewest` reports."""
         self._config = config
         self._size = size
         self._fewest = fewest
@@ -26,21 +26,23 @@ class Quorum:
 
     @property
     def needed(self) -> int:
+        """Return how many sound reports the next exchange needs."""
         return quorum(self._config, self._size) - self._excused
 
     @property
     def _may_be_empty(self) -> bool:
-        """A mode that draws by chance meets rounds so small that one failure would end the run."""
+        """Return whether the round was drawn by chance, and so small that it may have no report."""
         return self._fewest == 0 and self.needed <= 1
 
     def worth_asking(self, drawn: Sequence[int], absent: Collection[int]) -> list[int]:
-        """Those that are present or, if they would not do, all."""
+        """Return the drawn clients that are present or, if those are too few, all of them."""
         if self._config.privacy.secure_aggregation:  # it draws whole groups, which stay whole
             return list(drawn)
         present = [client for client in drawn if client not in absent]
         return present if len(present) >= max(self.needed, self._fewest) else list(drawn)
 
     def require(self, exchange: Exchange) -> None:
+        """Raise RunFailed if `exchange` brought too few sound reports."""
         codes = [failure.code for failure in exchange.failures]
         self._size -= codes.count(FailureCode.REVOKED)
         self._excused += codes.count(FailureCode.EXCUSED)

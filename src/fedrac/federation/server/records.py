@@ -14,6 +14,7 @@ COUNTED = {"return", "episodes", "unfinished"}
 
 
 def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
+    """Return a round's line of metrics, from its exchanges and the state after it."""
     record = {"round": state.round, "env_steps": state.env_steps, "clients": exchanges[-1].clients}
     for exchange in exchanges:
         ends_a_stage = all(task.turn.last for task in exchange.tasks)
@@ -26,7 +27,7 @@ def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
 
 
 def training_record(reports: Sequence[Report]) -> Record:
-    """A mean over clients of the learner's metrics, and over episodes of the rest."""
+    """Return the learner's metrics as means over clients, and the rest over episodes."""
     finished = [report for report in reports if "return" in report.metrics]
     names = {name for report in reports for name in report.metrics} - COUNTED
     learned = sorted(name for name in names if not name.startswith("tally/"))
@@ -42,6 +43,7 @@ def training_record(reports: Sequence[Report]) -> Record:
 
 
 def evaluation_record(reports: Sequence[Report]) -> Record:
+    """Return the mean and the worst of the clients' returns, and their tallies."""
     returns = [report.metrics["return"] for report in reports]
     return {f"eval_{name}": mean for name, mean in tallies(reports).items()} | {
         "eval_return": fmean(returns) if returns else None,
@@ -50,11 +52,13 @@ def evaluation_record(reports: Sequence[Report]) -> Record:
 
 
 def tallies(reports: Sequence[Report]) -> dict[str, float]:
+    """Return the mean of each of the environment's own counts, over all episodes."""
     names = {name for report in reports for name in report.metrics if name.startswith("tally/")}
     return {name.removeprefix("tally/"): _per_episode(reports, name) for name in sorted(names)}
 
 
 def left_out(failures: Sequence[Failure]) -> list[Record]:
+    """Return the failures as the metrics list them."""
     return [{"client": failure.client, "cause": failure.cause} for failure in failures]
 
 

@@ -54,7 +54,7 @@ def calibration_order(send: Dispatcher) -> list[int]:
 
 
 def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> State:
-    """Each of `clients` that has no statistics yet sets its own, with a rollout of its own."""
+    """Have each of `clients` that has no statistics yet set its own, from one rollout."""
     new = [c for c in clients if not state.statistics_of(c).observations.count]
     reports, _ = send(plan_to_act(Calibrate, state, new)) if new else ([], [])
     name_glitches(send, reports)
@@ -99,7 +99,11 @@ def with_recent_moments(state: State, reports: Sequence[Report], keep_all: bool)
 
 
 def _agree(nothing: Statistics, seen: Sequence[Statistics]) -> bool:
-    """Each is a rule for the others, since a wide first rollout would hide a narrow one."""
+    """Return whether the clients' moments are all of one size.
+
+    Compare every client's variance with every other's, so that one wide rollout cannot hide a
+    narrow one.
+    """
     return not any(each.set_aside for rule in (nothing, *seen) for each in bounded(rule, seen))
 
 

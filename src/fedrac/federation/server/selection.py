@@ -9,7 +9,7 @@ from fedrac.federation.outcomes import Report
 
 
 def blank_history(clients: int) -> Arrays:
-    """An array for each name, with an entry for each client.
+    """Return the history of clients that have never trained: an array over them for each name.
 
     "rounds" counts a client's rounds, and "last_round" is the latest. "return" and every other
     metric hold its latest value, or NaN.
@@ -19,7 +19,7 @@ def blank_history(clients: int) -> Arrays:
 
 
 def extended(history: Arrays, number: int, reports: Sequence[Report]) -> Arrays:
-    """`history` after the round that gave `reports`, in any number of exchanges."""
+    """Return `history` after round `number`, which gave `reports` in any number of exchanges."""
     history = {name: array.copy() for name, array in history.items()}
     clients = sorted({report.client for report in reports})
     history["rounds"][clients] += 1
@@ -37,7 +37,7 @@ def uniform(history: Arrays, count: int, rng: np.random.Generator) -> np.ndarray
 
 
 def lowest_returns(history: Arrays, count: int, rng: np.random.Generator) -> np.ndarray:
-    """A client's chance is in proportion to 1 / rank, from the lowest latest return up.
+    """Draw `count` clients, with chances in proportion to 1 / rank, from the lowest return up.
 
     One with no return yet ranks as the median. Were it first, a broken client would fill a place
     in every round.

@@ -38,7 +38,7 @@ class Bounded(NamedTuple):
 def bounded(
     pooled: Statistics, new: Sequence[Statistics], recent_moments: Sequence[Statistics] = ()
 ) -> list[Bounded]:
-    """Each of `new`, judged by `pooled`. Where that has no scale yet, the median of `new` is it."""
+    """Return each of `new`, bounded by `pooled` or, where that has no scale, by their median."""
     observations, returns = (
         _bounded(part(pooled), list(map(part, new)), list(map(part, recent_moments)))
         for part in map(operator.attrgetter, ("observations", "returns"))
@@ -60,7 +60,7 @@ def judged(config: Config, state: State, new: Mapping[int, Statistics]) -> list[
 
 
 def merged(federation: Federation, pooled: Statistics, new: Sequence[Statistics]) -> Statistics:
-    """`pooled` with `new`, which go through the run's aggregator as the weights do."""
+    """Return `pooled` with `new`, which go through the run's aggregator as the weights do."""
     if federation.aggregator == "mean":
         return functools.reduce(operator.add, new, pooled)
     observations = aggregated(federation, [each.observations for each in new])
@@ -68,6 +68,7 @@ def merged(federation: Federation, pooled: Statistics, new: Sequence[Statistics]
 
 
 def aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
+    """Return the moments that the run's aggregator makes of `new`."""
     combine = aggregator_of(federation)
     counts = [moments.count for moments in new]
     mean = np.asarray(combine([moments.mean for moments in new], counts))
@@ -78,7 +79,7 @@ def aggregated(federation: Federation, new: Sequence[Moments]) -> Moments:
 def _bounded(
     pooled: Moments, new: Sequence[Moments], recent_moments: Sequence[Moments]
 ) -> list[tuple[Moments, np.ndarray]]:
-    """It works with squares of reaches, which compare with variances."""
+    """Return each of `new` bounded, and where it was too wide. Reaches are squared throughout."""
     centre = pooled.mean if pooled.count else _median_mean(new)
     squares = _varying(new, centre)
     verdicts = []
@@ -94,7 +95,10 @@ def _bounded(
 
 
 def _narrowest(pooled: Moments, recent_moments: Sequence[Moments], judged: Moments) -> np.ndarray:
-    """One that rests at a reading's usual value has no say in how far it goes when it does move."""
+    """Return the smallest squared reach among the rollouts that count.
+
+    A rollout that rests at a reading's usual value has no say in how far it goes when it does move.
+    """
     if not recent_moments:
         return pooled.variance
     squares = _varying(recent_moments, pooled.mean)
@@ -103,13 +107,13 @@ def _narrowest(pooled: Moments, recent_moments: Sequence[Moments], judged: Momen
 
 
 def _varying(moments: Sequence[Moments], centre: np.ndarray) -> np.ndarray:
-    """Each one's squared reach, or NaN where it has none, and so no say."""
+    """Return each rollout's squared reach, or NaN where it has none."""
     squares = np.array([m.variance + (m.mean - centre) ** 2 for m in moments])
     return np.where(varies(squares, centre), squares, np.nan)
 
 
 def _median_mean(moments: Sequence[Moments]) -> np.ndarray:
-    """Of each reading. Of two in the middle, it takes that of the narrower rollout."""
+    """Return each reading's median mean. Of two in the middle, take the narrower rollout's."""
     means = np.array([m.mean for m in moments])
     variances = np.array([m.variance for m in moments])
     middle = means.argsort(0)[[(len(moments) - 1) // 2, len(moments) // 2]]
@@ -118,6 +122,6 @@ def _median_mean(moments: Sequence[Moments]) -> np.ndarray:
 
 
 def _lower_median(rows: np.ndarray) -> np.ndarray:
-    """Of each column, without its NaNs. Of two, it takes the lower, and never their mean."""
+    """Return each column's median, without its NaNs. Of two in the middle, take the lower."""
     middle = np.maximum(np.isfinite(rows).sum(0, keepdims=True) - 1, 0) // 2
     return np.take_along_axis(np.sort(rows, axis=0), middle, axis=0)[0]

@@ -14,13 +14,21 @@ from fedrac.population.clients import count_trained, trainable
 
 
 class Update(NamedTuple):
-    """What one client made of one network."""
+    """What one client made of one network.
+
+    Attributes:
+        client: The client's number.
+        weights: The fitted network, as a flat vector.
+        steps: The environment steps that it learned from.
+        gradient_steps: The gradient steps that it took in this exchange.
+        rate: This network's learning rate in this round.
+    """
 
     client: int
     weights: np.ndarray
-    steps: int  # environment steps
+    steps: int
     gradient_steps: int
-    rate: float  # this network's learning rate in this round
+    rate: float
 
 
 class FedAvg:
@@ -43,7 +51,7 @@ class FedAvg:
         self.config = config
 
     def select_participants(self, history: Arrays, memory: Mapping[str, Arrays]) -> Iterable[int]:
-        """The numbers of this round's clients. One that is held out or away is replaced at random.
+        """Return this round's clients. One that is held out or away is replaced at random.
 
         Args:
             history: An array over all clients for "rounds", "last_round", "return" and each
@@ -55,37 +63,54 @@ class FedAvg:
         return SELECTIONS[federation.selection](history, count, self.scope.rng)
 
     def local_settings(self, client: int, memory: Mapping[str, Arrays]) -> Mapping[str, float]:
-        """What `client` uses this round in place of the run's own, such as {"steps": 512}.
+        """Return what `client` uses this round in place of the run's own, such as {"steps": 512}.
 
         The names are those under [ppo]: "steps", "epochs", "critic_epochs", "batch_size",
         "learning_rate", which here is the actor's alone, and "critic_learning_rate".
+
+        Args:
+            client: The client's number.
+            memory: Each network's memory, by the network's name.
         """
         return {}
 
     def starting_weights(self, weights: np.ndarray, client: int, memory: Arrays) -> np.ndarray:
-        """What `client` acts with and learns from. `weights` are global but for personal parts."""
+        """Return the network that `client` acts with and learns from.
+
+        Args:
+            weights: The global network, with any parts that are this client's own.
+            client: The client's number.
+            memory: This network's memory.
+        """
         return weights
 
     def steer(self, weights: np.ndarray, client: int, memory: Arrays) -> Steering:
-        """How `client` should bend its steps, given the global `weights`."""
+        """Return how `client` should bend its gradient steps.
+
+        Args:
+            weights: The global network.
+            client: The client's number.
+            memory: This network's memory.
+        """
         return Steering()
 
     def personal_parts(self) -> Iterable[str]:
-        """The names, from `self.scope.layout`, of the parts that each client keeps as it left them.
+        """Return the names of the parts that each client keeps as it left them.
 
-        A client that has yet to take part starts from the global weights.
+        The names are those of `self.scope.layout`. A client that has yet to take part starts from
+        the global weights.
         """
         return ()
 
     def aggregate(
         self, weights: np.ndarray, updates: Sequence[Update], memory: Arrays
     ) -> tuple[np.ndarray, Arrays]:
-        """The weights that the server optimiser moves towards, and the new memory.
+        """Return the network that the server optimiser moves towards, and the new memory.
 
         Args:
-            weights: The global ones, before this round.
-            updates: Sorted by client.
-            memory: As the last round left it.
+            weights: The global network, before this exchange.
+            updates: What each client made of it, sorted by client.
+            memory: This network's memory, as the last exchange left it.
         """
         vectors = [u.weights for u in updates]
         sizes = [u.steps for u in updates]
@@ -93,12 +118,14 @@ class FedAvg:
 
 
 class FedProx(FedAvg):
+    """FedAvg with a pull of strength `federation.mu` back towards the received weights."""
+
     def steer(self, weights: np.ndarray, client: int, memory: Arrays) -> Steering:
         return Steering(proximal=self.config.federation.mu or None)
 
 
 class Scaffold(FedAvg):
-    """The memory holds c, and cᵢ under each client's number once it has taken part."""
+    """SCAFFOLD. Its memory holds c, and cᵢ under each client's number once it has taken part."""
 
     def steer(self, weights: np.ndarray, client: int, memory: Arrays) -> Steering:
         zeros = np.zeros_like(weights)
@@ -121,7 +148,7 @@ class Scaffold(FedAvg):
 
 
 def with_members_control(config: Config, memory: Arrays) -> Arrays:
-    """SCAFFOLD's memory after the fleet has changed: c is the mean cᵢ of those that train now."""
+    """Return SCAFFOLD's memory for a changed fleet: c is the mean cᵢ of those that train now."""
     if "c" not in memory:
         return memory
     members = trainable(config.population, range(config.population.clients or 0))

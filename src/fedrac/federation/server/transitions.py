@@ -1,4 +1,4 @@
-"""From a state to tasks, and from reports to the next state. All of it is pure."""
+"""Turn a state into a round's tasks, and its reports into the next state, by the strategy."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -37,7 +37,7 @@ class Stage(NamedTuple):
 
 
 def stages(config: Config) -> list[Stage]:
-    """`federation.exchanges` turns for both networks or, in two stages, for each."""
+    """Return a round's exchanges: `federation.exchanges` for both networks, or for each in turn."""
     two = config.federation.order == "two-stage"
     turns = config.federation.exchanges
     plan = list(itertools.product([["critic"], ["actor"]] if two else [NETWORKS], range(turns)))
@@ -61,19 +61,19 @@ class Round:
         self.stage = stages(config)[0]
 
     def select(self, state: State, absent: Collection[int] = ()) -> list[int]:
-        """A full round. It has `absent` clients only where too few are present."""
+        """Return a full round of clients. It has `absent` ones only where too few are present."""
         history = state.history or blank_history(len(state.betas))
         chosen = self._ask("clients").select_participants(history, _memories(state))
         rng = generator(self.config.seed, "substitutes", self.scope.round)
         return sorted(with_substitutes(self.config.population, list(map(int, chosen)), rng, absent))
 
     def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Train]:
-        """Ask each of `clients` to fit the stage's networks to its own steps."""
+        """Return tasks that ask each of `clients` to fit the stage's networks to its own steps."""
         self.stage, self.scope = stage, changed(self.scope, exchange=stage.turn.number)
         return [self._task(state, client, stage, needed) for client in clients]
 
     def commit(self, state: State, tasks: Sequence[Task], reports: Sequence[Report]) -> State:
-        """Aggregate each network of the screened `reports`, which are sorted by client."""
+        """Return `state` with each network of the screened `reports` aggregated."""
         asked = {task.client: task for task in tasks}
         metrics = {report.client: dict(report.metrics) for report in reports}
         for network in reports[0].weights:
@@ -83,7 +83,7 @@ class Round:
         return state
 
     def step(self, state: State, network: str, aggregate: np.ndarray) -> State:
-        """Let the server's optimiser move a network towards `aggregate`."""
+        """Return `state` after the server's optimiser has moved a network towards `aggregate`."""
         federation = self.config.federation
         old = state.weights[network]
         share = federation.server_learning_rate_decay**state.round
@@ -111,7 +111,7 @@ class Round:
         return actors
 
     def _task(self, state: State, client: int, stage: Stage, needed: int) -> Train:
-        """After its first turn, a client is sent only the networks that it is fitting."""
+        """Return one client's task. After the first turn it brings only what is to be fitted."""
         memory = _memories(state)
         present = state.weights_of(client)
         starts = {}

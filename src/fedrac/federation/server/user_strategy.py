@@ -21,6 +21,7 @@ from fedrac.learners.protocol import Steering
 
 
 def load_strategy(config: Config) -> FedAvg:
+    """Return the run's strategy, or raise BadInput if the settings conflict with it."""
     kind = _strategy_class(config)
     if config.federation.selection != "uniform" and overrides(config, "select_participants"):
         raise BadInput(
@@ -31,7 +32,7 @@ def load_strategy(config: Config) -> FedAvg:
 
 
 def overrides(config: Config, method: str) -> bool:
-    """Whether the run's strategy has its own version of one of FedAvg's methods."""
+    """Return whether the run's strategy has its own version of one of FedAvg's methods."""
     return getattr(_strategy_class(config), method) is not getattr(FedAvg, method)
 
 

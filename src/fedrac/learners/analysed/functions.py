@@ -42,7 +42,7 @@ class TwoLayer(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """f(s, a) = θₐ · (s, 1) / √2: the scores of a log-linear policy."""
+    """The scores of a log-linear policy: f(s, a) = θₐ · (s, 1) / √2."""
 
     initial: np.ndarray
     shrink: np.ndarray
@@ -67,7 +67,7 @@ Function = TwoLayer | Linear | Tabular
 
 
 def project(weights: Any, centre: Any, radius: Any) -> Any:
-    """The nearest point of the ball."""
+    """Return the point nearest to `weights` in the ball of `radius` round `centre`."""
     xp = weights.__array_namespace__()
     offset = weights - centre
     return centre + offset * (radius / xp.maximum(xp.sqrt(offset @ offset), radius))

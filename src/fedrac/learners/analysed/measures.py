@@ -12,12 +12,12 @@ from fedrac.mdp import MDP
 
 
 def heterogeneity(own: np.ndarray, everyones: Sequence[np.ndarray], occupancy: np.ndarray) -> float:
-    """κ of Definition 4.5: how far this client's critic is from each client's."""
+    """Return κ of Definition 4.5: how far this client's critic is from each client's."""
     return float(np.mean([(occupancy * np.abs(own - other)).sum() for other in everyones]))
 
 
 def critic_error(values: np.ndarray, target: np.ndarray, occupancy: np.ndarray) -> float:
-    """The root of the mean squared error in eqs. 7 and 8."""
+    """Return the root of the mean squared error in eqs. 7 and 8."""
     return float(np.sqrt((occupancy * (values - target) ** 2).sum()))
 
 
@@ -29,7 +29,7 @@ def federation_target(mdps: Sequence[MDP], policy: np.ndarray, gamma: float) -> 
 
 
 def agreement(updates: np.ndarray) -> float | None:
-    """The mean cosine between two clients' updates, one a row. None without two that moved."""
+    """Return the mean cosine between two rows of `updates`, or None unless two have moved."""
     lengths = np.sqrt((updates.astype(np.float64) ** 2).sum(1))
     directions = updates[lengths > 0] / lengths[lengths > 0, None]
     count = len(directions)

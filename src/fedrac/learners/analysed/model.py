@@ -16,6 +16,8 @@ MAX_LAYER_WEIGHTS = 20_000_000
 
 
 class AnalysedModel:
+    """The networks of the paper's proofs: two-layer, log-linear or tables."""
+
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config = config
         self.actions = spaces.actions
@@ -36,7 +38,7 @@ class AnalysedModel:
         self.hidden_units = 2 * config.analysis.width * outputs
 
     def initial(self, rng: np.random.Generator) -> Arrays:
-        """Drawn from the run's seed instead, so that every client knows the ball's centre."""
+        """Return the first weights. They come from the run's seed, so every client knows them."""
         return {"actor": self.actor.initial, "critic": self.critic.initial}
 
     def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network:
@@ -52,7 +54,7 @@ class AnalysedModel:
     def values(
         self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
-        """Q for every action of a softmax, or as one column for the Gaussian's `actions`."""
+        """Return Q for every action of a softmax, or as one column for the Gaussian's `actions`."""
         return forward(self.critic.layers(critic), self.critic_inputs(observations, actions))
 
     def critic_inputs(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
@@ -61,7 +63,7 @@ class AnalysedModel:
         return np.hstack([observations, actions.clip(-ACTION_LIMIT, ACTION_LIMIT)])
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
-        """A table's exact update is one gradient step, at rate 1, on half its squared error."""
+        """Return the steps and their rate. A table's exact update counts as one step at rate 1."""
         if isinstance(getattr(self, network), Tabular):
             return 1, 1.0
         ppo = self.config.ppo
@@ -78,7 +80,7 @@ class AnalysedModel:
 
 
 def _shrink(size: int, limit: float) -> np.ndarray:
-    """Scales a vector whose entries are within ±limit to a norm of at most 1."""
+    """Return factors that scale a vector with entries within ±`limit` to a norm of at most 1."""
     return np.full(size, 1 / (limit * size**0.5), np.float32)
 
 

@@ -34,7 +34,7 @@ def projected_descent(
     descent: Descent,
     radius: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The fitted weights, and their error."""
+    """Fit `function` to `problem` within a ball, and return the weights and their error."""
     loss = partial(squared_error, function)
     optimizer = make_optimizer(*optimizer)
     in_ball = partial(project, centre=function.initial, radius=radius)
@@ -43,14 +43,14 @@ def projected_descent(
 
 
 def sample_means(received: np.ndarray, problem: Problem) -> np.ndarray:
-    """A table's least squares, for one-hot inputs and probes. Unvisited entries stay."""
+    """Return a table's least squares fit to one-hot inputs and probes. Unvisited entries stay."""
     counts = (problem.inputs.T @ problem.probes).ravel()
     totals = (problem.inputs.T @ (problem.probes * problem.targets[:, None])).ravel()
     return np.where(counts > 0, totals / counts.clip(1), received)
 
 
 def settle(received: np.ndarray, target: np.ndarray, steering: Steering) -> np.ndarray:
-    """Where descent on ½‖w − target‖² ends, once the strategy has bent it."""
+    """Return where descent on ½‖w − target‖² ends, once the strategy has bent it."""
     proximal = steering.proximal or 0
     correction = 0 if steering.correction is None else steering.correction
     return ((target.ravel() + proximal * received - correction) / (1 + proximal)).astype(np.float32)

@@ -10,7 +10,7 @@ def penalty(config: Config) -> float:
 
 
 def inverse_temperature(config: Config, t: int) -> float:
-    """1/τ: 0 at first, for a uniform policy. Section 4.3's τ is βT²/t.
+    """Return 1/τ after `t` rounds. It is 0 at first, and Section 4.3's τ is βT²/t.
 
     The practical τ is β/t. It makes f the mean of the past critics, which a small ball can hold.
     The paper's makes it T^1.5 times that.
@@ -20,7 +20,10 @@ def inverse_temperature(config: Config, t: int) -> float:
 
 
 def width(config: Config, t: int) -> float:
-    """The paper gives none. Ours lets 1/σ² grow steadily, as eq. 5 does when Q is quadratic."""
+    """Return a Gaussian policy's σ after `t` rounds.
+
+    The paper gives none. Ours lets 1/σ² grow steadily, as eq. 5 does when Q is quadratic.
+    """
     return config.ppo.initial_std / (1 + config.analysis.narrowing * t) ** 0.5
 
 

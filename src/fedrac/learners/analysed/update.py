@@ -20,7 +20,7 @@ from fedrac.rollouts.trajectory import Rollout
 
 
 def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) -> np.ndarray:
-    """Eq. 6's target, with Q/β for the printed β·Q. Its softmax maximises eq. 5.
+    """Return eq. 6's target, with Q/β for the printed β·Q. Its softmax maximises eq. 5.
 
     Taking off the policy's mean of Q changes no probability, and leaves less for a network to fit.
     """
@@ -29,6 +29,8 @@ def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) 
 
 
 class AnalysedUpdate:
+    """One client's round under the analysed learner, which has a single turn."""
+
     def __init__(
         self,
         model: AnalysedModel,
@@ -47,7 +49,7 @@ class AnalysedUpdate:
         self.policy = model.acting_network(received["actor"], number - 1)
 
     def fit_critic(self, received: np.ndarray, steering: Steering, turn: Turn) -> Fit:
-        """This learner has only one turn, so a fit starts from what was received."""
+        """Fit the critic to the round's steps, as in eq. 7."""
         function = self.model.critic
         rng = self.rngs["critic"]
         analysis = self.config.analysis
@@ -69,7 +71,7 @@ class AnalysedUpdate:
     def fit_actor(
         self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
     ) -> Fit:
-        """The schedule sets the penalty, so PPO's adaptive `beta` is not used."""
+        """Fit the actor as in eq. 6. The schedule sets the penalty, so `beta` is not used."""
         observations = self.steps.observations
         draws = self.steps.draws
         if isinstance(self.model.actor, Tabular):
@@ -92,7 +94,7 @@ class AnalysedUpdate:
         return self.mdp.action_values(softmax(logits), self.config.ppo.gamma)
 
     def _evaluation_problem(self) -> tuple[Problem, float]:
-        """Eq. 7, with λ-returns from the received critic standing in for the true Q."""
+        """Return eq. 7, with λ-returns from the received critic standing in for the true Q."""
         steps = self.steps
         ppo = self.config.ppo
         values, next_values = map(self._state_values, (steps.observations, steps.next_observations))
@@ -104,20 +106,20 @@ class AnalysedUpdate:
         return Problem(inputs, probes, targets), explained_variance(values, targets)
 
     def _state_values(self, observations: np.ndarray) -> np.ndarray:
-        """The received Q's mean under a softmax, or its value at a Gaussian's mean."""
+        """Return the received Q's mean under a softmax, or its value at a Gaussian's mean."""
         outputs = forward(self.policy.layers, observations)
         action_values = self.model.values(self.received["critic"], observations, outputs)
         return (action_values * (softmax(outputs) if self.model.softmax else 1)).sum(-1)
 
     def _softmax_targets(self, critic: np.ndarray, observations: np.ndarray) -> np.ndarray:
-        """τₜ₊₁ · (Q/β + fₜ/τₜ), for every action."""
+        """Return τₜ₊₁ · (Q/β + fₜ/τₜ), for every action."""
         logits = forward(self.policy.layers, observations)
         action_values = self.model.values(critic, observations, logits)
         improved = improved_logits(logits, action_values, schedules.penalty(self.config))
         return improved / schedules.inverse_temperature(self.config, self.round)
 
     def _gaussian_problem(self, critic: np.ndarray, draws: np.ndarray) -> Problem:
-        """Eq. 6 at each drawn action, less eq. 6 at its mirror image about the old mean.
+        """Return eq. 6 at each drawn action, less eq. 6 at its mirror image about the old mean.
 
         The difference cancels the unknown normaliser, and leaves what is linear in the new mean:
         2(a − fₜ) · (f − fₜ) / σₜ₊₁² = (Q(a) − Q(2fₜ − a)) / β.

@@ -31,6 +31,8 @@ class FitPlan(NamedTuple):
 
 
 class ActorSamples(NamedTuple):
+    """The steps that the actor learns from, with a row for each."""
+
     observations: Any
     draws: Any
     advantages: Any
@@ -40,6 +42,8 @@ class ActorSamples(NamedTuple):
 
 
 class CriticSamples(NamedTuple):
+    """The steps that the critic learns from, with a row for each."""
+
     observations: Any
     targets: Any
     twins: Any = None  # their observations. A value is then less this share of its twin's
@@ -100,6 +104,7 @@ class JaxEngine:
 
 @partial(jax.jit, static_argnums=0)
 def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> jax.Array:
+    """Return the value that `critic` gives to each observation."""
     return batch_outputs(layout.unpack(critic), observations)[:, 0]
 
 
@@ -107,7 +112,7 @@ def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> 
 def as_drawn(
     plan: FitPlan, actor: jax.Array, observations: Any, draws: Any, masks: Any
 ) -> tuple[Any, Any]:
-    """The distribution that `draws` came from, and their log probabilities."""
+    """Return the distribution that `draws` came from, and their log probabilities."""
     old = distribution(plan.layout.unpack(actor), observations, plan.choices, masks)
     return old, old.log_prob(draws)
 
@@ -116,6 +121,8 @@ def as_drawn(
 def fit(
     plan: FitPlan, start: jax.Array, samples: Any, descent: Descent, context: LossContext
 ) -> jax.Array:
+    """Return the weights after `descent`'s steps on the plan's loss, from `start`."""
+
     def objective(network: Network, numbered: tuple[jax.Array, Any]) -> jax.Array:
         batch = _batch(plan, network, *numbered, context)
         with blaming(f"The loss {type(plan.loss).__name__}: {plan.network}()"):
@@ -133,7 +140,7 @@ def fit(
 def measure(
     plan: FitPlan, fitted: jax.Array, samples: Any, context: LossContext
 ) -> dict[str, jax.Array]:
-    """A fitted network's metrics, over the whole rollout."""
+    """Return a fitted network's metrics, over the whole rollout."""
     whole: Any = _batch(plan, plan.layout.unpack(fitted), jnp.arange(1), samples, context)
     if isinstance(whole, CriticBatch):
         return {"critic_loss": squared_error(whole)}

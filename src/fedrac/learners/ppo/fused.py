@@ -80,7 +80,7 @@ def _shape(plan: fits.FitPlan, table: np.ndarray, batch_size: int) -> kernel.Sha
 
 
 def _decay(plan: fits.FitPlan) -> np.ndarray:
-    """The gradient of the critic's penalty is this times the weights."""
+    """Return the factors that turn the weights into the gradient of the critic's penalty."""
     flat = np.zeros(plan.layout.size, np.float32)
     for weights, _ in plan.layout.unpack(flat).layers if plan.network == "critic" else ():
         weights[:] = 2 * plan.loss.critic_l2
@@ -88,7 +88,7 @@ def _decay(plan: fits.FitPlan) -> np.ndarray:
 
 
 def _table(plan: fits.FitPlan, samples: Any, batch_size: int) -> np.ndarray:
-    """As `kernel.fit` describes it."""
+    """Return the samples as the table that `kernel.fit` describes."""
     count = len(samples.observations)
     if isinstance(samples, fits.CriticSamples):
         fields = [samples.targets]

@@ -26,6 +26,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class ActorBatch(Batch):
+    """One minibatch, as the actor's loss gets it."""
+
     actions: jax.Array  # as drawn, before any clipping
     advantages: jax.Array
     old: Any  # the distribution that drew the actions, with log_prob(actions), kl(other), entropy()
@@ -58,7 +60,7 @@ class Loss:
     options: Mapping[str, Any] = field(hash=False)
 
     def actor(self, batch: ActorBatch) -> jax.Array:
-        """The number that the actor minimises."""
+        """Return the one number that the actor minimises on `batch`."""
         ratio = jnp.exp(jnp.minimum(batch.log_ratio, math.log(self.max_ratio)))
         gain = ratio * batch.advantages
         if self.objective == "kl":
@@ -71,14 +73,14 @@ class Loss:
         return -gain.mean()
 
     def critic(self, batch: CriticBatch) -> jax.Array:
-        """The number that the critic minimises."""
+        """Return the one number that the critic minimises on `batch`."""
         loss = squared_error(batch)
         if self.critic_l2:
             loss += self.critic_l2 * sum((weights**2).sum() for weights, _ in batch.network.layers)
         return loss
 
     def metrics(self, batch: ActorBatch) -> dict[str, jax.Array]:
-        """Numbers to log, from the whole rollout under the fitted actor."""
+        """Return numbers to log, by name. `batch` is the whole rollout, under the fitted actor."""
         return {}
 
 
@@ -87,7 +89,7 @@ def squared_error(batch: CriticBatch) -> jax.Array:
 
 
 def loss_of(config: Config) -> Loss:
-    """Equal for equal settings, so that runs share their compiled code."""
+    """Return the run's loss. Equal settings give equal losses, which share compiled code."""
     ppo = config.ppo
     kind = load_subclass("ppo.loss", ppo.loss or Loss, Loss, config.import_path)
     options = config.federation.options if ppo.loss else {}

@@ -41,7 +41,7 @@ class PPOModel:
     def values(
         self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
-        """One column: this critic judges the state alone."""
+        """Return the critic's values as one column, since it judges the state alone."""
         return self.critic.unpack(critic)(observations)
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:

@@ -27,8 +27,11 @@ Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its
 
 
 class PPOUpdate:
-    """One client's round. In every turn, the critic's targets come from the received critic, and
-    the ratio and the KL are against the received actor, which collected the steps."""
+    """One client's round of PPO.
+
+    In every turn, the critic's targets come from the received critic. The ratio and the KL are
+    against the received actor, which collected the steps.
+    """
 
     def __init__(
         self,
@@ -112,7 +115,7 @@ class PPOUpdate:
 
     @cached_property
     def _targets(self) -> np.ndarray:
-        """Returns that the received critic completes, which are the same in every order."""
+        """Return the λ-returns under the received critic, which are the same in every order."""
         values = self._values_as_received
         ppo = self.settings
         errors = generalised_advantages(self.steps, *values, ppo.gamma, ppo.critic_lambda)

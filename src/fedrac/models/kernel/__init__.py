@@ -22,7 +22,7 @@ from fedrac.models.networks import Layers, Layout
 def fit(
     shape: Shape, table: np.ndarray, batches: np.ndarray, numbers: Numbers, *vectors: Any
 ) -> np.ndarray:
-    """The weights after a step on each row of `batches`, which names rows of `table`.
+    """Return the weights after a step on each row of `batches`, which names rows of `table`.
 
     Args:
         shape: Of the network, its loss and its optimiser.
@@ -51,7 +51,7 @@ def fit(
 
 
 def outputs(layout: Layout, weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
-    """`layout.unpack(weights)(observations)`."""
+    """Return `layout.unpack(weights)(observations)`, to rounding."""
     shape = Shape(layout.widths, layout.activation, layout.widths[0])
     count = len(observations)
     rows = np.minimum(np.arange(round_up(count, shape.chunk), dtype=np.int32), count - 1)
@@ -66,7 +66,7 @@ def outputs(layout: Layout, weights: np.ndarray, observations: np.ndarray) -> np
 def actor(
     layers: Layers, activation: str, copies: int, *normaliser: Any
 ) -> tuple[np.ndarray, partial[None], np.ndarray]:
-    """A place for a few inputs, a call that passes them forward, and the place of the outputs.
+    """Return a place for a few inputs, a call that passes them forward, and the outputs' place.
 
     It first divides them by the `normaliser`'s scale, and clips them to its floor and ceiling.
     """

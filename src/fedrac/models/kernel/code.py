@@ -105,7 +105,7 @@ class Matrix:
         self.code.build.store(vector.value, self.at(place).pointer, align=4)
 
     def spread(self, place: Any) -> Value:
-        """One float, in every lane."""
+        """Return one float, in every lane."""
         return self.at(place)._load(ir.VectorType(FLOAT, 1)).pick([0] * self.code.lanes)
 
     def whole(self, place: Any) -> Value:
@@ -157,7 +157,7 @@ class Code:
         return _Variables(self.build, slots)
 
     def loop(self, stop: Any, step: int = 1) -> Iterator[Value]:
-        """range(0, stop, step). Python runs the body once, to write it."""
+        """Write a loop over range(0, stop, step). Python runs the body once, to write it."""
         build = self.build
         before = self.build.block
         test, body, after = (build.append_basic_block() for _ in range(3))

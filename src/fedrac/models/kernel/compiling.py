@@ -21,7 +21,7 @@ Writer = Callable[[Code, Shape], None]
 
 @cache
 def _host() -> tuple[str, int]:
-    """This CPU's features, and the floats in its vectors."""
+    """Return this CPU's features, and the number of floats in its vectors."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
@@ -29,6 +29,7 @@ def _host() -> tuple[str, int]:
 
 
 def this_machine() -> llvm.TargetMachine:
+    """Return LLVM's target for this CPU."""
     features = _host()[0]
     target = llvm.Target.from_default_triple()
     return target.create_target_machine(llvm.get_host_cpu_name(), features, jit=True)
@@ -51,7 +52,7 @@ def _machine_code(write: Writer, shape: Shape) -> bytes:
 
 
 def bound(write: Writer, shape: Shape, *arrays: np.ndarray) -> partial[None]:
-    """The kernel on these four arrays, and the third one's sizes."""
+    """Return a call of the kernel on these four arrays, and on the third one's sizes."""
     call = partial(_compiled(write, shape), *(x.ctypes.data for x in arrays), *arrays[2].shape)
     vars(call)["arrays"] = arrays  # which must live as long
     return call

@@ -14,7 +14,7 @@ from fedrac.models.networks import IMPOSSIBLE
 def loss_gradients(
     shape: Shape, number: Any, scores: Any, log_stds: Any, fields: Any
 ) -> list[Value]:
-    """The loss's derivative by each output, and then by each log_std."""
+    """Return the loss's derivative by each output, and then by each log_std."""
     if shape.objective == "critic":
         return [2 * (scores[0] - fields[0])]
     advantage, old_log_prob, *rest = fields
@@ -40,8 +40,10 @@ def loss_gradients(
 
 
 def _gaussian(mean: Any, draw: Any, old_mean: Any, old_log_std: Any, log_std: Any) -> Any:
-    """One dimension's log probability. Then, by the mean and by log_std, the derivatives of that,
-    of the KL and of the entropy."""
+    """Return one dimension's log probability, and the derivatives of that, the KL and the entropy.
+
+    Each derivative is by the mean, and then by log_std.
+    """
     inverse = exp(0 - log_std)
     z = (draw - mean) * inverse
     moved = (mean - old_mean) * inverse
@@ -51,7 +53,7 @@ def _gaussian(mean: Any, draw: Any, old_mean: Any, old_log_std: Any, log_std: An
 
 
 def _categorical(options: Sequence[tuple[Any, ...]]) -> Any:
-    """The same for one choice, by each option's score."""
+    """Return what `_gaussian` does, for one choice and by each option's score."""
     scores, chosen, olds, legal = zip(*options, strict=True)
     allowed = [(mask > 0).choose(x, IMPOSSIBLE) for x, mask in zip(scores, legal, strict=True)]
     top = reduce(Value.at_least, allowed)
@@ -64,7 +66,7 @@ def _categorical(options: Sequence[tuple[Any, ...]]) -> Any:
 
 
 def exp(x: Value) -> Value:
-    """2ⁿ·eʳ for a small r. Far below zero it is 0, as tiny numbers slow some CPUs a hundredfold."""
+    """Return eˣ as 2ⁿ·eʳ. Far below zero it is 0, as tiny numbers slow some CPUs a hundredfold."""
     shifter = 1.5 * 2**23 + 127  # adding it leaves n, with float32's bias, in the lowest bits
     shifted = x.at_most(88) * math.log2(math.e) + shifter
     n = shifted - shifter

@@ -10,6 +10,8 @@ VECTORS = ("weights", "start", "decay", "correction", "mean", "square", "gradien
 
 
 class Numbers(NamedTuple):
+    """The settings of a fit that can change without a compile."""
+
     rate: float
     proximal: float
     beta: float
@@ -37,12 +39,12 @@ class Shape:
 
     @property
     def starts(self) -> list[int]:
-        """Where each layer begins in a flat vector, and then where any log_std does."""
+        """Return where each layer begins in a flat vector, and then where any log_std does."""
         return list(accumulate(((i + 1) * o for i, o in pairwise(self.widths)), initial=0))
 
     @cached_property
     def padded(self) -> int:
-        """The length of each of VECTORS."""
+        """Return the length of each of VECTORS."""
         return round_up(self.starts[-1] + self.stds, LINE)
 
     @property
@@ -51,7 +53,7 @@ class Shape:
 
     @cached_property
     def heights(self) -> list[int]:
-        """Rows of a chunk's samples, of each layer's units, and of each layer's errors."""
+        """Return the rows of a chunk's samples, of each layer's units, and of its errors."""
         return [self.fields, *self.widths[1:], *self.widths[1:-1], self.widths[-1] + self.stds]
 
     @cached_property

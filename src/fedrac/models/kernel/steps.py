@@ -13,7 +13,7 @@ from fedrac.models.networks import ADAM
 def matrix_product(
     code: Code, left: Matrix, right: Matrix, rows: int, depth: int, columns: int
 ) -> Iterator[tuple[tuple[Any, Any], Value]]:
-    """Each place in left @ right, and the vector that belongs there."""
+    """Yield each place in left @ right, and the vector that belongs there."""
     for column, span in _tiles(code, columns, (2 if code.lanes == 8 else 4) * code.lanes):
         for top, down in _tiles(code, rows, 6):
             sums = code.variables(cells := list(product(down, across := span[:: code.lanes])))
@@ -29,7 +29,7 @@ def matrix_product(
 def add_inner_products(
     code: Code, shape: Shape, out: Any, left: Any, rows: int, right: Any, columns: int
 ) -> None:
-    """out += left @ right.T. With no `right`, it is a row of ones."""
+    """Write out += left @ right.T. Without `right`, take a row of ones."""
     for top, down in _tiles(code, rows, 3 if code.lanes == 8 else 4):
         for first, across in _tiles(code, columns, 4):
             sums = code.variables(list(product(down, across)))
@@ -46,7 +46,7 @@ def add_inner_products(
 
 
 def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
-    """Where each tile begins, and its own indices: a loop of whole tiles, and then the rest."""
+    """Yield where each tile begins, and its indices: a loop of full tiles, and then the rest."""
     whole = total - total % size
     rest = total % size
     yield from ((first, range(size)) for first in (code.loop(whole, size) if whole else ()))
@@ -65,6 +65,7 @@ def lane_sums(vectors: list[Value]) -> list[Value]:
 
 
 def write_kernel(code: Code, shape: Shape) -> None:
+    """Write the code that fits a network to minibatches, or only passes them forward."""
     memory, table, rows, numbers, steps, width = code.arguments
     vectors = {name: memory.at(i * shape.padded) for i, name in enumerate(VECTORS)}
     tops = accumulate(shape.heights[:-1], initial=0)
@@ -103,7 +104,7 @@ def _write_forward(code: Code, shape: Shape, weights: Matrix, units: Any) -> Non
 
 
 def write_actor(code: Code, shape: Shape) -> None:
-    """With so few samples, each is a row, and the vectors run along a layer's units."""
+    """Write the forward pass for a few samples. The vectors run along a layer's units."""
     wide = [round_up(width, LINE) for width in shape.widths]
     matrix = code.arguments[0].at(0, wide[0])
     units = code.arguments[1].at(0, sum(wide))
@@ -159,7 +160,7 @@ def _write_backward(
 
 
 def _write_step(code: Code, shape: Shape, vectors: Any, number: Any, decays: Any) -> None:
-    """The step of `descent.descend`. It leaves the gradient at zero."""
+    """Write the step of `descent.descend`. It leaves the gradient at zero."""
     weights, start, decay, correction, mean, square, gradient = vectors.values()
     norm = code.variables(["squared"])
     for i in code.loop(shape.padded, code.lanes):
