@@ -22,8 +22,8 @@ from fedrac.config import load_config
 from fedrac.config.sources import parse_assignments
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.learners.models import model_for
 from fedrac.learners.ppo.update import PPOUpdate
+from fedrac.learners.registry import learner_for
 from fedrac.rollouts.simulator import WALKERS
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
@@ -51,7 +51,7 @@ def peak_flops():
 
 def round_flops(config, spaces):
     """An epoch is a pass forward and two back. One more pass acts, or judges the steps."""
-    networks, flops = model_for(config, spaces), 0
+    networks, flops = learner_for(config, spaces), 0
     for layout in (networks.actor, networks.critic):
         products = [2 * inputs * outputs for inputs, outputs in pairwise(layout.widths)]
         flops += config.ppo.epochs * (3 * sum(products) - products[0]) + sum(products)

@@ -25,7 +25,7 @@ from fedrac.federation.client.scaling import policy_in, scaled
 from fedrac.federation.client.update import local_update
 from fedrac.federation.tasks import Train
 from fedrac.learners.advantages import explained_variance, generalised_advantages
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.runs.train import start
 from fedrac.study.plan import plan_study
 from fedrac.study.spec import read_spec
@@ -40,7 +40,7 @@ UNPLAYED = 10_000  # added to a round, it seeds a rollout that training never co
 def scores(config, environments, task, fitted):
     """The share of the returns' variance that each critic explains, in the order of SCORES."""
     policy = policy_in(config, task, task.round - 1)
-    model, received = model_for(config, policy.spaces), task.weights["critic"]
+    model, received = learner_for(config, policy.spaces), task.weights["critic"]
     for number in task.round, task.round + UNPLAYED:
         rollout = environments.rollout(replace(task, round=number), policy)
         steps = scaled(config, task, policy, rollout).steps

@@ -12,7 +12,7 @@ from fedrac.backends.local import inline
 from fedrac.config import Config, load_config
 from fedrac.config.sources import build_config
 from fedrac.core.moments import Statistics
-from fedrac.learners.models import model_for, policy_of
+from fedrac.learners.registry import learner_for, policy_of
 from fedrac.runs.train import carry_on, start
 
 TESTS = Path(__file__).parent
@@ -54,7 +54,7 @@ def resume_here(folder, rounds=None):
 def random_policy(spaces, seed=0):
     """Untrained, but with actions that depend on what it sees."""
     config = Config(ppo={"actor_gain": 1})
-    actor = model_for(config, spaces).initial(np.random.default_rng(seed))["actor"]
+    actor = learner_for(config, spaces).initial(np.random.default_rng(seed))["actor"]
     return policy_of(config, spaces, actor, Statistics.empty(spaces.observation_size), 0)
 
 

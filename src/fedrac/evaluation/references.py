@@ -11,7 +11,7 @@ from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Player, Score
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.store.references import Played, Plays
 
 MOST_CLIENTS = 256  # for the two that nobody would deploy. The controller plays every client
@@ -80,7 +80,7 @@ def _tasks(
     send: Dispatcher, state: State, name: Player, clients: Sequence[int], fresh: bool = False
 ) -> list[Score]:
     """Return tasks that bring the untrained policy: the first weights, with no statistics."""
-    first = model_for(send.config, state.spaces).initial(generator(send.config.seed, "weights"))
+    first = learner_for(send.config, state.spaces).initial(generator(send.config.seed, "weights"))
     statistics = Statistics.empty(state.spaces.observation_size)
     task = Score(0, 0, state.spaces, {"actor": first["actor"]}, statistics)
     return [replace(task, client=client, player=name, fresh=fresh) for client in clients]

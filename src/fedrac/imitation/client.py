@@ -13,7 +13,7 @@ from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Demonstrate, Imitate
 from fedrac.imitation.learner import Imitator, returns_to_go
-from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.models.policy import Policy
 from fedrac.rollouts.controlled import demonstration
 from fedrac.rollouts.simulator import Simulator
@@ -50,8 +50,8 @@ def _imitator(config: Config, environments: Environments, task: Imitate) -> Imit
         held = _rollout(config, environments, task)
     if isinstance(held, Rollout):
         rollout = scaled(config, task, policy_in(config, task, 0), held)
-        model = PPOModel(config, task.spaces)
-        held = Imitator(model, rollout, task.actions, np.array(task.exploration))
+        learner = PPOLearner(config, task.spaces)
+        held = Imitator(learner, rollout, task.actions, np.array(task.exploration))
         environments.demonstrations[task.client] = task.exploration, held
     return held
 

@@ -12,10 +12,9 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments
 from fedrac.federation.outcomes import Failure, Report
-from fedrac.federation.server.aggregators import aggregator_of
+from fedrac.federation.server.aggregation import Adam, aggregator_of
 from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.optimizers import Adam
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.statistics import aggregated, bounded, merged
@@ -23,7 +22,7 @@ from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
 from fedrac.federation.tasks import NETWORKS, Demonstrate, Imitate, Player
 from fedrac.imitation.exploration import chosen_level, earns_less, units_of
-from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
@@ -118,7 +117,7 @@ def _imitating(
 ) -> tuple[State, float]:
     """Return `state` with the demonstrations' statistics and networks, and the actor's error."""
     federation = send.config.federation
-    model = PPOModel(send.config, state.spaces)
+    learner = PPOLearner(send.config, state.spaces)
     sound = bounded(state.statistics, [r.statistics for r in shown if r.statistics])
     statistics = merged(federation, state.statistics, [each.statistics for each in sound])
     state = replace(state, statistics=statistics)
@@ -128,7 +127,7 @@ def _imitating(
         0,
         0,
         state.spaces,
-        _first_weights(model, state, exploration, shown),
+        _first_weights(learner, state, exploration, shown),
         statistics,
         steering=dict.fromkeys(NETWORKS, Steering()),
         pinned=True,
@@ -136,7 +135,7 @@ def _imitating(
         actions=actions,
     )
     weights, error = _fitted(send, task, [report.client for report in shown])
-    weights["actor"] = _in_own_units(model, weights["actor"], actions)
+    weights["actor"] = _in_own_units(learner, weights["actor"], actions)
     return replace(state, weights=weights), error
 
 
@@ -171,7 +170,7 @@ def _rate(turn: Turn) -> float:
 
 
 def _first_weights(
-    model: PPOModel, state: State, exploration: np.ndarray, shown: Sequence[Report]
+    learner: PPOLearner, state: State, exploration: np.ndarray, shown: Sequence[Report]
 ) -> Arrays:
     """Return first weights with no preference that the data would leave standing.
 
@@ -181,21 +180,21 @@ def _first_weights(
     weights = {name: flat.copy() for name, flat in state.weights.items()}
     still = np.flatnonzero(~state.statistics.observations.has_scale)
     for name, flat in weights.items():
-        getattr(model, name).unpack(flat).layers[0][0][:, still] = 0
-    matrix, bias = model.critic.unpack(weights["critic"]).layers[-1]
-    scale = state.statistics.returns.scale if model.settings.normalise_rewards else 1
+        getattr(learner, name).unpack(flat).layers[0][0][:, still] = 0
+    matrix, bias = learner.critic.unpack(weights["critic"]).layers[-1]
+    scale = state.statistics.returns.scale if learner.settings.normalise_rewards else 1
     matrix[:] = 0
     bias[:] = median(report.metrics["mean_value"] for report in shown) / scale
-    if not model.choices:
-        model.actor.unpack(weights["actor"]).log_std[:] = np.log(exploration)
+    if not learner.choices:
+        learner.actor.unpack(weights["actor"]).log_std[:] = np.log(exploration)
     return weights
 
 
-def _in_own_units(model: PPOModel, fitted: np.ndarray, actions: Moments) -> np.ndarray:
+def _in_own_units(learner: PPOLearner, fitted: np.ndarray, actions: Moments) -> np.ndarray:
     """Return an actor that was fitted to standardised actions, with their scale built in."""
     actor = fitted.copy()
-    if not model.choices:
-        matrix, biases = model.actor.unpack(actor).layers[-1]
+    if not learner.choices:
+        matrix, biases = learner.actor.unpack(actor).layers[-1]
         scale = np.sqrt(actions.variance)
         matrix[:] = matrix * scale[:, None]
         biases[:] = biases * scale + actions.mean

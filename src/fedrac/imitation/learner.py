@@ -18,7 +18,7 @@ from fedrac.core.spaces.actions import option_grid
 from fedrac.core.spaces.masks import masked
 from fedrac.learners.descent import Descent, descend, make_optimizer
 from fedrac.learners.distributions import distribution
-from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import Steering
 from fedrac.learners.twins import twin_weight
 from fedrac.models.networks import Layout, Network
@@ -45,19 +45,19 @@ class Imitator:
     """One client's scaled demonstration, whose draws are the controller's actions."""
 
     def __init__(
-        self, model: PPOModel, rollout: Rollout, actions: Moments, exploration: np.ndarray
+        self, learner: PPOLearner, rollout: Rollout, actions: Moments, exploration: np.ndarray
     ) -> None:
-        self.model = model
+        self.learner = learner
         self.rollout = rollout
         steps = rollout.steps
-        if model.choices:
-            self._targets = _chances(model.choices, rollout, exploration)
+        if learner.choices:
+            self._targets = _chances(learner.choices, rollout, exploration)
         else:
             self._targets = (steps.draws - actions.mean) / np.sqrt(actions.variance)
         rows = np.arange(len(steps.rewards))
         self._unseen = rows[UNSEEN - 1 :: UNSEEN]
         self._seen = rows[(rows + 1) % UNSEEN > 0]
-        returns = returns_to_go(steps, model.settings.gamma)
+        returns = returns_to_go(steps, learner.settings.gamma)
         twins = rows
         weight = 0.0
         if rollout.twins is not None:
@@ -73,9 +73,15 @@ class Imitator:
     def step(self, weights: Arrays, rng: np.random.Generator) -> Arrays:
         """Return each network less its gradient on one minibatch. The server scales the step."""
         descent = Descent(rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32), 1.0, Steering())
-        model = self.model
+        learner = self.learner
         both = _step(
-            model.actor, model.critic, model.choices, weights, self._examples, descent, self._size
+            learner.actor,
+            learner.critic,
+            learner.choices,
+            weights,
+            self._examples,
+            descent,
+            self._size,
         )
         return {name: np.asarray(network) for name, network in both.items()}
 
@@ -85,10 +91,10 @@ class Imitator:
         One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
         """
         rows = self._unseen if len(self._unseen) else self._seen
-        choices = self.model.choices
+        choices = self.learner.choices
         steps = self.rollout.steps
         masks = self.rollout.masks
-        outputs = self.model.actor.unpack(actor)(steps.observations[rows])
+        outputs = self.learner.actor.unpack(actor)(steps.observations[rows])
         if not choices:
             return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
         outputs = masked(outputs, None if masks is None else masks[rows])

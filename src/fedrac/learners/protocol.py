@@ -1,11 +1,13 @@
-"""What a learner offers: a Model on NumPy for everyone, and a LocalUpdate on JAX for clients."""
+"""What a learner offers: its networks on NumPy, for everyone, and its update, for clients."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.models.networks import Network, Part
+from fedrac.rollouts.trajectory import Rollout
 
 Fit = tuple[np.ndarray, dict[str, float]]  # a network's new weights, and metrics
 
@@ -38,8 +40,8 @@ class Turn(NamedTuple):
         return slice(steps * self.number // self.total, steps * (self.number + 1) // self.total)
 
 
-class Model(Protocol):
-    """The networks that a learner trains. Each is a flat vector, and they share no weights.
+class Learner(Protocol):
+    """A way of learning, and its networks. Each is a flat vector, and they share no weights.
 
     Attributes:
         sizes: Each network's number of weights, by its name.
@@ -70,15 +72,28 @@ class Model(Protocol):
             actions: The actions at those steps, for a critic that judges them too.
         """
 
+    def begin_update(
+        self,
+        received: Arrays,
+        rollout: Rollout,
+        round_number: int,
+        generators: Mapping[str, np.random.Generator],
+    ) -> "LocalUpdate":
+        """Return one client's update for one round. Only this method may import JAX.
+
+        Args:
+            received: The networks that collected the rollout.
+            rollout: The client's steps, as the networks see them.
+            round_number: The round in progress, from 1.
+            generators: Each network's source of random numbers.
+        """
+
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
         """Return how many gradient steps a client takes on `samples` steps, and at what rate."""
 
 
 class LocalUpdate(Protocol):
     """One client's learning from one rollout, in one turn or in several.
-
-    It is made from a model, the weights that collected, a scaled rollout, the round's number, and a
-    generator for each network.
 
     Attributes:
         received: The networks that collected the rollout.

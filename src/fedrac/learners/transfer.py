@@ -7,7 +7,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.context import Category, Number
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 
 POINTS = 17  # at which a number's old input is matched
 
@@ -17,7 +17,7 @@ def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Ar
     if old.context == new.context:
         return weights
     mixing, offset = _change_of_inputs(old, new)
-    layouts = model_for(config, old).layouts
+    layouts = learner_for(config, old).layouts
     seen = old.observation_size
     carried = {}
     for network, flat in weights.items():

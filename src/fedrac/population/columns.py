@@ -53,7 +53,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> DecimalMark:
 
 
 def apparent_value(text: str, mark: DecimalMark) -> Any:
-    """Return the value that a cell looks like, or raise a ValueError that says why it is unclear."""
+    """Return the value that a cell looks like, or raise ValueError if that is unclear."""
     figure = text.translate(SPACES)
     if MISSING.fullmatch(text):
         raise ValueError("is no value. Every client needs one in every column.")
@@ -141,7 +141,7 @@ class Column:
 
 
 def _typed(text: str, mark: DecimalMark, adapter: TypeAdapter[Any]) -> Any:
-    """Return what the cell looks like, or else its text or a conversion, as the annotation admits."""
+    """Return the cell's apparent value, its text or a conversion, as the annotation admits."""
     is_text = bool(text) and not FAILED_FORMULA.fullmatch(text) and fits(adapter, text)
     if not is_text and text.casefold() in NOTHING and fits(adapter, None):
         return None

@@ -18,7 +18,7 @@ from fedrac.core.moments import Moments, Statistics
 from fedrac.core.plugins import UNNAMED
 from fedrac.core.seeds import generator
 from fedrac.federation.state import State
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.models.policy import POLICY_FILE, Policy, load_policy
 from fedrac.population.clients import Params, trainable
 from fedrac.population.context import own_context
@@ -96,7 +96,7 @@ def _state_of(config: Config, policy: Policy) -> State:
     """Return a state that acts as `policy` does, with a new critic and no scale of rewards."""
     arrays = [array.ravel() for layer in policy.layers for array in layer] + [policy.log_std]
     mean, scale = (part.astype(np.float64) for part in policy.normalise[:2])
-    fresh = model_for(config, policy.spaces).initial(generator(config.seed, "weights"))
+    fresh = learner_for(config, policy.spaces).initial(generator(config.seed, "weights"))
     return State(
         policy.spaces,
         fresh | {"actor": np.concatenate(arrays, dtype=np.float32)},

@@ -25,7 +25,7 @@ from fedrac.federation.tasks import (
     Task,
     with_local_settings,
 )
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.population.clients import Params, show_params
 from fedrac.population.context import check_context, context_of, describe_context, own_context
 from fedrac.sites import wire
@@ -104,7 +104,7 @@ class Participant:
             )
         check_limits(config, self.spaces, self._limits)
         check_cap(config, self.spaces)
-        self.sizes = model_for(config, self.spaces).sizes
+        self.sizes = learner_for(config, self.spaces).sizes
         described = encode_spaces(self.spaces).decode()
         membership = SiteRecord(coordinator=coordinator, site=client, spaces=described)
         self.store = SiteStore(config, self.spaces, membership, owner.out)

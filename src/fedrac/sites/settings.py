@@ -15,7 +15,7 @@ from fedrac.config.tags import Tag, tagged, tagged_values, values_of, with_value
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.federation.server.user_strategy import overrides
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.population.context import describe_context
 from fedrac.sites import protocol, wire
 from fedrac.sites.protocol import printable
@@ -145,11 +145,11 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
         name = key.replace(".", "_").rpartition("_")[2]
         if name in Limits.model_fields and isinstance(value, int):
             yield key, value, name
-    model = model_for(config, spaces)
-    units = spaces.input_size + model.hidden_units + spaces.actions.outputs
+    learner = learner_for(config, spaces)
+    units = spaces.input_size + learner.hidden_units + spaces.actions.outputs
     yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
     yield "activations", steps * units, "activations"
-    yield "weights", sum(model.sizes.values()), "weights"
+    yield "weights", sum(learner.sizes.values()), "weights"
 
 
 def check_diagnostics(config: Config, spaces: Spaces | None) -> None:
@@ -183,4 +183,6 @@ def _most_in_a_round(config: Config) -> int:
 
 
 def _sizes(config: Config, spaces: Spaces) -> dict[str, int]:
-    return model_for(config, replace(spaces, context=describe_context(config.population, []))).sizes
+    return learner_for(
+        config, replace(spaces, context=describe_context(config.population, []))
+    ).sizes

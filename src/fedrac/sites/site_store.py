@@ -22,7 +22,7 @@ from fedrac.federation.outcomes import Failure, Outcome
 from fedrac.federation.server import records
 from fedrac.federation.state import Imitation, State
 from fedrac.federation.tasks import Calibrate, Evaluate, PolicyTask, Task, Train
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.models.policy import POLICY_FILE, Policy, load_policy, save_policy, with_context
 from fedrac.population.context import context_of
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
@@ -208,8 +208,8 @@ class SiteStore:
             weights = self._last.weights
             betas = self._last.betas
         else:
-            model = model_for(self.config, self.spaces)
-            weights = model.initial(generator(self.config.seed, "weights"))
+            learner = learner_for(self.config, self.spaces)
+            weights = learner.initial(generator(self.config.seed, "weights"))
             betas = np.array([self.config.ppo.initial_beta])
         sent = capped(self.config, task).weights
         return State(

@@ -21,7 +21,7 @@ from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import OWNER_ONLY, read_bytes, remove_scratch_files, write_atomic
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import EVERY_CLIENT, Imitation, State
-from fedrac.learners.models import model_for, policy_of
+from fedrac.learners.registry import learner_for, policy_of
 from fedrac.models.policy import LAST_FILE, POLICY_FILE, SHARED_FILE, Policy, save_policy
 from fedrac.population.clients import Params
 from fedrac.population.table import MAX_BYTES
@@ -190,7 +190,7 @@ class RunFolder:
         state = load_checkpoint(checkpoint := checkpoint or self.checkpoint)
         sizes = {name: weights.size for name, weights in state.weights.items()}
         if (sizes, state.activation) != (
-            model_for(config, state.spaces).sizes,
+            learner_for(config, state.spaces).sizes,
             config.ppo.activation,
         ):
             raise BadInput(

@@ -17,7 +17,7 @@ from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.moments import Statistics
 from fedrac.core.plugins import is_built_in
 from fedrac.core.runtime import prepare_process
-from fedrac.learners.models import model_for, policy_of
+from fedrac.learners.registry import learner_for, policy_of
 from fedrac.population.clients import Params
 from fedrac.runs.resolve import resolve
 from fedrac.study.identity import digest
@@ -119,7 +119,7 @@ def _play(config: Config, client: int, params: Params) -> str:
     with closing(open_simulator(config, client, params)) as simulator:
         spaces = simulator.spaces
         small = Config(ppo={"actor_hidden": [1]})
-        actor = np.zeros(model_for(small, spaces).sizes["actor"], np.float32)
+        actor = np.zeros(learner_for(small, spaces).sizes["actor"], np.float32)
         policy = policy_of(small, spaces, actor, Statistics.empty(spaces.observation_size), 0)
         rng = np.random.default_rng(0)
         episode = simulator.play(policy, 0, config.evaluation.max_steps, rng)

@@ -9,8 +9,8 @@ from fedrac import Config
 from fedrac.envs.tabular import RandomMDP, WindyGrid
 from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import TwoLayer, project
+from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.analysed.measures import agreement, federation_target
-from fedrac.learners.analysed.model import AnalysedModel
 from fedrac.learners.analysed.update import AnalysedUpdate, improved_logits
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.mdp import MDP
@@ -43,7 +43,7 @@ def test_the_gaussian_update_moves_the_mean_by_the_slope_of_q():
     config = Config(
         analysis=analysis, ppo={"optimizer": "sgd", "learning_rate": 0.5, "batch_size": 32}
     )
-    networks = AnalysedModel(config, describe(Counter()))
+    networks = AnalysedLearner(config, describe(Counter()))
     networks.values = lambda critic, observations, actions: 3 * actions
     rng, states = np.random.default_rng(0), np.zeros((256, 1), np.float32)
     steps = Trajectory(states, rng.standard_normal((256, 1), np.float32), *[None] * 4)

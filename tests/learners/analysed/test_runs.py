@@ -7,7 +7,7 @@ from fedrac import BadInput, evaluate
 from fedrac.backends.local import inline, make_host
 from fedrac.config import load_config
 from fedrac.envs.tabular import RandomMDP, WindyGrid
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.rollouts.solved import SolvedSimulator, as_table
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
@@ -35,7 +35,7 @@ def test_critic_firsts_logits_differ_by_the_differences_in_q_over_beta():
         config, clients, lambda tasks: sent.append([*map(host, tasks)]) or sent[-1]
     )
     state, record = federation.run_round(first_state(federation))
-    networks, uniform = model_for(config, state.spaces), np.full((25, 4), 0.25)
+    networks, uniform = learner_for(config, state.spaces), np.full((25, 4), 0.25)
     logits = np.array(
         [networks.acting_network(r.weights["actor"], 1).layers[0][0].T for r in sent[-2]]
     )

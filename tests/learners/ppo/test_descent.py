@@ -5,7 +5,7 @@ import pytest
 from fedrac.config import PPO, Config
 from fedrac.core.spaces import Spaces
 from fedrac.learners.descent import Descent, descend, make_optimizer, minibatches
-from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import Steering
 
 
@@ -43,7 +43,7 @@ def test_an_epoch_uses_no_sample_twice(samples, rows):
 
 def test_initial_weights_are_orthogonal_with_their_gains():
     action = {"kind": "Box", "shape": [2], "low": [-1, -1], "high": [1, 1], "dtype": "float32"}
-    networks = PPOModel(
+    networks = PPOLearner(
         Config(ppo={"initial_std": 0.5}), Spaces({"kind": "Box", "shape": [3]}, action)
     )
     actor = networks.actor.unpack(networks.initial(np.random.default_rng(0))["actor"])

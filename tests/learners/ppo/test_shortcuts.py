@@ -8,7 +8,7 @@ from probes import Counter
 
 from fedrac.config import PPO, Config
 from fedrac.learners.advantages import explained_variance, generalised_advantages
-from fedrac.learners.ppo.model import PPOModel
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.ppo.update import PPOUpdate
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.models.networks import Layout, Network
@@ -41,7 +41,7 @@ def test_judging_each_observation_once_gives_the_plain_targets(terminates):
     steps = simulator.collect(random_policy(simulator.spaces), noise, 0).steps
     steps.truncated[-1] = True
     ppo, rng = PPO(epochs=1), np.random.default_rng(0)
-    networks = PPOModel(Config(ppo=ppo), simulator.spaces)
+    networks = PPOLearner(Config(ppo=ppo), simulator.spaces)
     weights = networks.initial(rng)
     values, next_values = (
         networks.values(weights["critic"], seen, steps.draws)[:, 0]

@@ -14,7 +14,7 @@ from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Diagnose
 from fedrac.learners.analysed.measures import critic_error, federation_target, heterogeneity
 from fedrac.learners.distributions import divergences
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.rollouts.solved import as_table, every_state
 
 
@@ -23,7 +23,7 @@ def diagnose(config: Config, environments: Environments, task: Diagnose) -> Repo
     policy = policy_in(config, task, task.round - 1)
     rollout = environments.rollout(task, policy)
     scale = reward_scale(config, task, rollout.steps)
-    model = model_for(config, policy.spaces)
+    learner = learner_for(config, policy.spaces)
     sent = task.weights
     gamma = config.ppo.gamma
     if mdp := rollout.mdp:
@@ -34,12 +34,12 @@ def diagnose(config: Config, environments: Environments, task: Diagnose) -> Repo
         visits = np.full(len(states), 1 / len(states))
     states = np.hstack([states, np.tile(policy.spaces.told.encode(task.context), (len(states), 1))])
     merged, own = (
-        model.acting_network(sent[name], task.round) for name in ("new_actor", "own_actor")
+        learner.acting_network(sent[name], task.round) for name in ("new_actor", "own_actor")
     )
     outputs = merged(states)
 
     def values(critic: np.ndarray) -> np.ndarray:
-        return scale * model.values(critic, states, outputs).astype(np.float64)
+        return scale * learner.values(critic, states, outputs).astype(np.float64)
 
     own_values = values(sent["own_critic"])
     by_action = own_values.shape[1] > 1

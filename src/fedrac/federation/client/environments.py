@@ -13,8 +13,9 @@ from fedrac.config import Config
 from fedrac.config.checks import Check, refusal
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import is_built_in
+from fedrac.core.runtime import spare_bytes
 from fedrac.core.seeds import generator, reset_seed
-from fedrac.federation.client.memory_check import check_memory
+from fedrac.core.spaces import Spaces
 from fedrac.federation.client.scaling import policy_in
 from fedrac.federation.tasks import (
     Collect,
@@ -53,6 +54,9 @@ ONE_COPY = (
     "Its copies share state, through a module or a class, so it steps one at a time. "
     "Keep all state on the instance to use population.envs_per_client."
 )
+
+
+BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scaled, and XLA's copies
 
 
 class Environments:
@@ -250,3 +254,19 @@ class Environments:
         finally:
             if task.client not in self._alive:
                 simulator.close()
+
+
+def check_memory(config: Config, spaces: Spaces) -> None:
+    """Raise BadInput if a round's rollouts would not fit in the memory that is free."""
+    federation = config.federation
+    steps = config.ppo.steps
+    rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1
+    rollouts *= config.ppo.plays
+    for_a_step = BYTES_FOR_A_NUMBER * rollouts * (spaces.input_size + spaces.actions.outputs)
+    if steps * for_a_step > (spare := spare_bytes()):
+        raise BadInput(
+            f"Learning from {steps:,} steps of {spaces.observation_size:,} numbers takes about "
+            f"{steps * for_a_step / 1e9:.2g} GB of memory, and a worker can have "
+            f"{spare / 1e9:.2g} GB. Set ppo.steps to {spare // for_a_step:,} or fewer, "
+            "or use smaller observations."
+        )

@@ -12,7 +12,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Demonstrate, Imitate, PolicyTask, SomeTask, Task, Train
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 
 CAPPED = "The policy asks for more noise than --max-noise allows, so it explores with less here."
 
@@ -31,7 +31,7 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
     if not (cap and isinstance(task, PolicyTask)):
         return task
     check_cap(config, task.spaces)
-    span = model_for(config, task.spaces).layouts["actor"]["log_std"].span
+    span = learner_for(config, task.spaces).layouts["actor"]["log_std"].span
 
     def narrowed(weights: Arrays) -> Arrays:
         if "actor" not in weights:

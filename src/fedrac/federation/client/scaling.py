@@ -14,7 +14,7 @@ from fedrac.federation.client.outliers import (
 from fedrac.federation.outcomes import MAX_ANOMALIES, Report
 from fedrac.federation.tasks import PolicyTask
 from fedrac.learners.advantages import discounted_returns
-from fedrac.learners.models import policy_of
+from fedrac.learners.registry import policy_of
 from fedrac.models.policy import Policy, with_context
 from fedrac.rollouts.trajectory import Rollout, Trajectory
 

@@ -12,7 +12,7 @@ from fedrac.core.seeds import borrowed_global_generators
 from fedrac.federation.outcomes import Report
 from fedrac.federation.scope import Scope
 from fedrac.federation.tasks import PolicyTask
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 
 
 class Transform:
@@ -69,7 +69,7 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
     """Return `report` as it leaves the client. The coordinator screens it like any other."""
     if (kind := transform_class(config)) is Transform:
         return report
-    layouts = model_for(config, task.spaces).layouts
+    layouts = learner_for(config, task.spaces).layouts
     scope = Scope(
         config,
         task.round,

@@ -1,6 +1,5 @@
 """The client's half of Algorithm 1: collect steps, and learn from them in the given order."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +11,7 @@ from fedrac.federation.client.scaling import policy_in, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Calibrate, Collect, Train
-from fedrac.learners.analysed.update import AnalysedUpdate
-from fedrac.learners.models import model_for
-from fedrac.learners.ppo.update import PPOUpdate
-from fedrac.learners.protocol import LocalUpdate
-
-LEARNERS: dict[str, Callable[..., LocalUpdate]] = {"ppo": PPOUpdate, "analysed": AnalysedUpdate}
+from fedrac.learners.registry import learner_for
 
 
 class Forgotten(Exception):
@@ -77,12 +71,13 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
     first = replace(task, weights=received)
     policy = policy_in(config, first, task.round - 1)
     rollout = task.rollout or environments.rollout(first, policy)
-    rngs = {
-        n: generator(config.seed, f"{n} shuffles", task.round, task.client) for n in task.steering
+    generators = {
+        network: generator(config.seed, f"{network} shuffles", task.round, task.client)
+        for network in task.steering
     }
-    model = model_for(config, policy.spaces)
-    data = scaled(config, task, policy, rollout)
-    update = LEARNERS[config.analysis.learner](model, received, data, task.round, rngs)
+    learner = learner_for(config, policy.spaces)
+    samples = scaled(config, task, policy, rollout)
+    update = learner.begin_update(received, samples, task.round, generators)
     work = rollout, rollout.metrics, update
     if not task.turn.last:
         environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}

@@ -14,7 +14,7 @@ from fedrac.federation.outcomes import Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Describe
-from fedrac.learners.models import model_for
+from fedrac.learners.registry import learner_for
 from fedrac.population.context import describe_context
 
 MAX_DESCRIBED = 256  # in a larger population, the rest are checked at their first task
@@ -30,11 +30,11 @@ def initial_state(send: Dispatcher) -> State:
     asked = np.linspace(0, count - 1, min(count, MAX_DESCRIBED)).round().astype(int)
     reports, _ = send([Describe(0, client) for client in asked.tolist()])
     spaces = replace(_common_spaces(send, reports), context=context)
-    model = model_for(config, spaces)
-    _check_sizes(config, spaces, sum(model.sizes.values()))
+    learner = learner_for(config, spaces)
+    _check_sizes(config, spaces, sum(learner.sizes.values()))
     return State(
         spaces,
-        model.initial(generator(config.seed, "weights")),
+        learner.initial(generator(config.seed, "weights")),
         Statistics.empty(spaces.observation_size),
         np.full(count, config.ppo.initial_beta),
         activation=config.ppo.activation,

@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.config import PPO, Config
 from fedrac.config.federation import Federation
 from fedrac.federation.outcomes import Report
-from fedrac.federation.server.aggregators import aggregator_of
+from fedrac.federation.server.aggregation import aggregator_of
 from fedrac.federation.state import KLController, State
 
 KL_TOLERANCE = 1.5

@@ -13,15 +13,14 @@ from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.federation.outcomes import Report
 from fedrac.federation.scope import Scope
-from fedrac.federation.server.aggregators import aggregator_of
-from fedrac.federation.server.optimizers import optimizer_of
+from fedrac.federation.server.aggregation import aggregator_of, optimizer_of
 from fedrac.federation.server.pacing import actor_share, local_beta, local_rate
 from fedrac.federation.server.selection import blank_history
 from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.federation.tasks import NETWORKS, PolicyTask, Task, Train, with_local_settings
-from fedrac.learners.models import model_for
 from fedrac.learners.protocol import Turn
+from fedrac.learners.registry import learner_for
 from fedrac.population.clients import with_substitutes
 
 Acting = TypeVar("Acting", bound=PolicyTask)
@@ -54,8 +53,8 @@ class Round:
         self.config = config
         self._strategy = strategy
         self._spaces = state.spaces
-        self._model = model_for(config, state.spaces)
-        layouts = self._model.layouts
+        self._learner = learner_for(config, state.spaces)
+        layouts = self._learner.layouts
         self.scope = Scope(config, state.round + 1, layouts, aggregator_of(config.federation))
         self._first_tasks: dict[int, Train] = {}  # of the turns in progress
         self.stage = stages(config)[0]
@@ -143,10 +142,10 @@ class Round:
         return self._first_tasks[client]
 
     def _update(self, task: Task, report: Report, network: str) -> Update:
-        model = self._model
+        learner = self._learner
         if task.settings:
-            model = model_for(with_local_settings(self.config, task.settings), self._spaces)
-        steps, rate = model.steps_and_rate(network, report.round, report.steps)
+            learner = learner_for(with_local_settings(self.config, task.settings), self._spaces)
+        steps, rate = learner.steps_and_rate(network, report.round, report.steps)
         share = task.turn.share_of(steps)
         return Update(
             report.client, report.weights[network], report.steps, share.stop - share.start, rate

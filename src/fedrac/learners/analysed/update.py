@@ -10,7 +10,7 @@ from fedrac.core.spaces.actions import softmax
 from fedrac.learners.advantages import explained_variance, generalised_advantages
 from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import Tabular, project
-from fedrac.learners.analysed.model import AnalysedModel
+from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.analysed.regression import Problem, projected_descent, sample_means, settle
 from fedrac.learners.descent import Descent, minibatches
 from fedrac.learners.distributions import divergences
@@ -33,24 +33,24 @@ class AnalysedUpdate:
 
     def __init__(
         self,
-        model: AnalysedModel,
+        learner: AnalysedLearner,
         received: Arrays,
         rollout: Rollout,
         number: int,
         rngs: Mapping[str, np.random.Generator],
     ) -> None:
-        self.model = model
-        self.config = model.config
+        self.learner = learner
+        self.config = learner.config
         self.received = received
         self.steps = rollout.steps
         self.mdp = rollout.mdp
         self.round = number
         self.rngs = rngs
-        self.policy = model.acting_network(received["actor"], number - 1)
+        self.policy = learner.acting_network(received["actor"], number - 1)
 
     def fit_critic(self, received: np.ndarray, steering: Steering, turn: Turn) -> Fit:
         """Fit the critic to the round's steps, as in eq. 7."""
-        function = self.model.critic
+        function = self.learner.critic
         rng = self.rngs["critic"]
         analysis = self.config.analysis
         metrics = {}
@@ -74,17 +74,17 @@ class AnalysedUpdate:
         """Fit the actor as in eq. 6. The schedule sets the penalty, so `beta` is not used."""
         observations = self.steps.observations
         draws = self.steps.draws
-        if isinstance(self.model.actor, Tabular):
+        if isinstance(self.learner.actor, Tabular):
             states = np.eye(observations.shape[1], dtype=np.float32)
             actor = settle(start, self._softmax_targets(critic, states), steering)
-        elif self.model.softmax:
+        elif self.learner.softmax:
             taken = self._taken()
             targets = (taken * self._softmax_targets(critic, observations)).sum(-1)
             actor, _ = self._descend("actor", Problem(observations, taken, targets), steering)
         else:
             actor, _ = self._descend("actor", self._gaussian_problem(critic, draws), steering)
-        new = self.model.acting_network(actor, self.round)
-        kl = divergences(self.policy, new, observations, self.model.actions.choices)
+        new = self.learner.acting_network(actor, self.round)
+        kl = divergences(self.policy, new, observations, self.learner.actions.choices)
         return actor, {"kl": float(np.mean(np.asarray(kl)))}
 
     def _exact_action_values(self) -> np.ndarray:
@@ -101,20 +101,20 @@ class AnalysedUpdate:
         targets = values + generalised_advantages(
             steps, values, next_values, ppo.gamma, ppo.critic_lambda
         )
-        inputs = self.model.critic_inputs(steps.observations, steps.draws)
-        probes = self._taken() if self.model.softmax else np.ones((len(inputs), 1), np.float32)
+        inputs = self.learner.critic_inputs(steps.observations, steps.draws)
+        probes = self._taken() if self.learner.softmax else np.ones((len(inputs), 1), np.float32)
         return Problem(inputs, probes, targets), explained_variance(values, targets)
 
     def _state_values(self, observations: np.ndarray) -> np.ndarray:
         """Return the received Q's mean under a softmax, or its value at a Gaussian's mean."""
         outputs = forward(self.policy.layers, observations)
-        action_values = self.model.values(self.received["critic"], observations, outputs)
-        return (action_values * (softmax(outputs) if self.model.softmax else 1)).sum(-1)
+        action_values = self.learner.values(self.received["critic"], observations, outputs)
+        return (action_values * (softmax(outputs) if self.learner.softmax else 1)).sum(-1)
 
     def _softmax_targets(self, critic: np.ndarray, observations: np.ndarray) -> np.ndarray:
         """Return τₜ₊₁ · (Q/β + fₜ/τₜ), for every action."""
         logits = forward(self.policy.layers, observations)
-        action_values = self.model.values(critic, observations, logits)
+        action_values = self.learner.values(critic, observations, logits)
         improved = improved_logits(logits, action_values, schedules.penalty(self.config))
         return improved / schedules.inverse_temperature(self.config, self.round)
 
@@ -128,14 +128,14 @@ class AnalysedUpdate:
         mean = forward(self.policy.layers, observations)
         old_std, new_std = (schedules.width(self.config, t) for t in (self.round - 1, self.round))
         there, mirrored = (
-            self.model.values(critic, observations, a)[:, 0] for a in (draws, 2 * mean - draws)
+            self.learner.values(critic, observations, a)[:, 0] for a in (draws, 2 * mean - draws)
         )
         probes = (draws - mean) / old_std
         shift = (there - mirrored) / schedules.penalty(self.config) * new_std**2 / (2 * old_std)
         return Problem(observations, probes, (probes * mean).sum(-1) + shift)
 
     def _taken(self) -> np.ndarray:
-        return np.eye(self.model.actions.outputs, dtype=np.float32)[self.steps.draws[:, 0]]
+        return np.eye(self.learner.actions.outputs, dtype=np.float32)[self.steps.draws[:, 0]]
 
     def _descend(
         self, network: str, problem: Problem, steering: Steering
@@ -146,7 +146,7 @@ class AnalysedUpdate:
         )
         weights, error = projected_descent(
             (ppo.of(network, "optimizer"), ppo.max_gradient_norm),
-            getattr(self.model, network),
+            getattr(self.learner, network),
             self.received[network],
             problem,
             Descent(batches, ppo.rate(network, self.round), steering),

@@ -17,8 +17,8 @@ from fedrac.learners.advantages import (
 from fedrac.learners.descent import Descent, minibatches
 from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.fits import Engine, JaxEngine
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.ppo.losses import loss_of
-from fedrac.learners.ppo.model import PPOModel
 from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.learners.twins import less_luck, twin_weight
 from fedrac.rollouts.trajectory import Rollout
@@ -35,14 +35,14 @@ class PPOUpdate:
 
     def __init__(
         self,
-        model: PPOModel,
+        learner: PPOLearner,
         received: Arrays,
         rollout: Rollout,
         number: int,
         rngs: Mapping[str, np.random.Generator],
     ) -> None:
-        self.model = model
-        self.settings = model.settings
+        self.learner = learner
+        self.settings = learner.settings
         self.received = received
         self.steps = rollout.steps
         self.round = number
@@ -79,15 +79,15 @@ class PPOUpdate:
         return actor, metrics | (measured if turn.last else {})
 
     def _engine(self, network: str) -> Engine:
-        model = self.model
+        learner = self.learner
         ppo = self.settings
         plan = fits.FitPlan(
             network,
-            getattr(model, network),
-            loss_of(model.config),
+            getattr(learner, network),
+            loss_of(learner.config),
             ppo.of(network, "optimizer"),
             ppo.max_gradient_norm,
-            model.choices,
+            learner.choices,
         )
         is_paired = network == "critic" and self._twins is not None
         if ppo.fused and not is_paired:
@@ -102,10 +102,10 @@ class PPOUpdate:
     ) -> tuple[fits.ActorSamples, dict[str, float]]:
         advantages = less_luck(self._advantages_by(critic), self._twins)
         measured = {}
-        if self.settings.standardises and self.model.config.federation.coordinates:
+        if self.settings.standardises and self.learner.config.federation.coordinates:
             measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
             scale = fleets_scale or own
-            if self.model.config.federation.start == "controller":
+            if self.learner.config.federation.start == "controller":
                 scale = max(scale, own / 2)  # after a flawless round, one fault would be vast
             advantages = advantages / (scale + 1e-8)
         elif self.settings.standardises:
@@ -153,7 +153,7 @@ class PPOUpdate:
         next_values = np.roll(values, -1)
         ends = steps.terminated | steps.truncated
         last_seen = steps.next_observations[ends]
-        next_values[ends] = self.model.values(critic, last_seen, steps.draws[ends])[:, 0]
+        next_values[ends] = self.learner.values(critic, last_seen, steps.draws[ends])[:, 0]
         return values, next_values
 
 

@@ -1,15 +1,19 @@
 """PPO's actor and critic."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
+from fedrac.learners.protocol import LocalUpdate
 from fedrac.models.networks import Layout, Network
+from fedrac.rollouts.trajectory import Rollout
 
 
-class PPOModel:
+class PPOLearner:
     """The two networks of the paper's experiments. They share no weights."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
@@ -43,6 +47,17 @@ class PPOModel:
     ) -> np.ndarray:
         """Return the critic's values as one column, since it judges the state alone."""
         return self.critic.unpack(critic)(observations)
+
+    def begin_update(
+        self,
+        received: Arrays,
+        rollout: Rollout,
+        round_number: int,
+        generators: Mapping[str, np.random.Generator],
+    ) -> LocalUpdate:
+        from fedrac.learners.ppo.update import PPOUpdate  # only a client imports JAX
+
+        return PPOUpdate(self, received, rollout, round_number, generators)
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
         return self.settings.gradient_steps(samples, network), self.settings.rate(

@@ -1,5 +1,7 @@
 """The analysed learner's actor f(s, a) and critic Q(s, a)."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fedrac.config import Config
@@ -9,13 +11,15 @@ from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import Function, Linear, Tabular, TwoLayer
+from fedrac.learners.protocol import LocalUpdate
 from fedrac.models.networks import Network, Part, forward
+from fedrac.rollouts.trajectory import Rollout
 
 ACTION_LIMIT = 2.0  # a Gaussian's draws are clipped here for the critic, to bound its input
 MAX_LAYER_WEIGHTS = 20_000_000
 
 
-class AnalysedModel:
+class AnalysedLearner:
     """The networks of the paper's proofs: two-layer, log-linear or tables."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
@@ -61,6 +65,17 @@ class AnalysedModel:
         if self.softmax:
             return observations
         return np.hstack([observations, actions.clip(-ACTION_LIMIT, ACTION_LIMIT)])
+
+    def begin_update(
+        self,
+        received: Arrays,
+        rollout: Rollout,
+        round_number: int,
+        generators: Mapping[str, np.random.Generator],
+    ) -> LocalUpdate:
+        from fedrac.learners.analysed.update import AnalysedUpdate  # only a client imports JAX
+
+        return AnalysedUpdate(self, received, rollout, round_number, generators)
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
         """Return the steps and their rate. A table's exact update counts as one step at rate 1."""

@@ -1,4 +1,4 @@
-"""The networks that the settings ask for, and the policy that their weights make."""
+"""The learner that the settings ask for, and the policy that its weights make."""
 
 from collections.abc import Callable
 
@@ -7,27 +7,30 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.learners.analysed.model import AnalysedModel
-from fedrac.learners.ppo.model import PPOModel
-from fedrac.learners.protocol import Model
+from fedrac.learners.analysed.learner import AnalysedLearner
+from fedrac.learners.ppo.learner import PPOLearner
+from fedrac.learners.protocol import Learner
 from fedrac.models.networks import Normaliser
 from fedrac.models.policy import Policy
 
-MODELS: dict[str, Callable[[Config, Spaces], Model]] = {"ppo": PPOModel, "analysed": AnalysedModel}
+LEARNERS: dict[str, Callable[[Config, Spaces], Learner]] = {
+    "ppo": PPOLearner,
+    "analysed": AnalysedLearner,
+}
 
 
-def model_for(config: Config, spaces: Spaces) -> Model:
-    """Return the networks' shapes for these settings and spaces."""
-    return MODELS[config.analysis.learner](config, spaces)
+def learner_for(config: Config, spaces: Spaces) -> Learner:
+    """Return the run's learner, with networks that fit `spaces`."""
+    return LEARNERS[config.analysis.learner](config, spaces)
 
 
 def policy_of(
     config: Config, spaces: Spaces, actor: np.ndarray, statistics: Statistics, rounds_done: int
 ) -> Policy:
     """Return the policy that a flat `actor` and its `statistics` make after `rounds_done`."""
-    model = model_for(config, spaces)
-    network = model.acting_network(actor, rounds_done)
-    normalise = _normaliser(config, statistics, model.normalises)
+    learner = learner_for(config, spaces)
+    network = learner.acting_network(actor, rounds_done)
+    normalise = _normaliser(config, statistics, learner.normalises)
     return Policy(spaces, normalise, network, wrappers=config.population.wrappers)
 
 
