@@ -107,9 +107,9 @@ def test_an_observation_that_does_not_fit_is_refused(cars, observation):
 
 
 def test_a_file_whose_spaces_do_not_fit_its_network_is_refused(cars, tmp_path):
-    arrays, facts = load_arrays(cars / "policy.safetensors", "policy", 1)
+    arrays, facts = load_arrays(cars / "policy.safetensors", "policy", 2)
     facts["spaces"]["observation"] = {"kind": "os:system"}
-    save_arrays(tmp_path / "policy.safetensors", arrays, "policy", 1, facts)
+    save_arrays(tmp_path / "policy.safetensors", arrays, "policy", 2, facts)
     with pytest.raises(fedrac.BadInput, match="damaged"):
         fedrac.load_policy(tmp_path)
     with pytest.raises(fedrac.BadInput, match="not a fedrac policy"):
