@@ -21,7 +21,7 @@ from tables import HERE, column, grouped, read_rows
 
 from fedrac.backends.host import HANDLERS
 from fedrac.backends.local import inline
-from fedrac.federation.client.scaling import policy_in, scaled
+from fedrac.federation.client.scaling import policy_from, scaled
 from fedrac.federation.client.update import local_update
 from fedrac.federation.tasks import Train
 from fedrac.learners.advantages import explained_variance, generalised_advantages
@@ -39,7 +39,7 @@ UNPLAYED = 10_000  # added to a round, it seeds a rollout that training never co
 
 def scores(config, environments, task, fitted):
     """The share of the returns' variance that each critic explains, in the order of SCORES."""
-    policy = policy_in(config, task, task.round - 1)
+    policy = policy_from(config, task, task.round - 1)
     model, received = learner_for(config, policy.spaces), task.weights["critic"]
     for number in task.round, task.round + UNPLAYED:
         rollout = environments.rollout(replace(task, round=number), policy)

@@ -10,7 +10,6 @@ import pytest
 from helpers import assert_same_arrays, cli, resume_here, small, small_on, train_here
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
 
 import fedrac
 from fedrac.backends.local import inline
@@ -43,11 +42,6 @@ def described(values=None, **population):
     vary = {"vary": {"x": {"values": values}}} if values else {}
     config, clients = resolve(fedrac.Config(population={"context": ["x"]} | vary | population))
     return describe_context(config.population, clients)
-
-
-def version(path):
-    with safe_open(path, "numpy") as file:
-        return int(file.metadata()["format_version"])
 
 
 @pytest.fixture(scope="module")
@@ -155,10 +149,10 @@ def test_acting_needs_a_context_that_fits(dials):
         policy.given(**dial(np.str_("left"), np.float32(1))).given(side="right")
 
 
-def test_only_a_policy_that_needs_a_context_has_the_newer_format(dials, tmp_path):
+def test_a_policy_is_stored_with_its_context_built_in(dials, tmp_path):
     fixed = dials.policy.given(**dial("left", 0.1))
     save_policy(fixed, path := tmp_path / "fixed.safetensors")
-    assert (version(dials.folder / "policy.safetensors"), version(path)) == (2, 1)
+    assert dials.policy.needs and not fedrac.load_policy(path).needs
     np.testing.assert_array_equal(fedrac.load_policy(path).act(SEEN), fixed.act(SEEN))
 
 

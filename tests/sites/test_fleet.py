@@ -231,7 +231,7 @@ def test_an_exchange_is_one_request(world, relay):
 
 
 def test_diagnostics_work_with_200_sites(world):
-    given = {"ppo.critic_hidden": [64, 64], "ppo.steps": 8, "diagnostics.every": 1}
+    given = {"ppo.critic_hidden": [24, 24], "ppo.steps": 8, "diagnostics.every": 1}
     run = world.serve(200, given | {"federation.rounds": 1, "evaluation.every": 0})
     invitations = map(world.invitation, range(200))
     script = TESTS.parent / "benchmarks/sites.py"

@@ -16,7 +16,7 @@ from fedrac.config import Config
 from fedrac.config.checks import refusal
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.client.scaling import policy_in
+from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import PolicyTask, Probe
 from fedrac.population.arguments import environment_arguments
@@ -74,7 +74,7 @@ class _Trials:
         self.client = task.client
         self.params = params
         self.arguments = environment_arguments(config, params)
-        self.policy = policy_in(config, task, 0)
+        self.policy = policy_from(config, task, 0)
         self._states: list[dict[Any, bytes]] = []  # as made with the client's own arguments
 
     def seed_warnings(self) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`fedrac maps`: download street maps, and draw them."""
 
-import itertools
 import os
 import re
 import shlex
@@ -10,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedrac.core.errors import BadInput, nearest
-from fedrac.core.files import cache_folder, write_atomic
+from fedrac.core.files import cache_folder, numbered, write_atomic
 from fedrac.core.terminal import escape_controls
 from fedrac.envs.driving.areas import HONG_KONG, parse_area
 from fedrac.envs.driving.maps import CREDIT, fetched_maps_folder, find_maps, map_name
@@ -125,7 +124,7 @@ def show(
 
 def _unused_picture() -> Path:
     """Return maps.png, or maps-2.png and so on. Only a file that the user names is replaced."""
-    names = itertools.chain(["maps.png"], (f"maps-{number}.png" for number in itertools.count(2)))
+    names = (f"{stem}.png" for stem in numbered("maps"))
     return next(Path(name) for name in names if not os.path.lexists(name))
 
 

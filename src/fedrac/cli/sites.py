@@ -222,7 +222,7 @@ def status_text(status: dict[str, Any]) -> str:
     sites = status["sites"]
     now = status["time"]
     where = f"listening at {status['url']}" if status["running"] else "not running"
-    done = f", with {status['round']} of {status['rounds']} rounds done" * bool(status["rounds"])
+    done = f", with {status['round']} of {status['rounds']} rounds done" if status["rounds"] else ""
     counts = Counter(site["state"] for site in sites).most_common()
     rows = [HEADINGS, *(_row(site, now) for site in sites)]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]

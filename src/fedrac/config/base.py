@@ -75,7 +75,8 @@ def _explain(problem: ErrorDetails, schema: type[BaseModel]) -> str:
             choices = ast.literal_eval(f"[{problem['ctx']['expected'].replace(' or ', ', ')}]")
             return f"{key} cannot be {given}. {nearest(problem['input'], map(str, choices))}"
         case "value_error":
-            return f"{key}{': ' * bool(key)}{problem['ctx']['error']}"
+            error = problem["ctx"]["error"]
+            return f"{key}: {error}" if key else str(error)
         case "model_type" | "dict_type":
             return f"{key} should be a table of settings, not {given}."
         case "missing":

@@ -71,7 +71,9 @@ def conflicts(config: Any) -> Iterator[str]:
         yield f"{key} = {value!r}: {refused[key]}"
     if config.federation.strategy == "scaffold":
         yield "federation.strategy = 'scaffold': the coordinator keeps each client's own correction"
-    for name in population.context if privacy.epsilon else ():
+    if not privacy.epsilon:
+        return
+    for name in population.context:
         draw = population.context_ranges.get(name) or population.vary.get(name)
         if name not in population.context_ranges and (draw is None or draw.values):
             yield (

@@ -257,7 +257,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _nothing_undoes_privacy(self) -> Self:
-        for conflict in conflicts(self) if self.privacy.name else ():
+        if self.privacy.name and (conflict := next(conflicts(self), None)):
             raise ValueError(f"{self.privacy.name} does not work with {conflict}.")
         return self
 

@@ -1,6 +1,7 @@
 """Reading users' text, and writing any file whole or not at all."""
 
 import io
+import itertools
 import os
 import secrets
 import string
@@ -14,6 +15,13 @@ from fedrac.core.errors import BadInput
 PARTIAL_SUFFIX = ".partial"
 OWNER_ONLY = 0o600
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+
+
+def numbered(name: str) -> Iterator[str]:
+    """Yield `name`, and then `name`-2, `name`-3 and so on without end."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-{number}"
 
 
 def cache_folder(name: str) -> Path:

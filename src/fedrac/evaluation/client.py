@@ -9,7 +9,7 @@ from fedrac.config import Config
 from fedrac.config.tags import with_values
 from fedrac.core.spaces.actions import BoxActions
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.client.scaling import policy_in
+from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Ending, Report
 from fedrac.federation.tasks import Evaluate, Score
 from fedrac.models.policy import Policy
@@ -21,7 +21,7 @@ def score(config: Config, environments: Environments, task: Evaluate | Score) ->
     """Play the task's episodes. The report is empty if the client lacks or forbids its player."""
     if task.player != "policy" and task.player not in config.references:
         return task.answer()
-    policy = policy_in(config, task, task.round)
+    policy = policy_from(config, task, task.round)
     if task.player == "random":
         policy = _random(policy)
         config = with_values(config, {"evaluation.sample": True})

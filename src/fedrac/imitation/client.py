@@ -8,7 +8,7 @@ from fedrac.config import Config
 from fedrac.core.moments import Moments
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.client.scaling import policy_in, scaled, with_moments
+from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Demonstrate, Imitate
@@ -49,7 +49,7 @@ def _imitator(config: Config, environments: Environments, task: Imitate) -> Imit
     if exploration != task.exploration:
         held = _rollout(config, environments, task)
     if isinstance(held, Rollout):
-        rollout = scaled(config, task, policy_in(config, task, 0), held)
+        rollout = scaled(config, task, policy_from(config, task, 0), held)
         learner = PPOLearner(config, task.spaces)
         held = Imitator(learner, rollout, task.actions, np.array(task.exploration))
         environments.demonstrations[task.client] = task.exploration, held
@@ -58,7 +58,7 @@ def _imitator(config: Config, environments: Environments, task: Imitate) -> Imit
 
 def _rollout(config: Config, environments: Environments, task: Demonstrate | Imitate) -> Rollout:
     """Return a demonstration, on the same episodes whoever drives and however it explores."""
-    policy = policy_in(config, task, 0)
+    policy = policy_from(config, task, 0)
     rng = generator(config.seed, "start noise", 0, task.client)
     seed = reset_seed(config.seed, "start", 0, task.client)
 

@@ -29,7 +29,9 @@ def chosen_level(
         try_level: Returns reports on rollouts at a level.
         most: The highest level allowed.
     """
-    levels = [level for level in LEVELS if level < most] + [most] * (most <= LEVELS[-1])
+    levels = [level for level in LEVELS if level < most]
+    if most <= LEVELS[-1]:
+        levels.append(most)
     place = max(0, sum(level <= FIRST_LEVEL for level in levels) - 1)
     first = tried = try_level(levels[place])
     if not earns_less(tried, calm):

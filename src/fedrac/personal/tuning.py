@@ -72,7 +72,9 @@ def _learner(trained: Config) -> dict[str, Any]:
     """Return the fine-tuning's [ppo]. Its rate is never above the one that the run's Adam had."""
     federation = trained.federation
     ppo = trained.ppo
-    rates = [RATE] + [ppo.learning_rate] * (ppo.optimizer == "adam")
+    rates = [RATE]
+    if ppo.optimizer == "adam":
+        rates.append(ppo.learning_rate)
     if federation.server_optimizer != "sgd" and federation.server_learning_rate:
         rates.append(federation.server_learning_rate)
     return {

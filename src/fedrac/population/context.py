@@ -127,7 +127,9 @@ def _has_part(arguments: Params, name: str) -> bool:
 def _part(whole: Any, name: str) -> Any:
     if isinstance(whole, list):
         whole = {str(index): item for index, item in enumerate(whole)}
-    for start in reversed(wholes_of(name)) if isinstance(whole, Mapping) else ():
+    if not isinstance(whole, Mapping):
+        raise LookupError(name)
+    for start in reversed(wholes_of(name)):
         if start in whole:
             return whole[start] if start == name else _part(whole[start], name[len(start) + 1 :])
     raise LookupError(name)

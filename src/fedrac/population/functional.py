@@ -78,7 +78,7 @@ def _signature(own: dict[str, Parameter], defaults: Params, is_open: bool) -> in
         name: Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in names
     }
     named = added | {name: p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items()}
-    others = [Parameter("_others", Parameter.VAR_KEYWORD)] * is_open
+    others = [Parameter("_others", Parameter.VAR_KEYWORD)] if is_open else []
     return inspect.Signature([*named.values(), *others])
 
 

@@ -93,7 +93,8 @@ def signature_of(config: Config) -> Signature:
             annotations[parameter.name] = parameter.annotation, function
             if parameter.default is not parameter.empty:
                 defaults[parameter.name] = parameter.default
-    for field in dataclasses.fields(creator) if dataclasses.is_dataclass(creator) else ():
+    fields = dataclasses.fields(creator) if dataclasses.is_dataclass(creator) else ()
+    for field in fields:
         if field.name in annotations:
             annotations[field.name] = field.type, creator
         if callable(field.default_factory):

@@ -58,8 +58,10 @@ def _is_summary(
 
 
 def _numbers(column: Column, mark: DecimalMark) -> dict[int, float]:
+    if column.is_text:
+        return {}
     numbers = {}
-    for row, text in () if column.is_text else zip(column.rows, column.cells, strict=True):
+    for row, text in zip(column.rows, column.cells, strict=True):
         with suppress(ValueError):
             if type(value := apparent_value(text, mark)) in (int, float):
                 numbers[row] = value

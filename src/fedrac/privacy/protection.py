@@ -21,9 +21,9 @@ def protected_mode(config: Config, ledger: PrivacyState | None, availability: Av
     """
     if not config.privacy.name:
         return mode_of(config)
-    for method in (method for method in ONE_BY_ONE if overrides(config, method)):
+    if own := [method for method in ONE_BY_ONE if overrides(config, method)]:
         raise BadInput(
-            f"{config.privacy.name} does not work with a strategy that has its own {method}(), "
+            f"{config.privacy.name} does not work with a strategy that has its own {own[0]}(), "
             "as that deals with the clients one by one."
         )
     if config.privacy.epsilon:

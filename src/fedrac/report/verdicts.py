@@ -242,12 +242,14 @@ def privacy_in_words(config: Config, records: Iterable[Record]) -> list[str]:
         ]
     if config.privacy.secure_aggregation:
         return _masking(rounds)
+    covered = "policy.safetensors and its exports"
+    if config.population.context:
+        covered += " without a client's context"
+    if config.start_from:
+        covered += ", but not the run in start_from"
     return [
         f"{_spending(config, rounds)}, on whether a whole client took part.",
-        "That covers policy.safetensors and its exports"
-        + " without a client's context" * bool(config.population.context)
-        + ", but not the run in start_from" * bool(config.start_from)
-        + ".",
+        f"That covers {covered}.",
         "It covers no other file, no score and no report, and the coordinator is trusted.",
     ]
 

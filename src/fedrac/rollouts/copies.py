@@ -77,7 +77,8 @@ class Copies:
         length, pilot = (limit, []) if limit else _first_episode(first, policy, noise, seed)
         steps = len(noise) - length * len(pilot)
         self._width = max(1, min(population.envs_per_client, steps // length))
-        self._warnings = (TOO_LONG,) * (self._width < population.envs_per_client)
+        if self._width < population.envs_per_client:
+            self._warnings = (TOO_LONG,)
         if is_one_per_process(first.env):
             self._width = 1
             self._warnings = (ONE_AT_A_TIME,)

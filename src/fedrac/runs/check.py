@@ -55,7 +55,8 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
             raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
     yield f"Environment  two rounds ran, and {len(tried)} clients played their episodes"
     for warning, about in coordinator.send.warnings.items():
-        yield f"Warning      Client{'s' * (len(about) > 1)} {', '.join(map(str, about))}: {warning}"
+        noun = "Clients" if len(about) > 1 else "Client"
+        yield f"Warning      {noun} {', '.join(map(str, about))}: {warning}"
     yield from (f"Warning      {doubt}" for doubt in coordinator.mode.doubts(state))
     if "noise_multiplier" in record:
         budget = f"ε = {config.privacy.epsilon:g} at δ = {config.privacy.delta:g}"

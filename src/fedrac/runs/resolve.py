@@ -82,9 +82,9 @@ def _most_per_round(config: Config, clients: int) -> int | None:
     if config.preset and asked == (presets or DEFAULT_CLIENTS_PER_ROUND):
         return asked
     if asked > clients:
+        which = " that are not held out" if config.population.holdout else ""
         raise BadInput(
-            f"federation.clients_per_round is {asked}, but there are only {clients} clients"
-            f"{' that are not held out' * bool(config.population.holdout)}."
+            f"federation.clients_per_round is {asked}, but there are only {clients} clients{which}."
         )
     return None
 

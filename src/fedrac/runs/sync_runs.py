@@ -36,8 +36,10 @@ def files_of(folder: RunFolder, root: Path | None = None) -> Files:
         return {}
     paths = set(visible_files(folder.path)) - {folder.config, folder.table}
     files = {path.relative_to(folder.path).as_posix(): path.read_bytes() for path in paths}
+    if not root:
+        return files
     with_paths = {folder.evaluation.name, folder.best_evaluation.name, folder.clients.name}
-    for name in files.keys() & with_paths if root else ():
+    for name in files.keys() & with_paths:
         files[name] = files[name].replace(str(root).encode(), b"")
     return files
 
@@ -84,7 +86,9 @@ class Homes:
 
     def _fetch(self, cluster: Cluster) -> None:
         known = {index: self._rounds[index] for index in list(self._runs)}
-        for found in cluster.ask_workers(_newer_than, known) if known else ():
+        if not known:
+            return
+        for found in cluster.ask_workers(_newer_than, known):
             for index, rounds, files in found:
                 with self._writing:
                     if index in self._runs and rounds > self._rounds[index]:

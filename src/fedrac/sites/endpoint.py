@@ -185,7 +185,9 @@ def _inherit(folder: Path, roster: Roster, population: Population) -> None:
     what = "address" if old.certificate == roster.certificate else "certificate"
     news = f"The {what} has changed. Give each site its file in {folder / INVITES_FOLDER} again."
     if lacking := rosters.update_invitations(folder, old, roster):
-        listed = ", ".join(map(str, lacking[:SHOWN_SITES])) + ", …" * (len(lacking) > SHOWN_SITES)
+        listed = ", ".join(map(str, lacking[:SHOWN_SITES]))
+        if len(lacking) > SHOWN_SITES:
+            listed += ", …"
         news += f" Sites {listed} have none there. Make it with: "
         news += f"{RunFolder(folder).command('invite')} ID"
     print(news, file=sys.stderr, flush=True)

@@ -165,7 +165,9 @@ class Participant:
 
     def _run(self, task: Task) -> Outcome:
         [outcome] = self.backend([task])
-        for warning in () if isinstance(outcome, Failure) else outcome.warnings:
+        if isinstance(outcome, Failure):
+            return outcome
+        for warning in outcome.warnings:
             self._warn_once(with_flags(warning))
         return outcome
 

@@ -247,8 +247,10 @@ class Sessions:
         return sorted(client for client in self.members.invited() if condition(self.sites[client]))
 
     def _listed(self, clients: Sequence[int]) -> str:
-        names = map(self.members.roster().label, clients[:SHOWN_SITES])
-        return ", ".join(names) + ", …" * (len(clients) > SHOWN_SITES) or "the revoked ones"
+        names = list(map(self.members.roster().label, clients[:SHOWN_SITES]))
+        if len(clients) > SHOWN_SITES:
+            names.append("…")
+        return ", ".join(names) or "the revoked ones"
 
     async def _until_deadline(
         self, condition: Callable[[], bool], awaited: Callable[[], list[int]]

@@ -84,7 +84,9 @@ def encode_settings(config: Config, client: int) -> bytes:
 
 def check_options(config: Config) -> None:
     """Refuse text in federation.options, as it could name a file to a site's own code."""
-    for name, value in config.federation.options.items() if values_of(config, CLIENT_CODE) else ():
+    if not values_of(config, CLIENT_CODE):
+        return
+    for name, value in config.federation.options.items():
         if not isinstance(value, int | float):
             raise BadInput(
                 f"federation.options.{name} would go to the sites, for their loss or transform. "

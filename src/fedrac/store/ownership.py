@@ -5,7 +5,6 @@ earlier releases have none.
 """
 
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from fedrac.config.derived import is_stored_settings
 from fedrac.config.sources import read_settings
 from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput
+from fedrac.core.files import numbered
 from fedrac.store.best import read_best_evaluation
 from fedrac.store.folder import LOCK_FILE, RunFolder
 from fedrac.store.metrics import CURVES_FOLDER, read_metrics
@@ -83,8 +83,7 @@ def remove_if_empty(path: Path) -> None:
 
 def unused_folder(name: str) -> Path:
     """Return the first of runs/NAME, runs/NAME-2 and so on in which a new run can start."""
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    folders = (RunFolder(Path("runs", each)) for each in names)
+    folders = (RunFolder(Path("runs", each)) for each in numbered(name))
     return next(folder.path for folder in folders if _is_unused(folder))
 
 

@@ -3,7 +3,6 @@
 import fcntl
 import filecmp
 import fnmatch
-import itertools
 import json
 import os
 import re
@@ -22,7 +21,7 @@ from fedrac.config.sources import to_table, to_toml
 from fedrac.config.tags import with_values
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
-from fedrac.core.files import OWNER_ONLY, write_atomic
+from fedrac.core.files import OWNER_ONLY, numbered, write_atomic
 from fedrac.federation.server.records import Record
 from fedrac.rollouts.watchdog import steps_seen
 from fedrac.store import metrics
@@ -82,8 +81,7 @@ def site_folder(given: Path | None, out: Path, coordinator: str, site: int) -> P
             is_numbered = re.fullmatch(rf"{re.escape(name)}(-\d+)?", path.name)
             if is_numbered and _belongs_to(path, coordinator, site):
                 return path
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(filter(_is_unused, map(out.with_name, names)))
+    return next(filter(_is_unused, map(out.with_name, numbered(name))))
 
 
 def _belongs_to(path: Path, coordinator: str, site: int) -> bool:
@@ -145,8 +143,7 @@ def keep_copy(policy: Path, folder: Path, unless_in: str) -> None:
         return
     if any(filecmp.cmp(policy, file, shallow=False) for file in folder.glob(unless_in)):
         return
-    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    copies = (folder / EARLIER_POLICIES.replace("*", suffix) for suffix in suffixes)
+    copies = (folder / EARLIER_POLICIES.replace("*", suffix) for suffix in numbered(""))
     unused = next(copy for copy in copies if not os.path.lexists(copy))
     write_atomic(unused, policy.read_bytes(), private=True)
 

@@ -100,8 +100,10 @@ class OwnFiles:
         self._written.add((name, sha256))
 
     def _read(self) -> set[tuple[str, str]]:
+        if not self.record.is_file():
+            return set()
         written = set()
-        for line in self.record.read_bytes().splitlines() if self.record.is_file() else ():
+        for line in self.record.read_bytes().splitlines():
             with suppress(json.JSONDecodeError, UnicodeError, KeyError, TypeError):
                 entry = json.loads(line)
                 check_format(self.record, entry["format_version"], FORMAT_VERSION)

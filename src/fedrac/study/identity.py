@@ -13,6 +13,7 @@ from fedrac.config.layers import Table
 from fedrac.config.sources import to_table
 from fedrac.config.tags import Tag, tagged, tagged_values
 from fedrac.core.errors import BadInput
+from fedrac.core.files import numbered
 from fedrac.core.plugins import UNNAMED, load_module, users_registration
 from fedrac.population.clients import Params
 from fedrac.population.maps import map_files
@@ -62,8 +63,7 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
 def folder_name(runs: Path, config: Config, contents: dict[str, list[str]]) -> str:
     """Return the run's key. If that holds another run, as after a new default, add a number."""
     key = digest([changed_settings(config), contents])
-    names = itertools.chain([key], (f"{key}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if _is_free_for(config, RunFolder(runs / name)))
+    return next(name for name in numbered(key) if _is_free_for(config, RunFolder(runs / name)))
 
 
 def _is_free_for(config: Config, folder: RunFolder) -> bool:

@@ -1,12 +1,12 @@
 """Whether what a run's folder holds can stand, be carried on, or has to be run again."""
 
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from fedrac.core.errors import BadInput
+from fedrac.core.files import numbered
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import unbroken_metrics
@@ -51,8 +51,7 @@ def standing_of(run: Path, rounds: int, rerun_stale: bool) -> Standing:
 
 def set_aside(run: Path, why: Standing) -> None:
     """Rename a run's folder, as to KEY.stale, so that it can be run again and nothing is lost."""
-    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    places = (run.with_name(f"{run.name}.{why}{ending}") for ending in endings)
+    places = map(run.with_name, numbered(f"{run.name}.{why}"))
     kept = run.rename(next(place for place in places if not place.exists()))
     log.warning(f"A run that {RUN_AGAIN[why]} is run again. The old one is now {kept}.")
 

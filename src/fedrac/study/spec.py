@@ -133,7 +133,8 @@ def read_spec(source: StudySource, overrides: Mapping[str, Any] | None = None) -
     name, home, settings = _read_source(source)
     above = nested(plain(overrides or {}))
     own = {} if isinstance(settings, Config) else settings
-    for key in sorted(own.keys() & Design.model_fields.keys()):
+    if misplaced := own.keys() & Design.model_fields.keys():
+        key = min(misplaced)
         raise BadInput(f"Unknown setting '{key}'. Did you mean 'study.{key}'?")
     tables = [layer.pop("study", {}) for layer in (own, above)]
     if not all(isinstance(t, dict) and isinstance(t.get("grid", {}), dict) for t in tables):

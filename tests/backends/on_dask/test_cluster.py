@@ -181,7 +181,8 @@ def test_whole_runs_start_resume_and_fail_on_workers(cluster, roads, tmp_path):
 
 def test_a_whole_run_leaves_out_a_client_that_hangs(cluster, tmp_path):
     faults = {"population.vary.fault.values": ["none", "none", "none", "hangs"]}
-    config = small_on("probes:Faulty", faults | {"population.timeout": 1.0, "federation.rounds": 1})
+    brief = {"population.timeout": 1.0, "federation.rounds": 1, "evaluation.references": []}
+    config = small_on("probes:Faulty", faults | brief)
     [(_, ending)] = run_remotely(cluster.client, [(config, tmp_path)])
     assert ending.error is None and "Client 3" in ending.warnings[0]
     [record] = read_metrics(tmp_path)

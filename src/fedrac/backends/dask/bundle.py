@@ -143,10 +143,15 @@ def _with_imports(folder: Path, module: str) -> list[Path]:
         seen.add(name := waiting.pop())
         single = folder / f"{name}.py"
         package = folder / name
-        is_package = package.is_dir() and any(package.rglob("*.py"))
-        for path in [single] if single.is_file() else visible_files(package) if is_package else []:
-            found.append(path)
-            waiting |= imported_by(path) if path.suffix == ".py" else set()
+        paths = []
+        if single.is_file():
+            paths = [single]
+        elif package.is_dir() and any(package.rglob("*.py")):
+            paths = list(visible_files(package))
+        found += paths
+        for path in paths:
+            if path.suffix == ".py":
+                waiting |= imported_by(path)
     return found
 
 

@@ -61,4 +61,6 @@ class Spaces:
 
 def _show(space: Description) -> str:
     fields = ", ".join(f"{key}={value}" for key, value in space.items() if key != "kind")
-    return f"{space['kind']}({fields[:200]}{'…' * (len(fields) > 200)})"
+    if len(fields) > 200:
+        fields = f"{fields[:200]}…"
+    return f"{space['kind']}({fields})"

@@ -15,7 +15,7 @@ def flat_mask(actions: ChoiceActions, mask: Any) -> np.ndarray:
     """
     flat = _end_to_end(actions, mask)
     if flat is None or flat.ndim > 2:
-        each = f", or arrays of {list(actions.choices)}" * (len(actions.choices) > 1)
+        each = f", or arrays of {list(actions.choices)}" if len(actions.choices) > 1 else ""
         raise ValueError(f"should have one value for each of {actions.outputs} options{each}")
     legal = flat.astype(bool)
     if flat.dtype != bool and (flat != legal).any():

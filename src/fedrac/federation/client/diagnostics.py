@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.spaces.actions import softmax
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.client.scaling import policy_in, reward_scale
+from fedrac.federation.client.scaling import policy_from, reward_scale
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Diagnose
 from fedrac.learners.analysed.measures import critic_error, federation_target, heterogeneity
@@ -20,7 +20,7 @@ from fedrac.rollouts.solved import as_table, every_state
 
 def diagnose(config: Config, environments: Environments, task: Diagnose) -> Report:
     """Values come out in the environment's own units of reward."""
-    policy = policy_in(config, task, task.round - 1)
+    policy = policy_from(config, task, task.round - 1)
     rollout = environments.rollout(task, policy)
     scale = reward_scale(config, task, rollout.steps)
     learner = learner_for(config, policy.spaces)

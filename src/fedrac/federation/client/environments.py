@@ -16,7 +16,7 @@ from fedrac.core.plugins import is_built_in
 from fedrac.core.runtime import spare_bytes
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.core.spaces import Spaces
-from fedrac.federation.client.scaling import policy_in
+from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.tasks import (
     Collect,
     PolicyTask,
@@ -216,7 +216,7 @@ class Environments:
         if "shared-state" in population.allow or is_built_in(population.env):
             return False
         if self._sharing is None:
-            self._sharing = sharing_of(partial(self.open, task), policy_in(self.config, task, 0))
+            self._sharing = sharing_of(partial(self.open, task), policy_from(self.config, task, 0))
         return self._sharing == "found" or (self._sharing == "declared" and even_if_declared)
 
     def _mdp(self, client: int) -> MDP | None:

@@ -29,7 +29,8 @@ def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, lis
     farthest = np.maximum(high - shared.mean, shared.mean - low)
     suspect = (farthest > WIDEST * deviations) & (shared.has_scale | (high > low))
     anomalies = list(_tiny(seen, np.maximum(high, -low), shared))
-    for reading in suspect.nonzero()[0].tolist() if len(seen) >= FEWEST_SAMPLES else ():
+    suspect &= len(seen) >= FEWEST_SAMPLES
+    for reading in suspect.nonzero()[0].tolist():
         values = np.sort(seen[:, reading]).astype(np.float64)
         deviation = deviations[reading]
         if (winsorised := _winsorised(values, deviation)) is not values:

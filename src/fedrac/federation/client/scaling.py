@@ -25,7 +25,7 @@ WILD_REWARD = (
 )
 
 
-def policy_in(config: Config, task: PolicyTask, rounds_done: int) -> Policy:
+def policy_from(config: Config, task: PolicyTask, rounds_done: int) -> Policy:
     """Return the policy that `task` brings, with the client's context built in."""
     policy = policy_of(config, task.spaces, task.weights["actor"], task.statistics, rounds_done)
     return with_context(policy, task.context)
@@ -76,7 +76,7 @@ def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Re
         report,
         statistics=Statistics(observations, Moments.of(earnings)),
         anomalies=tuple(anomalies[:MAX_ANOMALIES]),
-        warnings=report.warnings + (WILD_REWARD,) * is_wild,
+        warnings=(*report.warnings, WILD_REWARD) if is_wild else report.warnings,
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments, Work
-from fedrac.federation.client.scaling import policy_in, scaled, with_moments
+from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Calibrate, Collect, Train
@@ -69,7 +69,7 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
             raise Forgotten
         return environments.work[key]
     first = replace(task, weights=received)
-    policy = policy_in(config, first, task.round - 1)
+    policy = policy_from(config, first, task.round - 1)
     rollout = task.rollout or environments.rollout(first, policy)
     generators = {
         network: generator(config.seed, f"{network} shuffles", task.round, task.client)
@@ -87,14 +87,14 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
 
 def calibrate(config: Config, environments: Environments, task: Calibrate) -> Report:
     """Run the first policy, only to measure the moments."""
-    rollout = environments.rollout(task, policy_in(config, task, 0))
+    rollout = environments.rollout(task, policy_from(config, task, 0))
     report = task.answer(steps=len(rollout.steps.rewards), warnings=rollout.warnings)
     return transformed(config, task, with_moments(config, task, rollout.steps, report))
 
 
 def collect(config: Config, environments: Environments, task: Collect) -> Report:
     """Give the steps themselves away, to the pooled learner."""
-    rollout = environments.rollout(task, policy_in(config, task, task.round - 1))
+    rollout = environments.rollout(task, policy_from(config, task, task.round - 1))
     metrics = rollout.metrics
     steps = rollout.steps
     report = task.answer(steps=len(steps.rewards), metrics=metrics, rollout=rollout)

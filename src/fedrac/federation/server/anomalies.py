@@ -93,7 +93,9 @@ class AnomalyFilter:
         return replace(state, own_units=own_units, shared_units=shared_units)
 
     def _note_units(self, state: State, reports: Sequence[Report]) -> None:
-        for report in reports if self._leaves_out else ():
+        if not self._leaves_out:
+            return
+        for report in reports:
             client = report.client
             suspected = self._suspects.get(report.client, [])
             readings = _readings_in(_confirmed(client, suspected, reports))

@@ -70,8 +70,9 @@ class Dispatcher:
         about = self.warnings.setdefault(warning, [])
         if client not in about and len(about) < MOST_NAMED:
             about.append(client)
-            others = " It is not said again for other clients." * (len(about) == MOST_NAMED)
-            log.warning(f"Client {self.label(client)}: {warning}{others}")
+            if len(about) == MOST_NAMED:
+                warning += " It is not said again for other clients."
+            log.warning(f"Client {self.label(client)}: {warning}")
 
     def label(self, client: int) -> str:
         """Return a client's number, with its name or its parameters."""

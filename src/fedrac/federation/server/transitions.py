@@ -68,7 +68,8 @@ class Round:
 
     def plan(self, state: State, clients: Sequence[int], stage: Stage, needed: int) -> list[Train]:
         """Return tasks that ask each of `clients` to fit the stage's networks to its own steps."""
-        self.stage, self.scope = stage, changed(self.scope, exchange=stage.turn.number)
+        self.stage = stage
+        self.scope = changed(self.scope, exchange=stage.turn.number)
         return [self._task(state, client, stage, needed) for client in clients]
 
     def commit(self, state: State, tasks: Sequence[Task], reports: Sequence[Report]) -> State:
@@ -115,7 +116,8 @@ class Round:
         present = state.weights_of(client)
         starts = {}
         steering = {}
-        for network in stage.networks if stage.turn.number else NETWORKS:
+        sent = stage.networks if stage.turn.number else NETWORKS
+        for network in sent:
             strategy = self._ask("start", client=client, network=network)
             starts[network] = strategy.starting_weights(present[network], client, memory[network])
         for network in stage.networks:

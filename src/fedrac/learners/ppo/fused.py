@@ -82,8 +82,9 @@ def _shape(plan: fits.FitPlan, table: np.ndarray, batch_size: int) -> kernel.Sha
 def _decay(plan: fits.FitPlan) -> np.ndarray:
     """Return the factors that turn the weights into the gradient of the critic's penalty."""
     flat = np.zeros(plan.layout.size, np.float32)
-    for weights, _ in plan.layout.unpack(flat).layers if plan.network == "critic" else ():
-        weights[:] = 2 * plan.loss.critic_l2
+    if plan.network == "critic":
+        for weights, _ in plan.layout.unpack(flat).layers:
+            weights[:] = 2 * plan.loss.critic_l2
     return flat
 
 

@@ -50,7 +50,8 @@ def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
     whole = total - total % size
     rest = total % size
     yield from ((first, range(size)) for first in (code.loop(whole, size) if whole else ()))
-    yield from [(whole, range(rest))] * bool(rest)
+    if rest:
+        yield whole, range(rest)
 
 
 def lane_sums(vectors: list[Value]) -> list[Value]:

@@ -150,7 +150,8 @@ def _confirm(
     start = spec.config(spec.overrides)
     if winner.folder == variant_of(spec, {}, spec.overrides).identity:
         return {"seeds": 0, "difference": 0.0, "low": None, "high": None, "conclusion": "the same"}
-    for arm in folder.read_manifest().arms if folder.manifest.exists() else ():
+    arms = folder.read_manifest().arms if folder.manifest.exists() else []
+    for arm in arms:
         for run in arm.runs:
             retry_if_lost(folder.runs / run)
     study = run_study(start, folder.path, settings=design, workers=workers, progress=progress)
