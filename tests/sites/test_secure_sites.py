@@ -16,7 +16,7 @@ SECURE = {"privacy.secure_aggregation": True}
 LIGHT = SECURE | {"evaluation.every": 0, "sites.deadline": 4}
 
 
-def test_sites_give_the_simulations_arrays_and_send_only_parcels(world, relay):
+def test_sites_give_the_simulations_arrays_and_send_only_payloads(world, relay):
     settings = {"population.clients": 3, "federation.rounds": 2, "federation.exchanges": 2}
     config, clients = resolve(small(SECURE | settings))
     run = world.serve_config(config)
@@ -37,7 +37,10 @@ def test_sites_give_the_simulations_arrays_and_send_only_parcels(world, relay):
     for site in sites:
         site.ends()
     sent = b"".join(between.up)
-    assert set(re.findall(rb'"([a-z]+)(?:/[a-z0-9/]+)?":\{"dtype"', sent)) == {b"facts", b"parcels"}
+    assert set(re.findall(rb'"([a-z]+)(?:/[a-z0-9/]+)?":\{"dtype"', sent)) == {
+        b"facts",
+        b"payloads",
+    }
     assert b'"steps"' not in sent and b'"metrics"' not in sent
     own = next(world.folder.glob("*site-0/metrics.jsonl")).read_text().splitlines()
     assert json.loads(own[-1])["kl"] > 0

@@ -55,6 +55,7 @@ def test_runs_equal_single_runs_and_a_wider_study_reuses_them(run_study, study_f
 def test_a_client_that_hangs_is_left_out_as_under_train(run_study, tmp_path):
     def with_fault(fault):
         brief = {"federation.rounds": 1, "federation.clients_per_round": 4, "population.timeout": 1}
+        brief["evaluation.references"] = []  # each would wait for the hang again
         return brief | {"population.vary.fault.values": ["none", "none", "none", fault]}
 
     study = run_study({"population.env": Faulty, "study.seeds": 1}, with_fault("hangs"), Pool)

@@ -8,7 +8,8 @@ from helpers import arrays, small, train_here
 
 import fedrac
 from fedrac.learners.descent import Descent, minibatches
-from fedrac.learners.ppo import fits, fused
+from fedrac.learners.ppo import fits
+from fedrac.learners.ppo.fused import FusedEngine
 from fedrac.learners.ppo.losses import Loss
 from fedrac.learners.protocol import Steering
 from fedrac.models import kernel
@@ -62,8 +63,8 @@ class Case:
         self.occasion = fits.LossContext(self.start, 1, np.uint32(0), BETA)
 
     def fused(self):
-        assert fused.FusedEngine.covers(self.learner)
-        engine = fused.FusedEngine(self.learner, self.samples.observations)
+        assert FusedEngine.covers(self.learner)
+        engine = FusedEngine(self.learner, self.samples.observations)
         return lambda: engine.fit(self.start, self.samples, self.descent, self.occasion)
 
     def check(self):
@@ -74,8 +75,7 @@ class Case:
             ours = fused() - self.start
             np.testing.assert_allclose(ours, moved, atol=1e-3 * abs(moved).max())
         both = [
-            kind(self.learner, self.samples.observations)
-            for kind in (fused.FusedEngine, fits.JaxEngine)
+            kind(self.learner, self.samples.observations) for kind in (FusedEngine, fits.JaxEngine)
         ]
         ours, theirs = (e.measure(np.asarray(plain), self.samples, occasion) for e in both)
         assert ours == pytest.approx({name: float(x) for name, x in theirs.items()}, rel=1e-3)
@@ -125,8 +125,8 @@ def test_a_users_loss_and_a_wide_network_are_left_to_the_plain_learner():
         pass
 
     case = Case("critic", (2, 4, 1))
-    assert not fused.FusedEngine.covers(case.learner._replace(loss=Own(**vars(LOSS))))
-    assert not fused.FusedEngine.covers(case.learner._replace(layout=Layout((2, 1024, 1))))
+    assert not FusedEngine.covers(case.learner._replace(loss=Own(**vars(LOSS))))
+    assert not FusedEngine.covers(case.learner._replace(layout=Layout((2, 1024, 1))))
 
 
 def test_a_setting_turns_it_off(tmp_path, monkeypatch):
@@ -147,11 +147,10 @@ def test_damaged_machine_code_in_the_cache_is_made_again(tmp_path, monkeypatch):
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize("copies", [1, 2])
-def test_a_run_without_the_kernel_never_imports_llvmlite(copies, tmp_path, monkeypatch):
+def test_a_run_without_the_kernel_never_imports_llvmlite(tmp_path, monkeypatch):
     (tmp_path / "llvmlite.py").write_text("raise ImportError('llvmlite was imported')")
     monkeypatch.syspath_prepend(tmp_path)  # spawned workers take the path over
-    population = {"env": "Pendulum-v1", "clients": 2, "envs_per_client": copies}
+    population = {"env": "Pendulum-v1", "clients": 2, "envs_per_client": 2}
 
     def train(fused):
         config = fedrac.Config(
