@@ -54,7 +54,7 @@ def echo(task):
     )
 
 
-def light_site(invitation):
+def light_site(path, invitation):
     """The real site loop and a connection of its own, without an environment or a learner."""
 
     def open_backend(config, _):
@@ -62,8 +62,8 @@ def light_site(invitation):
         answer = partial(Masking(config), run=echo) if masked else echo
         return contextlib.nullcontext(lambda tasks: list(map(answer, tasks)))
 
-    with Link(read_invitation(invitation), patience=10) as link:
-        take_part(link, Config(), policy_of(invitation), open_backend=open_backend)
+    with Link(invitation, patience=10) as link:
+        take_part(link, Config(), policy_of(path), open_backend=open_backend)
 
 
 def policy_of(invitation):
@@ -123,8 +123,10 @@ if __name__ == "__main__":
     parser.add_argument("--as-sites", nargs="+", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_sites:
-        with ThreadPoolExecutor(len(arguments.as_sites)) as threads:
-            list(threads.map(light_site, arguments.as_sites))
+        # Read here, or every thread would load the detector of encodings for itself.
+        invitations = [read_invitation(path) for path in arguments.as_sites]
+        with ThreadPoolExecutor(len(invitations)) as threads:
+            list(threads.map(light_site, arguments.as_sites, invitations))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(measure(arguments.plan, arguments.masked, Path(scratch, "run")))

@@ -50,7 +50,7 @@ def jobs_run(monkeypatch):
         run.extend(jobs)
         yield ((index, runner._finish((job, False))) for index, job in enumerate(jobs))
 
-    for module in "tuning.run", "run":
+    for module in "tuning.search", "run":
         monkeypatch.setattr(f"fedrac.study.{module}.launched", here)
         monkeypatch.setattr(
             f"fedrac.study.{module}.replay_in_workers", lambda _, all: [*map(play_episodes, all)]
