@@ -106,6 +106,14 @@ def test_a_group_sits_out_while_a_member_is_away_and_newcomers_wait(tmp_path):
     assert "sitting_out" not in grown and grown["eval_return"] == pytest.approx(0.4)
 
 
+def test_a_site_that_is_away_at_the_start_holds_up_no_group(tmp_path):
+    fleet = MaskedFleet(tmp_path, 7, federation={"rounds": 1})
+    fleet.absent = {0}
+    [line] = fleet.run().metrics
+    assert sorted(site for group in groups_of(fleet) for site in group) == [1, 2, 3, 4, 5, 6]
+    assert line["clients"] == [1, 2, 3, 4, 5, 6]
+
+
 def test_after_a_revocation_the_rest_go_on_only_if_that_is_allowed(tmp_path):
     fleet = MaskedFleet(tmp_path, 4)
     with pytest.raises(fedrac.RunFailed, match=r"site 3 is revoked.*fedrac revoke DIR 3"):
