@@ -13,6 +13,8 @@ from fedrac.config import Config, load_config
 from fedrac.config.sources import build_config
 from fedrac.core.moments import Statistics
 from fedrac.learners.registry import learner_for, policy_of
+from fedrac.models.networks import Layout
+from fedrac.models.perceptron import Perceptron
 from fedrac.runs.train import carry_on, start
 
 TESTS = Path(__file__).parent
@@ -56,6 +58,10 @@ def random_policy(spaces, seed=0):
     config = Config(ppo={"actor_gain": 1})
     actor = learner_for(config, spaces).initial(np.random.default_rng(seed))["actor"]
     return policy_of(config, spaces, actor, Statistics.empty(spaces.observation_size), 0)
+
+
+def layout_of(widths, stds=0, activation="relu"):
+    return Layout(Perceptron(widths[0], widths[-1], tuple(widths[1:-1]), activation), stds)
 
 
 def flags(settings):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedrac.learners.ppo.losses import Loss as Loss
     from fedrac.learners.protocol import Steering as Steering
     from fedrac.loading import load_policy as load_policy
+    from fedrac.models.networks import Network as Network
     from fedrac.models.policy import Policy as Policy
     from fedrac.personal.run import personalise as personalise
     from fedrac.runs.evaluate import evaluate as evaluate
@@ -29,6 +30,7 @@ _HOMES = {
     "Config": "config",
     "FedAvg": "federation.server.strategies",
     "Loss": "learners.ppo.losses",
+    "Network": "models.networks",
     "Policy": "models.policy",
     "Run": "runs.train",
     "RunFailed": "core.errors",

@@ -4,12 +4,17 @@ import os
 from pathlib import Path
 
 from fedrac.core.errors import BadInput
-from fedrac.models import policy as policies
+from fedrac.models import policy_file
+from fedrac.models.networks import Network
 from fedrac.models.policy import Policy
 
 
 def load_policy(
-    path: str | os.PathLike[str], *, client: str | int | None = None, last: bool = False
+    path: str | os.PathLike[str],
+    *,
+    client: str | int | None = None,
+    last: bool = False,
+    network: type[Network] | None = None,
 ) -> Policy:
     """Load a trained policy. Its file holds numbers and JSON, and nothing in it is run.
 
@@ -19,6 +24,7 @@ def load_policy(
         client: A client's name or number. The result is then the policy that was scored for that
             client, with its context built in.
         last: Load the last round's policy in place of the best.
+        network: The class that `network.module` named, for a policy with a network of its own.
     """
     path = Path(path)
     if path.is_file() and (last or client is not None):
@@ -26,5 +32,6 @@ def load_policy(
     if client is not None:
         from fedrac.runs.export import policy_for
 
-        return policy_for(path, client, last=last)
-    return policies.load_policy(policies.policy_file_in(path, last) if path.is_dir() else path)
+        return policy_for(path, client, last=last, network=network)
+    file = policy_file.policy_file_in(path, last) if path.is_dir() else path
+    return policy_file.load_policy(file, network)

@@ -3,19 +3,18 @@
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import small, small_on, train_here
+from helpers import layout_of, small, small_on, train_here
 
 import fedrac
 from fedrac.models.export import export_onnx
-from fedrac.models.networks import Layout
 from fedrac.models.passes import batch_outputs
-from fedrac.rollouts.actors import kernel_actor
+from fedrac.rollouts.actors import fastest_actor
 
 TANH = {"ppo.activation": "tanh", "ppo.actor_gain": 1.0, "federation.rounds": 1}
 
 
 def test_a_tanh_network_by_hand():
-    network = Layout((1, 1, 1), activation="tanh").unpack(np.float32([2, -1, 3, 0.5]))
+    network = layout_of((1, 1, 1), activation="tanh").unpack(np.float32([2, -1, 3, 0.5]))
     inputs = np.float32([[-1], [2]])
     for outputs in network(inputs), batch_outputs(network, inputs):
         np.testing.assert_allclose(outputs, 3 * np.tanh(2 * inputs - 1) + 0.5, rtol=1e-6)
@@ -30,7 +29,9 @@ def test_the_file_the_rollout_and_the_export_agree(tmp_path):
     [exported] = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(
         ["actions"], {"observations": seen}
     )
-    np.testing.assert_allclose([kernel_actor(policy)(row) for row in seen], outputs, atol=1e-5)
+    np.testing.assert_allclose(
+        [fastest_actor(policy).step(row, True).copy() for row in seen], outputs, atol=1e-5
+    )
     for actions in policy.act(seen), exported:
         np.testing.assert_allclose(actions, outputs.clip(-1, 1), atol=1e-5)
 

@@ -16,7 +16,8 @@ import fedrac
 from fedrac.core.arrays import load_arrays, save_arrays
 from fedrac.core.spaces.observations import flatten
 from fedrac.models.export import export_onnx
-from fedrac.rollouts.actors import kernel_actor
+from fedrac.models.policy_file import FORMAT_VERSION
+from fedrac.rollouts.actors import fastest_actor
 from fedrac.rollouts.describe import describe
 from fedrac.store.folder import RunFolder, policy_in
 
@@ -96,8 +97,10 @@ print(fedrac.load_policy({str(cars)!r}).act({seen.tolist()}).tolist())
 """
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     folder = RunFolder(cars)
-    trainer = kernel_actor(policy_in(folder.read_config(), folder.read_state(folder.read_config())))
-    np.testing.assert_allclose(loaded, [[*trainer(observation)] for observation in seen], atol=1e-5)
+    trainer = fastest_actor(
+        policy_in(folder.read_config(), folder.read_state(folder.read_config()))
+    )
+    np.testing.assert_allclose(loaded, [[*trainer.step(row, True)] for row in seen], atol=1e-5)
 
 
 @pytest.mark.parametrize("observation", [[1, 2, 3], [np.nan, 0], {"a": 1}, None])
@@ -107,9 +110,9 @@ def test_an_observation_that_does_not_fit_is_refused(cars, observation):
 
 
 def test_a_file_whose_spaces_do_not_fit_its_network_is_refused(cars, tmp_path):
-    arrays, facts = load_arrays(cars / "policy.safetensors", "policy", 2)
+    arrays, facts = load_arrays(cars / "policy.safetensors", "policy", FORMAT_VERSION)
     facts["spaces"]["observation"] = {"kind": "os:system"}
-    save_arrays(tmp_path / "policy.safetensors", arrays, "policy", 2, facts)
+    save_arrays(tmp_path / "policy.safetensors", arrays, "policy", FORMAT_VERSION, facts)
     with pytest.raises(fedrac.BadInput, match="damaged"):
         fedrac.load_policy(tmp_path)
     with pytest.raises(fedrac.BadInput, match="not a fedrac policy"):

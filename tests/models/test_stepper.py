@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from helpers import layout_of
 
 from fedrac.models import kernel
-from fedrac.models.networks import Layout
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
@@ -17,7 +17,7 @@ from fedrac.models.networks import Layout
 def test_each_row_gets_its_own_outputs(widths, copies, activation):
     rng = np.random.default_rng(0)
     size = sum((a + 1) * b for a, b in pairwise(widths))
-    network = Layout(widths, activation=activation).unpack(rng.normal(0, 0.2, size).astype("f"))
+    network = layout_of(widths, activation=activation).unpack(rng.normal(0, 0.2, size).astype("f"))
     scale = rng.uniform(0.5, 2, widths[0]).astype("f")
     inputs, run, outputs = kernel.actor(network.layers, activation, copies, scale, -1.5, 2.0)
     for _ in range(2):  # nothing of the first pass stays

@@ -15,7 +15,7 @@ from fedrac.config.tags import with_values
 from fedrac.federation.outcomes import Failure
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
-from fedrac.models.policy import save_policy
+from fedrac.models.policy_file import save_policy
 from fedrac.personal.choice import choose
 from fedrac.runs.export import policy_for
 from fedrac.runs.resolve import resolve

@@ -15,7 +15,7 @@ import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.spaces.context import EDGE, Context
 from fedrac.models.export import export_onnx
-from fedrac.models.policy import save_policy
+from fedrac.models.policy_file import save_policy
 from fedrac.population.context import describe_context
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve

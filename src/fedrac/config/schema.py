@@ -33,6 +33,7 @@ MAX_EPISODES = 10_000
 MAX_SAMPLE_VISITS = 100_000_000
 PPO_ONLY = (
     "population.context",
+    "network.module",
     "ppo.activation",
     "ppo.twins",
     "ppo.loss",
@@ -41,6 +42,7 @@ PPO_ONLY = (
     "federation.exchanges",
     "federation.coordinated",
 )
+PERCEPTRON_ONLY = ("population.context", "ppo.twins", "federation.start", "diagnostics.every")
 
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Decay = Annotated[float, Field(gt=0, le=1)]
@@ -157,6 +159,12 @@ class PPO(Section):
         return self.of(network, "epochs") * max(1, samples // self.batch_size)
 
 
+class NetworkSettings(Section):
+    """The [network] table."""
+
+    module: Class = None
+
+
 class Evaluation(Section):
     """The [evaluation] table."""
 
@@ -221,6 +229,7 @@ class Config(Section):
     population: Population = Population()
     federation: Federation = Federation()
     ppo: PPO = PPO()
+    network: NetworkSettings = NetworkSettings()
     evaluation: Evaluation = Evaluation()
     analysis: Analysis = Analysis()
     diagnostics: Diagnostics = Diagnostics()
@@ -280,6 +289,12 @@ class Config(Section):
     def _held_out_clients_have_a_policy(self) -> Self:
         if self.federation.mode == "alone" and self.population.holdout:
             raise ValueError("federation.mode 'alone' has no policy for population.holdout.")
+        return self
+
+    @model_validator(mode="after")
+    def _own_network_applies(self) -> Self:
+        if self.network.module and (used := off_default(self, PERCEPTRON_ONLY)):
+            raise ValueError(f"{min(used)} needs the built-in perceptron, not a network.module.")
         return self
 
     @model_validator(mode="after")

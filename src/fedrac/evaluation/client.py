@@ -1,7 +1,6 @@
 """Play a client's evaluation episodes, with the policy or with one of its references."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Ending, Report
 from fedrac.federation.tasks import Evaluate, Score
+from fedrac.models.perceptron import silenced
 from fedrac.models.policy import Policy
 from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.trajectory import Episode, episode_metrics
@@ -23,7 +23,7 @@ def score(config: Config, environments: Environments, task: Evaluate | Score) ->
         return task.answer()
     policy = policy_from(config, task, task.round)
     if task.player == "random":
-        policy = _random(policy)
+        policy = _RandomPolicy(policy.spaces, policy.normalise, silenced(policy.network))
         config = with_values(config, {"evaluation.sample": True})
     is_fresh = isinstance(task, Score) and task.fresh
     with closing(environments.open(task)) as simulator:
@@ -55,8 +55,3 @@ class _RandomPolicy(Policy):
         if isinstance(actions, BoxActions):
             noise = np.where(actions.bounded, rng.uniform(-1, 1, noise.shape), noise)
         return noise.astype(np.float32)
-
-
-def _random(policy: Policy) -> Policy:
-    silent = [(0 * weights, 0 * biases) for weights, biases in policy.layers]
-    return _RandomPolicy(policy.spaces, policy.normalise, replace(policy.network, layers=silent))

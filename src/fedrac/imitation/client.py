@@ -14,7 +14,7 @@ from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Demonstrate, Imitate
 from fedrac.imitation.learner import Imitator, returns_to_go
 from fedrac.learners.ppo.learner import PPOLearner
-from fedrac.models.policy import Policy
+from fedrac.models.perceptron import silenced
 from fedrac.rollouts.controlled import demonstration
 from fedrac.rollouts.simulator import Simulator
 from fedrac.rollouts.trajectory import Rollout
@@ -65,13 +65,7 @@ def _rollout(config: Config, environments: Environments, task: Demonstrate | Imi
     def collect(simulator: Simulator, steps: int) -> Rollout:
         if task.player == "policy":
             return simulator.collect(policy, policy.noise(rng, steps), seed)
-        return demonstration(simulator, _silent(policy), task.exploration, steps, rng, seed)
+        silent = replace(policy, network=silenced(policy.network))
+        return demonstration(simulator, silent, task.exploration, steps, rng, seed)
 
     return environments.afresh(task, collect, environments.open)
-
-
-def _silent(policy: Policy) -> Policy:
-    layers = [(0 * weights, 0 * biases) for weights, biases in policy.layers]
-    return replace(
-        policy, network=replace(policy.network, layers=layers, log_std=0 * policy.log_std)
-    )

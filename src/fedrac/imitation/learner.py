@@ -21,7 +21,7 @@ from fedrac.learners.distributions import distribution
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import Steering
 from fedrac.learners.twins import twin_weight
-from fedrac.models.networks import Layout, Network
+from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.models.passes import batch_outputs
 from fedrac.rollouts.trajectory import Rollout, Trajectory
 
@@ -131,13 +131,13 @@ def _step(
     descent: Descent,
     size: float,
 ) -> dict[str, jax.Array]:
-    def actor_loss(network: Network, batch: Examples) -> jax.Array:
+    def actor_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
         policy: Any = distribution(network, batch.observations, choices, batch.masks)
         if choices:
             return -(batch.actions * policy.log_probs).sum(-1).mean()
         return jnp.mean((policy.mean - batch.actions) ** 2)  # of a rule that chatters, its average
 
-    def critic_loss(network: Network, batch: Examples) -> jax.Array:
+    def critic_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
         own, twins = (batch_outputs(network, x)[:, 0] for x in (batch.observations, batch.twins))
         return jnp.mean(((own - batch.twin_weights * twins - batch.returns) / size) ** 2)
 

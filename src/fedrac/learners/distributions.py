@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedrac.core.spaces.actions import option_grid
-from fedrac.models.networks import IMPOSSIBLE, Network
+from fedrac.models.networks import IMPOSSIBLE, BoundNetwork
 from fedrac.models.passes import batch_outputs
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
@@ -59,7 +59,7 @@ Distribution = Gaussian | Categorical
 
 
 def distribution(
-    actor: Network, observations: jax.Array, choices: tuple[int, ...], masks: Any = None
+    actor: BoundNetwork, observations: jax.Array, choices: tuple[int, ...], masks: Any = None
 ) -> Distribution:
     """Return the actor's policy at normalised observations."""
     return distribution_of(batch_outputs(actor, observations), actor.log_std, choices, masks)
@@ -114,8 +114,8 @@ def _log_softmax(scores: Any) -> Any:
 
 @partial(jax.jit, static_argnums=3)
 def divergences(
-    one: Network,
-    other: Network,
+    one: BoundNetwork,
+    other: BoundNetwork,
     observations: jax.Array,
     choices: tuple[int, ...],
     masks: Any = None,

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.models.networks import Network, Part
+from fedrac.models.networks import BoundNetwork, Part
 from fedrac.rollouts.trajectory import Rollout
 
 Fit = tuple[np.ndarray, dict[str, float]]  # a network's new weights, and metrics
@@ -58,7 +58,7 @@ class Learner(Protocol):
     def initial(self, rng: np.random.Generator) -> Arrays:
         """Return each network's first weights, drawn from `rng`."""
 
-    def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network:
+    def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
         """Return the network that the flat `actor` acts with, after `rounds_done` rounds."""
 
     def values(

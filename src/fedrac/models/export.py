@@ -13,6 +13,7 @@ from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
 from fedrac.core.spaces.context import LIMIT, SMALLEST, Category, Context
 from fedrac.core.spaces.observations import column_names
 from fedrac.core.version import __version__
+from fedrac.models.perceptron import perceptron_in
 from fedrac.models.policy import Policy
 
 log = logging.getLogger("fedrac")
@@ -78,6 +79,7 @@ class _Graph:
 
 def export_onnx(policy: Policy, path: Path) -> None:
     """Write `policy` to `path` as an ONNX model, with the outputs "actions" and "valid"."""
+    activation = perceptron_in(policy.network, "An ONNX model").activation
     graph = _Graph()
     actions = policy.spaces.actions
     _normalise(graph, policy)
@@ -85,7 +87,7 @@ def export_onnx(policy: Policy, path: Path) -> None:
         _append_context(graph, policy.spaces.told)
     for index, (weights, biases) in enumerate(policy.layers):
         if index:
-            graph.then(policy.network.activation.capitalize())
+            graph.then(activation.capitalize())
         graph.then("Gemm", weights, biases, transB=1)
     if policy.spaces.masked:
         _mask(graph, actions.outputs)

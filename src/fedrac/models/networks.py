@@ -1,66 +1,119 @@
-"""Multilayer perceptrons, and the normaliser of their inputs.
+"""The Network protocol, the layout of its weights in a flat vector, and its inputs' normaliser.
 
-Outside a learner, each network is one flat float32 vector.
+A `Network` holds no weights. Outside a learner they are one flat float32 vector, which a `Layout`
+unpacks into a `BoundNetwork`.
 """
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-Layers = Sequence[tuple[Any, Any]]  # (weights [outputs, inputs], biases), NumPy's or JAX's
+from fedrac.core.errors import BadInput
 
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "relu": lambda units: units.clip(0),
-    "tanh": lambda units: units.__array_namespace__().tanh(units),
-}
+Layers = Sequence[tuple[Any, Any]]  # (weights [outputs, inputs], biases), NumPy's or JAX's
 
 # JAX and the kernel both train with these.
 ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-5}
 IMPOSSIBLE = -1e9  # an illegal option's score: finite, so that 0 · log 0 is 0
 
 LARGEST_FLOAT32_OFFSET = 2**15  # in deviations, where float32's steps are up to 0.4% of one
-
-
-def forward(
-    layers: Layers,
-    inputs: Any,
-    activate: Callable[[Any], Any] = ACTIVATIONS["relu"],
-    product: Callable[[Any, Any], Any] = operator.matmul,
-) -> Any:
-    """Return the outputs for one input or for rows of them, with NumPy's arrays or JAX's.
-
-    Inside, a sample is a column. A minibatch then fills the CPU's vectors whatever a layer's
-    width, which makes the paper's deeper networks train a third faster.
-    """
-    units = inputs.T
-    for depth, (weights, biases) in enumerate(layers):
-        units = product(weights, activate(units) if depth else units)
-        units += biases[:, None] if inputs.ndim == 2 else biases
-    return units.T
+HAS_MEMORY = (
+    "This network has memory, so it takes an episode's observations in order. "
+    "Begin each episode with actor = policy.start(), and call actor.act(observation)."
+)
 
 
 @dataclass(frozen=True)
-class Network:
-    """A perceptron's weights. Calling it gives its outputs."""
+class Network(ABC):
+    """A network's architecture. Subclass this for your own, and define no `__init__`.
 
-    layers: Layers
+    Attributes:
+        inputs: The size of one normalised observation.
+        outputs: The number of actions' means or scores, or 1 for a critic.
+        hidden: `ppo.actor_hidden` or `ppo.critic_hidden`.
+    """
+
+    inputs: int
+    outputs: int
+    hidden: tuple[int, ...] = ()
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each array of weights, by its name."""
+
+    @abstractmethod
+    def initial_weights(
+        self, rng: np.random.Generator, output_gain: float
+    ) -> Mapping[str, np.ndarray]:
+        """Return the first weights, by the names in `shapes`.
+
+        Args:
+            rng: The only source of random numbers to use.
+            output_gain: A factor for the last weights. An actor's is small, so that its first
+                actions are all about as likely.
+        """
+
+    def initial_state(self, copies: int) -> np.ndarray:
+        """Return the state before any input, as [copies, size]. By default there is no memory."""
+        return np.zeros((copies, 0), np.float32)
+
+    @abstractmethod
+    def apply(
+        self, weights: Mapping[str, Any], state: Any, inputs: Any, resets: Any
+    ) -> tuple[Any, Any]:
+        """Take one step, and return the outputs as [copies, outputs] and the next state.
+
+        The arrays are NumPy's while acting and JAX's while learning. `inputs.__array_namespace__()`
+        is the module that fits them.
+
+        Args:
+            weights: The arrays, by the names in `shapes`.
+            state: What the previous step returned, or `initial_state`.
+            inputs: [copies, inputs]
+            resets: [copies], true where an episode begins. There the state must be forgotten.
+        """
+
+    @cached_property
+    def has_memory(self) -> bool:
+        """Return whether the network carries a state from step to step."""
+        return bool(self.initial_state(1).size)
+
+
+@dataclass(frozen=True)
+class BoundNetwork:
+    """A network together with its weights. Without memory, calling it gives its outputs."""
+
+    architecture: Network
+    arrays: tuple[Any, ...]  # in the order of the architecture's `shapes`
     log_std: Any  # empty except in a Gaussian actor
-    activation: str = "relu"
+
+    @cached_property
+    def weights(self) -> dict[str, Any]:
+        """Return the arrays by their names."""
+        return dict(zip(self.architecture.shapes(), self.arrays, strict=True))
+
+    @property
+    def layers(self) -> Layers:
+        """Return a perceptron's weights and biases, layer by layer."""
+        return list(zip(self.arrays[::2], self.arrays[1::2], strict=True))
+
+    def apply(self, state: Any, inputs: Any, resets: Any) -> tuple[Any, Any]:
+        """Take one step, as `Network.apply` does."""
+        return self.architecture.apply(self.weights, state, inputs, resets)
 
     def __call__(self, inputs: Any) -> Any:
-        return forward(self.layers, inputs, ACTIVATIONS[self.activation])
-
-    def with_last_inputs(self, values: Any) -> "Network":
-        """Return the network of the other inputs, with these `values` in its first biases."""
-        (weights, biases), *deeper = self.layers
-        others = weights.shape[1] - len(values)
-        first = weights[:, :others].copy(), biases + (weights[:, others:] * values).sum(1)
-        return replace(self, layers=[first, *deeper])
+        """Return the outputs for one input, or for rows of them."""
+        if self.architecture.has_memory:
+            raise BadInput(HAS_MEMORY)
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        state = self.architecture.initial_state(len(rows))
+        outputs, _ = self.apply(state, rows, np.ones(len(rows), bool))
+        return outputs if inputs.ndim == 2 else outputs[0]
 
 
 class Part(NamedTuple):
@@ -72,33 +125,58 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A flat vector holds each layer's weights and then its biases, and last any log_std."""
+    """A flat vector that holds a network's arrays in order, and last any log_std.
 
-    widths: tuple[int, ...]
+    Attributes:
+        network: The architecture.
+        stds: The number of continuous actions for a Gaussian actor, and otherwise 0.
+    """
+
+    network: Network
     stds: int = 0
-    activation: str = "relu"
+
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        """Return the parts by name: "0/weights", "0/biases" and so on, and any "log_std"."""
+        shapes = dict(self.network.shapes())
+        if self.stds:
+            shapes["log_std"] = (self.stds,)
+        parts = {}
+        start = 0
+        for name, shape in shapes.items():
+            stop = start + math.prod(shape)
+            parts[name] = Part(slice(start, stop), tuple(shape))
+            start = stop
+        return parts
 
     @property
     def size(self) -> int:
-        return sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.widths)) + self.stds
+        """Return the length of the flat vector."""
+        return max(part.span.stop for part in self.parts.values())
 
-    @property
-    def parts(self) -> dict[str, Part]:
-        """Return the parts by name: "0/weights", "0/biases" and so on, and any "log_std"."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for depth, (inputs, outputs) in enumerate(pairwise(self.widths)):
-            shapes |= {f"{depth}/weights": (outputs, inputs), f"{depth}/biases": (outputs,)}
-        shapes |= {"log_std": (self.stds,)} if self.stds else {}
-        ends = pairwise(accumulate(map(math.prod, shapes.values()), initial=0))
-        return {name: Part(slice(*next(ends)), shape) for name, shape in shapes.items()}
+    def unpack(self, flat: Any) -> BoundNetwork:
+        """Return the network with the weights in `flat`. NumPy's arrays are views of it."""
+        parts = [part for name, part in self.parts.items() if name != "log_std"]
+        arrays = tuple(flat[part.span].reshape(part.shape) for part in parts)
+        return BoundNetwork(self.network, arrays, flat[self.size - self.stds :])
 
-    def unpack(self, flat: Any) -> Network:
-        layers = []
-        for inputs, outputs in pairwise(self.widths):
-            block = flat[: (inputs + 1) * outputs]
-            flat = flat[(inputs + 1) * outputs :]
-            layers.append((block[:-outputs].reshape(outputs, inputs), block[-outputs:]))
-        return Network(layers, flat, self.activation)
+    def initial_weights(
+        self, rng: np.random.Generator, output_gain: float = 1.0, std: float = 1.0
+    ) -> np.ndarray:
+        """Return a flat vector of first weights.
+
+        Args:
+            rng: The source of random numbers.
+            output_gain: A factor for the last weights.
+            std: A Gaussian actor's first exploration noise.
+        """
+        flat = np.zeros(self.size, np.float32)
+        network = self.unpack(flat)
+        drawn = self.network.initial_weights(rng, output_gain)
+        for name, array in network.weights.items():
+            array[...] = drawn[name]
+        network.log_std[:] = np.log(std)
+        return flat
 
 
 class Normaliser(NamedTuple):

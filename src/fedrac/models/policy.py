@@ -1,26 +1,20 @@
-"""A trained policy. Loading and running one needs only NumPy and safetensors."""
+"""A trained policy. Running one needs only NumPy."""
 
-import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedrac.core.arrays import damaged, load_arrays, save_arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import flat_mask, leaves_no_option, masked
 from fedrac.core.spaces.observations import flatten
-from fedrac.models.networks import Layers, Network, Normaliser
+from fedrac.models.networks import BoundNetwork, Layers, Normaliser
+from fedrac.models.perceptron import with_last_inputs
 
-POLICY_FILE = "policy.safetensors"
-LAST_FILE = "last.safetensors"  # in an ended run whose POLICY_FILE is its best policy
-SHARED_FILE = "shared.safetensors"  # in place of both, where each client has a policy of its own
-FORMAT_VERSION = 2  # version 1 had no activation, context or masks
 UNMASKED = (
     "This policy was trained with action masks, so it never learned to avoid illegal actions. "
     'Call act(observation, mask=info["action_mask"]).'
@@ -33,7 +27,7 @@ class Policy:
 
     spaces: Spaces
     normalise: Normaliser
-    network: Network
+    network: BoundNetwork
     context: dict[str, Any] = field(default_factory=dict)  # the values that are built in
     wrappers: list[dict[str, Any]] = field(default_factory=list)  # as text: deployment applies them
 
@@ -83,6 +77,20 @@ class Policy:
             mask: The legal actions, as info["action_mask"] or action_masks() gives them. For a
                 batch it has a row for each observation, or is one for all.
         """
+        return self.act_through(self.network, observation, rng, mask)
+
+    def start(self) -> "EpisodeActor":
+        """Return an actor for one episode. It holds the network's memory, if there is any."""
+        return EpisodeActor(self)
+
+    def act_through(
+        self,
+        network: Callable[[np.ndarray], np.ndarray],
+        observation: Any,
+        rng: np.random.Generator | None,
+        mask: Any,
+    ) -> Any:
+        """Act as `act` does, with the outputs that `network` gives for normalised observations."""
         if self.needs:
             raise BadInput(
                 f"This policy needs its context before it acts: {', '.join(self.needs)}. "
@@ -96,11 +104,11 @@ class Policy:
             raise BadInput(f"The observation does not fit the policy: {error!r}{hint}") from error
         if not np.isfinite(flat).all():
             raise BadInput("The observation holds NaN or infinity.")
-        scores = self.network(self.normalise(flat))
+        scores = network(self.normalise(flat))
         scores = masked(scores, self._legal(mask, scores.shape))
         if rng is not None:
             steps = scores.size // self.spaces.actions.outputs
-            scores += self.noise(rng, steps).reshape(scores.shape)
+            scores = scores + self.noise(rng, steps).reshape(scores.shape)
         return self.spaces.actions.decode(scores)
 
     def noise(self, rng: np.random.Generator, steps: int, correlation: float = 0.0) -> np.ndarray:
@@ -135,60 +143,32 @@ class Policy:
         return f"Policy({self.spaces})"
 
 
+class EpisodeActor:
+    """Acts with a policy through one episode, or through a batch of them side by side."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._state: np.ndarray | None = None
+
+    def act(
+        self, observation: Any, rng: np.random.Generator | None = None, *, mask: Any = None
+    ) -> Any:
+        """Return the action for the episode's next observation. The arguments are as in `act`."""
+        return self.policy.act_through(self._outputs, observation, rng, mask)
+
+    def _outputs(self, inputs: np.ndarray) -> np.ndarray:
+        network = self.policy.network
+        rows = np.atleast_2d(inputs)
+        resets = np.full(len(rows), self._state is None)
+        if self._state is None:
+            self._state = network.architecture.initial_state(len(rows))
+        outputs, self._state = network.apply(self._state, rows, resets)
+        return np.asarray(outputs if inputs.ndim == 2 else outputs[0])
+
+
 def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:
     """Build a context into a policy's first biases, so that it costs nothing at each step."""
     if not policy.needs:
         return policy
-    network = policy.network.with_last_inputs(policy.spaces.told.encode(values))
+    network = with_last_inputs(policy.network, policy.spaces.told.encode(values))
     return replace(policy, network=network, context=policy.spaces.told.read(values))
-
-
-def save_policy(policy: Policy, path: Path, private: bool = False) -> None:
-    """Store a policy atomically. Only the owner can read a `private` one, or one with a context."""
-    arrays = {f"observation/{name}": array for name, array in policy.normalise._asdict().items()}
-    arrays["actor/log_std"] = policy.log_std
-    for index, (weights, biases) in enumerate(policy.layers):
-        arrays |= {f"actor/{index}/weights": weights, f"actor/{index}/biases": biases}
-    spaces = policy.spaces if policy.needs else replace(policy.spaces, context=[])
-    facts = {"spaces": spaces.to_json(), "layers": len(policy.layers)}
-    facts |= {"given": policy.context} if policy.context else {}
-    facts |= {"wrappers": policy.wrappers} if policy.wrappers else {}
-    facts["activation"] = policy.network.activation
-    save_arrays(path, arrays, "policy", FORMAT_VERSION, facts, private or bool(policy.context))
-
-
-def policy_file_in(folder: Path, last: bool = False) -> Path:
-    """Return the file of a folder's best policy, or of its last one."""
-    if (folder / SHARED_FILE).is_file() and not (folder / POLICY_FILE).exists():
-        raise BadInput(
-            f"Each client of {folder} has a policy of its own. Choose one with --client NAME, or "
-            f"in Python with client=. For a client that never trained, take {folder / SHARED_FILE}."
-        )
-    has_other_last = last and (folder / LAST_FILE).is_file()
-    return folder / (LAST_FILE if has_other_last else POLICY_FILE)
-
-
-def load_policy(path: str | os.PathLike[str]) -> Policy:
-    """Load a run's folder or a policy file. It holds numbers and JSON; nothing in it is run."""
-    path = Path(path)
-    if path.is_dir():
-        path = policy_file_in(path)
-    arrays, facts = load_arrays(path, "policy", FORMAT_VERSION)
-    try:
-        layers = [
-            (arrays[f"actor/{index}/weights"], arrays[f"actor/{index}/biases"])
-            for index in range(facts["layers"])
-        ]
-        policy = Policy(
-            Spaces(**facts["spaces"]),
-            Normaliser(*(arrays[f"observation/{name}"] for name in Normaliser._fields)),
-            Network(layers, arrays["actor/log_std"], facts.get("activation", "relu")),
-            facts.get("given", {}),
-            facts.get("wrappers", []),
-        )
-        sizes = policy.normalise.mean.size, policy.network(np.zeros(policy.spaces.input_size)).size
-        if sizes != (policy.spaces.observation_size, policy.spaces.actions.outputs):
-            raise ValueError("its network does not fit its spaces")
-    except (IndexError, KeyError, TypeError, ValueError) as error:
-        raise damaged(path, error) from error
-    return policy

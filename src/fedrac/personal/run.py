@@ -16,7 +16,8 @@ from fedrac.core.terminal import progress_display
 from fedrac.evaluation.comparisons import FEWEST_ALIKE
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
-from fedrac.models.policy import load_policy, save_policy, with_context
+from fedrac.models.policy import with_context
+from fedrac.models.policy_file import load_policy, save_policy
 from fedrac.personal import tuning
 from fedrac.personal.choice import choose, summary_of
 from fedrac.personal.page import write_personal_report

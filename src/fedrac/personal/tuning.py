@@ -27,7 +27,7 @@ from fedrac.store.personal import Choice
 MAX_WEIGHTS = 250_000_000  # of all clients together, which are in memory at once
 EPISODES = 20
 RATE = 3e-4  # low, as one client's rollout is noisier than a round's
-KEPT_SECTIONS = ("import_path", "population", "ppo", "evaluation", "site")
+KEPT_SECTIONS = ("import_path", "population", "ppo", "network", "evaluation", "site")
 CHANGEABLE = ("seed", "ppo.", "federation.order", "federation.options")
 MAY_CHANGE_MIDWAY = (
     *("federation.rounds", "evaluation.", "population.timeout"),

@@ -1,4 +1,4 @@
-"""Two ways to pass observations through a policy while its steps are collected."""
+"""The Actor protocol, and two ways to pass observations through a policy while collecting steps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,17 +7,19 @@ from typing import Protocol
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.models.perceptron import Perceptron, perceptron_in
 from fedrac.models.policy import Policy
 
 
 class Actor(Protocol):
-    """All that a collector knows of a policy's network."""
+    """All that a collector knows of a policy's network. It holds the network's memory."""
 
-    def __call__(self, observations: np.ndarray) -> np.ndarray:
+    def step(self, observations: np.ndarray, resets: bool | np.ndarray) -> np.ndarray:
         """Return the network's outputs, without noise. The next call may overwrite them.
 
         Args:
             observations: One flat, raw observation, or a row for each copy of an environment.
+            resets: Whether an episode begins with each observation. It must at the first step.
         """
 
 
@@ -26,34 +28,49 @@ MakeActor = Callable[[Policy, int | None], Actor]
 
 
 def actor_maker(config: Config) -> MakeActor:
-    """Return the kernel's maker, or NumPy's if `ppo.fused` and `fast_paths` are both off."""
+    """Return `fastest_actor`, or `PlainActor` if `ppo.fused` and `fast_paths` are both off."""
     uses_kernel = config.ppo.fused or config.population.fast_paths
-    return kernel_actor if uses_kernel else plain_actor
+    return fastest_actor if uses_kernel else PlainActor
 
 
-def plain_actor(policy: Policy, copies: int | None = None) -> Actor:
-    """Return an actor that uses only NumPy."""
-    return lambda observations: policy.network(policy.normalise(observations))
+def fastest_actor(policy: Policy, copies: int | None = None) -> Actor:
+    """Return the kernel's actor for a perceptron, and the plain one for any other network."""
+    if isinstance(policy.network.architecture, Perceptron):
+        return KernelActor(policy, copies)
+    return PlainActor(policy, copies)
 
 
-def kernel_actor(policy: Policy, copies: int | None = None) -> Actor:
-    """Return an actor that is compiled for this CPU, and agrees with the plain one to rounding.
+class PlainActor:
+    """An Actor that runs any network on NumPy."""
+
+    def __init__(self, policy: Policy, copies: int | None = None) -> None:
+        self._policy = policy
+        self._state = policy.network.architecture.initial_state(copies or 1)
+
+    def step(self, observations: np.ndarray, resets: bool | np.ndarray) -> np.ndarray:
+        inputs = np.atleast_2d(self._policy.normalise(observations))
+        outputs, self._state = self._policy.network.apply(
+            self._state, inputs, np.atleast_1d(resets)
+        )
+        return np.asarray(outputs if observations.ndim == 2 else outputs[0], np.float32)
+
+
+class KernelActor:
+    """An Actor for a perceptron, compiled for this CPU. It agrees with the plain one to rounding.
 
     For one step at a time, NumPy's calls cost more than their arithmetic.
     """
-    mean = policy.normalise.mean
-    subtract = np.subtract
-    centred, run, results = actor_kernel(policy, np.inf, copies or 1)
-    if not copies:
-        centred = centred[0]
-        results = results[0]
 
-    def outputs(observations: np.ndarray) -> np.ndarray:
-        subtract(observations, mean, centred)
-        run()
-        return results
+    def __init__(self, policy: Policy, copies: int | None = None) -> None:
+        centred, self._run, outputs = actor_kernel(policy, np.inf, copies or 1)
+        self._mean = policy.normalise.mean
+        self._centred = centred if copies else centred[0]
+        self._outputs = outputs if copies else outputs[0]
 
-    return outputs
+    def step(self, observations: np.ndarray, resets: bool | np.ndarray) -> np.ndarray:
+        np.subtract(observations, self._mean, self._centred)
+        self._run()
+        return self._outputs
 
 
 def actor_kernel(
@@ -68,7 +85,7 @@ def actor_kernel(
     """
     from fedrac.models import kernel  # imports llvmlite, which a run can do without
 
-    network = policy.network
+    activation = perceptron_in(policy.network, "The kernel").activation
     normalise = policy.normalise
     limits = normalise(-sight), normalise(sight)
-    return kernel.actor(network.layers, network.activation, copies, normalise.scale, *limits)
+    return kernel.actor(policy.layers, activation, copies, normalise.scale, *limits)

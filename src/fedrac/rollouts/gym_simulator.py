@@ -13,7 +13,7 @@ from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.core.spaces.masks import masked
 from fedrac.models.policy import Policy
 from fedrac.rollouts.action_masks import Mask, mask_reader, stacked_masks
-from fedrac.rollouts.actors import MakeActor, kernel_actor
+from fedrac.rollouts.actors import MakeActor, fastest_actor
 from fedrac.rollouts.describe import describe, flattener, needs_float64
 from fedrac.rollouts.interface import bad_observation, bad_reset, bad_step
 from fedrac.rollouts.randomness import seed_global_generators
@@ -40,7 +40,7 @@ class GymSimulator:
         reseed: Callable[[int], None] | None = None,
         masks: bool = False,
         spaces: Spaces | None = None,
-        make_actor: MakeActor = kernel_actor,
+        make_actor: MakeActor = fastest_actor,
     ) -> None:
         self.env = env
         self.timeout = timeout
@@ -61,10 +61,10 @@ class GymSimulator:
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         """Take a step for each row of `noise`. A second call carries on from the first."""
-        outputs = self.make_actor(policy, None)
+        actor = self.make_actor(policy, None)
         decode = self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
-        rows = []
+        rows: list[tuple[Any, ...]] = []
         episodes = []
         masks = []
         seed_global_generators(seed)
@@ -72,7 +72,8 @@ class GymSimulator:
             observation = self.reset(seed) if self._observation is None else self._observation
             for jitter in noise:
                 still_alive()
-                scores = outputs(observation.astype(precision, copy=False)) + jitter
+                is_first = not (rows and self.age)
+                scores = actor.step(observation.astype(precision, copy=False), is_first) + jitter
                 masks.append(self.mask)
                 scores = masked(scores, self.mask)
                 after, reward, terminated, truncated, info = self._step(decode(scores))
@@ -90,7 +91,7 @@ class GymSimulator:
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
     ) -> Episode:
         """Play one episode. With an `rng`, its actions are sampled."""
-        outputs = self.make_actor(policy, None)
+        actor = self.make_actor(policy, None)
         decode = self.spaces.actions.decode
         precision = policy.normalise.mean.dtype
         seed_global_generators(seed)
@@ -98,9 +99,9 @@ class GymSimulator:
             observation = self.reset(seed)
             for _ in range(max_steps):
                 still_alive()
-                scores = outputs(observation.astype(precision, copy=False))
+                scores = actor.step(observation.astype(precision, copy=False), not self.age)
                 if rng:
-                    scores += policy.noise(rng, 1)[0]
+                    scores = scores + policy.noise(rng, 1)[0]
                 scores = masked(scores, self.mask)
                 observation, _, terminated, truncated, info = self._step(decode(scores))
                 if terminated or truncated:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-import fedrac.models.passes  # noqa: F401  # lets a Network into compiled code
+import fedrac.models.passes  # noqa: F401  # lets a BoundNetwork into compiled code
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import BoxActions, option_grid
 from fedrac.core.spaces.observations import Description
 from fedrac.envs.functional.dynamics import compiled_for_each_blueprint, next_keys
 from fedrac.envs.functional.rules import Rules
-from fedrac.models.networks import Network, Normaliser
+from fedrac.models.networks import BoundNetwork, Normaliser
 from fedrac.rollouts.trajectory import Misfit
 
-Actor = tuple[Network, Normaliser]
+Actor = tuple[BoundNetwork, Normaliser]
 
 
 class Fixed:

@@ -35,7 +35,7 @@ class Lockstep:
         copies = self.copies
         actions = self.spaces.actions
         counts = list(map(len, noises))
-        outputs = copies[0].make_actor(policy, len(copies))
+        actor = copies[0].make_actor(policy, len(copies))
         precision = policy.normalise.mean.dtype
         scores = side_by_side(noises)
         record = _Record(counts, self.spaces.observation_size)
@@ -52,7 +52,7 @@ class Lockstep:
             record.seen[0] = list(fresh) if self._seen is None else self._seen
             self._asks = may_mask and has_action_masks(copies[0].env)
             for t, row in enumerate(scores):
-                row += outputs(record.seen[t].astype(precision))
+                row += actor.step(record.seen[t].astype(precision), record.resets[t])
                 if may_mask:
                     record.masks.append(stacked_masks([copy.mask for copy in copies]))
                     row[:] = masked(row, record.masks[-1])
@@ -90,6 +90,7 @@ class Lockstep:
             seen, record.rewards[t, n], *ends, info = copy.checked_step(result)
             if any(ends):
                 record.ends[:, t, n] = ends
+                record.resets[t + 1, n] = True
                 record.endings[n][t] = (seen, tally_of(info))
                 seen = copy.reset(copy.later_seed(seeds[n], len(record.endings[n])))
             elif copy.read_mask:
@@ -106,6 +107,8 @@ class _Record:
         self.seen = np.zeros((counts[0] + 1, len(counts), size))
         self.rewards = np.zeros(shape)
         self.ends = np.zeros((2, *shape), bool)
+        self.resets = np.zeros(self.seen.shape[:2], bool)
+        self.resets[0] = True
         self.masks: list[Any] = []
         self.endings: list[dict[int, Any]] = [{} for _ in counts]  # last observations and tallies
 

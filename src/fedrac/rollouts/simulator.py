@@ -47,7 +47,8 @@ class Simulator(Protocol):
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
         """Take a step for each row of `noise`, from a reset with `seed`.
 
-        The noise is added to the network's outputs. A second call carries on from the first.
+        The noise is added to the network's outputs. A second call carries on from the first,
+        but a network's memory begins afresh in each.
         """
 
     def play(
@@ -65,7 +66,8 @@ def open_simulator(
     """Make a client's environment, on a fast path only if that plays the same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
-    is_bare = population.fast_paths and not population.wrappers
+    has_fast_paths = population.fast_paths and not config.network.module  # they run perceptrons
+    is_bare = has_fast_paths and not population.wrappers
     env, reseed = make_for(config, client, arguments, on_bare)
     try:
         check_kind(env)
@@ -73,13 +75,13 @@ def open_simulator(
             from fedrac.rollouts.walkers import RULES, Walker
 
             return Walker(env, RULES[str(population.env)])
-        if population.fast_paths and _may_be_in_jax(env):
+        if has_fast_paths and _may_be_in_jax(env):
             from fedrac.rollouts.compiled import compiled_simulator
 
             if compiled := compiled_simulator(env, population.timeout, config.uses_masks):
                 return compiled
         if (mdp := own_mdp(env)) and not (config.uses_masks and has_action_masks(env)):
-            kind = SolvedSimulator if population.fast_paths else TabularSimulator
+            kind = SolvedSimulator if has_fast_paths else TabularSimulator
             return kind(env, mdp, config.ppo.gamma, population.timeout, actor_maker(config))
         spaces = with_hidden_bounds(describe(env), env)
         return gym_simulator(config, env, reseed, spaces)

@@ -13,7 +13,7 @@ from fedrac.envs.stock import is_unchanged
 from fedrac.envs.tabular import TabularEnv
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
-from fedrac.rollouts.actors import MakeActor, kernel_actor
+from fedrac.rollouts.actors import MakeActor, fastest_actor
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.trajectory import Episode, Rollout
 
@@ -49,7 +49,7 @@ class TabularSimulator(GymSimulator):
         mdp: MDP,
         gamma: float,
         timeout: float,
-        make_actor: MakeActor = kernel_actor,
+        make_actor: MakeActor = fastest_actor,
     ) -> None:
         if gamma == 1:
             raise BadInput("A tabular problem never ends, so ppo.gamma should be below 1.")

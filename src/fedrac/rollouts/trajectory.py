@@ -39,6 +39,11 @@ class Trajectory(NamedTuple):
     def ends(self) -> np.ndarray:
         return (self.terminated | self.truncated).nonzero()[0]
 
+    @property
+    def resets(self) -> np.ndarray:
+        """Return whether a network's memory begins afresh at each step: first, and after ends."""
+        return np.append(True, (self.terminated | self.truncated)[:-1])
+
     @classmethod
     def joined(cls, stretches: Iterable["Trajectory"]) -> "Trajectory":
         return cls(*map(np.concatenate, zip(*stretches, strict=True)))

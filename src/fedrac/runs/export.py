@@ -5,7 +5,9 @@ from pathlib import Path
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, nearest
-from fedrac.models.policy import Policy, load_policy, policy_file_in, with_context
+from fedrac.models.networks import Network
+from fedrac.models.policy import Policy, with_context
+from fedrac.models.policy_file import load_policy, policy_file_in
 from fedrac.population.clients import Params, client_name
 from fedrac.population.context import context_of
 from fedrac.runs.resolve import reopen
@@ -18,7 +20,11 @@ from fedrac.store.personal import PersonalFolder
 
 
 def policy_for(
-    path: Path, client: str | int | None, best: bool = False, last: bool = False
+    path: Path,
+    client: str | int | None,
+    best: bool = False,
+    last: bool = False,
+    network: type[Network] | None = None,
 ) -> Policy:
     """Return the policy to deploy from a run's folder, a personalisation or a policy file.
 
@@ -27,6 +33,7 @@ def policy_for(
         client: A name or a number, for that client's own policy with its context built in.
         best: Insist on the best policy, which a run that has ended gives anyway.
         last: Take the last policy in place of the best.
+        network: The class of the policy's own network, if it has one.
     """
     refuse_choice_outside_a_run(path, best, last)
     folder = RunFolder(path)
@@ -34,12 +41,13 @@ def policy_for(
     if personal.manifest.is_file():
         if client is None:
             raise BadInput(f"{path} has a policy for each client. Choose one with --client NAME.")
-        return load_policy(personal.policy(find_client(personal.tuning, client)))
+        return load_policy(personal.policy(find_client(personal.tuning, client)), network)
     checkpoint = chosen_checkpoint(folder, best, last)
     if client is None:
         file = policy_file_in(path, last) if path.is_dir() else path
-        return load_policy(folder.best_policy if best else file)
-    config, clients = reopen(folder, UNUSED)
+        return load_policy(folder.best_policy if best else file, network)
+    code = {"network.module": network} if network else {}
+    config, clients = reopen(folder, UNUSED | code)
     number = client_number(config, clients, client)
     policy = policy_in(config, folder.read_state(config, checkpoint), number)
     if policy.needs and is_served(path):  # only the site knows its context

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,10 @@ from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
-from fedrac.models.policy import Policy, load_policy
+from fedrac.models.architectures import own_network_class
+from fedrac.models.networks import Network
+from fedrac.models.policy import Policy
+from fedrac.models.policy_file import load_policy
 from fedrac.population.clients import Params
 from fedrac.population.maps import check_maps
 from fedrac.presets import preset_names
@@ -62,6 +65,7 @@ class Run:
     worst_return: float | None = None
     failures: dict[str, str] = field(default_factory=dict)
     cut: float = 0.0
+    _network: type[Network] | None = field(default=None, repr=False, compare=False)
 
     @property
     def metrics(self) -> list[Record]:
@@ -71,7 +75,7 @@ class Run:
     @property
     def policy(self) -> Policy:
         """Return the best policy, or the last one if the run has no best."""
-        return load_policy(self.folder)
+        return load_policy(self.folder, self._network)
 
 
 def train(
@@ -127,6 +131,7 @@ def resume(
     strategy: type | None = None,
     loss: type | None = None,
     transform: type | None = None,
+    module: type | None = None,
     controller: Any = None,
     allow: Sequence[str] = (),
     workers: int | None = None,
@@ -143,13 +148,14 @@ def resume(
         strategy: Likewise.
         loss: Likewise.
         transform: Likewise.
+        module: Likewise, for `network.module`.
         controller: Likewise.
         allow: Checks to overrule from here on, as in `population.allow`.
         workers: As for `train`, and so are `scheduler`, `callback` and `progress`.
     """
     code = {"population.env": env, "federation.strategy": strategy}
     code |= {"ppo.loss": loss, "federation.transform": transform}
-    code |= {"population.controller": controller}
+    code |= {"population.controller": controller, "network.module": module}
     overrides = _given({"federation.rounds": rounds} | code)
     if allow:
         allowed = RunFolder(Path(folder)).read_config(overrides).population.allow
@@ -255,7 +261,7 @@ class _Job:
                     coordinator, folder, state, self.callback, self.progress, self.warnings
                 )
             self.warnings.save(folder)
-        return _outcome(folder, last.round)
+        return replace(_outcome(folder, last.round), _network=own_network_class(config))
 
 
 def _outcome(folder: RunFolder, rounds_done: int) -> Run:

@@ -19,7 +19,9 @@ from fedrac.core.plugins import UNNAMED
 from fedrac.core.seeds import generator
 from fedrac.federation.state import State
 from fedrac.learners.registry import learner_for
-from fedrac.models.policy import POLICY_FILE, Policy, load_policy
+from fedrac.models.perceptron import perceptron_in
+from fedrac.models.policy import Policy
+from fedrac.models.policy_file import POLICY_FILE, load_policy
 from fedrac.population.clients import Params, trainable
 from fedrac.population.context import own_context
 from fedrac.runs.resolve import own_fleet, reopen, resolve
@@ -81,12 +83,13 @@ def standalone(
 
 
 def _settings_for(policy: Policy) -> dict[str, Any]:
+    perceptron = perceptron_in(policy.network, "A policy file without its run's folder")
     return {
         "population": {"clients": 1},
         "evaluation": {"references": ["controller"]},  # nothing random runs on a machine unasked
         "ppo": {
-            "actor_hidden": [len(biases) for _, biases in policy.layers[:-1]],
-            "activation": policy.network.activation,
+            "actor_hidden": list(perceptron.hidden),
+            "activation": perceptron.activation,
             "observation_clip": min(float(policy.normalise.limit), SETTLED),
         },
     }
@@ -94,7 +97,7 @@ def _settings_for(policy: Policy) -> dict[str, Any]:
 
 def _state_of(config: Config, policy: Policy) -> State:
     """Return a state that acts as `policy` does, with a new critic and no scale of rewards."""
-    arrays = [array.ravel() for layer in policy.layers for array in layer] + [policy.log_std]
+    arrays = [*map(np.ravel, policy.network.arrays), policy.log_std]
     mean, scale = (part.astype(np.float64) for part in policy.normalise[:2])
     fresh = learner_for(config, policy.spaces).initial(generator(config.seed, "weights"))
     return State(

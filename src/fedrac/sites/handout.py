@@ -15,7 +15,7 @@ from fedrac.core.documents import parse_json
 from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
 from fedrac.federation.tasks import Evaluate
-from fedrac.models.policy import POLICY_FILE, save_policy
+from fedrac.models.policy_file import POLICY_FILE, save_policy
 from fedrac.sites import wire
 from fedrac.sites.protocol import Malformed
 from fedrac.store.best import kept_state

@@ -23,7 +23,8 @@ from fedrac.federation.server import records
 from fedrac.federation.state import Imitation, State
 from fedrac.federation.tasks import Calibrate, Evaluate, PolicyTask, Task, Train
 from fedrac.learners.registry import learner_for
-from fedrac.models.policy import POLICY_FILE, Policy, load_policy, save_policy, with_context
+from fedrac.models.policy import Policy, with_context
+from fedrac.models.policy_file import POLICY_FILE, load_policy, save_policy
 from fedrac.population.context import context_of
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 from fedrac.sites.protocol import HAS_NONE

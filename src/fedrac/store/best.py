@@ -11,7 +11,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.files import write_atomic
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import State
-from fedrac.models.policy import save_policy
+from fedrac.models.policy_file import save_policy
 from fedrac.store.checkpoint import save_checkpoint
 from fedrac.store.evaluation import BestEvaluation, failures_in
 from fedrac.store.folder import (

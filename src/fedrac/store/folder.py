@@ -22,7 +22,8 @@ from fedrac.core.files import OWNER_ONLY, read_bytes, remove_scratch_files, writ
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import EVERY_CLIENT, Imitation, State
 from fedrac.learners.registry import learner_for, policy_of
-from fedrac.models.policy import LAST_FILE, POLICY_FILE, SHARED_FILE, Policy, save_policy
+from fedrac.models.policy import Policy
+from fedrac.models.policy_file import LAST_FILE, POLICY_FILE, SHARED_FILE, save_policy
 from fedrac.population.clients import Params
 from fedrac.population.table import MAX_BYTES
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint

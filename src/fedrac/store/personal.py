@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
-from fedrac.models.policy import POLICY_FILE
+from fedrac.models.policy_file import POLICY_FILE
 from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
 
 FORMAT_VERSION = 1

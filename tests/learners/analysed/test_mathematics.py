@@ -14,7 +14,7 @@ from fedrac.learners.analysed.measures import agreement, federation_target
 from fedrac.learners.analysed.update import AnalysedUpdate, improved_logits
 from fedrac.learners.protocol import Steering, Turn
 from fedrac.mdp import MDP
-from fedrac.models.networks import forward
+from fedrac.models.perceptron import forward
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.trajectory import Rollout, Trajectory
 

@@ -8,13 +8,13 @@ from scipy import special, stats
 
 from fedrac.learners.distributions import Categorical, Gaussian, distribution
 from fedrac.learners.ppo.losses import Loss
-from fedrac.models.networks import Network
+from fedrac.models.perceptron import perceptron_of
 
 ONE = jnp.ones((1, 1))
 
 
 def constant_actor(outputs, log_std=()):
-    return Network([(jnp.zeros((len(outputs), 1)), jnp.array(outputs))], jnp.array(log_std))
+    return perceptron_of([(jnp.zeros((len(outputs), 1)), jnp.array(outputs))], jnp.array(log_std))
 
 
 def test_gaussian_against_known_answers():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from helpers import arrays, small, train_here
+from helpers import arrays, layout_of, small, train_here
 
 import fedrac
 from fedrac.learners.descent import Descent, minibatches
@@ -14,7 +14,7 @@ from fedrac.learners.ppo.losses import Loss
 from fedrac.learners.protocol import Steering
 from fedrac.models import kernel
 from fedrac.models.kernel import compiling
-from fedrac.models.networks import Layout
+from fedrac.rollouts.trajectory import Trajectory
 
 SAMPLES, BETA = 300, 0.7
 LOSS = Loss("kl", clip_range=0.1, max_ratio=1.3, entropy_bonus=0.05, critic_l2=0.02, options={})
@@ -36,7 +36,7 @@ class Case:
     def __post_init__(self):
         rng, outputs = np.random.default_rng(sum(self.widths)), self.widths[-1]
         stds = outputs if self.network == "actor" and not self.choices else 0
-        layout = Layout(self.widths, stds, self.activation)
+        layout = layout_of(self.widths, stds, self.activation)
         loss = replace(LOSS, objective=self.objective)
         self.learner = fits.FitPlan(
             self.network, layout, loss, self.optimizer, self.max_norm, self.choices
@@ -58,13 +58,14 @@ class Case:
                 np.put_along_axis(masks, firsts + draws, True, 1)
             drawn = fits.as_drawn(self.learner, drew, seen, draws, masks)
             self.samples = fits.ActorSamples(seen, draws, normal(SAMPLES), *drawn, masks)
+        self.steps = Trajectory(seen, getattr(self.samples, "draws", None), *[None] * 4)
         steering = Steering(3.0, 0.1 * normal(layout.size)) if self.steered else Steering()
         self.descent = Descent(minibatches(rng, SAMPLES, self.batch_size, 2), 0.003, steering)
         self.occasion = fits.LossContext(self.start, 1, np.uint32(0), BETA)
 
     def fused(self):
         assert FusedEngine.covers(self.learner)
-        engine = FusedEngine(self.learner, self.samples.observations)
+        engine = FusedEngine(self.learner, self.steps)
         return lambda: engine.fit(self.start, self.samples, self.descent, self.occasion)
 
     def check(self):
@@ -74,15 +75,11 @@ class Case:
         for _ in range(2):  # nothing is left over from the first call
             ours = fused() - self.start
             np.testing.assert_allclose(ours, moved, atol=1e-3 * abs(moved).max())
-        both = [
-            kind(self.learner, self.samples.observations) for kind in (FusedEngine, fits.JaxEngine)
-        ]
+        both = [kind(self.learner, self.steps) for kind in (FusedEngine, fits.Engine)]
         ours, theirs = (e.measure(np.asarray(plain), self.samples, occasion) for e in both)
         assert ours == pytest.approx({name: float(x) for name, x in theirs.items()}, rel=1e-3)
         if self.network == "actor":
-            ours, theirs = (
-                e.as_drawn(self.start, self.samples.draws, self.samples.masks) for e in both
-            )
+            ours, theirs = (e.as_drawn(self.start, self.samples.masks) for e in both)
             np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
 
 
@@ -126,7 +123,7 @@ def test_a_users_loss_and_a_wide_network_are_left_to_the_plain_learner():
 
     case = Case("critic", (2, 4, 1))
     assert not FusedEngine.covers(case.learner._replace(loss=Own(**vars(LOSS))))
-    assert not FusedEngine.covers(case.learner._replace(layout=Layout((2, 1024, 1))))
+    assert not FusedEngine.covers(case.learner._replace(layout=layout_of((2, 1024, 1))))
 
 
 def test_a_setting_turns_it_off(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import random_policy
+from helpers import layout_of, random_policy
 from probes import Counter
 
 from fedrac.config import PPO, Config
@@ -11,7 +11,7 @@ from fedrac.learners.advantages import explained_variance, generalised_advantage
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.ppo.update import PPOUpdate
 from fedrac.learners.protocol import Steering, Turn
-from fedrac.models.networks import Layout, Network
+from fedrac.models.networks import BoundNetwork
 from fedrac.models.passes import FEW_INPUTS, batch_outputs
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.trajectory import Rollout
@@ -19,7 +19,7 @@ from fedrac.rollouts.trajectory import Rollout
 
 @pytest.mark.parametrize("inputs", range(1, FEW_INPUTS + 2))
 def test_outer_products_give_the_plain_outputs_and_gradient(inputs):
-    rng, layout = np.random.default_rng(inputs), Layout((inputs, 5, 2))
+    rng, layout = np.random.default_rng(inputs), layout_of((inputs, 5, 2))
     flat = rng.standard_normal(layout.size, np.float32)
     observations = rng.standard_normal((9, inputs), np.float32)
 
@@ -29,7 +29,7 @@ def test_outer_products_give_the_plain_outputs_and_gradient(inputs):
         )(flat)
 
     for fast, plain in zip(
-        *map(squares_and_gradient, (batch_outputs, Network.__call__)), strict=True
+        *map(squares_and_gradient, (batch_outputs, BoundNetwork.__call__)), strict=True
     ):
         np.testing.assert_allclose(fast, plain, rtol=1e-4, atol=1e-4)
 

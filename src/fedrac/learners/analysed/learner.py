@@ -12,7 +12,8 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import Function, Linear, Tabular, TwoLayer
 from fedrac.learners.protocol import LocalUpdate
-from fedrac.models.networks import Network, Part, forward
+from fedrac.models.networks import BoundNetwork, Part
+from fedrac.models.perceptron import forward, perceptron_of
 from fedrac.rollouts.trajectory import Rollout
 
 ACTION_LIMIT = 2.0  # a Gaussian's draws are clipped here for the critic, to bound its input
@@ -45,15 +46,16 @@ class AnalysedLearner:
         """Return the first weights. They come from the run's seed, so every client knows them."""
         return {"actor": self.actor.initial, "critic": self.critic.initial}
 
-    def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network:
+    def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
         *hidden, (weights, biases) = self.actor.layers(actor)
         if self.softmax:
             coldness = schedules.inverse_temperature(self.config, rounds_done)
-            return Network(
-                [*hidden, (weights * coldness, biases * coldness)], np.zeros(0, np.float32)
-            )
+            layers = [*hidden, (weights * coldness, biases * coldness)]
+            return perceptron_of(layers, np.zeros(0, np.float32))
         log_std = np.log(schedules.width(self.config, rounds_done))
-        return Network([*hidden, (weights, biases)], np.full(len(biases), log_std, np.float32))
+        return perceptron_of(
+            [*hidden, (weights, biases)], np.full(len(biases), log_std, np.float32)
+        )
 
     def values(
         self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray

@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.learners.analysed.functions import Function, project
 from fedrac.learners.descent import Descent, descend, make_optimizer
 from fedrac.learners.protocol import Steering
-from fedrac.models.networks import forward
+from fedrac.models.perceptron import forward
 
 
 class Problem(NamedTuple):

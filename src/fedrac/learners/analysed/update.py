@@ -15,7 +15,7 @@ from fedrac.learners.analysed.regression import Problem, projected_descent, samp
 from fedrac.learners.descent import Descent, minibatches
 from fedrac.learners.distributions import divergences
 from fedrac.learners.protocol import Fit, Steering, Turn
-from fedrac.models.networks import forward
+from fedrac.models.perceptron import forward
 from fedrac.rollouts.trajectory import Rollout
 
 

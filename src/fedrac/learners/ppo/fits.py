@@ -4,19 +4,20 @@ Only shapes and the kind of update are static. Rates, β and μ are arguments, s
 compiles once for a run, and runs that differ only in seed or order share the result.
 """
 
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fedrac.core.plugins import blaming
-from fedrac.learners.descent import Descent, descend, make_optimizer
+from fedrac.learners.descent import Descent, descend, make_optimizer, minibatches
 from fedrac.learners.distributions import distribution
 from fedrac.learners.ppo.losses import ActorBatch, CriticBatch, Loss, squared_error
-from fedrac.models.networks import Layout, Network
-from fedrac.models.passes import batch_outputs
+from fedrac.models.networks import BoundNetwork, Layout
+from fedrac.models.passes import Sequences, batch_outputs
+from fedrac.rollouts.trajectory import Trajectory
 
 
 class FitPlan(NamedTuple):
@@ -59,46 +60,48 @@ class LossContext(NamedTuple):
     beta: Any = 0.0
 
 
-class Engine(Protocol):
-    """Passes one network over one rollout's observations, and fits it to them."""
+class Engine:
+    """Passes one network over one rollout's observations in JAX, and fits it to them.
 
-    plan: FitPlan
-    observations: Any
+    This one takes any loss and any network without memory. `fused.py` and `recurrent.py` have
+    the other two.
+
+    Attributes:
+        inputs: The observations, as the samples of `fit` hold them.
+    """
+
+    def __init__(self, plan: FitPlan, steps: Trajectory) -> None:
+        self.plan = plan
+        self.steps = steps
+
+    @cached_property
+    def inputs(self) -> Any:
+        return jax.device_put(self.steps.observations)
 
     def values(self, critic: np.ndarray) -> np.ndarray:
         """Return the value that `critic` gives to each observation."""
+        return np.asarray(state_values(self.plan.layout, critic, self.inputs))
 
-    def as_drawn(self, actor: np.ndarray, draws: np.ndarray, masks: Any) -> tuple[Any, Any]:
-        """Return the distribution that `draws` came from, and their log probabilities."""
+    def values_after(self, critic: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Return the value of the next observation at each step where `ends` is true."""
+        return self.plan.layout.unpack(critic)(self.steps.next_observations[ends])[:, 0]
+
+    def as_drawn(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
+        """Return the distribution that the raw actions came from, and their log probabilities."""
+        return as_drawn(self.plan, actor, self.inputs, self.steps.draws, masks)
+
+    def minibatches(self, rng: np.random.Generator, batch_size: int, epochs: int) -> np.ndarray:
+        """Return the steps' indices, one minibatch a row."""
+        return minibatches(rng, len(self.steps.rewards), batch_size, epochs)
 
     def fit(
         self, start: np.ndarray, samples: Any, descent: Descent, context: LossContext
     ) -> np.ndarray:
         """Return the weights after `descent`'s steps on `samples`, from `start`."""
-
-    def measure(self, fitted: np.ndarray, samples: Any, context: LossContext) -> dict[str, Any]:
-        """Return the metrics of the `fitted` weights, over all of `samples`."""
-
-
-class JaxEngine:
-    """An Engine on JAX, which takes any loss and any size."""
-
-    def __init__(self, plan: FitPlan, observations: np.ndarray) -> None:
-        self.plan = plan
-        self.observations = jax.device_put(observations)
-
-    def values(self, critic: np.ndarray) -> np.ndarray:
-        return np.asarray(state_values(self.plan.layout, critic, self.observations))
-
-    def as_drawn(self, actor: np.ndarray, draws: np.ndarray, masks: Any) -> tuple[Any, Any]:
-        return as_drawn(self.plan, actor, self.observations, draws, masks)
-
-    def fit(
-        self, start: np.ndarray, samples: Any, descent: Descent, context: LossContext
-    ) -> np.ndarray:
         return np.asarray(fit(self.plan, start, samples, descent, context))
 
     def measure(self, fitted: np.ndarray, samples: Any, context: LossContext) -> dict[str, Any]:
+        """Return the metrics of the `fitted` weights, over all of `samples`."""
         return measure(self.plan, fitted, samples, context)
 
 
@@ -123,7 +126,7 @@ def fit(
 ) -> jax.Array:
     """Return the weights after `descent`'s steps on the plan's loss, from `start`."""
 
-    def objective(network: Network, numbered: tuple[jax.Array, Any]) -> jax.Array:
+    def objective(network: BoundNetwork, numbered: tuple[jax.Array, Any]) -> jax.Array:
         batch = _batch(plan, network, *numbered, context)
         with blaming(f"The loss {type(plan.loss).__name__}: {plan.network}()"):
             value = getattr(plan.loss, plan.network)(batch)
@@ -131,7 +134,7 @@ def fit(
                 raise TypeError(f"It should return one number, such as a mean, not {value!r:.60}.")
             return jnp.asarray(value, jnp.float32)
 
-    numbered = jnp.arange(len(samples.observations)), samples
+    numbered = jnp.arange(len(_observations_in(samples))), samples
     optimizer = make_optimizer(plan.optimizer, plan.max_gradient_norm)
     return descend(objective, start, numbered, descent, optimizer, plan.layout.unpack)
 
@@ -150,12 +153,12 @@ def measure(
 
 
 def _batch(
-    plan: FitPlan, network: Network, rows: jax.Array, samples: Any, context: LossContext
+    plan: FitPlan, network: BoundNetwork, rows: jax.Array, samples: Any, context: LossContext
 ) -> ActorBatch | CriticBatch:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(context.seed), rows[0]), rows[-1])
     observations = samples.observations
     received = plan.layout.unpack(context.received)
-    common = observations, network, received, context.round, key
+    common = _observations_in(samples), network, received, context.round, key
     if isinstance(samples, CriticSamples):
         values = batch_outputs(network, observations)[:, 0]
         if samples.twins is not None:
@@ -166,3 +169,8 @@ def _batch(
     return ActorBatch(
         *common, samples.draws, samples.advantages, samples.old, new, log_ratio, context.beta
     )
+
+
+def _observations_in(samples: ActorSamples | CriticSamples) -> Any:
+    inputs = samples.observations
+    return inputs.observations if isinstance(inputs, Sequences) else inputs

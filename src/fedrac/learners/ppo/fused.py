@@ -1,4 +1,4 @@
-"""Fit one network with the kernel. It agrees with `fits.JaxEngine` to rounding."""
+"""Fit one network with the kernel. It agrees with `fits.Engine` to rounding."""
 
 import math
 from typing import Any
@@ -10,24 +10,30 @@ from fedrac.learners.distributions import Distribution, distribution_of
 from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.losses import Loss
 from fedrac.models import kernel
+from fedrac.models.perceptron import Perceptron
+from fedrac.rollouts.trajectory import Trajectory
 
 MOST_UNITS = 400  # in a layer. Wider ones outgrow the caches, and XLA is then as fast
 MOST_OUTPUTS = 32  # each has instructions of its own
 
 
-class FusedEngine:
+class FusedEngine(fits.Engine):
     """An Engine on the kernel, with NumPy for what little is left."""
 
     @staticmethod
     def covers(plan: fits.FitPlan) -> bool:
-        """Return whether the network is small enough, and has the built-in loss."""
-        widths = plan.layout.widths
+        """Return whether the network is a small perceptron, and has the built-in loss."""
+        if not isinstance(plan.layout.network, Perceptron):
+            return False
+        widths = plan.layout.network.widths
         is_small = max(widths) <= MOST_UNITS and widths[-1] <= MOST_OUTPUTS
         return is_small and type(plan.loss) is Loss
 
-    def __init__(self, plan: fits.FitPlan, observations: np.ndarray) -> None:
-        self.plan = plan
-        self.observations = observations
+    def __init__(self, plan: fits.FitPlan, steps: Trajectory) -> None:
+        super().__init__(plan, steps)
+        assert isinstance(plan.layout.network, Perceptron)
+        self._perceptron = plan.layout.network
+        self.inputs = steps.observations
         self._samples: Any = None  # turns share them, and what is made of them
         self._valued: tuple[Any, Any] = None, None
 
@@ -36,9 +42,9 @@ class FusedEngine:
             self._valued = critic, self._outputs(critic)[:, 0]
         return self._valued[1]
 
-    def as_drawn(self, actor: np.ndarray, draws: np.ndarray, masks: Any) -> tuple[Any, Any]:
+    def as_drawn(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
         old = self._policy(actor, masks)
-        return old, old.log_prob(draws)
+        return old, old.log_prob(self.steps.draws)
 
     def fit(
         self, start: np.ndarray, samples: Any, descent: Descent, context: fits.LossContext
@@ -48,7 +54,7 @@ class FusedEngine:
         if samples is not self._samples:
             self._samples = samples
             self._table = _table(plan, samples, batches.shape[1])
-            self._shape = _shape(plan, self._table, batches.shape[1])
+            self._shape = _shape(plan, self._perceptron, self._table, batches.shape[1])
             self._decay = _decay(plan)
         loss = plan.loss
         limits = plan.max_gradient_norm, loss.clip_range, math.log(loss.max_ratio)
@@ -65,17 +71,19 @@ class FusedEngine:
         return {"kl": samples.old.kl(new).mean(), "entropy": new.entropy().mean()}
 
     def _outputs(self, weights: np.ndarray) -> np.ndarray:
-        return kernel.outputs(self.plan.layout, weights, self.observations)
+        return kernel.outputs(self._perceptron, weights, self.inputs)
 
     def _policy(self, actor: np.ndarray, masks: Any) -> Distribution:
         log_std = self.plan.layout.unpack(actor).log_std
         return distribution_of(self._outputs(actor), log_std, self.plan.choices, masks)
 
 
-def _shape(plan: fits.FitPlan, table: np.ndarray, batch_size: int) -> kernel.Shape:
+def _shape(
+    plan: fits.FitPlan, perceptron: Perceptron, table: np.ndarray, batch_size: int
+) -> kernel.Shape:
     chunk = next((n for n in (128, 64, 32) if -batch_size % n <= batch_size / 4), kernel.LINE)
     objective = plan.loss.objective if plan.network == "actor" else "critic"
-    network = plan.layout.widths, plan.layout.activation, table.shape[1]
+    network = perceptron.widths, perceptron.activation, table.shape[1]
     return kernel.Shape(*network, chunk, objective, plan.choices, plan.optimizer)
 
 

@@ -9,7 +9,8 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
 from fedrac.learners.protocol import LocalUpdate
-from fedrac.models.networks import Layout, Network
+from fedrac.models.architectures import network_for
+from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.rollouts.trajectory import Rollout
 
 
@@ -20,26 +21,26 @@ class PPOLearner:
         self.config = config
         self.settings = settings = config.ppo
         self.normalises = settings.normalise_observations
-        inputs = spaces.input_size
         actions = spaces.actions
         self.choices = actions.choices
-        stds = 0 if actions.choices else actions.outputs
-        self.actor = Layout(
-            (inputs, *settings.actor_hidden, actions.outputs), stds, settings.activation
-        )
-        self.critic = Layout((inputs, *settings.critic_hidden, 1), 0, settings.activation)
+        actor = network_for(config, spaces.input_size, actions.outputs, settings.actor_hidden)
+        critic = network_for(config, spaces.input_size, 1, settings.critic_hidden)
+        self.actor = Layout(actor, stds=0 if actions.choices else actions.outputs)
+        self.critic = Layout(critic)
         self.sizes = {"actor": self.actor.size, "critic": self.critic.size}
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
 
     def initial(self, rng: np.random.Generator) -> Arrays:
+        ppo = self.settings
         actor_rng, critic_rng = rng.spawn(2)  # so that one's shape leaves the other as it is
-        return {
-            "actor": self._initial(self.actor, self.settings.actor_gain, actor_rng),
-            "critic": self._initial(self.critic, self.settings.critic_gain, critic_rng),
-        }
+        with threadpool_limits(1):  # threads would let the number of cores change the rounding
+            return {
+                "actor": self.actor.initial_weights(actor_rng, ppo.actor_gain, ppo.initial_std),
+                "critic": self.critic.initial_weights(critic_rng, ppo.critic_gain),
+            }
 
-    def acting_network(self, actor: np.ndarray, rounds_done: int) -> Network:
+    def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
         return self.actor.unpack(actor)
 
     def values(
@@ -63,19 +64,3 @@ class PPOLearner:
         return self.settings.gradient_steps(samples, network), self.settings.rate(
             network, round_number
         )
-
-    def _initial(self, layout: Layout, last_gain: float, rng: np.random.Generator) -> np.ndarray:
-        flat = np.zeros(layout.size, np.float32)
-        network = layout.unpack(flat)
-        gains = [self.settings.hidden_gain] * (len(network.layers) - 1) + [last_gain]
-        with threadpool_limits(1):  # threads would let the number of cores change the rounding
-            for (weights, _), gain in zip(network.layers, gains, strict=True):
-                weights[:] = gain * _orthogonal(rng, *weights.shape)
-        network.log_std[:] = np.log(self.settings.initial_std)
-        return flat
-
-
-def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
-    basis, triangle = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
-    basis *= np.sign(np.diag(triangle))  # QR's own choice of signs is not uniform
-    return basis if rows >= columns else basis.T

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fedrac.config import Config
 from fedrac.core.plugins import load_subclass
-from fedrac.models.networks import Network
+from fedrac.models.networks import BoundNetwork
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Batch:
     """A minibatch. Each array has a sample a row."""
 
     observations: jax.Array  # normalised
-    network: Network  # as it is now: `layers` of (weights, biases), and `log_std`
-    received: Network  # as the client received it
+    network: BoundNetwork  # as it is now: `layers` of (weights, biases), and `log_std`
+    received: BoundNetwork  # as the client received it
     round: jax.Array
     key: jax.Array  # for jax.random: seeded, and another for each minibatch
 
@@ -76,7 +76,8 @@ class Loss:
         """Return the one number that the critic minimises on `batch`."""
         loss = squared_error(batch)
         if self.critic_l2:
-            loss += self.critic_l2 * sum((weights**2).sum() for weights, _ in batch.network.layers)
+            matrices = [array for array in batch.network.arrays if array.ndim > 1]
+            loss += self.critic_l2 * sum((matrix**2).sum() for matrix in matrices)
         return loss
 
     def metrics(self, batch: ActorBatch) -> dict[str, jax.Array]:

@@ -14,11 +14,12 @@ from fedrac.learners.advantages import (
     generalised_advantages,
     standardised,
 )
-from fedrac.learners.descent import Descent, minibatches
+from fedrac.learners.descent import Descent
 from fedrac.learners.ppo import fits
-from fedrac.learners.ppo.fits import Engine, JaxEngine
+from fedrac.learners.ppo.fits import Engine
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.ppo.losses import loss_of
+from fedrac.learners.ppo.recurrent import RecurrentEngine
 from fedrac.learners.protocol import Fit, Steering, Turn
 from fedrac.learners.twins import less_luck, twin_weight
 from fedrac.rollouts.trajectory import Rollout
@@ -89,13 +90,15 @@ class PPOUpdate:
             ppo.max_gradient_norm,
             learner.choices,
         )
+        if plan.layout.network.has_memory:
+            return RecurrentEngine(plan, self.steps, self.received[network])
         is_paired = network == "critic" and self._twins is not None
         if ppo.fused and not is_paired:
             from fedrac.learners.ppo.fused import FusedEngine  # imports llvmlite
 
             if FusedEngine.covers(plan):
-                return FusedEngine(plan, self.steps.observations)
-        return JaxEngine(plan, self.steps.observations)
+                return FusedEngine(plan, self.steps)
+        return Engine(plan, self.steps)
 
     def _actor_samples(
         self, critic: np.ndarray, fleets_scale: float | None
@@ -110,7 +113,7 @@ class PPOUpdate:
             advantages = advantages / (scale + 1e-8)
         elif self.settings.standardises:
             advantages = standardised(advantages)
-        drawn = self._engines["actor"].observations, self.steps.draws, advantages.astype(np.float32)
+        drawn = self._engines["actor"].inputs, self.steps.draws, advantages.astype(np.float32)
         return fits.ActorSamples(*drawn, *self._as_drawn, self._masks), measured
 
     @cached_property
@@ -123,7 +126,7 @@ class PPOUpdate:
 
     @cached_property
     def _critic_samples(self) -> fits.CriticSamples:
-        observations = self._engines["critic"].observations
+        observations = self._engines["critic"].inputs
         targets = self._targets
         twins = self._twins
         if twins is None:
@@ -134,9 +137,7 @@ class PPOUpdate:
 
     @cached_property
     def _as_drawn(self) -> tuple[Any, Any]:
-        return self._engines["actor"].as_drawn(
-            self.received["actor"], self.steps.draws, self._masks
-        )
+        return self._engines["actor"].as_drawn(self.received["actor"], self._masks)
 
     def _advantages_by(self, critic: np.ndarray) -> np.ndarray:
         is_received = critic is self.received["critic"]
@@ -152,8 +153,7 @@ class PPOUpdate:
         # Within an episode, a step's next observation is the next step's own.
         next_values = np.roll(values, -1)
         ends = steps.terminated | steps.truncated
-        last_seen = steps.next_observations[ends]
-        next_values[ends] = self.learner.values(critic, last_seen, steps.draws[ends])[:, 0]
+        next_values[ends] = self._engines["critic"].values_after(critic, ends)
         return values, next_values
 
 
@@ -164,9 +164,8 @@ class _Fitter:
         self._engine = engine
         network = engine.plan.network
         ppo = update.settings
-        samples = len(update.steps.rewards)
         epochs = ppo.of(network, "epochs")
-        self._batches = minibatches(rng, samples, ppo.batch_size, epochs)
+        self._batches = engine.minibatches(rng, ppo.batch_size, epochs)
         self._rate = ppo.rate(network, update.round)
         seed = rng.integers(2**32, dtype=np.uint32)
         self._context = fits.LossContext(update.received[network], update.round, seed)

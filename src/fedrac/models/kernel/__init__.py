@@ -4,7 +4,7 @@ XLA runs a gradient step as dozens of operations, each a pass over memory, and N
 calls to choose one action. Here either is its matrix products and little else. The code is written
 for the network's shape and compiled by llvmlite, so a user needs no compiler.
 
-A sample is a column, as in `networks.forward`, and a minibatch passes in chunks of columns.
+A sample is a column, as in `perceptron.forward`, and a minibatch passes in chunks of columns.
 Functions that take `code` compute nothing: they write the instructions that will.
 """
 
@@ -16,7 +16,8 @@ import numpy as np
 from fedrac.models.kernel.compiling import bound
 from fedrac.models.kernel.shape import LINE, VECTORS, Numbers, Shape, round_up
 from fedrac.models.kernel.steps import write_actor, write_kernel
-from fedrac.models.networks import Layers, Layout
+from fedrac.models.networks import Layers
+from fedrac.models.perceptron import Perceptron
 
 
 def fit(
@@ -50,14 +51,14 @@ def fit(
     return weights[0].copy()
 
 
-def outputs(layout: Layout, weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
-    """Return `layout.unpack(weights)(observations)`, to rounding."""
-    shape = Shape(layout.widths, layout.activation, layout.widths[0])
+def outputs(network: Perceptron, weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
+    """Return the outputs of `network` with the flat `weights`, a row for each observation."""
+    shape = Shape(network.widths, network.activation, network.widths[0])
     count = len(observations)
     rows = np.minimum(np.arange(round_up(count, shape.chunk), dtype=np.int32), count - 1)
     memory = _aligned(shape.floats)
-    results = np.empty((layout.widths[-1], len(rows)), np.float32)
-    memory[: layout.size] = weights
+    results = np.empty((network.widths[-1], len(rows)), np.float32)
+    memory[: len(weights)] = weights
     table = np.ascontiguousarray(observations, np.float32)
     bound(write_kernel, shape, memory, table, rows[None], results)()
     return results[:, :count].T

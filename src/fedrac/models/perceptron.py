@@ -1,0 +1,117 @@
+"""The built-in network: a multilayer perceptron, which has no memory."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from fedrac.core.errors import BadInput
+from fedrac.models.networks import BoundNetwork, Layers, Network
+
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "relu": lambda units: units.clip(0),
+    "tanh": lambda units: units.__array_namespace__().tanh(units),
+}
+
+
+@dataclass(frozen=True)
+class Perceptron(Network):
+    """Fully connected layers, with an activation between them."""
+
+    activation: str = "relu"
+    hidden_gain: float = field(default=2**0.5, compare=False)  # of the first weights
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Return the number of units in each layer, from the inputs to the outputs."""
+        return self.inputs, *self.hidden, self.outputs
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for depth, (inputs, outputs) in enumerate(pairwise(self.widths)):
+            shapes[f"{depth}/weights"] = (outputs, inputs)
+            shapes[f"{depth}/biases"] = (outputs,)
+        return shapes
+
+    def initial_weights(
+        self, rng: np.random.Generator, output_gain: float
+    ) -> Mapping[str, np.ndarray]:
+        """Return orthogonal weights and zero biases."""
+        gains = [self.hidden_gain] * len(self.hidden) + [output_gain]
+        weights = {}
+        for depth, (inputs, outputs) in enumerate(pairwise(self.widths)):
+            weights[f"{depth}/weights"] = gains[depth] * _orthogonal(rng, outputs, inputs)
+            weights[f"{depth}/biases"] = np.zeros(outputs)
+        return weights
+
+    def apply(
+        self, weights: Mapping[str, Any], state: Any, inputs: Any, resets: Any
+    ) -> tuple[Any, Any]:
+        depths = range(len(self.hidden) + 1)
+        layers = [(weights[f"{depth}/weights"], weights[f"{depth}/biases"]) for depth in depths]
+        return forward(layers, inputs, ACTIVATIONS[self.activation]), state
+
+
+def forward(
+    layers: Layers,
+    inputs: Any,
+    activate: Callable[[Any], Any] = ACTIVATIONS["relu"],
+    product: Callable[[Any, Any], Any] = operator.matmul,
+) -> Any:
+    """Return the outputs for one input or for rows of them, with NumPy's arrays or JAX's.
+
+    Inside, a sample is a column. A minibatch then fills the CPU's vectors whatever a layer's
+    width, which makes the paper's deeper networks train a third faster.
+    """
+    units = inputs.T
+    for depth, (weights, biases) in enumerate(layers):
+        units = product(weights, activate(units) if depth else units)
+        units += biases[:, None] if inputs.ndim == 2 else biases
+    return units.T
+
+
+def perceptron_of(layers: Layers, log_std: Any, activation: str = "relu") -> BoundNetwork:
+    """Return the perceptron that has these `layers` of (weights, biases)."""
+    *hidden, outputs = (len(biases) for _, biases in layers)
+    first_weights, _ = layers[0]
+    architecture = Perceptron(first_weights.shape[1], outputs, tuple(hidden), activation)
+    return BoundNetwork(architecture, tuple(chain.from_iterable(layers)), log_std)
+
+
+def perceptron_in(network: BoundNetwork, purpose: str) -> Perceptron:
+    """Return the architecture of `network`, or raise BadInput if it is no perceptron.
+
+    Args:
+        network: Any network.
+        purpose: What needs a perceptron, as the subject of a sentence.
+    """
+    if not isinstance(network.architecture, Perceptron):
+        raise BadInput(f"{purpose} needs the built-in perceptron, and not a network.module.")
+    return network.architecture
+
+
+def with_last_inputs(network: BoundNetwork, values: Any) -> BoundNetwork:
+    """Return the perceptron of the other inputs, with these `values` in its first biases."""
+    activation = perceptron_in(network, "A context").activation
+    (weights, biases), *deeper = network.layers
+    others = weights.shape[1] - len(values)
+    first = weights[:, :others].copy(), biases + (weights[:, others:] * values).sum(1)
+    return perceptron_of([first, *deeper], network.log_std, activation)
+
+
+def silenced(network: BoundNetwork) -> BoundNetwork:
+    """Return a perceptron with the inputs and outputs of `network`, whose outputs are all zero."""
+    architecture = network.architecture
+    if not isinstance(architecture, Perceptron):
+        architecture = Perceptron(architecture.inputs, architecture.outputs)
+    zeros = tuple(np.zeros(shape, np.float32) for shape in architecture.shapes().values())
+    return BoundNetwork(architecture, zeros, np.zeros_like(network.log_std))
+
+
+def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+    basis, triangle = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    basis *= np.sign(np.diag(triangle))  # QR's own choice of signs is not uniform
+    return basis if rows >= columns else basis.T
