@@ -56,7 +56,7 @@ def resume_here(folder, rounds=None):
 def random_policy(spaces, seed=0):
     """Untrained, but with actions that depend on what it sees."""
     config = Config(ppo={"actor_gain": 1})
-    actor = learner_for(config, spaces).initial(np.random.default_rng(seed))["actor"]
+    actor = learner_for(config, spaces).initial_weights(np.random.default_rng(seed))["actor"]
     return policy_of(config, spaces, actor, Statistics.empty(spaces.observation_size), 0)
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fedrac.federation.client.transform import Transform as Transform
     from fedrac.federation.server.strategies import FedAvg as FedAvg
     from fedrac.learners.ppo.losses import Loss as Loss
+    from fedrac.learners.protocol import Learner as Learner
     from fedrac.learners.protocol import Steering as Steering
     from fedrac.loading import load_policy as load_policy
     from fedrac.models.networks import Network as Network
@@ -29,6 +30,7 @@ _HOMES = {
     "BadInput": "core.errors",
     "Config": "config",
     "FedAvg": "federation.server.strategies",
+    "Learner": "learners.protocol",
     "Loss": "learners.ppo.losses",
     "Network": "models.networks",
     "Policy": "models.policy",

@@ -17,8 +17,8 @@ from fedrac.checks.coordinator import probed
 from fedrac.checks.probes import FIRST_EPISODES, UNREPEATABLE
 from fedrac.config.tags import with_values
 from fedrac.federation.outcomes import FailureCode
+from fedrac.federation.server.dispatch import plan_to_act
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.tasks import Collect, Probe
 from fedrac.runs.check import check
 from fedrac.runs.loop import coordinator_for

@@ -1,16 +1,15 @@
 """Several exchanges for each rollout."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from helpers import arrays, assert_same_arrays, resume_here, small, small_on, train_here
 
 import fedrac
 from fedrac.backends.local import make_host
-from fedrac.federation.outcomes import Failure, Report
-from fedrac.federation.server.pacing import coordinated
-from fedrac.federation.state import KLController
+from fedrac.federation.outcomes import Failure
+from fedrac.federation.scope import weighted_mean
+from fedrac.learners.ppo.pacing import KLController
+from fedrac.learners.protocol import RoundMetrics
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
@@ -69,7 +68,7 @@ def test_a_client_that_is_lost_between_exchanges_is_left_out_from_there():
     def flaky(host, _):
         def backend(tasks):
             asked.append(len(tasks))
-            lost = [Failure(tasks[0].client, "gone")] * (tasks[0].turn.number == 2)
+            lost = [Failure(tasks[0].client, "gone")] * (tasks[0].exchange.number == 2)
             return lost + list(map(host, tasks[len(lost) :]))
 
         return backend
@@ -86,13 +85,14 @@ def test_a_client_that_is_lost_between_exchanges_is_left_out_from_there():
     ("kl", "share", "beta"), [(0.05, 0.4, 2), (0.03, 0.72, 1), (0.01, 0.72, 0.5)]
 )
 def test_the_fleet_has_one_beta_one_scale_and_a_rate_that_follows_the_kl(kl, share, beta):
-    before = replace(one_round({})[0], betas=np.ones(4), pace=KLController(0.6))
-    reports = [
-        Report("train", 2, client, 1, metrics={"kl": kl * times, "advantage_rms": rms})
-        for client, (times, rms) in enumerate([(0.2, 1), (1.8, 7)])
-    ]
-    state = coordinated(fedrac.Config(federation={"coordinated": True}), before, reports)
-    assert state.pace == pytest.approx((share, 5)) and state.betas.tolist() == [beta] * 4
+    config = fedrac.Config(federation={"coordinated": True})
+    reported = {0: {"kl": 0.2 * kl, "advantage_rms": 1}, 1: {"kl": 1.8 * kl, "advantage_rms": 7}}
+    before = KLController(config, False, {"rate_share": np.array(0.6)})
+    memory = before.next_memory(RoundMetrics(reported, [1, 1], weighted_mean))
+    after = KLController(config, False, memory)
+    assert after.actor_share() == pytest.approx(share)
+    for client in range(4):
+        assert after.hyperparameters(client) == pytest.approx({"beta": beta, "advantage_scale": 5})
 
 
 def test_a_client_with_more_at_stake_pulls_harder(tmp_path):

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from helpers import arrays, small, small_on, train_here
 
-from fedrac import FedAvg, RunFailed, load_policy
+from fedrac import RunFailed, load_policy
 from fedrac.backends.local import make_host
 from fedrac.config import PPO
 from fedrac.core.moments import Moments
-from fedrac.federation.server.pacing import adapted_beta
-from fedrac.federation.server.transitions import Round
+from fedrac.learners.ppo.pacing import adapted_beta
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
@@ -88,15 +87,23 @@ def test_beta_follows_the_kl_within_its_bounds(beta, kl, expected):
 
 def test_only_those_who_took_part_change_their_beta():
     state, record = run_round(settings={"ppo.kl_target": 100})
-    assert state.betas.tolist() == [0.5 if c in record["clients"] else 1 for c in range(4)]
+    assert state.learner_memory["betas"].tolist() == [
+        0.5 if c in record["clients"] else 1 for c in range(4)
+    ]
 
 
 def test_clients_are_drawn_evenly_and_without_replacement():
-    state, config = run_round()[0], resolve(small())[0]
-    states = [replace(state, round=n) for n in range(400)]
-    draws = np.array([Round(config, FedAvg(config), state).select(state) for state in states])
+    def fail(tasks):
+        draws.append([task.client for task in tasks])
+        return []
+
+    draws, state = [], run_round()[0]
+    coordinator = coordinator_for(*resolve(small()), fail)
+    for number in range(400):
+        with pytest.raises(RunFailed):
+            coordinator.run_round(replace(state, round=number))
     assert (np.diff(draws) > 0).all()
-    assert np.bincount(draws.ravel()) == pytest.approx(300, abs=30)
+    assert np.bincount(np.ravel(draws)) == pytest.approx(300, abs=30)
 
 
 def test_nothing_passes_between_clients_that_train_alone(tmp_path):

@@ -8,7 +8,7 @@ from scipy.stats import trim_mean
 
 from fedrac import BadInput, Config
 from fedrac.config.federation import Federation
-from fedrac.federation.server.aggregation import aggregator_of, optimizer_of
+from fedrac.federation.server.optimizers import aggregator_of, optimizer_of
 from fedrac.federation.server.selection import lowest_returns
 
 

@@ -96,7 +96,7 @@ def test_it_resumes_to_the_same_bits_and_any_host_can_take_over(tmp_path):
         hosts = [make_host(config, clients)]
 
         def run(tasks):
-            if tasks[0].turn.number in (0, 70):
+            if tasks[0].exchange.number in (0, 70):
                 hosts.append(make_host(config, clients))
             return list(map(hosts[-1], tasks))
 

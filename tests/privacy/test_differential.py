@@ -14,8 +14,8 @@ from scipy.stats import norm
 import fedrac
 from fedrac.core.moments import Moments, Statistics
 from fedrac.federation.outcomes import Anomaly, Failure
-from fedrac.federation.server.availability import with_newcomers
 from fedrac.federation.server.initial import initial_state
+from fedrac.learners.registry import learner_for
 from fedrac.privacy import gaussian, votes
 from fedrac.privacy.accounting import (
     CALIBRATION_SPANS,
@@ -128,7 +128,7 @@ def test_one_absurd_client_moves_no_release_past_its_bound(settings, absurd, mon
 
         monkeypatch.setattr(Mechanism, "mean", spy)
         coordinator = Fleet(settings, answer).coordinator
-        state = coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
+        state = coordinator.aggregation.calibrate(coordinator.send, initial_state(coordinator.send))
         return coordinator.run_round(coordinator.run_round(state)[0])[0]
 
     without, with_it = run(False), run(True)
@@ -193,8 +193,8 @@ def test_a_run_is_secret_yet_resumes_exactly_and_keeps_its_budget(tmp_path, capl
 
 def test_an_empty_round_adds_its_noise_and_is_recorded():
     fleet = Fleet({"federation.exchanges": 2}, lambda task: (0, 1.0))
-    mode = fleet.coordinator.mode
-    mode.mechanism = replace(mode.mechanism, terms=Terms(1, 1e-9, 1, 0))
+    private = fleet.coordinator.aggregation
+    private.mechanism = replace(private.mechanism, terms=Terms(1, 1e-9, 1, 0))
     before = initial_state(fleet.coordinator.send)
     after, record = fleet.coordinator.run_round(before)
     assert (record["clients"], record["train_return"], after.round) == ([], None, 1)
@@ -233,7 +233,7 @@ def test_the_policy_tells_of_action_masks_only_by_a_vote(with_masks, is_said, mo
     fleet = Fleet({"federation.rounds": 2}, lambda task: (0, 1.0), amend)
     two = {"kind": "Discrete", "shape": [], "sizes": [2], "starts": [0], "dtype": "int64"}
     fleet.spaces, coordinator = replace(fleet.spaces, action=two), fleet.coordinator
-    coordinator.mode.mechanism = Mechanism(fleet.ledger, Terms(0.25, 1.0, 20, 0))
+    coordinator.aggregation.mechanism = Mechanism(fleet.ledger, Terms(0.25, 1.0, 20, 0))
     state, _ = coordinator.run_round(coordinator.run_round(initial_state(coordinator.send))[0])
     assert state.spaces.masked == is_said != ("does not ask for a mask" in caplog.text)
     assert budgets == pytest.approx({1: 1, 2: 1})
@@ -245,7 +245,7 @@ def test_the_wait_for_one_site_does_not_depend_on_the_others():
         return 0, 1.0
 
     quorums, coordinator = set(), Fleet({}, answer).coordinator
-    state = coordinator.mode.calibrated(coordinator.send, initial_state(coordinator.send))
+    state = coordinator.aggregation.calibrate(coordinator.send, initial_state(coordinator.send))
     coordinator.run_round(state)
     assert quorums == {("calibrate", 20), ("train", 20)}
 
@@ -290,5 +290,5 @@ def test_a_fleet_that_grows_keeps_its_terms_and_its_one_beta():
     with pytest.raises(fedrac.BadInput, match="clients_per_round = 3"):
         check_budget(resolve(small(PRIVATE | {"federation.clients_per_round": 4}))[0], terms)
     state = initial_state(Fleet({}, None).coordinator.send)
-    grown = with_newcomers(small(PRIVATE), replace(state, betas=np.full(3, 8.0)))
-    assert grown.betas.tolist() == [8.0] * 20
+    learner = learner_for(small(PRIVATE), state.spaces)
+    assert learner.hyperparameters({"betas": np.full(3, 8.0)}, client=19) == {"beta": 8.0}

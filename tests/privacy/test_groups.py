@@ -196,5 +196,5 @@ def test_units_change_no_sum(unit, tmp_path):
     assert json.loads((tmp_path / "best.json").read_text())["summed"] == [0, 1, 2]
     assert run.mean_return == pytest.approx(unit, rel=1e-12, abs=0)
     coordinator, state = coordinator_of(fleet)
-    seen = coordinator.mode.calibrated(coordinator.send, state).statistics.observations
+    seen = coordinator.aggregation.calibrate(coordinator.send, state).statistics.observations
     np.testing.assert_allclose([seen.mean / unit, seen.variance / unit**2], [[1, 1], [5 / 3] * 2])

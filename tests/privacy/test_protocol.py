@@ -72,7 +72,7 @@ class Sites:
 
 
 def mean_return(outcomes):
-    encoding = SumEncoding(TASK)
+    encoding = SumEncoding(Config(), TASK)
     total = added((each.payloads[each.client] for each in outcomes), encoding.size)
     total = encoding.without_noise(total, len(outcomes))
     return encoding.report(total, len(outcomes)).metrics["return"]
@@ -125,7 +125,7 @@ def test_a_site_overwrites_no_file_of_its_owners_and_takes_no_other_task(tmp_pat
 
 
 def test_a_lane_that_a_member_cannot_fill_shows_nothing_of_the_others():
-    encoding, sound = SumEncoding(TASK), report_of(TASK, 0.5)
+    encoding, sound = SumEncoding(Config(), TASK), report_of(TASK, 0.5)
     unfinished = replace(report_of(TASK, 1000), metrics={"episodes": 0.0})
     total = added(map(encoding.of, [sound, unfinished, unfinished]), encoding.size)
     _, lanes = fixed_point.unpack(total, 0, 3)

@@ -78,10 +78,11 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
     clients = json.loads((tmp_path / "clients.json").read_text())["clients"]
     unmasked = make_host(small(FIVE | wide), clients)
     trained = [task for task, _ in heard if task.kind == "train"]
+    encoding = SumEncoding(small(), trained[0])
     masked = {
         t.client: r.payloads[t.client]
         for t, r in heard
-        if t.step == "mask" and t.round == 1 and t.answer_bytes == SumEncoding(trained[0]).size
+        if t.step == "mask" and t.round == 1 and t.answer_bytes == encoding.size
     }
     assert len(trained) == len(masked) == 5
     for task in trained:
@@ -91,7 +92,7 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
         def likeness(number, change=change, size=size):
             return abs(np.corrcoef(unpack(number[: 8 * size], size, 1)[0], change)[0, 1])
 
-        assert likeness(SumEncoding(task).of(report)) > 0.999  # as it would be without masks
+        assert likeness(encoding.of(report)) > 0.999  # as it would be without masks
         assert max(map(likeness, masked.values())) < 6 / size**0.5
 
 
@@ -125,7 +126,7 @@ def test_a_resumed_run_never_asks_for_a_sum_again(tmp_path, monkeypatch):
     config, heard = small(SECURE | {"federation.exchanges": 2}), []
 
     def killed(task):
-        if (task.round, task.turn.number) == (2, 1):
+        if (task.round, task.exchange.number) == (2, 1):
             monkeypatch.setattr(Journal, "save", lambda journal: None)
             raise KeyboardInterrupt
 
@@ -133,7 +134,7 @@ def test_a_resumed_run_never_asks_for_a_sum_again(tmp_path, monkeypatch):
         start(config, tmp_path / "cut", tapped([], killed))
     monkeypatch.undo()
     carry_on(tmp_path / "cut", {}, tapped(heard))
-    assert (heard[0][0].round, heard[0][0].turn.number) == (2, 1)
+    assert (heard[0][0].round, heard[0][0].exchange.number) == (2, 1)
     assert_same_arrays(tmp_path / "cut", train_here(config, tmp_path / "whole").folder)
 
 
@@ -180,7 +181,7 @@ def test_a_worker_that_is_killed_with_its_keys_changes_nothing(tmp_path, caplog)
 
         def exchange(tasks):
             if tasks[0].step == "advertise":
-                occasion[:] = tasks[0].kind, tasks[0].round, tasks[0].turn.number
+                occasion[:] = tasks[0].kind, tasks[0].round, tasks[0].exchange.number
             elif tasks[0].step == "mask" and tuple(occasion) not in killed:
                 killed.add(tuple(occasion))
                 hosts[0] = make_host(config, clients)

@@ -8,8 +8,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import arrays, assert_same_arrays, cli, resume_here
+from helpers import arrays, cli, resume_here
 
 import fedrac
 from fedrac.report.run_page import write_run_report
@@ -30,7 +31,9 @@ def test_a_policy_acts_as_it_did():
 def test_a_run_opens_whole_and_goes_on(tmp_path):
     folder = shutil.copytree(HERE / "format-1", tmp_path / "run")
     assert write_run_report(folder).is_file()
-    assert_same_arrays(HERE / "format-1", resume_here(folder).folder)  # read, and written again
+    stored = arrays(HERE / "format-1")
+    stored["learner/betas"] = stored.pop("beta")
+    np.testing.assert_equal(arrays(resume_here(folder).folder), stored)  # read, and written again
     assert [record["round"] for record in resume_here(folder, rounds=3).metrics] == [1, 2, 3]
     assert arrays(folder)["statistics/returns/count"] == 128 * (1 + 3 * 2)
 

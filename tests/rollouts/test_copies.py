@@ -17,8 +17,8 @@ import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import ONE_COPY
+from fedrac.federation.server.dispatch import plan_to_act
 from fedrac.federation.server.initial import initial_state
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.tasks import Collect
 from fedrac.learners.advantages import generalised_advantages
 from fedrac.rollouts.copies import ONE_AT_A_TIME, TOO_LONG

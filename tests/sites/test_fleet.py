@@ -81,7 +81,7 @@ def test_a_coordinator_that_is_stopped_as_the_fleet_grows_resumes(world):
     config = settings(population__clients=1, federation__quorum=1.0)
     run, first = world.serve_config(config, after_round), world.light_site(0)
     assert isinstance(run.exception(200), fedrac.RunFailed)
-    assert len(arrays(world.run)["beta"]) == 1
+    assert len(arrays(world.run)["learner/betas"]) == 1
     assert RunFolder(world.run).read_config().population.clients == 2
     world.processes[-1].kill()
     world.light_site(1)

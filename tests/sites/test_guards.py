@@ -39,7 +39,7 @@ SPACES = describe(gym.make("Pendulum-v1"))
 SIZES = {"actor": 5, "critic": 4}
 WEIGHTS = {name: np.ones(size, np.float32) for name, size in SIZES.items()}
 STEERING = {"actor": Steering(0.5, WEIGHTS["actor"]), "critic": Steering()}
-TASK = Train(3, 1, SPACES, WEIGHTS, Statistics.empty(3), STEERING, 0.25)
+TASK = Train(3, 1, SPACES, WEIGHTS, Statistics.empty(3), STEERING, {"beta": 0.25})
 OWN = Config(population={"env": "Pendulum-v1", "kwargs": {"g": 9.0}})
 TOKEN = "t" * 43
 
@@ -141,7 +141,8 @@ def test_a_site_has_limits_that_only_it_can_raise(settings, limit):
 def test_a_task_arrives_whole_with_any_further_arrays():
     sent = replace(TASK, weights=WEIGHTS | {"critics": np.ones((6, 4), np.float32)})
     task = wire.decode_task(wire.encode_task(sent), 1, SPACES, SIZES)
-    assert (task.kind, task.round, task.client, task.beta) == ("train", 3, 1, 0.25)
+    assert (task.kind, task.round, task.client) == ("train", 3, 1)
+    assert task.hyperparameters == {"beta": 0.25}
     np.testing.assert_equal((task.weights, task.steering), (sent.weights, STEERING))
 
 
@@ -164,10 +165,10 @@ def test_a_site_refuses_a_task_that_does_not_fit_its_networks(change):
 @given(st.data())
 def test_a_damaged_report_is_refused_or_screened(data):
     report = Report("train", 3, 1, 9, WEIGHTS, Statistics.empty(3), {"kl": 0.1})
-    body = bytearray(wire.encode_outcome(report))
+    body = bytearray(wire.encode_outcome(report, Config()))
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
     try:
-        outcome = wire.decode_outcome(bytes(body), TASK)
+        outcome = wire.decode_outcome(bytes(body), TASK, Config())
     except Malformed:
         return
     reports, failures = screen([TASK], [outcome], Config(ppo={"steps": 9, "batch_size": 9}))

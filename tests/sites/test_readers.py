@@ -26,7 +26,7 @@ MOMENTS = Statistics(Moments.of(np.eye(2)), Moments.of(np.arange(2)))
 SOUND = Train(1, 0, SPACES, WEIGHTS, MOMENTS, dict.fromkeys(SIZES, Steering()))
 TASK = wire.encode_task(SOUND)
 REPORT = wire.encode_outcome(
-    SOUND.answer(steps=2, weights=WEIGHTS, statistics=MOMENTS, metrics={"kl": 0.1})
+    SOUND.answer(steps=2, weights=WEIGHTS, statistics=MOMENTS, metrics={"kl": 0.1}), Config()
 )
 TERMS = encode_settings(Config(), 0)
 OWN = Config(population={"env": "Pendulum-v1"})
@@ -87,7 +87,8 @@ def test_a_task_fits_the_networks_or_is_refused(body):
 @given(as_arrays(REPORT) | spliced(REPORT))
 def test_a_report_is_its_own_clients_or_is_refused(body):
     with suppress(Malformed):
-        assert wire.decode_outcome(body, wire.decode_task(TASK, 7, SPACES, SIZES)).client == 7
+        task = wire.decode_task(TASK, 7, SPACES, SIZES)
+        assert wire.decode_outcome(body, task, Config()).client == 7
 
 
 @settings(max_examples=100)

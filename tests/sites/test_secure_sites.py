@@ -95,7 +95,7 @@ def test_sites_train_under_differential_privacy(world):
     assert last["clients"] == [0, 1] and 7.9 < last["epsilon"] <= 8
     noise = 0.1 * last["noise_multiplier"] * (2 / 0.45) ** 0.5 / 2 * 2**0.5
     change = states[1].weights["actor"] - states[0].weights["actor"]
-    rate = states[0].pace.rate_share  # it follows the KL, whose noise is secret
+    rate = states[0].learner_memory["rate_share"]  # it follows the KL, whose noise is secret
     assert np.std(change) == pytest.approx(rate * noise, rel=0.07)
     assert abs(np.mean(change)) < 0.05  # though each site added 1 to every weight
     for site in sites:

@@ -5,9 +5,8 @@ from dataclasses import replace
 from fedrac.config.checks import refusal
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Failure, FailureCode
-from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.dispatch import Dispatcher, plan_to_act
 from fedrac.federation.server.scales import calibration_order
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Probe
 from fedrac.rollouts.randomness import REPLAYS

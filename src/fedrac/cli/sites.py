@@ -116,6 +116,12 @@ def join(
     loss: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="This site's copy of the run's own loss.")
     ] = None,
+    learner: Annotated[
+        str, Option(metavar="MODULE:NAME", help="This site's copy of the run's own learner.")
+    ] = "ppo",
+    network: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="This site's copy of the run's own network.")
+    ] = None,
     transform: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="What changes this site's reports.")
     ] = None,
@@ -160,6 +166,7 @@ def join(
     own |= {"population.kwargs": kwargs_in(kwargs), "population.allow": allow or []}
     own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
+    own |= {"federation.learner": learner, "network.module": network}
     own |= {"population.controller": controller}
     own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
     own |= {"privacy.secure_aggregation": bool(require)}

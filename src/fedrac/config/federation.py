@@ -18,6 +18,7 @@ class Federation(Section):
     """The [federation] table."""
 
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
+    learner: Code = "ppo"
     strategy: Code = "fedavg"
     start: Shared[Literal["random", "controller"]] = "random"
     mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
@@ -52,6 +53,16 @@ class Federation(Section):
                 'Your own is "module:Name", or in Python the class itself.'
             )
         return strategy
+
+    @field_validator("learner")
+    @classmethod
+    def _is_ppo_or_a_class(cls, learner: Any) -> Any:
+        if not (learner == "ppo" or names_a_class(learner)):
+            raise ValueError(
+                f'unknown learner {learner!r:.80}. Give "ppo", or your own as "module:Name". '
+                'The learner of the paper\'s proofs is analysis.learner = "analysed".'
+            )
+        return learner
 
     @field_validator("options")
     @classmethod

@@ -34,6 +34,7 @@ MAX_SAMPLE_VISITS = 100_000_000
 PPO_ONLY = (
     "population.context",
     "network.module",
+    "federation.learner",
     "ppo.activation",
     "ppo.twins",
     "ppo.loss",
@@ -43,6 +44,10 @@ PPO_ONLY = (
     "federation.coordinated",
 )
 PERCEPTRON_ONLY = ("population.context", "ppo.twins", "federation.start", "diagnostics.every")
+BUILT_IN_LEARNERS_ONLY = (
+    *("ppo.loss", "federation.start"),
+    *("diagnostics.every", "privacy.epsilon"),
+)
 
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Decay = Annotated[float, Field(gt=0, le=1)]
@@ -260,6 +265,16 @@ class Config(Section):
         return bool(self.privacy.name or self.site.folder or self.population.env is None)
 
     @property
+    def has_own_learner(self) -> bool:
+        """Return whether `federation.learner` names the user's own class."""
+        return bool(self.federation.learner != "ppo")
+
+    @property
+    def uses_ppo(self) -> bool:
+        """Return whether the learner is the built-in PPO."""
+        return self.analysis.learner == "ppo" and not self.has_own_learner
+
+    @property
     def uses_masks(self) -> bool:
         """Return whether action masks count. The analysed learner's theory has none."""
         return self.population.action_masks and self.analysis.learner == "ppo"
@@ -295,6 +310,12 @@ class Config(Section):
     def _own_network_applies(self) -> Self:
         if self.network.module and (used := off_default(self, PERCEPTRON_ONLY)):
             raise ValueError(f"{min(used)} needs the built-in perceptron, not a network.module.")
+        return self
+
+    @model_validator(mode="after")
+    def _own_learner_applies(self) -> Self:
+        if self.has_own_learner and (used := off_default(self, BUILT_IN_LEARNERS_ONLY)):
+            raise ValueError(f"{min(used)} does not work with a federation.learner of your own.")
         return self
 
     @model_validator(mode="after")

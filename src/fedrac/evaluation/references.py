@@ -80,7 +80,9 @@ def _tasks(
     send: Dispatcher, state: State, name: Player, clients: Sequence[int], fresh: bool = False
 ) -> list[Score]:
     """Return tasks that bring the untrained policy: the first weights, with no statistics."""
-    first = learner_for(send.config, state.spaces).initial(generator(send.config.seed, "weights"))
+    first = learner_for(send.config, state.spaces).initial_weights(
+        generator(send.config.seed, "weights")
+    )
     statistics = Statistics.empty(state.spaces.observation_size)
     task = Score(0, 0, state.spaces, {"actor": first["actor"]}, statistics)
     return [replace(task, client=client, player=name, fresh=fresh) for client in clients]

@@ -8,8 +8,8 @@ from fedrac.evaluation.summary import endings, summarise, tried_clients
 from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import records
 from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.dispatch import plan_to_act
 from fedrac.federation.server.records import Record
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Score
 from fedrac.population.clients import held_out
@@ -155,7 +155,7 @@ class _Masked(Scorer):
     """A scorer that knows the sum of the clients' returns, and nothing of any one."""
 
     def _confirmation(self, state: State, tasks: list[Score]) -> Record | None:
-        reports, failures = self.coordinator.mode.play(self.coordinator.send, tasks)
+        reports, failures = self.coordinator.aggregation.evaluate(self.coordinator.send, tasks)
         return self._summary(reports, failures) if tried_clients(reports, failures) else None
 
     def _play_references(

@@ -1,7 +1,7 @@
 """What a strategy or a client transform is told, beside its methods' arguments."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
@@ -11,9 +11,8 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.seeds import generator
+from fedrac.learners.protocol import Combine
 from fedrac.models.networks import Part
-
-Combine = Callable[[Sequence[np.ndarray], Sequence[float]], np.ndarray]
 
 
 def weighted_mean(vectors: Sequence[np.ndarray], sizes: Sequence[float]) -> np.ndarray:
@@ -29,7 +28,7 @@ class Scope:
     Attributes:
         round: The round in progress, from 1.
         exchange: Which of the round's exchanges for this network it is, from 0.
-        network: "actor" or "critic", in a call about one network.
+        network: The network's name, such as "actor", in a call about one network.
         client: The client's number, in a call about one client.
         metrics: While aggregating, each reporting client's own, as in `metrics[3]["kl"]`.
         combine: The run's aggregator, from vectors and their sizes to one vector.

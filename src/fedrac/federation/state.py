@@ -9,6 +9,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
+from fedrac.learners.ppo.pacing import STEP_SCALE
 
 EVERY_CLIENT = -1  # in place of a client's number
 
@@ -16,13 +17,6 @@ POOR_IMITATION_ADVICE = (
     "The controller may act on what the policy cannot see. Put its memory into the observation, "
     "as a wrapper that stacks frames does, and name its parameters in population.context."
 )
-
-
-class KLController(NamedTuple):
-    """What a coordinated fleet has in common, beside its β."""
-
-    rate_share: float = 1.0  # of the server's rate, for the actor
-    advantage_scale: float | None = None
 
 
 class Imitation(NamedTuple):
@@ -55,9 +49,9 @@ class State:
     """A run between two rounds: all that the next round needs, beside the settings."""
 
     spaces: Spaces
-    weights: Arrays  # "actor" and "critic"
+    weights: Arrays  # each network's, as a flat vector
     statistics: Statistics
-    betas: np.ndarray  # each client's KL penalty
+    clients: int  # how many there are
     round: int = 0  # how many are done
     env_steps: int = 0
     memory: dict[str, Arrays] = field(default_factory=dict)  # the strategy's, for each network
@@ -66,10 +60,8 @@ class State:
     personal: Arrays = field(default_factory=dict)  # masks of what counts in `own_weights`
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # the server's, for each network
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
-    recent_moments: dict[int, Statistics] = field(
-        default_factory=dict
-    )  # latest rollouts', oldest first
-    pace: KLController = field(default_factory=KLController)
+    recent_moments: dict[int, Statistics] = field(default_factory=dict)  # oldest first
+    learner_memory: Arrays = field(default_factory=dict)  # such as PPO's KL penalties
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
     keep_alive: bool = False  # the probe found that new environments replay the same episodes
@@ -89,6 +81,20 @@ class State:
         """Return whether the clients act with actors or statistics of their own."""
         has_own_actors = any("actor" in own for own in self.own_weights.values())
         return has_own_actors or bool(self.own_statistics or self.acting.keys() - {EVERY_CLIENT})
+
+    @property
+    def current_imitation(self) -> Imitation | None:
+        """Return `imitation`, with its scale of steps as the rounds since have corrected it."""
+        if not (self.imitation and STEP_SCALE in self.learner_memory):
+            return self.imitation
+        return self.imitation._replace(scale=float(self.learner_memory[STEP_SCALE]))
+
+    def as_imitation(self, imitation: Imitation | None) -> "State":
+        """Return the state of a run that goes on from `imitation`, in steps that suit its noise."""
+        if not imitation:
+            return self
+        memory = self.learner_memory | {STEP_SCALE: np.array(imitation.scale)}
+        return replace(self, imitation=imitation, learner_memory=memory)
 
     def without_clients(self) -> "State":
         """Return the state as it is for clients that never trained."""

@@ -1,4 +1,4 @@
-"""All that the coordinator can ask of a client. A backend turns tasks into outcomes."""
+"""All that the coordinator can ask of a client. A backend exchanges tasks into outcomes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -14,13 +14,13 @@ from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Outcome, Payloads, Report
-from fedrac.learners.protocol import Steering, Turn
+from fedrac.learners.protocol import Exchange, Steering
+from fedrac.learners.registry import learner_class
 from fedrac.rollouts.trajectory import Rollout
 
 Player = Literal["policy", "controller", "untrained", "random"]
 Step = Literal["advertise", "mask"]  # of secure aggregation
 
-NETWORKS = ("actor", "critic")
 LOCAL_SETTINGS = (
     *("steps", "epochs", "critic_epochs", "batch_size"),
     *("learning_rate", "critic_learning_rate"),
@@ -36,7 +36,7 @@ class _Usual:
     kind: ClassVar[str]  # its name in reports, logs and files
     player: Player = "policy"  # who acts in the environment
     steering: Mapping[str, Steering] = MappingProxyType({})  # for each network that it fits
-    turn: Turn = Turn()  # its place among the exchanges that fit those networks
+    exchange: Exchange = Exchange()  # its place among the exchanges that fit those networks
     last: bool = True  # whether it is the last of its round's exchanges
     settings: Mapping[str, float] = MappingProxyType({})  # the client's own, of LOCAL_SETTINGS
 
@@ -138,11 +138,11 @@ class PolicyTask(Task):
             return "its weights have the wrong shape"
         if not np.isfinite(report.returns).all():
             return "its returns are not finite"
-        if missing := self.required_metrics(report) - report.metrics.keys():
+        if missing := self.required_metrics(report, config) - report.metrics.keys():
             return f"its report has no {min(missing)}"
         return None
 
-    def required_metrics(self, report: Report) -> set[str]:
+    def required_metrics(self, report: Report, config: Config) -> set[str]:
         """Return the names of the metrics without which the coordinator cannot use `report`."""
         return set()
 
@@ -164,7 +164,7 @@ class Evaluate(PolicyTask):
     def occasion(self) -> str:
         return "the evaluation"
 
-    def required_metrics(self, report: Report) -> set[str]:
+    def required_metrics(self, report: Report, config: Config) -> set[str]:
         return {"return"}
 
 
@@ -181,7 +181,7 @@ class Score(PolicyTask):
     def occasion(self) -> str:
         return f"the scoring of '{self.player}'"
 
-    def required_metrics(self, report: Report) -> set[str]:
+    def required_metrics(self, report: Report, config: Config) -> set[str]:
         return {"return"} if report.returns else set()
 
 
@@ -238,17 +238,15 @@ class Collect(RolloutTask):
 
 @dataclass(frozen=True)
 class Train(RolloutTask):
-    """Collect a rollout, and take one turn's steps on the networks in `steering`."""
+    """Collect a rollout, and take one exchange's steps on the networks in `steering`."""
 
     kind = "train"
 
     steering: Mapping[str, Steering] = field(default_factory=dict)
-    beta: float = 1.0  # the KL penalty
-    turn: Turn = _Usual.turn
+    hyperparameters: Mapping[str, float] = field(default_factory=dict)  # the learner's own
+    exchange: Exchange = _Usual.exchange
     last: bool = True
-    round_start_weights: Arrays = field(
-        default_factory=dict
-    )  # sent only to a client that has lost them
+    round_start_weights: Arrays = field(default_factory=dict)  # only if the client lost them
     rollout: Rollout | None = None  # all clients' steps, for the pooled learner
 
     @property
@@ -263,11 +261,12 @@ class Train(RolloutTask):
 
     @property
     def wants_moments(self) -> bool:
-        """Return True in the last turn, and in the first, so an odd client is left out early."""
-        return self.last or (self.turn.number == 0 and not self.turn.last)
+        """Return True in the last exchange, and in the first, to leave an odd client out early."""
+        return self.last or (self.exchange.number == 0 and not self.exchange.last)
 
-    def required_metrics(self, report: Report) -> set[str]:
-        return {"kl"} if "actor" in self.steering and self.turn.last else set()
+    def required_metrics(self, report: Report, config: Config) -> set[str]:
+        ends_the_actors_fit = "actor" in self.steering and self.exchange.last
+        return set(learner_class(config).required_metrics) if ends_the_actors_fit else set()
 
     def most_steps(self, config: Config) -> float:
         return len(self.rollout.steps.rewards) if self.rollout else super().most_steps(config)
@@ -312,13 +311,13 @@ class Demonstrate(RolloutTask):
             return None
         return "the moments of its actions are misshapen, or not finite"
 
-    def required_metrics(self, report: Report) -> set[str]:
+    def required_metrics(self, report: Report, config: Config) -> set[str]:
         return {"mean_reward", "mean_value"}
 
 
 @dataclass(frozen=True)
 class Imitate(PolicyTask):
-    """Take one turn's step on both networks, towards the controller's demonstration."""
+    """Take one exchange's step on both networks, towards the controller's demonstration."""
 
     kind = "imitate"
     player = "controller"
@@ -326,10 +325,10 @@ class Imitate(PolicyTask):
     exploration: tuple[float, ...]  # of that demonstration
     actions: Moments  # standardise the controller's
     steering: Mapping[str, Steering] = field(default_factory=dict)
-    turn: Turn = _Usual.turn
+    exchange: Exchange = _Usual.exchange
 
-    def required_metrics(self, report: Report) -> set[str]:
-        return {"imitation_error"} if self.turn.last else set()
+    def required_metrics(self, report: Report, config: Config) -> set[str]:
+        return {"imitation_error"} if self.exchange.last else set()
 
 
 Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order

@@ -36,8 +36,10 @@ def demonstrate(config: Config, environments: Environments, task: Demonstrate) -
 def imitate(config: Config, environments: Environments, task: Imitate) -> Report:
     """Take one exchange's step on both networks."""
     imitator = _imitator(config, environments, task)
-    rng = generator(config.seed, "imitation", task.turn.number, task.client)
-    metrics = {"imitation_error": imitator.error(task.weights["actor"])} if task.turn.last else {}
+    rng = generator(config.seed, "imitation", task.exchange.number, task.client)
+    metrics = (
+        {"imitation_error": imitator.error(task.weights["actor"])} if task.exchange.last else {}
+    )
     weights = imitator.step(task.weights, rng)
     steps = len(imitator.rollout.steps.rewards)
     return transformed(config, task, task.answer(steps=steps, weights=weights, metrics=metrics))

@@ -12,18 +12,17 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments
 from fedrac.federation.outcomes import Failure, Report
-from fedrac.federation.server.aggregation import Adam, aggregator_of
 from fedrac.federation.server.anomalies import name_glitches
-from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.dispatch import Dispatcher, plan_to_act
+from fedrac.federation.server.optimizers import Adam, aggregator_of
 from fedrac.federation.server.quorum import quorum
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.statistics import aggregated, bounded, merged
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import Imitation, State
-from fedrac.federation.tasks import NETWORKS, Demonstrate, Imitate, Player
+from fedrac.federation.tasks import Demonstrate, Imitate, Player
 from fedrac.imitation.exploration import chosen_level, earns_less, units_of
 from fedrac.learners.ppo.learner import PPOLearner
-from fedrac.learners.protocol import Steering, Turn
+from fedrac.learners.protocol import Exchange, Steering
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
 log = logging.getLogger("fedrac")
@@ -72,7 +71,7 @@ def from_controller(send: Dispatcher, state: State) -> State:
     if imitation.is_poor:
         log.warning(imitation.in_words())
     spaces = replace(state.spaces, masked=any(LEGAL_ACTIONS in r.metrics for r in shown))
-    return replace(state, spaces=spaces, imitation=imitation, env_steps=demonstrate.steps)
+    return replace(state, spaces=spaces, env_steps=demonstrate.steps).as_imitation(imitation)
 
 
 class _Demonstrations:
@@ -129,7 +128,7 @@ def _imitating(
         state.spaces,
         _first_weights(learner, state, exploration, shown),
         statistics,
-        steering=dict.fromkeys(NETWORKS, Steering()),
+        steering=dict.fromkeys(state.weights, Steering()),
         pinned=True,
         exploration=tuple(exploration.tolist()),
         actions=actions,
@@ -143,30 +142,33 @@ def _fitted(send: Dispatcher, task: Imitate, clients: list[int]) -> tuple[Arrays
     """Return the fitted networks, and the actor's error, which the last exchange measures."""
     combine = aggregator_of(send.config.federation)
     weights = dict(task.weights)
-    memory: dict[str, Arrays] = {name: {} for name in NETWORKS}
+    memory: dict[str, Arrays] = {name: {} for name in task.weights}
     gone: list[Failure] = []
     for number in range(EXCHANGES):
-        turn = Turn(number, EXCHANGES)
-        taking = clients if turn.last else np.roll(clients, -AT_A_TIME * number)[:AT_A_TIME]
+        exchange = Exchange(number, EXCHANGES)
+        taking = clients if exchange.last else np.roll(clients, -AT_A_TIME * number)[:AT_A_TIME]
         reports, failures = send(
-            [replace(task, client=int(client), weights=weights, turn=turn) for client in taking]
+            [
+                replace(task, client=int(client), weights=weights, exchange=exchange)
+                for client in taking
+            ]
         )
         gone += failures
         clients = [client for client in clients if client not in {f.client for f in failures}]
         _require_quorum(send, clients, gone)
-        if reports and not turn.last:
-            adam = Adam(_rate(turn))
+        if reports and not exchange.last:
+            adam = Adam(_rate(exchange))
             weights = dict(weights)
-            for name in NETWORKS:
+            for name in task.weights:
                 mean = combine([report.weights[name] for report in reports], [1] * len(reports))
                 moved, memory[name] = adam.step(weights[name], np.asarray(mean), memory[name])
                 weights[name] = moved.astype(np.float32)
     return weights, fmean(report.metrics["imitation_error"] for report in reports)
 
 
-def _rate(turn: Turn) -> float:
-    fall = (1 + math.cos(math.pi * turn.number / turn.total)) / 2
-    return RATE * min(1, (turn.number + 1) / WARM_UP) * fall
+def _rate(exchange: Exchange) -> float:
+    fall = (1 + math.cos(math.pi * exchange.number / exchange.total)) / 2
+    return RATE * min(1, (exchange.number + 1) / WARM_UP) * fall
 
 
 def _first_weights(

@@ -1,15 +1,21 @@
-"""What a learner offers: its networks on NumPy, for everyone, and its update, for clients."""
+"""The Learner protocol: a way of learning, with a client's half and a coordinator's."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.seeds import generator
+from fedrac.core.spaces import Spaces
 from fedrac.models.networks import BoundNetwork, Part
 from fedrac.rollouts.trajectory import Rollout
 
-Fit = tuple[np.ndarray, dict[str, float]]  # a network's new weights, and metrics
+Metrics = dict[str, float]
+Fit = tuple[np.ndarray, Metrics]  # a network's new weights, and what was measured
+Combine = Callable[[Sequence[np.ndarray], Sequence[float]], np.ndarray]  # vectors, their sizes
 
 
 class Steering(NamedTuple):
@@ -24,101 +30,182 @@ class Steering(NamedTuple):
     correction: np.ndarray | None = None
 
 
-class Turn(NamedTuple):
-    """One of the `total` exchanges among which a fit's minibatches are shared."""
+class Exchange(NamedTuple):
+    """One of the `total` round trips among which a network's gradient steps are shared."""
 
     number: int = 0  # from 0
     total: int = 1
-    advantage_scale: float | None = None  # the fleet's, if it has one yet
 
     @property
     def last(self) -> bool:
         return self.number == self.total - 1
 
     def share_of(self, steps: int) -> slice:
-        """Return this turn's share of `steps` gradient steps."""
+        """Return this exchange's share of `steps` gradient steps."""
         return slice(steps * self.number // self.total, steps * (self.number + 1) // self.total)
 
 
-class Learner(Protocol):
-    """A way of learning, and its networks. Each is a flat vector, and they share no weights.
+class ClientRound(NamedTuple):
+    """All that one client has to learn from in one round.
 
     Attributes:
-        sizes: Each network's number of weights, by its name.
-        layouts: The named parts of each network.
-        hidden_units: The number of hidden units in all of them, for a site's limit on memory.
-        normalises: Whether they see standardised observations.
+        seed: The run's.
+        number: The round in progress, from 1.
+        client: The client's number.
+        received: The networks as the round began. Their actor collected the rollout.
+        rollout: The client's steps, as the networks see them.
+        hyperparameters: What `Learner.hyperparameters` gave at the coordinator.
+        client_state: What `LocalUpdate.client_state` gave in the client's last round that counted.
     """
 
-    sizes: dict[str, int]
+    seed: int
+    number: int
+    client: int
+    received: Arrays
+    rollout: Rollout
+    hyperparameters: Mapping[str, float] = {}
+    client_state: Mapping[str, np.ndarray] = {}
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Return a new generator, seeded by the run, `purpose`, the round and the client."""
+        return generator(self.seed, purpose, self.number, self.client)
+
+
+class RoundMetrics(NamedTuple):
+    """What the clients measured in a round. Under privacy, one entry stands for all of them.
+
+    Attributes:
+        by_client: Each client's metrics, by its number.
+        steps: The steps that each learned from, in the same order.
+        combine: The run's aggregator.
+    """
+
+    by_client: Mapping[int, Mapping[str, float]]
+    steps: Sequence[int]
+    combine: Combine
+
+    def aggregate(self, name: str, power: int = 1) -> float:
+        """Return the fleet's value of a metric. With a `power` of 2, it is the root mean square."""
+        values = [np.array(metrics.get(name, 0.0) ** power) for metrics in self.by_client.values()]
+        return float(self.combine(values, self.steps)) ** (1 / power)
+
+
+class LocalUpdate(ABC):
+    """One client's learning from one rollout, in one exchange or in several."""
+
+    @abstractmethod
+    def fit(
+        self,
+        network: str,
+        start: np.ndarray,
+        others: Arrays,
+        steering: Steering,
+        exchange: Exchange,
+    ) -> Fit:
+        """Take one exchange's steps on one network, and return its weights and any metrics.
+
+        It is called for each network, and for the actor last.
+
+        Args:
+            network: The network's name.
+            start: Its weights as this exchange receives them.
+            others: The networks to learn from, such as the critic that gives the advantages.
+                The update order decides whether they are as received, or as just fitted.
+            steering: How the strategy bends the steps.
+            exchange: Which share of the steps to take. The metrics may wait for the last one.
+        """
+
+    def client_state(self) -> Arrays:
+        """Return what the client keeps for its next round. It never reaches the coordinator."""
+        return {}
+
+
+class Learner(ABC):
+    """A way of learning. Subclass this for your own, and set `layouts` in `__init__`.
+
+    The coordinator and the clients each make it often, so it keeps nothing on `self`. What lasts
+    is the networks, the coordinator's `memory`, and each client's state.
+
+    Attributes:
+        layouts: The named parts of each network's flat vector. One network is the "actor".
+        metrics: The names that each network's fit may send from a site, or add to a masked sum.
+            One that ends in "_rms" is summed as a square.
+        required_metrics: Those without which a report on the actor is left out.
+        keeps_client_state: Whether `LocalUpdate.client_state` is to be stored.
+        normalises: Whether the networks see standardised observations.
+        hidden_units: How many all the networks have, for a site's limit on memory.
+    """
+
     layouts: dict[str, dict[str, Part]]
-    hidden_units: int
-    normalises: bool
+    metrics: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    required_metrics: ClassVar[tuple[str, ...]] = ()
+    keeps_client_state: ClassVar[bool] = False
+    hidden_units = 0
 
-    def initial(self, rng: np.random.Generator) -> Arrays:
-        """Return each network's first weights, drawn from `rng`."""
+    def __init__(self, config: Config, spaces: Spaces) -> None:
+        self.config = config
+        self.spaces = spaces
+        self.normalises = config.ppo.normalise_observations
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Return each network's number of weights, by its name."""
+        return {
+            network: max(part.span.stop for part in parts.values())
+            for network, parts in self.layouts.items()
+        }
+
+    @abstractmethod
+    def initial_weights(self, rng: np.random.Generator) -> Arrays:
+        """Return each network's first weights as a flat float32 vector, drawn from `rng`."""
+
+    @abstractmethod
     def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
         """Return the network that the flat `actor` acts with, after `rounds_done` rounds."""
+
+    @abstractmethod
+    def begin_update(self, this_round: ClientRound) -> LocalUpdate:
+        """Return a client's update for `this_round`. Only this method should import JAX."""
+
+    def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
+        """Return how many gradient steps a client takes on `samples` steps, and at what rate."""
+        ppo = self.config.ppo
+        return ppo.gradient_steps(samples, network), ppo.rate(network, round_number)
+
+    def hyperparameters(self, memory: Arrays, client: int) -> Metrics:
+        """Return the numbers that `client` is sent with the networks, such as PPO's β.
+
+        Args:
+            memory: What `after_round` last returned. It is empty at first.
+            client: The client's number.
+        """
+        return {}
+
+    def local_settings(self, memory: Arrays, settings: Mapping[str, float]) -> Metrics:
+        """Return a client's own settings, given the `settings` that the strategy chose for it."""
+        return dict(settings)
+
+    def server_rate(self, memory: Arrays, network: str, round_number: int) -> float:
+        """Return a factor for the server optimiser's rate, for one network in one round."""
+        return 1.0
+
+    def after_round(self, memory: Arrays, metrics: RoundMetrics) -> Arrays:
+        """Return the coordinator's next memory, which the checkpoint stores.
+
+        Args:
+            memory: As the round began.
+            metrics: What the clients reported in the round's last exchange.
+        """
+        return memory
 
     def values(
         self, critic: np.ndarray, observations: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
-        """Return the flat `critic`'s values, with a row for each step.
+        """Return the critic's values, a row for each step. Only the paper's diagnostics ask.
 
         Args:
-            critic: The critic's weights.
+            critic: The critic's flat weights.
             observations: As the networks take them.
             actions: The actions at those steps, for a critic that judges them too.
         """
-
-    def begin_update(
-        self,
-        received: Arrays,
-        rollout: Rollout,
-        round_number: int,
-        generators: Mapping[str, np.random.Generator],
-    ) -> "LocalUpdate":
-        """Return one client's update for one round. Only this method may import JAX.
-
-        Args:
-            received: The networks that collected the rollout.
-            rollout: The client's steps, as the networks see them.
-            round_number: The round in progress, from 1.
-            generators: Each network's source of random numbers.
-        """
-
-    def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
-        """Return how many gradient steps a client takes on `samples` steps, and at what rate."""
-
-
-class LocalUpdate(Protocol):
-    """One client's learning from one rollout, in one turn or in several.
-
-    Attributes:
-        received: The networks that collected the rollout.
-    """
-
-    received: Arrays
-
-    def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit:
-        """Take one turn's steps on the critic, and return its weights and any metrics.
-
-        Args:
-            start: The critic as this turn receives it.
-            steering: How the strategy bends the steps.
-            turn: Which share of the steps to take. The metrics may wait for the last turn.
-        """
-
-    def fit_actor(
-        self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
-    ) -> Fit:
-        """Take one turn's steps on the actor, and return its weights and any metrics.
-
-        Args:
-            start: The actor as this turn receives it.
-            critic: The critic that gives the advantages, which the update order chooses.
-            beta: The KL penalty.
-            steering: How the strategy bends the steps.
-            turn: Which share of the steps to take. The metrics may wait for the last turn.
-        """
+        raise NotImplementedError

@@ -1,11 +1,10 @@
 """The learner that the settings ask for, and the policy that its weights make."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import Statistics
+from fedrac.core.plugins import load_subclass
 from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.ppo.learner import PPOLearner
@@ -13,15 +12,18 @@ from fedrac.learners.protocol import Learner
 from fedrac.models.networks import Normaliser
 from fedrac.models.policy import Policy
 
-LEARNERS: dict[str, Callable[[Config, Spaces], Learner]] = {
-    "ppo": PPOLearner,
-    "analysed": AnalysedLearner,
-}
+
+def learner_class(config: Config) -> type[Learner]:
+    """Return the class of the run's learner: a built-in one, or what `federation.learner` names."""
+    if config.has_own_learner:
+        given = config.federation.learner
+        return load_subclass("federation.learner", given, Learner, config.import_path)  # type: ignore[type-abstract]
+    return AnalysedLearner if config.analysis.learner == "analysed" else PPOLearner
 
 
 def learner_for(config: Config, spaces: Spaces) -> Learner:
     """Return the run's learner, with networks that fit `spaces`."""
-    return LEARNERS[config.analysis.learner](config, spaces)
+    return learner_class(config)(config, spaces)
 
 
 def policy_of(

@@ -12,8 +12,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.evaluation.comparisons import Difference, Pair, doubts_about, paired
 from fedrac.evaluation.references import plays_in
-from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.server.dispatch import Dispatcher, plan_to_act
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Score
 from fedrac.population.clients import client_name

@@ -16,9 +16,9 @@ from fedrac.config.tags import values_of, with_values
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed
-from fedrac.federation.server.pacing import IMITATION_SPEEDUP
 from fedrac.federation.state import Imitation, State
 from fedrac.imitation.coordinator import CHOICES_SCALE
+from fedrac.learners.ppo.pacing import IMITATION_SPEEDUP
 from fedrac.population.clients import Params
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import policy_in
@@ -47,8 +47,8 @@ def tuning_config(
         raise BadInput(
             "This run's environments are at its sites. There, run: fedrac personalise site-ID"
         )
-    if trained.analysis.learner != "ppo":
-        raise BadInput("Fine-tuning goes on with PPO, and this run used the analysed learner.")
+    if not trained.uses_ppo:
+        raise BadInput("Fine-tuning goes on with PPO, and this run had another learner.")
     if fixed := changes.keys() & set(OF_THE_POLICY):
         raise BadInput(f"{min(fixed)} is a part of the trained policy, so it cannot change.")
     if "ppo.initial_std" in changes:
@@ -106,13 +106,12 @@ def starting_state(config: Config, trained: State) -> State:
         trained.spaces,
         trained.weights,
         trained.statistics,
-        np.full(len(clients), config.ppo.initial_beta),
+        len(clients),
         own_weights={client: _deployed_weights(trained, client) for client in with_own_actors},
         own_statistics={client: trained.statistics_of(client) for client in clients},
-        imitation=trained.imitation,
         activation=trained.activation,
         keep_alive=trained.keep_alive,
-    )
+    ).as_imitation(trained.current_imitation)
 
 
 def _deployed_weights(trained: State, client: int) -> Arrays:
@@ -133,7 +132,7 @@ def with_gentle_steps(config: Config, state: State) -> State:
     noise = CHOICES_SCALE if has_choices else float(np.exp(log_std).min())
     if IMITATION_SPEEDUP * noise >= 1:
         return state
-    return replace(state, imitation=Imitation(noise, noise, 0.0, None, None, False, has_choices))
+    return state.as_imitation(Imitation(noise, noise, 0.0, None, None, False, has_choices))
 
 
 def with_own_policies(start: State, tuned: State, choices: Sequence[Choice]) -> State:

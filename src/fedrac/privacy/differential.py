@@ -10,13 +10,12 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Statistics
 from fedrac.federation.outcomes import Report
+from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.availability import availability_of
-from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.modes import Exchange, Mode, Send
-from fedrac.federation.server.pacing import at_one_pace
-from fedrac.federation.server.transitions import Round, plan_to_act
-from fedrac.federation.state import State
-from fedrac.federation.tasks import NETWORKS, Calibrate, Task
+from fedrac.federation.server.dispatch import Dispatcher, Results, Send, plan_to_act
+from fedrac.federation.state import EVERY_CLIENT, State
+from fedrac.federation.tasks import Calibrate, Task, Train
+from fedrac.learners.protocol import Exchange
 from fedrac.population.clients import count_trained, trainable
 from fedrac.privacy import votes
 from fedrac.privacy.accounting import CALIBRATION_SPANS
@@ -40,8 +39,8 @@ UNMARKED = (
 NOT_COVERED = "ε covers the policy, and not this file, which names clients and gives their returns"
 
 
-class Private(Mode):
-    """The mode of differential privacy. It samples by chance, and adds noise to every mean."""
+class PrivateAggregation(Aggregation):
+    """Aggregation with differential privacy. It samples by chance, and adds noise to every mean."""
 
     fewest = 0
     leaves_out_odd = False  # or one client could decide whether another counts
@@ -52,7 +51,7 @@ class Private(Mode):
         self.terms = ledger.terms
         self.mechanism = Mechanism(ledger, ledger.terms)
 
-    def calibrated(self, send: Dispatcher, state: State) -> State:
+    def calibrate(self, send: Dispatcher, state: State) -> State:
         for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
             absent = availability_of(send.backend).roll().absent
             drawn = self._sample(send.config, label := f"calibration-{step}", absent)
@@ -64,34 +63,39 @@ class Private(Mode):
             )
         return state
 
-    def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
-        return self._sample(this_round.config, str(state.round + 1), absent)
+    def select(
+        self, config: Config, state: State, proposed: list[int], absent: Collection[int]
+    ) -> list[int]:
+        return self._sample(config, str(state.round + 1), absent)
 
-    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Results:
         """Wait for every site, since otherwise one's report could end the wait for another's."""
         awaited = [replace(task, quorum=len(tasks)) for task in tasks]
-        return super().exchange(send, awaited) if tasks else Exchange([], [], [], [])
+        return super().exchange(send, awaited) if tasks else Results([], [], [], [])
 
-    def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
+    def release(
+        self, state: State, results: Results, networks: Sequence[str], exchange: Exchange
+    ) -> list[Report]:
+        """Return one report, with the noisy mean of the clipped changes and last of the KLs.
+
+        It has no scale of advantages, so each client keeps to its own.
+        """
+        number = state.round + 1
         clip = self.config.privacy.clip
-        turn = this_round.stage.turn
-        for network in this_round.stage.networks:
+        weights = {}
+        for network in networks:
             old = state.weights[network].astype(np.float64)
-            changes = ((report.weights[network] - old) / clip for report in exchange.reports)
-            label = f"{network}-{turn.number}"
-            share = SHARES[network] / turn.total
-            change = self.mechanism.mean(state.round + 1, label, changes, old.size, share)
-            state = this_round.step(state, network, old + clip * change)
-        return state
+            changes = ((report.weights[network] - old) / clip for report in results.reports)
+            label = f"{network}-{exchange.number}"
+            share = SHARES[network] / exchange.total
+            weights[network] = old + clip * self.mechanism.mean(
+                number, label, changes, old.size, share
+            )
+        ends_the_round = exchange.last and "actor" in networks
+        metrics = {"kl": self._noisy_kl(number, results.reports)} if ends_the_round else {}
+        return [Report(Train.kind, number, EVERY_CLIENT, steps=1, weights=weights, metrics=metrics)]
 
-    def adapt_pace(self, config: Config, state: State, reports: Sequence[Report]) -> State:
-        """Adapt β to a noisy mean of the KLs. Each client keeps to its own scale of advantages."""
-        target = config.ppo.kl_target
-        logs = (np.log([max(r.metrics["kl"], 1e-12) / target]) / SPAN for r in reports)
-        [above] = self.mechanism.mean(state.round + 1, "kl", logs, 1, SHARES["kl"]).clip(-1, 1)
-        return at_one_pace(config, state, target * math.exp(SPAN * above))
-
-    def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
         number = state.round + 1
         share = SHARES["statistics"] - MASKS_SHARE * self._may_meet_masks(state)
         step = max(LEAST_STEP, 1 / (number + 1))  # as in a running mean
@@ -99,7 +103,7 @@ class Private(Mode):
             state, statistics=self._voted(state, number, "statistics", samples, SPAN, share, step)
         )
 
-    def with_action_masks(self, state: State, samples: Sequence[Report]) -> State:
+    def note_action_masks(self, state: State, samples: Sequence[Report]) -> State:
         """Decide by a noisy vote, or the policy's file would give away one client with masks."""
         if not self._may_meet_masks(state):
             return state
@@ -117,7 +121,7 @@ class Private(Mode):
     def doubts(self, state: State) -> list[str]:
         """Noise adds up as a root, and the clients' changes at best in a line."""
         federation = self.config.federation
-        size = max(state.weights[n].size for n in NETWORKS)
+        size = max(weights.size for weights in state.weights.values())
         noise = self.mechanism.deviation(SHARES["actor"] / federation.exchanges)
         ratio = noise * math.sqrt(size / (federation.rounds * federation.exchanges))
         found = []
@@ -136,6 +140,13 @@ class Private(Mode):
         if self.config.start_from:
             found.append("ε covers this run alone, and not the one that start_from names.")
         return found
+
+    def _noisy_kl(self, number: int, reports: Sequence[Report]) -> float:
+        """Return a noisy geometric mean of the KLs, within a factor of e^SPAN of their target."""
+        target = self.config.ppo.kl_target
+        logs = (np.log([max(r.metrics["kl"], 1e-12) / target]) / SPAN for r in reports)
+        [above] = self.mechanism.mean(number, "kl", logs, 1, SHARES["kl"]).clip(-1, 1)
+        return target * math.exp(SPAN * above)
 
     def _may_meet_masks(self, state: State) -> bool:
         spaces = state.spaces

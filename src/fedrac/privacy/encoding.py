@@ -8,9 +8,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments, Statistics
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Calibrate, PolicyTask, Train
+from fedrac.learners.registry import learner_class
 from fedrac.privacy.fixed_point import (
     is_noise,
     noise,
@@ -21,26 +23,22 @@ from fedrac.privacy.fixed_point import (
 )
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
-PER_STEP = {
-    "actor": ("kl", "entropy", "advantage_rms"),
-    "critic": ("critic_loss", "explained_variance", "advantage_correlation"),
-}
 PER_EPISODE = ("return", "episode_length", "early_terminations", "tally/cut", "tally/collisions")
 COUNTS = ("episodes", "unfinished", "odd_clients", LEGAL_ACTIONS)
-POWERS = {"advantage_rms": 2}
 STEPS_UNIT = 2048  # keeps a change times its steps near the size of the change
 
 
 class SumEncoding:
     """The lanes for one task, in an order that both ends work out from it."""
 
-    def __init__(self, task: PolicyTask) -> None:
+    def __init__(self, config: Config, task: PolicyTask) -> None:
         self.task = task
         self.shared = task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
         self.narrow = sum(self.sizes.values())
         plays = task.last and not isinstance(task, Calibrate)
-        self.means = [name for n in self.sizes for name in PER_STEP[n] if task.turn.last]
+        per_step = learner_class(config).metrics if task.exchange.last else {}
+        self.means = [name for network in self.sizes for name in per_step.get(network, ())]
         self.means += PER_EPISODE if plays else ()
         self.counts = COUNTS if plays else ()
         has_moments = task.last and isinstance(task, Calibrate | Train)
@@ -134,7 +132,7 @@ class SumEncoding:
 
 
 def _power(name: str) -> int:
-    return POWERS.get(name, 1)
+    return 2 if name.endswith("_rms") else 1
 
 
 def _with_counts(report: Report) -> dict[str, float]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedrac.federation.outcomes import Failure, FailureCode, Payloads
-from fedrac.federation.server.modes import Mode, Send
+from fedrac.federation.server.dispatch import Send, results_of
 from fedrac.federation.tasks import Sum, Task
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.groups import Group, named
@@ -81,13 +81,13 @@ class GroupSums:
         # A site that is away is waited for if, at worst, no group would be whole without it.
         spare = len(groups) - 1
         quorum = max(len(tasks) - spare, min(len(tasks), self._encoding.task.quorum))
-        exchange = Mode().exchange(self._send, [replace(task, quorum=quorum) for task in tasks])
-        self.bytes_up += exchange.bytes_up
-        self.bytes_down += exchange.bytes_down
-        self._failed |= {failure.client: failure for failure in exchange.failures}
-        for report in exchange.reports:
+        results = results_of(self._send, [replace(task, quorum=quorum) for task in tasks])
+        self.bytes_up += results.bytes_up
+        self.bytes_down += results.bytes_down
+        self._failed |= {failure.client: failure for failure in results.failures}
+        for report in results.reports:
             self._failed.pop(report.client, None)
-        return {r.client: r.payloads.get(r.client, b"") for r in exchange.reports}
+        return {r.client: r.payloads.get(r.client, b"") for r in results.reports}
 
     def _failures_in(self, group: Group) -> list[Failure]:
         return [self._failed[client] for client in group.members if client in self._failed]

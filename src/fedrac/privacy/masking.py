@@ -82,7 +82,7 @@ class Masking:
 
     def _advertise(self, task: PolicyTask, report: Report, memory: SumMemory) -> Report:
         """Keep the report's number, and answer with a new public key."""
-        number = SumEncoding(task).of(report)
+        number = SumEncoding(self.config, task).of(report)
         asked = task_digest(task)
         answer, number, answered = memory.recall(asked, report_digest(report), number)
         participant = Participant(task.client, number)

@@ -1,18 +1,20 @@
-"""Choose the mode that gives a run its privacy."""
+"""Choose the aggregation that gives a run its privacy."""
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
+from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.availability import Availability
-from fedrac.federation.server.modes import Mode, mode_of
 from fedrac.federation.server.user_strategy import overrides
-from fedrac.privacy.differential import Private
+from fedrac.privacy.differential import PrivateAggregation
 from fedrac.privacy.state import PrivacyState
 
 ONE_BY_ONE = ("select_participants", "starting_weights", "personal_parts", "aggregate")
 
 
-def protected_mode(config: Config, ledger: PrivacyState | None, availability: Availability) -> Mode:
-    """Return the mode of a run, with the privacy that its settings ask for.
+def aggregation_for(
+    config: Config, ledger: PrivacyState | None, availability: Availability
+) -> Aggregation:
+    """Return the aggregation that gives a run the privacy that its settings ask for.
 
     Args:
         config: The run's settings.
@@ -20,14 +22,14 @@ def protected_mode(config: Config, ledger: PrivacyState | None, availability: Av
         availability: Says which sites are present, so that masks wait for a whole group.
     """
     if not config.privacy.name:
-        return mode_of(config)
+        return Aggregation()
     if own := [method for method in ONE_BY_ONE if overrides(config, method)]:
         raise BadInput(
             f"{config.privacy.name} does not work with a strategy that has its own {own[0]}(), "
             "as that deals with the clients one by one."
         )
     if config.privacy.epsilon:
-        return Private(config, ledger or PrivacyState.fresh(config))
+        return PrivateAggregation(config, ledger or PrivacyState.fresh(config))
     secure = import_extra("fedrac.privacy.secure", "privacy")
-    mode: Mode = secure.SecureAggregation(config, ledger or PrivacyState(), availability)
-    return mode
+    masked: Aggregation = secure.SecureAggregation(config, ledger or PrivacyState(), availability)
+    return masked

@@ -13,14 +13,14 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.federation.outcomes import Failure, FailureCode, Report
+from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.availability import Availability
-from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.modes import Exchange, Mode, Send
-from fedrac.federation.server.pacing import at_one_pace
+from fedrac.federation.server.coordinator import exchanges_of
+from fedrac.federation.server.dispatch import Dispatcher, Results, Send, plan_to_act
 from fedrac.federation.server.records import left_out
-from fedrac.federation.server.transitions import Round, plan_to_act
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Calibrate, PolicyTask, Task, Train
+from fedrac.learners.registry import learner_for
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.group_sums import GroupSums
 from fedrac.privacy.grouping import Grouping
@@ -46,8 +46,8 @@ class Unsummed(RunFailed):
         self.failures = failures
 
 
-class SecureAggregation(Mode):
-    """The mode of masked sums. A round in which no group stays whole changes nothing."""
+class SecureAggregation(Aggregation):
+    """Aggregation by masked sums. A round in which no group stays whole changes nothing."""
 
     def __init__(self, config: Config, ledger: PrivacyState, availability: Availability) -> None:
         check_fleet(config)
@@ -59,7 +59,7 @@ class SecureAggregation(Mode):
         self._failures: Counter[Group] = Counter()  # since any group was last summed
         self._has_trained = self._warned = False
 
-    def calibrated(self, send: Dispatcher, state: State) -> State:
+    def calibrate(self, send: Dispatcher, state: State) -> State:
         self.grouping.await_whole(send.config, self._availability.roll().absent, self._availability)
         clients = self.grouping.draw(CALIBRATED, generator(send.config.seed, "calibration"))
         if not clients:
@@ -68,41 +68,43 @@ class SecureAggregation(Mode):
         assert total.statistics
         return replace(state, statistics=total.statistics, env_steps=total.steps)
 
-    def select(self, this_round: Round, state: State, absent: Collection[int]) -> list[int]:
+    def select(
+        self, config: Config, state: State, proposed: list[int], absent: Collection[int]
+    ) -> list[int]:
         """Draw whole groups. A round whose first sum is stored has the clients of that sum."""
-        config = this_round.config
         number = state.round + 1
         self._absent = absent
-        if stored := self.ledger.stored(number, _label("train", this_round.stage.networks, 0)):
+        first_networks, _ = exchanges_of(config, learner_for(config, state.spaces))[0]
+        if stored := self.ledger.stored(number, _label("train", first_networks, 0)):
             self.grouping.update(config, absent)
             return sorted([*stored["counted"].tolist(), *_read_failures(stored)])
         self.grouping.await_whole(config, absent, self._availability)
         wanted = config.federation.clients_per_round or 0
         return self.grouping.draw(wanted, generator(config.seed, "drawn groups", number))
 
-    def exchange(self, send: Send, tasks: Sequence[Task]) -> Exchange:
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Results:
         """Sum the reports. The first counted client's holds the sum, and the rest are empty."""
         if not tasks:
-            return Exchange([], [], [], [])
+            return Results([], [], [], [])
         first = tasks[0]
         assert isinstance(first, PolicyTask)
-        encoding = SumEncoding(first)
-        label = _label(first.kind, first.steering, first.turn.number)
+        encoding = SumEncoding(self.config, first)
+        label = _label(first.kind, first.steering, first.exchange.number)
         summed = self.ledger.once(first.round, label, lambda: self._sum(send, tasks, encoding))
         counted = summed["counted"].tolist()
         known = _read_failures(summed)
         missing = (task.client for task in tasks if task.client not in counted)
         failures = [known.get(client) or _uncounted(client) for client in missing]
         if not counted:
-            return Exchange(tasks, [], failures, [], *summed["traffic"].tolist())
+            return Results(tasks, [], failures, [], *summed["traffic"].tolist())
         if not (total := encoding.report(summed["total"].tobytes(), len(counted))):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
         self._has_trained |= isinstance(first, Train)
         total = replace(total, client=counted[0], summed=tuple(counted))
         samples = [total, *(Report(first.kind, first.round, client) for client in counted[1:])]
-        return Exchange(tasks, [total], failures, samples, *summed["traffic"].tolist())
+        return Results(tasks, [total], failures, samples, *summed["traffic"].tolist())
 
-    def play(self, send: Send, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
+    def evaluate(self, send: Send, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
         """Return one report for the whole groups that hold the tasks' clients, if there are any.
 
         Every other client that was asked for has a failure, which says why it is not in the sum.
@@ -116,9 +118,9 @@ class SecureAggregation(Mode):
         sitting_out = [Failure(c, reasons[c], absent=True) for c in asked if c in reasons]
         members = sorted(c for group in self.grouping.holding(asked) for c in group.members)
         try:
-            exchange = self.exchange(send, [replace(tasks[0], client=c) for c in members])
-            reports = exchange.reports
-            failures = exchange.failures
+            results = self.exchange(send, [replace(tasks[0], client=c) for c in members])
+            reports = results.reports
+            failures = results.failures
         except Unsummed as error:
             log.warning(f"There is no evaluation. {error}")
             reports = []
@@ -127,10 +129,7 @@ class SecureAggregation(Mode):
         failures = failures + [each for each in sitting_out if each.client not in summed]
         return reports, sorted(failures, key=lambda failure: failure.client)
 
-    def commit(self, this_round: Round, state: State, exchange: Exchange) -> State:
-        return super().commit(this_round, state, exchange) if exchange.reports else state
-
-    def with_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
         if not samples:
             return state
         total = samples[0]
@@ -142,12 +141,6 @@ class SecureAggregation(Mode):
                 "may be in other units. Under secure aggregation, only their own logs say more."
             )
         return replace(state, statistics=state.statistics + total.statistics)
-
-    def adapt_pace(self, config: Config, state: State, reports: Sequence[Report]) -> State:
-        if not reports:
-            return state
-        metrics = reports[0].metrics
-        return at_one_pace(config, state, metrics["kl"], metrics.get("advantage_rms"))
 
     def record(self, state: State) -> dict[str, object]:
         groups = self.grouping.groups
@@ -200,8 +193,8 @@ def _uncounted(client: int) -> Failure:
     return Failure(client, UNCOUNTED, code=FailureCode.EXCUSED, absent=True)
 
 
-def _label(kind: str, networks: Collection[str], turn: int) -> str:
-    return "-".join([kind, *networks, str(turn)])
+def _label(kind: str, networks: Collection[str], exchange: int) -> str:
+    return "-".join([kind, *networks, str(exchange)])
 
 
 def _encode_failures(failures: Sequence[Failure]) -> np.ndarray:

@@ -103,9 +103,15 @@ class SumMemory:
 
 def task_digest(task: PolicyTask) -> bytes:
     """Return a digest of all in `task` that could change its report."""
-    facts = [task.kind, task.round, task.turn, sorted(task.steering), sorted(task.settings.items())]
+    facts = [
+        task.kind,
+        task.round,
+        task.exchange,
+        sorted(task.steering),
+        sorted(task.settings.items()),
+    ]
     if isinstance(task, Train):
-        facts.append(task.beta)
+        facts += [task.last, sorted(task.hyperparameters.items())]
     if isinstance(task, Score):
         facts.append(task.fresh)
     return _digest(facts, (task.weights[n] for n in sorted(task.weights)), task.statistics)

@@ -16,6 +16,7 @@ from fedrac.evaluation.references import try_controller
 from fedrac.evaluation.scorer import Scorer, scorer_for
 from fedrac.federation.server.availability import availability_of, with_newcomers
 from fedrac.federation.server.coordinator import Coordinator
+from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import EVERY_CLIENT, State
@@ -23,7 +24,7 @@ from fedrac.federation.tasks import Backend
 from fedrac.imitation.coordinator import from_controller
 from fedrac.learners.transfer import transferred
 from fedrac.population.clients import Params
-from fedrac.privacy.protection import protected_mode
+from fedrac.privacy.protection import aggregation_for
 from fedrac.privacy.state import PrivacyState
 from fedrac.runs.journal import Journal
 from fedrac.runs.resolve import resolve
@@ -40,8 +41,8 @@ def coordinator_for(
     config: Config, clients: Sequence[Params], backend: Backend, ledger: PrivacyState | None = None
 ) -> Coordinator:
     """Return a coordinator with the privacy that `config` asks for, which `ledger` stores."""
-    mode = protected_mode(config, ledger, availability_of(backend))
-    return Coordinator(config, clients, backend, mode)
+    aggregation = aggregation_for(config, ledger, availability_of(backend))
+    return Coordinator(config, Dispatcher(config, clients, backend), aggregation)
 
 
 def run_rounds(
@@ -122,7 +123,7 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
         print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
     state = first_state(coordinator)
     try_controller(coordinator.send, state)
-    for doubt in coordinator.mode.doubts(state):
+    for doubt in coordinator.aggregation.doubts(state):
         log.warning(doubt)
     folder.remove_scores()
     return state
@@ -133,7 +134,7 @@ def first_state(coordinator: Coordinator) -> State:
     config = coordinator.config
     if not config.start_from:
         imitates = config.federation.start == "controller"
-        begin = from_controller if imitates else coordinator.mode.calibrated
+        begin = from_controller if imitates else coordinator.aggregation.calibrate
         return begin(coordinator.send, probed(coordinator.send, initial_state(coordinator.send)))
     checkpoint = starting_checkpoint(config.start_from)
     if not checkpoint.is_file():
@@ -154,8 +155,7 @@ def first_state(coordinator: Coordinator) -> State:
         spaces=replace(fresh.spaces, masked=trained.spaces.masked and config.uses_masks),
         weights=weights,
         statistics=trained.statistics,
-        imitation=trained.imitation,
-    )
+    ).as_imitation(trained.current_imitation)
 
 
 def _headline(record: Record) -> str:

@@ -24,6 +24,7 @@ from fedrac.population.maps import has_folder_of_maps
 from fedrac.store.best import starting_checkpoint
 from fedrac.store.checkpoint import load_checkpoint
 from fedrac.store.folder import Fleet, RunFolder, origin_of
+from fedrac.store.migrations import with_its_action_masks
 
 DEFAULT_CLIENTS_PER_ROUND = 6
 
@@ -91,9 +92,7 @@ def _most_per_round(config: Config, clients: int) -> int | None:
 
 def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Config, list[Params]]:
     """Return a stored run's settings and clients. Those are drawn anew only if `overrides` ask."""
-    stored = folder.read_config(overrides)
-    if "action_masks" not in stored.population.model_fields_set:  # it began before there were any
-        stored = with_values(stored, {"population.action_masks": False})
+    stored = with_its_action_masks(folder.read_config(overrides))
     config = underived(stored)
     if stored.analysis.horizon != stored.federation.rounds:  # more rounds keep the schedule
         config = with_values(config, {"analysis.horizon": stored.analysis.horizon})

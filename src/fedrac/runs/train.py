@@ -34,6 +34,7 @@ from fedrac.store.best import kept_evaluation
 from fedrac.store.evaluation import failures_in
 from fedrac.store.folder import RunFolder, locked
 from fedrac.store.metrics import read_metrics
+from fedrac.store.migrations import with_its_references
 from fedrac.store.ownership import (
     discard_unbegun,
     refuse_foreign_files,
@@ -131,6 +132,7 @@ def resume(
     strategy: type | None = None,
     loss: type | None = None,
     transform: type | None = None,
+    learner: type | None = None,
     module: type | None = None,
     controller: Any = None,
     allow: Sequence[str] = (),
@@ -148,6 +150,7 @@ def resume(
         strategy: Likewise.
         loss: Likewise.
         transform: Likewise.
+        learner: Likewise.
         module: Likewise, for `network.module`.
         controller: Likewise.
         allow: Checks to overrule from here on, as in `population.allow`.
@@ -156,6 +159,7 @@ def resume(
     code = {"population.env": env, "federation.strategy": strategy}
     code |= {"ppo.loss": loss, "federation.transform": transform}
     code |= {"population.controller": controller, "network.module": module}
+    code |= {"federation.learner": learner}
     overrides = _given({"federation.rounds": rounds} | code)
     if allow:
         allowed = RunFolder(Path(folder)).read_config(overrides).population.allow
@@ -223,8 +227,7 @@ def carry_on(
         raise BadInput(f"{path} is a site's folder. To take part again, repeat: fedrac join")
     with collecting_warnings() as warnings:
         config, clients = reopen(folder, overrides)
-        if "references" not in read_settings(folder.config).get("evaluation", {}):
-            config = with_values(config, {"evaluation.references": []})  # it began without any
+        config = with_its_references(config, read_settings(folder.config))
         refuse_foreign_files_on_resume(folder)
         with locked(path):
             state = None
@@ -310,9 +313,9 @@ def _check_resumable(config: Config, state: State, folder: RunFolder) -> None:
             f"{folder.path} has done {state.round} rounds already. "
             f"rounds is the new total, so it cannot be {config.federation.rounds}."
         )
-    if not config.population.founders <= len(state.betas) <= (config.population.clients or 0):
+    if not config.population.founders <= state.clients <= (config.population.clients or 0):
         raise BadInput(
-            f"The checkpoint has {len(state.betas)} clients, and the settings now give "
+            f"The checkpoint has {state.clients} clients, and the settings now give "
             f"{config.population.clients}. For a changed fleet, train anew with start_from."
         )
     if (

@@ -99,12 +99,12 @@ def _state_of(config: Config, policy: Policy) -> State:
     """Return a state that acts as `policy` does, with a new critic and no scale of rewards."""
     arrays = [*map(np.ravel, policy.network.arrays), policy.log_std]
     mean, scale = (part.astype(np.float64) for part in policy.normalise[:2])
-    fresh = learner_for(config, policy.spaces).initial(generator(config.seed, "weights"))
+    fresh = learner_for(config, policy.spaces).initial_weights(generator(config.seed, "weights"))
     return State(
         policy.spaces,
         fresh | {"actor": np.concatenate(arrays, dtype=np.float32)},
         Statistics(Moments(SETTLED, mean, scale**2), Moments.empty()),
-        np.array([config.ppo.initial_beta]),
+        clients=1,
         activation=config.ppo.activation,
     )
 

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from fedrac.config import Config
 from fedrac.core.documents import parse_json
-from fedrac.federation.server.transitions import plan_to_act
+from fedrac.federation.server.dispatch import plan_to_act
 from fedrac.federation.state import Imitation, State
 from fedrac.federation.tasks import Evaluate
 from fedrac.models.policy_file import POLICY_FILE, save_policy
@@ -49,9 +49,9 @@ def encode_networks(state: State, client: int) -> bytes:
 
 def encode_imitation(state: State | None) -> str:
     """Return how the run began from a controller, or "". A site needs it to fine-tune alone."""
-    if not (state and state.imitation):
+    if not (imitation := state and state.current_imitation):
         return ""
-    return json.dumps(state.imitation._replace(own_return=None, controller_return=None)._asdict())
+    return json.dumps(imitation._replace(own_return=None, controller_return=None)._asdict())
 
 
 def decode_imitation(text: str) -> Imitation | None:

@@ -151,11 +151,12 @@ class _Handlers:
 
     async def _screened(self, request: Request, task: Task) -> Outcome:
         """Screened now, so that the site hears the verdict and only sound reports make a quorum."""
+        config = self.sessions.config
         try:
-            outcome = wire.decode_outcome(await _body(request, wire.most_report_bytes(task)), task)
+            body = await _body(request, wire.most_report_bytes(task))
+            outcome = wire.decode_outcome(body, task, config)
         except Malformed as error:
             return Failure(task.client, f"its report is refused: {error}")
-        config = self.sessions.config
         reports, failures = screen([task], [outcome], config)
         if reports and len(reports[0].returns) not in (0, config.evaluation.episodes):
             return Failure(task.client, "its report has the wrong number of returns")

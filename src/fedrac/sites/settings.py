@@ -4,14 +4,14 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
 from fedrac.config import Config
 from fedrac.config.base import MAX_CLIENTS, Section, explained, plain
 from fedrac.config.layers import nested
-from fedrac.config.tags import Tag, tagged, tagged_values, values_of, with_values
+from fedrac.config.tags import Tag, off_default, tagged, tagged_values, values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.federation.server.user_strategy import overrides
@@ -22,7 +22,13 @@ from fedrac.sites.protocol import printable
 from fedrac.sites.requirements import Requirements, meet, requirements_of
 
 # A client's code, and the flag with which a site names its own copy. Code is never sent.
-CLIENT_CODE = {"ppo.loss": "--loss", "federation.transform": "--transform"}
+CLIENT_CODE = {
+    "ppo.loss": "--loss",
+    "federation.transform": "--transform",
+    "federation.learner": "--learner",
+    "network.module": "--network",
+}
+SAME_EVERYWHERE = ("federation.learner", "network.module")  # a site may add the others by itself
 
 Limit = Annotated[int, Field(ge=1)]
 
@@ -49,9 +55,7 @@ class Limits(Section):
 class _Message(Section):
     client: Annotated[int, Field(ge=0, lt=MAX_CLIENTS)]
     settings: dict[str, Any]
-    code: list[Literal["ppo.loss", "federation.transform"]] = Field(
-        default_factory=list
-    )  # never its name
+    code: list[str] = Field(default_factory=list)  # keys of CLIENT_CODE, never their values
     options: dict[str, bool | int | float] = Field(default_factory=dict)
     requirements: Requirements = Requirements()
     continues: bool = False  # another run's start from the controller, so it imitates none
@@ -73,7 +77,7 @@ def shared_keys() -> list[str]:
 def encode_settings(config: Config, client: int) -> bytes:
     """Return the message that tells a site its number and the run's settings."""
     message = {"client": client, "settings": tagged_values(config, Tag.SHARED)}
-    if code := list(values_of(config, CLIENT_CODE)):
+    if code := list(off_default(config, CLIENT_CODE)):
         message |= {"code": code, "options": config.federation.options}
     if requirements := requirements_of(config.population):
         message["requirements"] = requirements
@@ -84,12 +88,12 @@ def encode_settings(config: Config, client: int) -> bytes:
 
 def check_options(config: Config) -> None:
     """Refuse text in federation.options, as it could name a file to a site's own code."""
-    if not values_of(config, CLIENT_CODE):
+    if not off_default(config, CLIENT_CODE):
         return
     for name, value in config.federation.options.items():
         if not isinstance(value, int | float):
             raise BadInput(
-                f"federation.options.{name} would go to the sites, for their loss or transform. "
+                f"federation.options.{name} would go to the sites, for their own code. "
                 "Only numbers and booleans can."
             )
 
@@ -100,7 +104,9 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         message = _Message.model_validate_json(body)
         if foreign := sorted(message.settings.keys() - set(shared_keys())):
             raise BadInput(f"'{foreign[0]}' is not a coordinator's to set.")
-        own_code = values_of(own, CLIENT_CODE)
+        if not CLIENT_CODE.keys() >= set(message.code):
+            raise ValueError
+        own_code = off_default(own, CLIENT_CODE)
         asked = "references" in own.evaluation.model_fields_set  # a real machine is no toy
         allowed = {"evaluation.references": own.evaluation.references if asked else ["controller"]}
         options = {"federation.options": message.options}
@@ -120,6 +126,9 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
                 f"This run has its own {key}, and code never travels to a site. "
                 f"Ask for its file, read it, and add: {CLIENT_CODE[key]} module:Name"
             )
+    for key in own_code.keys() & SAME_EVERYWHERE:
+        if key not in message.code:
+            raise BadInput(f"This run has no {key} of its own, so leave {CLIENT_CODE[key]} out.")
     imitates = config.federation.start == "controller" and not message.continues
     if imitates and not own.population.controller:
         raise BadInput(

@@ -146,7 +146,7 @@ class _Site:
         outcome = self.participant.run(task)
         is_hopeless = isinstance(outcome, Failure) and outcome.code == FailureCode.BAD_INPUT
         path = f"/report/{ticket}"
-        report = wire.encode_outcome(outcome)
+        report = wire.encode_outcome(outcome, self.participant.config)
         reply = None
         try:
             if is_hopeless:

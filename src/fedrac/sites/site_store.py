@@ -129,15 +129,18 @@ class SiteStore:
             keep_copy(self.out.path, self.folder.path, unless_in="*.safetensors")
         self._metrics = SiteMetrics(self.folder.path)
         self._last = self._stored_state()
-        self.has = HAS_NONE  # or the rounds behind both networks, once this coordinator sent them
+        self.has = (
+            HAS_NONE  # or the rounds behind all the networks, once this coordinator sent them
+        )
 
     def keep_policy_in(self, task: Task, imitation: Imitation | None = None) -> None:
         """Keep a task's networks before it runs, so that a site stopped in mid-rollout has them."""
-        if not isinstance(task, Calibrate | Train | Evaluate) or task.turn.number:
+        if not isinstance(task, Calibrate | Train | Evaluate) or task.exchange.number:
             return
         rounds_before = self._last.round if self._last else None
         self._last = self._state_in(task, imitation)
-        self.has = str(self._last.round) if "critic" in task.weights else self.has
+        if task.weights.keys() >= self._last.weights.keys():
+            self.has = str(self._last.round)
         if self._last.round != rounds_before:  # a run that had ended goes on
             self._forget_best()
         self._save_state(self._last, self.folder.checkpoint)
@@ -158,7 +161,7 @@ class SiteStore:
             entries[f"{task.kind}_failure"] = "its metrics are not finite"
         elif isinstance(task, Evaluate):
             entries |= records.evaluation_record([outcome])
-        elif task.turn.last:
+        elif task.exchange.last:
             entries |= {"steps": outcome.steps} if task.last else {}
             entries |= records.training_record([outcome])
         else:
@@ -204,24 +207,21 @@ class SiteStore:
         raise RunFailed("The coordinator's final policy is damaged, or has other spaces.")
 
     def _state_in(self, task: PolicyTask, imitation: Imitation | None) -> State:
-        """Return the networks with which this site acts. An evaluation brings no critic or β."""
+        """Return the networks with which this site acts. An evaluation brings only the actor."""
         if self._last:
             weights = self._last.weights
-            betas = self._last.betas
         else:
             learner = learner_for(self.config, self.spaces)
-            weights = learner.initial(generator(self.config.seed, "weights"))
-            betas = np.array([self.config.ppo.initial_beta])
+            weights = learner.initial_weights(generator(self.config.seed, "weights"))
         sent = capped(self.config, task).weights
         return State(
             self.spaces,
             {name: sent.get(name, kept) for name, kept in weights.items()},
             task.statistics,
-            np.array([task.beta]) if isinstance(task, Train) else betas,
+            clients=1,
             round=max(0, task.round - (isinstance(task, Train))),
-            imitation=imitation,
             activation=self.config.ppo.activation,
-        )
+        ).as_imitation(imitation)
 
     def _stored_state(self) -> State | None:
         try:

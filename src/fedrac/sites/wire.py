@@ -3,12 +3,14 @@
 import json
 import re
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from pydantic import ConfigDict, Field
 
+from fedrac.config import Config
 from fedrac.config.base import Section
 from fedrac.config.federation import Exchanges
 from fedrac.config.schema import MAX_EPISODES
@@ -39,17 +41,17 @@ from fedrac.federation.tasks import (
     Task,
     Train,
 )
-from fedrac.learners.protocol import Steering, Turn
+from fedrac.learners.protocol import Exchange, Steering
+from fedrac.learners.registry import learner_class
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 from fedrac.sites.protocol import Malformed
 
-# Nothing else leaves a site, as even the name of an environment's own count could hold its data.
+# Only these and the learner's own leave a site: even the name of a count could hold its data.
 METRICS = (
     *("return", "episodes", "tally/collisions", "tally/cut"),
-    *("kl", "entropy", "critic_loss", "explained_variance"),
+    *("episode_length", "early_terminations", LEGAL_ACTIONS),
     *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
-    *("episode_length", "early_terminations", "advantage_correlation", "advantage_rms"),
-    *("mean_reward", "mean_value", "imitation_error", LEGAL_ACTIONS),
+    *("mean_reward", "mean_value", "imitation_error"),
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
@@ -61,10 +63,9 @@ POLICY_TASKS: dict[str, type[PolicyTask]] = {
 }
 
 
-class _Turn(Section):
+class _Exchange(Section):
     number: Annotated[int, Field(ge=0)]
     total: Exchanges
-    advantage_scale: Annotated[float, Field(gt=0)] | None
 
 
 class _TaskFacts(Section):
@@ -72,10 +73,11 @@ class _TaskFacts(Section):
         "calibrate", "demonstrate", "imitate", "train", "diagnose", "evaluate", "score", "sum"
     ]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
-    beta: Annotated[float, Field(gt=0)] = 1.0
-    proximal: dict[Literal["actor", "critic"], float | None]  # for each network to fit
+    hyperparameters: dict[str, float] = Field(default_factory=dict)
+    proximal: dict[str, float | None]  # for each network to fit
     settings: dict[str, int | float] = Field(default_factory=dict)
-    turn: _Turn | None = None
+    exchange: _Exchange | None = None
+    last: bool = True
     player: Player = "policy"
     fresh: bool = False
     exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()
@@ -103,7 +105,7 @@ def encode_task(task: Task) -> bytes:
     """Return a task as the bytes that a site is sent."""
     facts = {name: value for name, value in vars(task).items() if name in _TaskFacts.model_fields}
     facts["kind"] = task.kind
-    facts["turn"] = None if task.turn == Turn() else task.turn._asdict()
+    facts["exchange"] = None if task.exchange == Exchange() else task.exchange._asdict()
     facts["proximal"] = {
         name: None if steering.proximal is None else float(steering.proximal)
         for name, steering in task.steering.items()
@@ -128,15 +130,14 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
     if not all(array.dtype.kind in "fiu" and np.isfinite(array).all() for array in arrays.values()):
         raise Malformed("its arrays are not finite")
     corrections = under("corrections", arrays)
-    turn = Turn(**dict(facts.turn or {}))
+    exchange = Exchange(**dict(facts.exchange or {}))
     received: dict[str, Any] = dict(facts) | {
         "client": client,
         "spaces": spaces,
         "weights": under("weights", arrays),
         "statistics": _statistics(arrays),
         "steering": {n: Steering(mu, corrections.get(n)) for n, mu in facts.proximal.items()},
-        "turn": turn,
-        "last": turn.last and list(facts.proximal) != ["critic"],  # the first of two stages
+        "exchange": exchange,
         "round_start_weights": under("round_start_weights", arrays),
         "actions": _actions(arrays),
     }
@@ -157,12 +158,13 @@ def _fits_the_networks(task: PolicyTask, sizes: dict[str, int]) -> bool:
     if isinstance(task, Train):
         if task.round_start_weights and task.round_start_weights.keys() != sizes.keys():
             return False
-        needed = set(task.steering if task.turn.number else sizes)
+        needed = set(task.steering if task.exchange.number else sizes)
         vectors += task.round_start_weights.items()
     expected = Statistics.empty(task.spaces.observation_size)
     return (
         task.weights.keys() >= needed
-        and task.turn.number < task.turn.total
+        and task.steering.keys() <= sizes.keys()
+        and task.exchange.number < task.exchange.total
         and all(vector.shape == (sizes[name],) for name, vector in vectors if name in sizes)
         and task.statistics is not None
         and _shapes(task.statistics) == _shapes(expected)
@@ -182,7 +184,12 @@ def _suits_a_start(task: PolicyTask) -> bool:
     return bool(has_actions) and "critic" in task.weights
 
 
-def encode_outcome(outcome: Outcome) -> bytes:
+def sent_metrics(config: Config) -> list[str]:
+    """Return the names of all the metrics that may leave a site."""
+    return [*METRICS, *chain.from_iterable(learner_class(config).metrics.values())]
+
+
+def encode_outcome(outcome: Outcome, config: Config) -> bytes:
     """Return all that leaves a site of a task's outcome."""
     if isinstance(outcome, Failure):
         forgot = outcome.code == FailureCode.FORGOT
@@ -190,9 +197,10 @@ def encode_outcome(outcome: Outcome) -> bytes:
     if outcome.payloads:
         masked = Report(outcome.kind, outcome.round, outcome.client, payloads=outcome.payloads)
         return _encode(_ReportFacts(), _arrays_of(masked))
+    names = [name for name in sent_metrics(config) if name in outcome.metrics]
     facts = _ReportFacts(
         steps=outcome.steps,
-        metrics={name: float(outcome.metrics[name]) for name in METRICS if name in outcome.metrics},
+        metrics={name: float(outcome.metrics[name]) for name in names},
         returns=outcome.returns,
         endings=outcome.endings,
         lengths=outcome.lengths,
@@ -210,14 +218,14 @@ def _sites_failure(client: int, forgot: bool) -> Failure:
     return Failure.forgot(client) if forgot else Failure(client, SITE_FAILED)
 
 
-def decode_outcome(body: bytes, task: Task) -> Outcome:
+def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
     """Return the outcome in `body`, for the task's client and round, or raise Malformed."""
     facts, arrays = _decode(body, _ReportFacts)
     if facts.failed:
         return _sites_failure(task.client, facts.forgot)
     if task.step:
         return task.answer(payloads=_payloads(arrays))
-    if not facts.metrics.keys() <= set(METRICS):
+    if not facts.metrics.keys() <= set(sent_metrics(config)):
         raise Malformed("it holds an unknown metric")
     if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
         raise Malformed("its episodes' endings or lengths do not match their returns")

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedrac.core.arrays import (
     Arrays,
     damaged,
@@ -18,18 +16,17 @@ from fedrac.core.arrays import (
 )
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.state import Imitation, KLController, State
-from fedrac.federation.tasks import NETWORKS
+from fedrac.federation.state import Imitation, State
+from fedrac.store.migrations import upgrade_checkpoint
 
 FORMAT_VERSION = 3
-OLD_VARIANCE_FLOOR = 1e-12  # versions 1 and 2 took a smaller variance for none
 
 
 def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
     """Store `state` atomically. Only its owner can read a `private` file."""
     arrays = (
         state.weights
-        | {"beta": state.betas}
+        | prefixed("learner", state.learner_memory)
         | prefixed("statistics", state.statistics.to_arrays())
         | _flattened("strategy", state.memory)
         | _flattened("own_weights", state.own_weights)
@@ -39,16 +36,17 @@ def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
         | prefixed("personal", state.personal)
         | prefixed("history", state.history)
         | _flattened("optimizer", state.optimizer)
-        | _flattened("witnesses", {c: s.to_arrays() for c, s in state.recent_moments.items()})
+        | _flattened("recent_moments", {c: s.to_arrays() for c, s in state.recent_moments.items()})
     )
     facts = {
         "round": state.round,
         "env_steps": state.env_steps,
         "spaces": state.spaces.to_json(),
         "activation": state.activation,
-        "witnesses": list(state.recent_moments),
+        "recent_moments": list(state.recent_moments),
         "keep_alive": state.keep_alive,
-        "pace": state.pace._asdict(),
+        "clients": state.clients,
+        "networks": list(state.weights),
         "shared_units": sorted(state.shared_units),
     }
     if state.imitation:
@@ -59,16 +57,16 @@ def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
 def load_checkpoint(path: Path) -> State:
     """Return the state in a checkpoint of any released format, or raise BadInput."""
     arrays, facts = load_arrays(path, "checkpoint", FORMAT_VERSION)
-    if stored_version(path) in (1, 2):
-        arrays = _without_tiny_variances(arrays)
     try:
-        recent_moments = _statistics("witnesses", arrays)
+        if stored_version(path) in (1, 2):
+            arrays, facts = upgrade_checkpoint(arrays, facts)
+        recent_moments = _statistics("recent_moments", arrays)
         own_units = _grouped("own_units", arrays)
         return State(
             Spaces(**facts["spaces"]),
-            {network: arrays[network] for network in NETWORKS},
+            {network: arrays[network] for network in facts["networks"]},
             Statistics.from_arrays(under("statistics", arrays)),
-            arrays["beta"],
+            facts["clients"],
             facts["round"],
             facts["env_steps"],
             memory=_grouped("strategy", arrays),
@@ -77,28 +75,17 @@ def load_checkpoint(path: Path) -> State:
             personal=under("personal", arrays),
             optimizer=_grouped("optimizer", arrays),
             history=under("history", arrays),
-            recent_moments={
-                client: recent_moments[client] for client in facts.get("witnesses", [])
-            },
-            pace=KLController(**facts.get("pace", {})),
+            recent_moments={client: recent_moments[client] for client in facts["recent_moments"]},
+            learner_memory=under("learner", arrays),
             imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
-            activation=facts.get("activation", "relu"),
-            keep_alive=facts.get("keep_alive", False),
+            activation=facts["activation"],
+            keep_alive=facts["keep_alive"],
             acting={int(client): actor for client, actor in under("acting", arrays).items()},
             own_units={int(c): Moments.from_arrays(own) for c, own in own_units.items()},
-            shared_units=frozenset(facts.get("shared_units", ())),
+            shared_units=frozenset(facts["shared_units"]),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"{error!r}") from error
-
-
-def _without_tiny_variances(arrays: Arrays) -> Arrays:
-    """Zero the variances that an older run ignored, so that its networks keep their inputs."""
-    return arrays | {
-        name: np.where(array > OLD_VARIANCE_FLOOR, array, 0.0)
-        for name, array in arrays.items()
-        if name.endswith("/variance") and not name.startswith("strategy/")
-    }
 
 
 def _statistics(prefix: str, arrays: Arrays) -> dict[int, Statistics]:

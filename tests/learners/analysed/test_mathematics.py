@@ -11,8 +11,8 @@ from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import TwoLayer, project
 from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.analysed.measures import agreement, federation_target
-from fedrac.learners.analysed.update import AnalysedUpdate, improved_logits
-from fedrac.learners.protocol import Steering, Turn
+from fedrac.learners.analysed.update import improved_logits
+from fedrac.learners.protocol import ClientRound, Exchange, Steering
 from fedrac.mdp import MDP
 from fedrac.models.perceptron import forward
 from fedrac.rollouts.describe import describe
@@ -47,8 +47,9 @@ def test_the_gaussian_update_moves_the_mean_by_the_slope_of_q():
     networks.values = lambda critic, observations, actions: 3 * actions
     rng, states = np.random.default_rng(0), np.zeros((256, 1), np.float32)
     steps = Trajectory(states, rng.standard_normal((256, 1), np.float32), *[None] * 4)
-    update = AnalysedUpdate(networks, networks.initial(rng), Rollout(steps, []), 1, {"actor": rng})
-    actor, _ = update.fit_actor(update.received["actor"], None, 1, Steering(), Turn())
+    weights = networks.initial_weights(rng)
+    update = networks.begin_update(ClientRound(0, 1, 0, weights, Rollout(steps, [])))
+    actor, _ = update.fit("actor", weights["actor"], weights, Steering(), Exchange())
     assert forward(networks.actor.layers(actor), states[0]) == pytest.approx(0.5 * 3 / 2, 1e-3)
 
 

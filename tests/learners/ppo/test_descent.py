@@ -46,7 +46,7 @@ def test_initial_weights_are_orthogonal_with_their_gains():
     networks = PPOLearner(
         Config(ppo={"initial_std": 0.5}), Spaces({"kind": "Box", "shape": [3]}, action)
     )
-    actor = networks.actor.unpack(networks.initial(np.random.default_rng(0))["actor"])
+    actor = networks.actor.unpack(networks.initial_weights(np.random.default_rng(0))["actor"])
     layers, log_std = actor.layers, actor.log_std
     for (weights, biases), gain in zip(layers, [2**0.5, 2**0.5, 0.01], strict=True):
         assert np.linalg.svd(weights)[1] == pytest.approx(gain, 1e-5)

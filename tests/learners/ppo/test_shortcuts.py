@@ -9,8 +9,7 @@ from probes import Counter
 from fedrac.config import PPO, Config
 from fedrac.learners.advantages import explained_variance, generalised_advantages
 from fedrac.learners.ppo.learner import PPOLearner
-from fedrac.learners.ppo.update import PPOUpdate
-from fedrac.learners.protocol import Steering, Turn
+from fedrac.learners.protocol import ClientRound, Exchange, Steering
 from fedrac.models.networks import BoundNetwork
 from fedrac.models.passes import FEW_INPUTS, batch_outputs
 from fedrac.rollouts.gym_simulator import GymSimulator
@@ -42,12 +41,12 @@ def test_judging_each_observation_once_gives_the_plain_targets(terminates):
     steps.truncated[-1] = True
     ppo, rng = PPO(epochs=1), np.random.default_rng(0)
     networks = PPOLearner(Config(ppo=ppo), simulator.spaces)
-    weights = networks.initial(rng)
+    weights = networks.initial_weights(rng)
     values, next_values = (
         networks.values(weights["critic"], seen, steps.draws)[:, 0]
         for seen in (steps.observations, steps.next_observations)
     )
     targets = values + generalised_advantages(steps, values, next_values, ppo.gamma, ppo.gae_lambda)
-    update = PPOUpdate(networks, weights, Rollout(steps, []), 1, {"critic": rng})
-    _, metrics = update.fit_critic(weights["critic"], Steering(), Turn())
+    update = networks.begin_update(ClientRound(0, 1, 0, weights, Rollout(steps, [])))
+    _, metrics = update.fit("critic", weights["critic"], weights, Steering(), Exchange())
     assert metrics["explained_variance"] == pytest.approx(explained_variance(values, targets), 1e-4)

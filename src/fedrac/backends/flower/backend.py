@@ -106,7 +106,7 @@ class _Nodes(Availability):
         start = encode_imitation(self._latest).encode()
         contents = {t.client: {"task": wire.encode_task(t), "imitation": start} for t in sent}
         replies = self._send("task", contents)
-        return [answers[t.client] or _outcome(t, replies.get(t.client)) for t in tasks]
+        return [answers[t.client] or _outcome(self.config, t, replies.get(t.client)) for t in tasks]
 
     def publish(self, state: State) -> None:
         if self._latest is None:
@@ -195,7 +195,7 @@ class _Nodes(Availability):
         return None
 
 
-def _outcome(task: Task, reply: Envelope | None) -> Outcome:
+def _outcome(config: Config, task: Task, reply: Envelope | None) -> Outcome:
     if reply is None:
         return Failure(task.client, "its node failed, or missed sites.deadline", absent=True)
     if not isinstance(report := reply.get("report"), bytes):
@@ -203,6 +203,6 @@ def _outcome(task: Task, reply: Envelope | None) -> Outcome:
     try:
         if len(report) > wire.most_report_bytes(task):
             raise Malformed("it is too large")
-        return wire.decode_outcome(report, task)
+        return wire.decode_outcome(report, task, config)
     except Malformed as error:
         return Failure(task.client, f"its report is refused: {error}")

@@ -28,6 +28,8 @@ SETTINGS = {
     "allow": "population.allow",
     "controller": "population.controller",
     "loss": "ppo.loss",
+    "learner": "federation.learner",
+    "network": "network.module",
     "transform": "federation.transform",
     "folder": "site.folder",
     "max-noise": "site.max_noise",
@@ -72,7 +74,7 @@ def _answer(site: int, owner: Owner, envelope: Envelope, open_backend: OpenBacke
             participant.finish(_bytes(envelope, "policy"), *best)
             return {"kind": kind}
         outcome = participant.run(task)
-    return {"kind": kind, "report": wire.encode_outcome(outcome)}
+    return {"kind": kind, "report": wire.encode_outcome(outcome, config)}
 
 
 def _owner(node_config: Mapping[str, Any]) -> tuple[int, Owner]:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.checks import Check, refusal
+from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import is_built_in
 from fedrac.core.runtime import spare_bytes
@@ -41,8 +42,6 @@ from fedrac.rollouts.trajectory import Rollout, Trajectory
 from fedrac.rollouts.twins import twinned
 from fedrac.rollouts.wrappers import has_users_code, notify
 
-Work = tuple[Rollout, dict[str, float], LocalUpdate]  # with the rollout's metrics
-
 TRAINING = (Train, Collect)
 OUTLASTS = "An episode outlasts a whole rollout of ppo.steps, so its end would never be trained on."
 NEVER_TRAINED = f"{OUTLASTS} Set population.keep_alive = true, or raise ppo.steps."
@@ -59,6 +58,15 @@ ONE_COPY = (
 BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scaled, and XLA's copies
 
 
+class Work(NamedTuple):
+    """A client's round, as it is held between exchanges."""
+
+    received: Arrays  # the networks as the round began
+    rollout: Rollout
+    metrics: dict[str, float]  # the rollout's
+    update: LocalUpdate
+
+
 class Environments:
     """The environments of one process's clients, and what it holds between their tasks.
 
@@ -73,7 +81,7 @@ class Environments:
         self._alive: dict[int, Simulator] = {}
         self._directories: dict[int, Path] = {}  # where each of those was last working
         self._held: dict[tuple[int, int], Rollout] = {}
-        self.work: dict[tuple[Any, ...], Work] = {}  # between a round's turns
+        self.work: dict[tuple[Any, ...], Work] = {}  # between a round's exchanges
         self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
         self._has_memory = False
         self._replays = Replays()

@@ -18,7 +18,7 @@ CAPPED = "The policy asks for more noise than --max-noise allows, so it explores
 
 
 def check_cap(config: Config, spaces: Spaces) -> None:
-    if config.site.max_noise and (spaces.actions.choices or config.analysis.learner != "ppo"):
+    if config.site.max_noise and (spaces.actions.choices or not config.uses_ppo):
         raise BadInput("--max-noise is for PPO with continuous actions, which this run is not.")
 
 

@@ -75,7 +75,7 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
         task.round,
         layouts,
         purpose="transform",
-        exchange=task.turn.number,
+        exchange=task.exchange.number,
         client=task.client,
     )
     with (

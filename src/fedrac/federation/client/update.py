@@ -5,65 +5,74 @@ from dataclasses import replace
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.core.seeds import generator
+from fedrac.core.arrays import Arrays
 from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
-from fedrac.federation.tasks import Calibrate, Collect, Train
+from fedrac.federation.tasks import Calibrate, Collect, PolicyTask, Train
+from fedrac.learners.protocol import ClientRound, LocalUpdate, Metrics
 from fedrac.learners.registry import learner_for
 
 
 class Forgotten(Exception):
-    """A later turn has come to a process that did not see the first."""
+    """A later exchange has come to a process that did not see the first."""
 
 
 @np.errstate(all="ignore")  # the coordinator names a divergence
 def local_update(config: Config, environments: Environments, task: Train) -> Report:
-    """Run the received actor, and take this turn's steps on the networks that `task` steers.
-
-    The networks share no weights, so the sequence of the two fits changes nothing. The update order
-    is only this: which critic gives the actor its advantages.
+    """Run the received actor, and take this exchange's steps on the networks that `task` steers.
 
     Args:
         config: The run's settings, with any that are this client's own.
-        environments: Collects the client's steps, and holds them between turns.
+        environments: Collects the client's steps, and holds them between exchanges.
         task: Brings the networks and the shared statistics.
 
     Returns:
         The fitted networks, the metrics and, where the task wants them, the rollout's moments.
     """
-    rollout, played, update = _work_for(config, environments, task)
-    start = task.weights
-    steering = task.steering
-
-    fitted = {}
-    metrics = dict(played)
-    critic = update.received["critic"]
-    if "critic" in steering:
-        fitted["critic"], measured = update.fit_critic(
-            start["critic"], steering["critic"], task.turn
-        )
-        metrics |= measured
-        if config.federation.order == "critic-first":
-            critic = fitted["critic"]
-    if "actor" in steering:
-        fitted["actor"], measured = update.fit_actor(
-            start["actor"], critic, task.beta, steering["actor"], task.turn
-        )
-        metrics |= measured
-
-    report = task.answer(steps=len(rollout.steps.rewards), weights=fitted, metrics=metrics)
+    work = _work_for(config, environments, task)
+    steps = work.rollout.steps
+    fitted, measured = fit_networks(config, work.update, work.received, task)
+    report = task.answer(steps=len(steps.rewards), weights=fitted, metrics=work.metrics | measured)
     if task.wants_moments:
-        report = replace(report, warnings=rollout.warnings)
-        report = with_moments(config, task, rollout.steps, report)
+        report = replace(report, warnings=work.rollout.warnings)
+        report = with_moments(config, task, steps, report)
     return transformed(config, task, report)
 
 
+def fit_networks(
+    config: Config, update: LocalUpdate, received: Arrays, task: PolicyTask
+) -> tuple[Arrays, Metrics]:
+    """Fit the critic and then the actor, and return their weights and the metrics.
+
+    The networks share no weights, so the sequence of the fits changes nothing. The paper's update
+    order is only this: which critic gives the actor its advantages. Under "actor-first" it is the
+    global one, as received. Under "critic-first" it is the one that this client has just fitted.
+
+    Args:
+        config: Says the order.
+        update: The learner's, for this client and round.
+        received: The networks as the round began.
+        task: Says which networks to fit, and from which weights.
+    """
+    fitted = {}
+    metrics: Metrics = {}
+    teachers = dict(received)
+    for network in sorted(task.steering, key=lambda name: name == "actor"):
+        start = task.weights[network]
+        steering = task.steering[network]
+        fitted[network], measured = update.fit(network, start, teachers, steering, task.exchange)
+        metrics |= measured
+        if config.federation.order == "critic-first":
+            teachers[network] = fitted[network]
+    return fitted, metrics
+
+
 def _work_for(config: Config, environments: Environments, task: Train) -> Work:
-    """Return the round's rollout and update. They are made in the first turn, or if lost."""
+    """Return the round's rollout and update. They are made in the first exchange, or if lost."""
     key = (task.round, task.client, *task.steering)
-    received = task.round_start_weights if task.turn.number else task.weights
+    received = task.round_start_weights if task.exchange.number else task.weights
     if not received:
         if key not in environments.work:
             raise Forgotten
@@ -71,15 +80,13 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
     first = replace(task, weights=received)
     policy = policy_from(config, first, task.round - 1)
     rollout = task.rollout or environments.rollout(first, policy)
-    generators = {
-        network: generator(config.seed, f"{network} shuffles", task.round, task.client)
-        for network in task.steering
-    }
-    learner = learner_for(config, policy.spaces)
     samples = scaled(config, task, policy, rollout)
-    update = learner.begin_update(received, samples, task.round, generators)
-    work = rollout, rollout.metrics, update
-    if not task.turn.last:
+    this_round = ClientRound(
+        config.seed, task.round, task.client, received, samples, task.hyperparameters
+    )
+    update = learner_for(config, policy.spaces).begin_update(this_round)
+    work = Work(received, rollout, rollout.metrics, update)
+    if not task.exchange.last:
         environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}
         environments.work[key] = work
     return work

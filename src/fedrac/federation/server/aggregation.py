@@ -1,118 +1,83 @@
-"""Combine the clients' vectors into one, and move the global network towards it.
+"""The Aggregation protocol: what of the clients' work the coordinator may see and use."""
 
-Adam and Yogi are those of Reddi et al., Adaptive Federated Optimization, with Adam's correction
-for starting from zero.
-"""
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
-
-import numpy as np
-
-from fedrac.config.federation import Federation
-from fedrac.core.arrays import Arrays
-from fedrac.federation.scope import Combine, weighted_mean
-
-SQUARES_DECAY = 0.99  # β₂
-EPSILON = 1e-4
+from fedrac.config import Config
+from fedrac.federation.outcomes import Failure, Report
+from fedrac.federation.server import scales
+from fedrac.federation.server.dispatch import Dispatcher, Results, Send, results_of
+from fedrac.federation.state import State
+from fedrac.federation.tasks import Task
+from fedrac.learners.protocol import Exchange
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
 
-def median(vectors: Sequence[np.ndarray], sizes: Sequence[float]) -> np.ndarray:
-    """Return each coordinate's median. Sizes do not count, as a client may lie about its size."""
-    return np.median(np.array(vectors, np.float64), axis=0)
+class Aggregation:
+    """Turns tasks into the changes, moments and metrics that reach the model.
 
+    This one is plain: each client's own report counts. `privacy/` has the masked and the private
+    one, in which a single report stands for all the clients.
 
-def trimmed_mean(vectors: Sequence[np.ndarray], sizes: Sequence[float], trim: float) -> np.ndarray:
-    """Return each coordinate's mean, without the share `trim` of the values at either end.
-
-    That share is rounded down, and is at least one value.
+    Attributes:
+        fewest: The smallest number of clients in a round.
+        leaves_out_odd: Whether a client is left out if the others' reports show it to be odd.
     """
-    count = len(vectors)
-    dropped = min(max(1, int(trim * count + 1e-9)), (count - 1) // 2)
-    return np.sort(np.array(vectors, np.float64), axis=0)[dropped : count - dropped].mean(0)
 
+    fewest = 1
+    leaves_out_odd = True
 
-def aggregator_of(federation: Federation) -> Combine:
-    """Return the function that `federation.aggregator` names."""
-    aggregators: dict[str, Combine] = {
-        "mean": weighted_mean,
-        "median": median,
-        "trimmed-mean": partial(trimmed_mean, trim=federation.trim),
-    }
-    return aggregators[federation.aggregator]
+    def calibrate(self, send: Dispatcher, state: State) -> State:
+        """Return `state` with its first statistics, from rollouts that `send` asks for."""
+        return scales.calibrate(send, state)
 
-
-class ServerOptimizer(Protocol):
-    """Moves a global network towards the aggregate of the clients' networks."""
-
-    def step(
-        self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
-    ) -> tuple[np.ndarray, Arrays]:
-        """Return the next weights, and the next memory.
+    def select(
+        self, config: Config, state: State, proposed: list[int], absent: Collection[int]
+    ) -> list[int]:
+        """Return the round's clients, in order.
 
         Args:
-            weights: The global network before the step.
-            aggregate: The clients' combined network, in float64. The change is Δ = `aggregate` −
-                `weights`.
-            memory: What the previous step returned. It is empty at first.
+            config: The run's settings, which follow a fleet that changes.
+            state: The state before the round.
+            proposed: The strategy's choice. Privacy draws its own instead.
+            absent: The sites that are known to be away.
         """
+        return proposed
 
+    def exchange(self, send: Send, tasks: Sequence[Task]) -> Results:
+        """Have `send` run `tasks`, and return what came of them."""
+        return results_of(send, tasks)
 
-@dataclass(frozen=True)
-class SGD:
-    """Descent with momentum: v ← momentum · v + Δ, and the weights move by rate · v."""
+    def evaluate(self, send: Send, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
+        """Have `send` run an evaluation's `tasks`, and return the reports and the failures."""
+        return send(tasks)
 
-    rate: float = 1.0
-    momentum: float = 0.0
+    def release(
+        self, state: State, results: Results, networks: Sequence[str], exchange: Exchange
+    ) -> list[Report]:
+        """Return the reports from which the networks and the learner's memory may be updated.
 
-    def step(
-        self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
-    ) -> tuple[np.ndarray, Arrays]:
-        change = aggregate - weights
-        velocity = self.momentum * memory.get("velocity", 0) + change
-        overshoot = self.rate * velocity - change  # exactly 0 by default, which keeps FedAvg's bits
-        return aggregate + overshoot, {"velocity": velocity} if self.momentum else {}
+        Args:
+            state: The state that the exchange began from.
+            results: What came of it.
+            networks: Those that the clients were asked to fit.
+            exchange: Its place among the exchanges that fit them.
+        """
+        return results.reports
 
+    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+        """Return `state` with the moments of the round's `samples` pooled into its statistics."""
+        return scales.pool_moments(config, state, samples)
 
-@dataclass(frozen=True)
-class Adam:
-    """Adam: the weights move by rate · m / (√v + ε), for running means m of Δ and v of Δ²."""
+    def note_action_masks(self, state: State, samples: Sequence[Report]) -> State:
+        """Return `state`, marked as needing action masks if any of the `samples` has met one."""
+        met = any(LEGAL_ACTIONS in report.metrics for report in samples)
+        return replace(state, spaces=replace(state.spaces, masked=state.spaces.masked or met))
 
-    rate: float = 0.01
-    momentum: float = 0.9  # β₁
+    def record(self, state: State) -> dict[str, object]:
+        """Return what to add to the line of metrics of the round that led to `state`."""
+        return {}
 
-    def step(
-        self, weights: np.ndarray, aggregate: np.ndarray, memory: Arrays
-    ) -> tuple[np.ndarray, Arrays]:
-        change = aggregate - weights
-        count = memory.get("count", 0) + 1
-        mean = self.momentum * memory.get("mean", 0) + (1 - self.momentum) * change
-        squares = memory.get("squares", np.zeros_like(change))
-        squares = squares + (1 - SQUARES_DECAY) * self.pull(squares, change**2)
-        size = np.sqrt(squares / (1 - SQUARES_DECAY**count)) + EPSILON
-        moved = weights + self.rate * mean / (1 - self.momentum**count) / size
-        return moved, {"count": np.asarray(count), "mean": mean, "squares": squares}
-
-    def pull(self, squares: np.ndarray, new: np.ndarray) -> np.ndarray:
-        """Return the direction in which the `new` Δ² moves v."""
-        return new - squares
-
-
-class Yogi(Adam):
-    """Adam in which v moves by a share of Δ² itself, so small changes cannot shrink it fast."""
-
-    def pull(self, squares: np.ndarray, new: np.ndarray) -> np.ndarray:
-        return np.sign(new - squares) * new
-
-
-OPTIMIZERS: dict[str, type[SGD | Adam]] = {"sgd": SGD, "adam": Adam, "yogi": Yogi}
-
-
-def optimizer_of(federation: Federation, rate_share: float = 1.0) -> ServerOptimizer:
-    """Return the server optimiser that the settings name, at `rate_share` of its rate."""
-    given = {"rate": federation.server_learning_rate, "momentum": federation.server_momentum}
-    kind = OPTIMIZERS[federation.server_optimizer]
-    optimizer = kind(**{name: value for name, value in given.items() if value is not None})
-    return replace(optimizer, rate=optimizer.rate * rate_share)
+    def doubts(self, state: State) -> list[str]:
+        """Return warnings about a run that is to begin from `state`."""
+        return []

@@ -48,7 +48,7 @@ LEFT_OUT = "half of its readings are in other units"
 class AnomalyFilter:
     """A client knows if most of its samples are odd, but not whether the others' are too.
 
-    So an oddity counts only once another client, in that round or the next, reports without it.
+    So an anomaly counts only once another client, in that round or the next, reports without it.
     A reading that starts to vary everywhere then accuses nobody.
     """
 
@@ -60,7 +60,9 @@ class AnomalyFilter:
         self._fitting: set[int] = set()  # this round's clients with no odd reading
         self._suspects: dict[int, list[Anomaly]] = {}  # of the last round; only ever named
 
-    def exchange(self, state: State, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
+    def send_and_filter(
+        self, state: State, tasks: Sequence[Task]
+    ) -> tuple[list[Report], list[Failure]]:
         """Send `tasks`, and leave out the clients that the policy can make no sense of."""
         reports, failures = self.send(tasks)
         name_glitches(self.send, reports)

@@ -35,13 +35,11 @@ def availability_of(backend: Backend) -> Availability:
 
 def with_newcomers(config: Config, state: State) -> State:
     """Return `state` with room for every client that `config` has now."""
-    if newcomers := (config.population.clients or 0) - len(state.betas):
-        has_one_beta = config.federation.coordinates or config.privacy.name
-        beta = state.betas[0] if has_one_beta else config.ppo.initial_beta
+    if newcomers := (config.population.clients or 0) - state.clients:
         blank = blank_history(newcomers)
         unknown = np.full(newcomers, np.nan)
         history = {k: np.append(old, blank.get(k, unknown)) for k, old in state.history.items()}
-        state = replace(state, betas=np.append(state.betas, [beta] * newcomers), history=history)
+        state = replace(state, clients=state.clients + newcomers, history=history)
     if config.federation.strategy != "scaffold" or config.population.env is not None:
         return state
     memory = {name: with_members_control(config, own) for name, own in state.memory.items()}

@@ -1,25 +1,41 @@
-"""The coordinator's half of Algorithm 1, for every backend, strategy, order and learner."""
+"""The coordinator's half of Algorithm 1, for every backend, strategy, order and learner.
 
-from collections.abc import Sequence
+`Coordinator.run_round` is the algorithm, and its steps follow it in order. The clients' half is
+`federation/client/update.py`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from fedrac.config import Config
+from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
+from fedrac.core.errors import RunFailed
+from fedrac.core.seeds import generator
+from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Failure, Report
+from fedrac.federation.scope import Scope
 from fedrac.federation.server import diagnostics
+from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.anomalies import AnomalyFilter
 from fedrac.federation.server.availability import availability_of
-from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.modes import Exchange, Mode
-from fedrac.federation.server.pacing import with_imitations_scale
+from fedrac.federation.server.dispatch import Dispatcher, Results, plan_to_act
+from fedrac.federation.server.modes import mode_of
+from fedrac.federation.server.optimizers import aggregator_of, optimizer_of
 from fedrac.federation.server.quorum import Quorum
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.selection import blank_history, extended
-from fedrac.federation.server.transitions import Round, plan_to_act, stages
+from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.server.user_strategy import load_strategy, overrides
-from fedrac.federation.state import State
-from fedrac.federation.tasks import Backend, Evaluate, Train
-from fedrac.population.clients import Params
+from fedrac.federation.state import EVERY_CLIENT, State
+from fedrac.federation.tasks import Evaluate, Task, Train, with_local_settings
+from fedrac.learners.protocol import Exchange, Learner, RoundMetrics
+from fedrac.learners.registry import learner_for
+from fedrac.population.clients import Params, with_substitutes
 
 
 class Coordinator:
@@ -27,23 +43,245 @@ class Coordinator:
 
     Args:
         config: The run's settings.
-        clients: Each client's parameters.
-        backend: Turns tasks into outcomes.
-        mode: Says who learns, and how the clients' changes are combined and protected.
+        send: Gets tasks to the clients, and screens what comes back.
+        aggregation: Says what of the clients' work may reach the model.
+        make_learner: Gives the learner for some settings and spaces.
+
+    Attributes:
+        absent: The sites that are known to be away. The run's loop keeps it up to date.
     """
 
     def __init__(
-        self, config: Config, clients: Sequence[Params], backend: Backend, mode: Mode
+        self,
+        config: Config,
+        send: Dispatcher,
+        aggregation: Aggregation,
+        make_learner: Callable[[Config, Spaces], Learner] = learner_for,
     ) -> None:
-        self.mode = mode
-        self.availability = availability_of(backend)
+        self.config = config
+        self.send = send
+        self.aggregation = aggregation
+        self.availability = availability_of(send.backend)
         self.absent: frozenset[int] = frozenset()
-        self.send = Dispatcher(config, clients, backend)
-        self.regroup(config, clients)
-        self._anomaly_filter = AnomalyFilter(self.send, self.mode.leaves_out_odd)
+        self._make_learner = make_learner
+        self._scope = Scope()
+        self._mode = mode_of(config)
+        self._strategy = load_strategy(config)
+        self._anomaly_filter = AnomalyFilter(send, aggregation.leaves_out_odd)
         self._has_own_starts = overrides(config, "starting_weights")
         selects = overrides(config, "select_participants")
         self._keeps_history = selects or config.federation.selection != "uniform"
+
+    def run_round(self, state: State) -> tuple[State, Record]:
+        """Run one round: select clients, send them the networks, and aggregate what they return.
+
+        By default a round is one exchange, as in the paper. `exchanges_of` says when it has more.
+
+        Args:
+            state: The state after the previous round.
+
+        Returns:
+            The state after this round, and the round's line of metrics.
+        """
+        self._begin_round(state)
+        drawn = self.aggregation.select(self.config, state, self._select(state), self.absent)
+        quorum = Quorum(self.config, len(drawn), self.aggregation.fewest)
+        clients = quorum.worth_asking(drawn, self.absent)
+        state = self._mode.prepare_clients(self.send, state, clients)
+
+        all_results = []
+        for networks, exchange in exchanges_of(self.config, self._learner):
+            self._scope = changed(self._scope, exchange=exchange.number)
+            tasks = [self._plan(state, c, networks, exchange, quorum.needed) for c in clients]
+            results = self._train(state, tasks)
+            quorum.require(results)
+            reports = self.aggregation.release(state, results, networks, exchange)
+            state = self._update_networks(state, tasks, reports)
+            clients = results.clients  # one that fails is left out from there on
+            all_results.append(results)
+
+        state = self._end_round(state, all_results, reports)
+        return state, self._record(state, all_results)
+
+    def _begin_round(self, state: State) -> None:
+        self._learner = self._make_learner(self.config, state.spaces)
+        self._scope = self._scope_after(state)
+        self._first_tasks: dict[int, Train] = {}  # of the networks that are being fitted
+
+    def _select(self, state: State) -> list[int]:
+        """Return the strategy's clients. Absent ones stay only where too few are present."""
+        history = state.history or blank_history(state.clients)
+        chosen = self._ask("clients").select_participants(history, _memories(state))
+        rng = generator(self.config.seed, "substitutes", state.round + 1)
+        numbers = list(map(int, chosen))
+        return sorted(with_substitutes(self.config.population, numbers, rng, self.absent))
+
+    def _plan(
+        self, state: State, client: int, networks: Sequence[str], exchange: Exchange, quorum: int
+    ) -> Train:
+        """Return the task that asks `client` to fit `networks` to its own steps.
+
+        The first exchange sends every network. A later one sends only those that are to be fitted.
+        """
+        memory = _memories(state)
+        present = state.weights_of(client)
+        weights = {}
+        for network in networks if exchange.number else self._learner.layouts:
+            strategy = self._ask("start", client=client, network=network)
+            weights[network] = strategy.starting_weights(present[network], client, memory[network])
+        steering = {}
+        for network in networks:
+            strategy = self._ask("steer", client=client, network=network)
+            steering[network] = strategy.steer(state.weights[network], client, memory[network])
+        now: dict[str, Any] = {"weights": weights, "steering": steering, "exchange": exchange}
+        now |= {"last": exchange.last and "actor" in networks, "quorum": quorum}
+        if exchange.number:
+            first = self._first_tasks[client]
+            return changed(first, round_start_weights=first.weights, pinned=True, **now)
+        settings = self._ask("settings", client=client).local_settings(client, memory)
+        self._first_tasks[client] = Train(
+            state.round + 1,
+            client,
+            state.spaces,
+            statistics=state.statistics_of(client),
+            hyperparameters=self._learner.hyperparameters(state.learner_memory, client),
+            settings=self._learner.local_settings(state.learner_memory, settings),
+            pinned=self.config.population.keep_alive or client in self._first_tasks,
+            keep_alive=state.keep_alive,
+            **now,
+        )
+        return self._first_tasks[client]
+
+    def _train(self, state: State, tasks: Sequence[Task]) -> Results:
+        """Send `tasks`, and return the reports that pass screening and are in the fleet's units."""
+        send = partial(self._anomaly_filter.send_and_filter, state)
+        return self._mode.train(partial(self.aggregation.exchange, send), tasks)
+
+    def _update_networks(
+        self, state: State, tasks: Sequence[Train], reports: Sequence[Report]
+    ) -> State:
+        """Return `state` with each network that the `reports` bring aggregated, and stepped."""
+        asked = {task.client: task for task in tasks}
+        metrics = {report.client: dict(report.metrics) for report in reports}
+        for network in reports[0].weights if reports else ():
+            updates = [self._update_in(r, asked.get(r.client), state, network) for r in reports]
+            if not self._mode.has_policy:
+                state = _with_own_weights(state, network, updates)
+                continue
+            strategy = self._ask("aggregate", network=network, metrics=metrics)
+            old = state.weights[network]
+            aggregate, memory = strategy.aggregate(old, updates, _memories(state)[network])
+            state = changed(state, memory=state.memory | {network: memory})
+            state = self._step(state, network, np.asarray(aggregate, np.float64))
+            state = self._keep_personal_parts(state, network, updates)
+        return state
+
+    def _update_in(self, report: Report, task: Train | None, state: State, network: str) -> Update:
+        """Return what `report` made of one network. It has no `task` if it stands for all."""
+        learner = self._learner
+        if task and task.settings:
+            own_config = with_local_settings(self.config, task.settings)
+            learner = self._make_learner(own_config, state.spaces)
+        steps, rate = learner.steps_and_rate(network, state.round + 1, report.steps)
+        share = task.exchange.share_of(steps) if task else slice(0, steps)
+        weights = report.weights[network]
+        return Update(report.client, weights, report.steps, share.stop - share.start, rate)
+
+    def _step(self, state: State, network: str, aggregate: np.ndarray) -> State:
+        """Return `state` after the server's optimiser has moved a network towards `aggregate`."""
+        old = state.weights[network]
+        number = state.round + 1
+        if aggregate.shape != old.shape or not np.isfinite(aggregate.astype(np.float32)).all():
+            raise RunFailed(
+                f"In round {number}, the strategy gave a misshapen or non-finite {network}."
+            )
+        federation = self.config.federation
+        share = federation.server_learning_rate_decay**state.round
+        share *= self._learner.server_rate(state.learner_memory, network, number)
+        optimizer = optimizer_of(federation, share)
+        weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
+        return changed(
+            state,
+            weights=state.weights | {network: weights.astype(np.float32)},
+            optimizer=state.optimizer | {network: moments},
+        )
+
+    def _keep_personal_parts(self, state: State, network: str, updates: list[Update]) -> State:
+        """Return `state` with each client's own weights, if the strategy keeps any parts apart."""
+        mask = np.zeros(state.weights[network].size, bool)
+        for name in self._ask("personal", network=network).personal_parts():
+            mask[self._learner.layouts[network][name].span] = True
+        if not (mask.any() or network in state.personal):
+            return state
+        state = _with_own_weights(state, network, updates)
+        return changed(state, personal=state.personal | {network: mask})
+
+    def _end_round(
+        self, state: State, all_results: Sequence[Results], reports: Sequence[Report]
+    ) -> State:
+        """Count the round, and take in its metrics and its moments.
+
+        Args:
+            state: Has the new networks.
+            all_results: What came of each exchange.
+            reports: Those of the last exchange that may reach the model.
+        """
+        samples = all_results[-1].samples
+        if reports:
+            by_client = {report.client: report.metrics for report in reports}
+            steps = [report.steps for report in reports]
+            metrics = RoundMetrics(by_client, steps, self._scope.combine)
+            memory = self._learner.after_round(state.learner_memory, metrics)
+            state = replace(state, learner_memory=memory)
+        if self._keeps_history:
+            heard = [report for results in all_results for report in results.samples]
+            history = state.history or blank_history(state.clients)
+            state = replace(state, history=extended(history, state.round + 1, heard))
+        # An imitation's statistics stay, as its actions would shift by more than its noise.
+        if not state.imitation:
+            state = self.aggregation.pool_moments(self.config, state, samples)
+        state = self._anomaly_filter.with_own_units(state)
+        state = self.aggregation.note_action_masks(state, samples)
+        new_steps = sum(report.steps for report in samples)
+        state = replace(state, round=state.round + 1, env_steps=state.env_steps + new_steps)
+        if self._has_own_starts:
+            state = replace(state, acting=self._starting_actors(state))
+        return state
+
+    def _starting_actors(self, state: State) -> dict[int, np.ndarray]:
+        """Return the actors that the strategy would hand out next, as `State.acting` holds them."""
+        scope = changed(self._scope_after(state), purpose="start", network="actor")
+        memory = _memories(state)["actor"]
+        actors = {}
+        for client in range(state.clients):
+            self._strategy.scope = changed(scope, client=client)
+            present = state.weights_of(client)["actor"]
+            actors[client] = self._strategy.starting_weights(present, client, memory)
+        if all(np.array_equal(actor, actors[0]) for actor in actors.values()):
+            return {EVERY_CLIENT: actors[0]}
+        return actors
+
+    def _record(self, state: State, all_results: Sequence[Results]) -> Record:
+        """Return the round's line of metrics, with the paper's diagnostics if they are due."""
+        record = round_record(state, all_results) | self._scope.logged_under("strategy")
+        record |= self.aggregation.record(state)
+        if self._mode.federates and self.config.diagnostics.due(state.round):
+            record |= diagnostics.diagnose_round(self.send, state, all_results)
+        return record
+
+    def _ask(self, purpose: str, **about: Any) -> FedAvg:
+        """Return the strategy, with its `scope` set for one call."""
+        self._strategy.scope = changed(self._scope, purpose=purpose, **about)
+        return self._strategy
+
+    def _scope_after(self, state: State) -> Scope:
+        combine = aggregator_of(self.config.federation)
+        return Scope(self.config, state.round + 1, self._learner.layouts, combine)
+
+    @property
+    def clients(self) -> Sequence[Params]:
+        """Return each client's parameters."""
+        return self.send.clients
 
     @property
     def members(self) -> list[int]:
@@ -52,72 +290,39 @@ class Coordinator:
 
     def regroup(self, config: Config, clients: Sequence[Params]) -> None:
         """Go on with these settings and clients, after sites were invited or revoked."""
-        self.config = self.send.config = config
-        self.clients = self.send.clients = clients
-        self.strategy = load_strategy(config)
-
-    def run_round(self, before: State) -> tuple[State, Record]:
-        """Run one round: select clients, send them the networks, and aggregate what they return.
-
-        The clients' half is `federation.client.update.local_update`.
-
-        Args:
-            before: The state after the previous round.
-
-        Returns:
-            The state after this round, and the round's line of metrics.
-        """
-        this_round = Round(self.config, self.strategy, before)
-        exchanges = []
-        drawn = self.mode.select(this_round, before, self.absent)
-        quorum = Quorum(self.config, len(drawn), self.mode.fewest)
-        clients = quorum.worth_asking(drawn, self.absent)
-        state = self.mode.prepare_clients(self.send, before, clients)
-        for stage in stages(self.config):
-            tasks = this_round.plan(state, clients, stage, quorum.needed)
-            exchange = self.mode.exchange(partial(self._anomaly_filter.exchange, state), tasks)
-            quorum.require(exchange)
-            state = self.mode.commit(this_round, state, exchange)
-            clients = exchange.clients
-            exchanges.append(exchange)
-        state = self._end_round(state, exchanges)
-        if self._has_own_starts:
-            next_round = Round(self.config, self.strategy, state)
-            state = replace(state, acting=next_round.starting_actors(state))
-        record = round_record(state, exchanges) | this_round.scope.logged_under("strategy")
-        return state, record | self.mode.record(state) | self._diagnose(state, exchanges)
+        self.config = config
+        self.send.config = config
+        self.send.clients = clients
+        self._strategy = load_strategy(config)
 
     def evaluate(
         self, state: State, clients: Sequence[int] | None = None
     ) -> tuple[list[Report], list[Failure]]:
         """Have `clients`, or all, play an evaluation. Return the reports and the failures."""
-        return self.mode.play(self.send, plan_to_act(Evaluate, state, clients or self.members))
+        tasks = plan_to_act(Evaluate, state, clients or self.members)
+        return self.aggregation.evaluate(self.send, tasks)
 
-    def _end_round(self, state: State, exchanges: Sequence[Exchange]) -> State:
-        """Count the round, and take in its KL, its moments and its metrics."""
-        last = exchanges[-1]
-        state = self.mode.adapt_pace(self.config, state, last.reports)
-        if self._keeps_history:
-            reports = [report for exchange in exchanges for report in exchange.samples]
-            history = state.history or blank_history(len(state.betas))
-            state = replace(state, history=extended(history, state.round + 1, reports))
-        # An imitation's statistics stay, as its actions would shift by more than its noise.
-        if not state.imitation:
-            state = self.mode.with_moments(self.config, state, last.samples)
-        elif last.reports and not self.config.privacy.epsilon:  # their KLs have no noise
-            state = with_imitations_scale(self.config.ppo, state, last.reports)
-        state = self._anomaly_filter.with_own_units(state)
-        return replace(
-            self.mode.with_action_masks(state, last.samples),
-            round=state.round + 1,
-            env_steps=state.env_steps + sum(report.steps for report in last.samples),
-        )
 
-    def _diagnose(self, state: State, exchanges: Sequence[Exchange]) -> Record:
-        """Return the paper's measures of the round, if they are due."""
-        if not (self.mode.federates and self.config.diagnostics.due(state.round)):
-            return {}
-        local = diagnostics.local_networks([r for each in exchanges for r in each.reports])
-        sent = {task.client: task for task in exchanges[0].tasks if isinstance(task, Train)}
-        reports, _ = self.send(diagnostics.plan_diagnosis(sent, state, local))
-        return diagnostics.diagnosis_record(sent, local, reports)
+def exchanges_of(config: Config, learner: Learner) -> list[tuple[list[str], Exchange]]:
+    """Return a round's exchanges in order, each with the networks that it fits.
+
+    `federation.exchanges` shares each fit among so many. Under "two-stage", the actor's come after
+    those of the other networks, so that it learns from their aggregate.
+    """
+    stages = [list(learner.layouts)]
+    if config.federation.order == "two-stage":
+        stages = [[name for name in learner.layouts if name != "actor"], ["actor"]]
+    total = config.federation.exchanges
+    return [(networks, Exchange(number, total)) for networks in stages for number in range(total)]
+
+
+def _memories(state: State) -> dict[str, Arrays]:
+    """Return the strategy's memory for each network."""
+    return {network: state.memory.get(network, {}) for network in state.weights}
+
+
+def _with_own_weights(state: State, network: str, updates: Sequence[Update]) -> State:
+    own = dict(state.own_weights)
+    for update in updates:
+        own[update.client] = own.get(update.client, {}) | {network: update.weights}
+    return changed(state, own_weights=own)

@@ -8,21 +8,31 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.federation.outcomes import Report
+from fedrac.federation.server.dispatch import Results, Send
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
-from fedrac.federation.tasks import NETWORKS, Diagnose, Train
+from fedrac.federation.tasks import Diagnose, Train
 from fedrac.learners.analysed.measures import agreement
 
 
-def local_networks(reports: Sequence[Report]) -> dict[int, Arrays]:
+def diagnose_round(send: Send, after: State, all_results: Sequence[Results]) -> Record:
+    """Return the paper's measures of the round that led to the state `after`."""
+    sent = {task.client: task for task in all_results[0].tasks if isinstance(task, Train)}
+    local = _local_networks(after, all_results)
+    reports, _ = send(_plan_diagnosis(sent, after, local))
+    return _diagnosis_record(sent, local, reports)
+
+
+def _local_networks(after: State, all_results: Sequence[Results]) -> dict[int, Arrays]:
     """Return both networks of each client that finished the round, in one stage or in two."""
     networks: dict[int, Arrays] = defaultdict(dict)
-    for report in reports:
-        networks[report.client] |= report.weights
-    return {client: own for client, own in networks.items() if len(own) == len(NETWORKS)}
+    for results in all_results:
+        for report in results.reports:
+            networks[report.client] |= report.weights
+    return {client: own for client, own in networks.items() if len(own) == len(after.weights)}
 
 
-def plan_diagnosis(
+def _plan_diagnosis(
     sent: dict[int, Train], after: State, local: dict[int, Arrays]
 ) -> list[Diagnose]:
     """Return the tasks that have each client measure the round's networks.
@@ -43,7 +53,7 @@ def plan_diagnosis(
     return tasks
 
 
-def diagnosis_record(
+def _diagnosis_record(
     sent: dict[int, Train], local: dict[int, Arrays], reports: Sequence[Report]
 ) -> Record:
     """Return the means of the clients' measures, and how far their updates agree."""

@@ -1,13 +1,15 @@
 """Send tasks through a backend, screen what returns, and tell the log who failed and why."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
 from fedrac.federation.screening import screen
+from fedrac.federation.state import State
 from fedrac.federation.tasks import (
     Backend,
     Calibrate,
@@ -15,6 +17,7 @@ from fedrac.federation.tasks import (
     Demonstrate,
     Describe,
     Evaluate,
+    PolicyTask,
     Sum,
     Task,
     Train,
@@ -25,6 +28,24 @@ log = logging.getLogger("fedrac")
 
 MOST_NAMED = 3
 RECORDED = (Train, Collect, Sum, Evaluate)  # the metrics list the failures of these
+
+Acting = TypeVar("Acting", bound=PolicyTask)
+Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
+
+
+class Results(NamedTuple):
+    """What came of one exchange: a round trip of tasks to the clients."""
+
+    tasks: Sequence[Task]
+    reports: list[Report]  # from the learners
+    failures: list[Failure]
+    samples: list[Report]  # from the clients whose steps were learned from, about those steps
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+    @property
+    def clients(self) -> list[int]:
+        return [report.client for report in self.samples]
 
 
 class Dispatcher:
@@ -85,10 +106,10 @@ class Dispatcher:
         outcomes = self.backend([task.as_first_sent() for task in tasks])
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
         forgot = {failure.client for failure in failures if failure.code == FailureCode.FORGOT}
-        later_turns = [
+        later_exchanges = [
             task for task in tasks if isinstance(task, Train) and task.round_start_weights
         ]
-        again = [task for task in later_turns if task.client in forgot]
+        again = [task for task in later_exchanges if task.client in forgot]
         if not again:
             return outcomes
         return [outcome for outcome in outcomes if outcome.client not in forgot] + [
@@ -106,6 +127,36 @@ class Dispatcher:
             return news
         self._traced.add(failure.client)
         return f"{news}\n{failure.detail}"
+
+
+def results_of(send: Send, tasks: Sequence[Task]) -> Results:
+    """Send `tasks`, and return what came of them, with their traffic."""
+    reports, failures = send(tasks)
+    reminded = {report.client for report in reports if report.reminded}
+    sent = [task.as_first_sent() for task in tasks]
+    sent += [task for task in tasks if task.client in reminded]
+    bytes_up = sum(report.nbytes for report in reports)
+    bytes_down = sum(task.nbytes for task in sent)
+    return Results(tasks, reports, failures, reports, bytes_up, bytes_down)
+
+
+def plan_to_act(
+    kind: type[Acting], state: State, clients: Sequence[int], **fields: Any
+) -> list[Acting]:
+    """Return tasks that run each client's policy and learn nothing, so they bring no critic.
+
+    Args:
+        kind: The class of the tasks.
+        state: Holds the policies.
+        clients: The clients to ask.
+        fields: Any further fields of that kind of task.
+    """
+    tasks = []
+    for client in clients:
+        weights = {"actor": state.actor_of(client)}
+        statistics = state.statistics_of(client)
+        tasks.append(kind(state.round, client, state.spaces, weights, statistics, **fields))
+    return tasks
 
 
 def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:

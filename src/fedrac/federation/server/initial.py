@@ -34,9 +34,9 @@ def initial_state(send: Dispatcher) -> State:
     _check_sizes(config, spaces, sum(learner.sizes.values()))
     return State(
         spaces,
-        learner.initial(generator(config.seed, "weights")),
+        learner.initial_weights(generator(config.seed, "weights")),
         Statistics.empty(spaces.observation_size),
-        np.full(count, config.ppo.initial_beta),
+        count,
         activation=config.ppo.activation,
     )
 

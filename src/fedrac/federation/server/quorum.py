@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from fedrac.config import Config
 from fedrac.core.errors import RunFailed
 from fedrac.federation.outcomes import FailureCode
-from fedrac.federation.server.modes import Exchange
+from fedrac.federation.server.dispatch import Results
 
 
 def quorum(config: Config, clients: int) -> int:
@@ -18,7 +18,7 @@ class Quorum:
     """Counts one round's reports, through all its exchanges."""
 
     def __init__(self, config: Config, size: int, fewest: int) -> None:
-        """Begin a round of `size` clients, in a mode that needs at least `fewest` reports."""
+        """Begin a round of `size` clients, whose aggregation needs at least `fewest` reports."""
         self._config = config
         self._size = size
         self._fewest = fewest
@@ -41,26 +41,26 @@ class Quorum:
         present = [client for client in drawn if client not in absent]
         return present if len(present) >= max(self.needed, self._fewest) else list(drawn)
 
-    def require(self, exchange: Exchange) -> None:
-        """Raise RunFailed if `exchange` brought too few sound reports."""
-        codes = [failure.code for failure in exchange.failures]
+    def require(self, results: Results) -> None:
+        """Raise RunFailed if `results` brought too few sound reports."""
+        codes = [failure.code for failure in results.failures]
         self._size -= codes.count(FailureCode.REVOKED)
         self._excused += codes.count(FailureCode.EXCUSED)
         if self._config.privacy.secure_aggregation:  # it checks `needed` before it stores a sum
             return
-        if self._may_be_empty or len(exchange.clients) >= max(1, self.needed):
+        if self._may_be_empty or len(results.clients) >= max(1, self.needed):
             return
-        number = exchange.tasks[0].round
-        for failure in exchange.failures:
+        number = results.tasks[0].round
+        for failure in results.failures:
             if failure.code == FailureCode.DIVERGED:
                 raise RunFailed(
                     f"In round {number}, on client {failure.client}, {failure.cause}. "
                     "The last good state is kept. Try a lower ppo.learning_rate."
                 )
         causes = "; ".join(
-            f"client {failure.client}, {failure.cause}" for failure in exchange.failures[:3]
+            f"client {failure.client}, {failure.cause}" for failure in results.failures[:3]
         )
         raise RunFailed(
-            f"Round {number} has {len(exchange.clients)} sound reports, and federation.quorum "
+            f"Round {number} has {len(results.clients)} sound reports, and federation.quorum "
             f"needs {self.needed}. Left out: {causes}"
         )

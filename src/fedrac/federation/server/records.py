@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from fedrac.federation.outcomes import Failure, Report
-from fedrac.federation.server.modes import Exchange
+from fedrac.federation.server.dispatch import Results
 from fedrac.federation.state import State
 
 Record = dict[str, Any]
@@ -13,16 +13,17 @@ Record = dict[str, Any]
 COUNTED = {"return", "episodes", "unfinished"}
 
 
-def round_record(state: State, exchanges: Sequence[Exchange]) -> Record:
-    """Return a round's line of metrics, from its exchanges and the state after it."""
-    record = {"round": state.round, "env_steps": state.env_steps, "clients": exchanges[-1].clients}
-    for exchange in exchanges:
-        ends_a_stage = all(task.turn.last for task in exchange.tasks)
-        record |= training_record(exchange.reports) if ends_a_stage else {}
+def round_record(state: State, all_results: Sequence[Results]) -> Record:
+    """Return a round's line of metrics, from what came of its exchanges and the state after it."""
+    clients = all_results[-1].clients
+    record = {"round": state.round, "env_steps": state.env_steps, "clients": clients}
+    for results in all_results:
+        if all(task.exchange.last for task in results.tasks):
+            record |= training_record(results.reports)
     return record | {
-        "bytes_up": sum(exchange.bytes_up for exchange in exchanges),
-        "bytes_down": sum(exchange.bytes_down for exchange in exchanges),
-        "left_out": left_out([failure for each in exchanges for failure in each.failures]),
+        "bytes_up": sum(results.bytes_up for results in all_results),
+        "bytes_down": sum(results.bytes_down for results in all_results),
+        "left_out": left_out([failure for each in all_results for failure in each.failures]),
     }
 
 

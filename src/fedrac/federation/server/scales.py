@@ -9,10 +9,9 @@ from fedrac.core.moments import Statistics
 from fedrac.core.seeds import generator
 from fedrac.federation.outcomes import Report
 from fedrac.federation.server.anomalies import name_glitches
-from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.federation.server.dispatch import Dispatcher, plan_to_act
 from fedrac.federation.server.own_units import in_shared_units, updated_own_units
 from fedrac.federation.server.statistics import LEAST_CLIENTS_TO_WIDEN, bounded, judged, merged
-from fedrac.federation.server.transitions import plan_to_act
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Calibrate
 from fedrac.population.clients import trainable
@@ -20,12 +19,14 @@ from fedrac.population.clients import trainable
 MOST_CALIBRATED = 15
 
 
-def calibrated(send: Dispatcher, state: State) -> State:
+def calibrate(send: Dispatcher, state: State) -> State:
     """Set the statistics from three clients' rollouts, so that round 1 learns on scaled data.
 
     If those disagree, up to MOST_CALIBRATED are pooled, less the outliers. Two are always pooled as
     they are: neither can outvote the other, and neither may be sent the other's own moments.
     """
+    if send.config.federation.mode == "alone":  # each client then sets its own
+        return state
     order = calibration_order(send)
     reports, failures = send(plan_to_act(Calibrate, state, order[:LEAST_CLIENTS_TO_WIDEN]))
     seen = list(_moments_in(reports).values())
@@ -53,7 +54,7 @@ def calibration_order(send: Dispatcher) -> list[int]:
     return trainable(send.config.population, shuffled.tolist())
 
 
-def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> State:
+def calibrate_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> State:
     """Have each of `clients` that has no statistics yet set its own, from one rollout."""
     new = [c for c in clients if not state.statistics_of(c).observations.count]
     reports, _ = send(plan_to_act(Calibrate, state, new)) if new else ([], [])
@@ -65,7 +66,18 @@ def calibrated_apart(send: Dispatcher, state: State, clients: Sequence[int]) -> 
     )
 
 
-def with_shared(config: Config, state: State, reports: Sequence[Report]) -> State:
+def pool_moments(config: Config, state: State, reports: Sequence[Report]) -> State:
+    """Take a round's moments into the shared statistics, each client's own, or both."""
+    federation = config.federation
+    if federation.mode != "alone":
+        state = _with_shared(config, state, reports)
+    are_apart = federation.mode == "alone" or federation.statistics == "per-client"
+    if are_apart:
+        state = _with_own(state, reports)
+    return _with_recent_moments(state, reports, keep_all=are_apart)
+
+
+def _with_shared(config: Config, state: State, reports: Sequence[Report]) -> State:
     """Take a round's moments into the shared statistics, and into any client's own units."""
     new = _moments_in(reports)
     shared = {client: in_shared_units(state, client, each) for client, each in new.items()}
@@ -74,7 +86,7 @@ def with_shared(config: Config, state: State, reports: Sequence[Report]) -> Stat
     return replace(state, statistics=statistics, own_units=updated_own_units(state, new))
 
 
-def with_own(state: State, reports: Sequence[Report]) -> State:
+def _with_own(state: State, reports: Sequence[Report]) -> State:
     """Take each client's moments into its own statistics. Its last rollout bounds them."""
     own = dict(state.own_statistics)
     for client, new in _moments_in(reports).items():
@@ -87,12 +99,11 @@ def with_own(state: State, reports: Sequence[Report]) -> State:
     return replace(state, own_statistics=own)
 
 
-def with_recent_moments(state: State, reports: Sequence[Report], keep_all: bool) -> State:
+def _with_recent_moments(state: State, reports: Sequence[Report], keep_all: bool) -> State:
     """Remember the latest rollouts' moments, where a round has too few to judge each other."""
     new = _moments_in(reports)
-    latest = [(c, old) for c, old in state.recent_moments.items() if c not in new] + list(
-        new.items()
-    )
+    latest = [(c, old) for c, old in state.recent_moments.items() if c not in new]
+    latest += new.items()
     if not keep_all:
         latest = latest[-LEAST_CLIENTS_TO_WIDEN:] if len(new) < LEAST_CLIENTS_TO_WIDEN else []
     return replace(state, recent_moments=dict(latest))

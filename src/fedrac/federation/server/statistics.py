@@ -16,7 +16,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.federation import Federation
 from fedrac.core.moments import WIDEST, Moments, Statistics, varies
-from fedrac.federation.server.aggregation import aggregator_of
+from fedrac.federation.server.optimizers import aggregator_of
 from fedrac.federation.state import State
 from fedrac.population.clients import count_trained
 

@@ -1,6 +1,6 @@
 """The analysed learner's actor f(s, a) and critic Q(s, a)."""
 
-from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,20 +11,21 @@ from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed import schedules
 from fedrac.learners.analysed.functions import Function, Linear, Tabular, TwoLayer
-from fedrac.learners.protocol import LocalUpdate
+from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
 from fedrac.models.networks import BoundNetwork, Part
 from fedrac.models.perceptron import forward, perceptron_of
-from fedrac.rollouts.trajectory import Rollout
 
 ACTION_LIMIT = 2.0  # a Gaussian's draws are clipped here for the critic, to bound its input
 MAX_LAYER_WEIGHTS = 20_000_000
 
 
-class AnalysedLearner:
+class AnalysedLearner(Learner):
     """The networks of the paper's proofs: two-layer, log-linear or tables."""
 
+    metrics: ClassVar = {"actor": ("kl",), "critic": ("critic_loss", "explained_variance")}
+
     def __init__(self, config: Config, spaces: Spaces) -> None:
-        self.config = config
+        super().__init__(config, spaces)
         self.actions = spaces.actions
         self.softmax = bool(self.actions.choices)
         self.normalises = spaces.observation["kind"] != "Discrete"  # one-hot: of norm 1 already
@@ -38,11 +39,11 @@ class AnalysedLearner:
         else:
             state_and_action = np.append(state, _shrink(outputs, ACTION_LIMIT)) / 2**0.5
             self.critic = self._function("critic", state_and_action, 1)
-        self.sizes = {"actor": self.actor.initial.size, "critic": self.critic.initial.size}
-        self.layouts = {n: {"weights": Part(slice(0, s), (s,))} for n, s in self.sizes.items()}
+        sizes = {"actor": self.actor.initial.size, "critic": self.critic.initial.size}
+        self.layouts = {n: {"weights": Part(slice(0, s), (s,))} for n, s in sizes.items()}
         self.hidden_units = 2 * config.analysis.width * outputs
 
-    def initial(self, rng: np.random.Generator) -> Arrays:
+    def initial_weights(self, rng: np.random.Generator) -> Arrays:
         """Return the first weights. They come from the run's seed, so every client knows them."""
         return {"actor": self.actor.initial, "critic": self.critic.initial}
 
@@ -68,23 +69,16 @@ class AnalysedLearner:
             return observations
         return np.hstack([observations, actions.clip(-ACTION_LIMIT, ACTION_LIMIT)])
 
-    def begin_update(
-        self,
-        received: Arrays,
-        rollout: Rollout,
-        round_number: int,
-        generators: Mapping[str, np.random.Generator],
-    ) -> LocalUpdate:
+    def begin_update(self, this_round: ClientRound) -> LocalUpdate:
         from fedrac.learners.analysed.update import AnalysedUpdate  # only a client imports JAX
 
-        return AnalysedUpdate(self, received, rollout, round_number, generators)
+        return AnalysedUpdate(self, this_round)
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
         """Return the steps and their rate. A table's exact update counts as one step at rate 1."""
         if isinstance(getattr(self, network), Tabular):
             return 1, 1.0
-        ppo = self.config.ppo
-        return ppo.gradient_steps(samples, network), ppo.rate(network, round_number)
+        return super().steps_and_rate(network, round_number, samples)
 
     def _function(self, network: str, shrink: np.ndarray, outputs: int) -> Function:
         match getattr(self.config.analysis, network):

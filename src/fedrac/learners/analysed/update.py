@@ -1,7 +1,5 @@
 """Fit the analysed learner's critic (eq. 7) and actor (eq. 6) to one rollout."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from fedrac.core.arrays import Arrays
@@ -14,9 +12,14 @@ from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.analysed.regression import Problem, projected_descent, sample_means, settle
 from fedrac.learners.descent import Descent, minibatches
 from fedrac.learners.distributions import divergences
-from fedrac.learners.protocol import Fit, Steering, Turn
+from fedrac.learners.protocol import (
+    ClientRound,
+    Exchange,
+    Fit,
+    LocalUpdate,
+    Steering,
+)
 from fedrac.models.perceptron import forward
-from fedrac.rollouts.trajectory import Rollout
 
 
 def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) -> np.ndarray:
@@ -28,27 +31,32 @@ def improved_logits(logits: np.ndarray, action_values: np.ndarray, beta: float) 
     return logits + (action_values - mean) / beta
 
 
-class AnalysedUpdate:
-    """One client's round under the analysed learner, which has a single turn."""
+class AnalysedUpdate(LocalUpdate):
+    """One client's round under the analysed learner, which has a single exchange."""
 
-    def __init__(
-        self,
-        learner: AnalysedLearner,
-        received: Arrays,
-        rollout: Rollout,
-        number: int,
-        rngs: Mapping[str, np.random.Generator],
-    ) -> None:
+    def __init__(self, learner: AnalysedLearner, this_round: ClientRound) -> None:
         self.learner = learner
         self.config = learner.config
-        self.received = received
-        self.steps = rollout.steps
-        self.mdp = rollout.mdp
-        self.round = number
-        self.rngs = rngs
-        self.policy = learner.acting_network(received["actor"], number - 1)
+        self.received = this_round.received
+        self.steps = this_round.rollout.steps
+        self.mdp = this_round.rollout.mdp
+        self.round = this_round.number
+        self.rngs = {network: this_round.rng(f"{network} shuffles") for network in learner.layouts}
+        self.policy = learner.acting_network(self.received["actor"], self.round - 1)
 
-    def fit_critic(self, received: np.ndarray, steering: Steering, turn: Turn) -> Fit:
+    def fit(
+        self,
+        network: str,
+        start: np.ndarray,
+        others: Arrays,
+        steering: Steering,
+        exchange: Exchange,
+    ) -> Fit:
+        if network == "critic":
+            return self._fit_critic(start, steering)
+        return self._fit_actor(start, others["critic"], steering)
+
+    def _fit_critic(self, received: np.ndarray, steering: Steering) -> Fit:
         """Fit the critic to the round's steps, as in eq. 7."""
         function = self.learner.critic
         rng = self.rngs["critic"]
@@ -68,10 +76,8 @@ class AnalysedUpdate:
                 critic = project(critic, function.initial, np.float32(analysis.radius))
         return critic, metrics
 
-    def fit_actor(
-        self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
-    ) -> Fit:
-        """Fit the actor as in eq. 6. The schedule sets the penalty, so `beta` is not used."""
+    def _fit_actor(self, start: np.ndarray, critic: np.ndarray, steering: Steering) -> Fit:
+        """Fit the actor as in eq. 6. The schedule sets the penalty."""
         observations = self.steps.observations
         draws = self.steps.draws
         if isinstance(self.learner.actor, Tabular):

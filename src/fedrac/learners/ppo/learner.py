@@ -1,6 +1,7 @@
-"""PPO's actor and critic."""
+"""PPO as a Learner: its actor and critic, and its pacing at the coordinator."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -8,30 +9,34 @@ from threadpoolctl import threadpool_limits
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
-from fedrac.learners.protocol import LocalUpdate
+from fedrac.learners.ppo.pacing import KLController
+from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate, Metrics, RoundMetrics
 from fedrac.models.architectures import network_for
 from fedrac.models.networks import BoundNetwork, Layout
-from fedrac.rollouts.trajectory import Rollout
 
 
-class PPOLearner:
+class PPOLearner(Learner):
     """The two networks of the paper's experiments. They share no weights."""
 
+    metrics: ClassVar = {
+        "actor": ("kl", "entropy", "advantage_rms"),
+        "critic": ("critic_loss", "explained_variance", "advantage_correlation"),
+    }
+    required_metrics = ("kl",)
+
     def __init__(self, config: Config, spaces: Spaces) -> None:
-        self.config = config
+        super().__init__(config, spaces)
         self.settings = settings = config.ppo
-        self.normalises = settings.normalise_observations
         actions = spaces.actions
         self.choices = actions.choices
         actor = network_for(config, spaces.input_size, actions.outputs, settings.actor_hidden)
         critic = network_for(config, spaces.input_size, 1, settings.critic_hidden)
         self.actor = Layout(actor, stds=0 if actions.choices else actions.outputs)
         self.critic = Layout(critic)
-        self.sizes = {"actor": self.actor.size, "critic": self.critic.size}
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
 
-    def initial(self, rng: np.random.Generator) -> Arrays:
+    def initial_weights(self, rng: np.random.Generator) -> Arrays:
         ppo = self.settings
         actor_rng, critic_rng = rng.spawn(2)  # so that one's shape leaves the other as it is
         with threadpool_limits(1):  # threads would let the number of cores change the rounding
@@ -49,18 +54,22 @@ class PPOLearner:
         """Return the critic's values as one column, since it judges the state alone."""
         return self.critic.unpack(critic)(observations)
 
-    def begin_update(
-        self,
-        received: Arrays,
-        rollout: Rollout,
-        round_number: int,
-        generators: Mapping[str, np.random.Generator],
-    ) -> LocalUpdate:
+    def begin_update(self, this_round: ClientRound) -> LocalUpdate:
         from fedrac.learners.ppo.update import PPOUpdate  # only a client imports JAX
 
-        return PPOUpdate(self, received, rollout, round_number, generators)
+        return PPOUpdate(self, this_round)
 
-    def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
-        return self.settings.gradient_steps(samples, network), self.settings.rate(
-            network, round_number
-        )
+    def hyperparameters(self, memory: Arrays, client: int) -> Metrics:
+        return self._pacing(memory).hyperparameters(client)
+
+    def local_settings(self, memory: Arrays, settings: Mapping[str, float]) -> Metrics:
+        return self._pacing(memory).local_settings(settings)
+
+    def server_rate(self, memory: Arrays, network: str, round_number: int) -> float:
+        return self._pacing(memory).actor_share() if network == "actor" else 1.0
+
+    def after_round(self, memory: Arrays, metrics: RoundMetrics) -> Arrays:
+        return self._pacing(memory).next_memory(metrics)
+
+    def _pacing(self, memory: Arrays) -> KLController:
+        return KLController(self.config, bool(self.choices), memory)

@@ -1,6 +1,5 @@
 """Fit the critic and the actor to one rollout. The caller chooses the order."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,64 +19,71 @@ from fedrac.learners.ppo.fits import Engine
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.ppo.losses import loss_of
 from fedrac.learners.ppo.recurrent import RecurrentEngine
-from fedrac.learners.protocol import Fit, Steering, Turn
+from fedrac.learners.protocol import (
+    ClientRound,
+    Exchange,
+    Fit,
+    LocalUpdate,
+    Steering,
+)
 from fedrac.learners.twins import less_luck, twin_weight
-from fedrac.rollouts.trajectory import Rollout
 
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
 
 
-class PPOUpdate:
+class PPOUpdate(LocalUpdate):
     """One client's round of PPO.
 
-    In every turn, the critic's targets come from the received critic. The ratio and the KL are
+    In every exchange, the critic's targets come from the received critic. The ratio and the KL are
     against the received actor, which collected the steps.
     """
 
-    def __init__(
-        self,
-        learner: PPOLearner,
-        received: Arrays,
-        rollout: Rollout,
-        number: int,
-        rngs: Mapping[str, np.random.Generator],
-    ) -> None:
+    def __init__(self, learner: PPOLearner, this_round: ClientRound) -> None:
         self.learner = learner
         self.settings = learner.settings
-        self.received = received
-        self.steps = rollout.steps
-        self.round = number
-        self._masks = rollout.masks
-        self._twins = rollout.twins
+        self.round = this_round
+        self.received = this_round.received
+        self.steps = this_round.rollout.steps
+        self._masks = this_round.rollout.masks
+        self._twins = this_round.rollout.twins
         self._engines = {name: self._engine(name) for name in ("actor", "critic")}
-        self._fitters = {name: _Fitter(self, self._engines[name], rngs[name]) for name in rngs}
-        self._values_as_received = self._values(received["critic"])
+        self._fitters = {name: _Fitter(self, engine) for name, engine in self._engines.items()}
+        self._values_as_received = self._values(self.received["critic"])
         self._as_received = self._advantages(self._values_as_received)
-        # Turns that have the same critic and scale share the actor's samples.
-        self._judge: np.ndarray | None = None
-        self._scale: float | None = None
+        self._judge: np.ndarray | None = None  # exchanges with the same critic share their samples
 
-    def fit_critic(self, start: np.ndarray, steering: Steering, turn: Turn) -> Fit:
-        critic, metrics = self._fitters["critic"](start, self._critic_samples, steering, turn)
-        if turn.last:
-            metrics["explained_variance"] = explained_variance(
-                self._values_as_received[0], self._targets
-            )
-            metrics["advantage_correlation"] = correlation(
-                self._as_received, self._advantages_by(critic)
-            )
+    def fit(
+        self,
+        network: str,
+        start: np.ndarray,
+        others: Arrays,
+        steering: Steering,
+        exchange: Exchange,
+    ) -> Fit:
+        if network == "critic":
+            return self.fit_critic(start, steering, exchange)
+        return self.fit_actor(start, others["critic"], steering, exchange)
+
+    def fit_critic(self, start: np.ndarray, steering: Steering, exchange: Exchange) -> Fit:
+        """Fit the critic to the λ-returns."""
+        critic, metrics = self._fitters["critic"](start, self._critic_samples, steering, exchange)
+        if exchange.last:
+            values, _ = self._values_as_received
+            metrics["explained_variance"] = explained_variance(values, self._targets)
+            new_advantages = self._advantages_by(critic)
+            metrics["advantage_correlation"] = correlation(self._as_received, new_advantages)
         return critic, metrics
 
     def fit_actor(
-        self, start: np.ndarray, critic: np.ndarray, beta: float, steering: Steering, turn: Turn
+        self, start: np.ndarray, critic: np.ndarray, steering: Steering, exchange: Exchange
     ) -> Fit:
-        if not (self._judge is critic and turn.advantage_scale == self._scale):
+        """Fit the actor to the advantages that `critic` gives."""
+        if self._judge is not critic:
             self._judge = critic
-            self._scale = turn.advantage_scale
-            self._judged = self._actor_samples(critic, turn.advantage_scale)
+            self._judged = self._actor_samples(critic)
         samples, measured = self._judged
-        actor, metrics = self._fitters["actor"](start, samples, steering, turn, beta)
-        return actor, metrics | (measured if turn.last else {})
+        actor, metrics = self._fitters["actor"](start, samples, steering, exchange)
+        return actor, metrics | (measured if exchange.last else {})
 
     def _engine(self, network: str) -> Engine:
         learner = self.learner
@@ -100,14 +106,12 @@ class PPOUpdate:
                 return FusedEngine(plan, self.steps)
         return Engine(plan, self.steps)
 
-    def _actor_samples(
-        self, critic: np.ndarray, fleets_scale: float | None
-    ) -> tuple[fits.ActorSamples, dict[str, float]]:
+    def _actor_samples(self, critic: np.ndarray) -> tuple[fits.ActorSamples, dict[str, float]]:
         advantages = less_luck(self._advantages_by(critic), self._twins)
         measured = {}
         if self.settings.standardises and self.learner.config.federation.coordinates:
             measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
-            scale = fleets_scale or own
+            scale = self.round.hyperparameters.get("advantage_scale") or own
             if self.learner.config.federation.start == "controller":
                 scale = max(scale, own / 2)  # after a flawless round, one fault would be vast
             advantages = advantages / (scale + 1e-8)
@@ -158,23 +162,25 @@ class PPOUpdate:
 
 
 class _Fitter:
-    """One network's minibatches for the round, of which each turn takes its share."""
+    """One network's minibatches for the round, of which each exchange takes its share."""
 
-    def __init__(self, update: PPOUpdate, engine: Engine, rng: np.random.Generator) -> None:
+    def __init__(self, update: PPOUpdate, engine: Engine) -> None:
         self._engine = engine
         network = engine.plan.network
         ppo = update.settings
-        epochs = ppo.of(network, "epochs")
-        self._batches = engine.minibatches(rng, ppo.batch_size, epochs)
-        self._rate = ppo.rate(network, update.round)
+        this_round = update.round
+        rng = this_round.rng(f"{network} shuffles")
+        self._batches = engine.minibatches(rng, ppo.batch_size, ppo.of(network, "epochs"))
+        self._rate = ppo.rate(network, this_round.number)
         seed = rng.integers(2**32, dtype=np.uint32)
-        self._context = fits.LossContext(update.received[network], update.round, seed)
+        beta = this_round.hyperparameters.get("beta", ppo.initial_beta)
+        self._context = fits.LossContext(update.received[network], this_round.number, seed, beta)
 
     def __call__(
-        self, start: np.ndarray, samples: Any, steering: Steering, turn: Turn, beta: float = 0.0
+        self, start: np.ndarray, samples: Any, steering: Steering, exchange: Exchange
     ) -> Fit:
-        descent = Descent(self._batches[turn.share_of(len(self._batches))], self._rate, steering)
-        context = self._context._replace(beta=beta)
-        fitted = self._engine.fit(start, samples, descent, context)
-        metrics = self._engine.measure(fitted, samples, context) if turn.last else {}
+        batches = self._batches[exchange.share_of(len(self._batches))]
+        descent = Descent(batches, self._rate, steering)
+        fitted = self._engine.fit(start, samples, descent, self._context)
+        metrics = self._engine.measure(fitted, samples, self._context) if exchange.last else {}
         return fitted, {name: float(value) for name, value in metrics.items()}

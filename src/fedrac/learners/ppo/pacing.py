@@ -1,0 +1,135 @@
+"""Adapt how far PPO's next round may move the policy to how far this one did."""
+
+from collections.abc import Mapping
+from statistics import median
+
+import numpy as np
+
+from fedrac.config import PPO, Config
+from fedrac.core.arrays import Arrays
+from fedrac.learners.protocol import Metrics, RoundMetrics
+
+KL_TOLERANCE = 1.5
+# of the server's rate
+SLOWDOWN = 1.5
+SPEEDUP = 1.2
+SLOWEST = 1e-3
+# times the KL's target
+FAR_BELOW = 10
+FAR_ABOVE = 3
+CHOICES_STIFFNESS = 4  # of the penalty: one lucky step can make an imitation's rare choice common
+IMITATION_SPEEDUP = 3  # its hidden layers have formed, and need longer steps than the last one
+
+STEP_SCALE = "step_scale"
+
+
+class KLController:
+    """Reads PPO's memory at the coordinator, and works out the next.
+
+    The memory has any of these. One that is missing has its first value.
+
+    - "betas": each client's KL penalty, or a single one for all.
+    - "rate_share": a coordinated fleet's share of the server's rate, for the actor.
+    - "advantage_scale": the one scale of advantages in such a fleet.
+    - "step_scale": the size of the actor's steps after an imitation, whose noise is small.
+      A policy that starts at random has 1.
+    """
+
+    def __init__(self, config: Config, has_choices: bool, memory: Arrays) -> None:
+        self._config = config
+        self._ppo = config.ppo
+        self._has_choices = has_choices
+        self._memory = memory
+        self._rate_share = float(memory.get("rate_share", 1.0))
+        self._step_scale = float(memory[STEP_SCALE]) if STEP_SCALE in memory else None
+        federation = config.federation
+        is_one_learner = federation.mode == "pooled" or bool(config.privacy.name)
+        self._has_one_beta = federation.coordinates or is_one_learner
+
+    def hyperparameters(self, client: int) -> Metrics:
+        """Return the KL penalty that `client` is sent, and any scale for its advantages."""
+        sent = {"beta": self._beta_of(client)}
+        if self._step_scale and self._has_choices:
+            sent["beta"] *= CHOICES_STIFFNESS
+        if "advantage_scale" in self._memory:
+            sent["advantage_scale"] = float(self._memory["advantage_scale"])
+        return sent
+
+    def local_settings(self, settings: Mapping[str, float]) -> Metrics:
+        """Return a client's `settings`, with the actor's rate cut to an imitation's small noise."""
+        if not (scale := self._step_scale):
+            return dict(settings)
+        # SGD's gradient also grows as the noise shrinks, and Adam's step does not.
+        share = scale**2 if self._ppo.optimizer == "sgd" else min(1.0, IMITATION_SPEEDUP * scale)
+        rate = settings.get("learning_rate", self._ppo.learning_rate)
+        return {**settings, "learning_rate": share * rate}
+
+    def actor_share(self) -> float:
+        """Return the actor's share of the server's rate, which sets Adam's and Yogi's step."""
+        if self._step_scale and self._config.federation.server_optimizer != "sgd":
+            return self._rate_share * self._step_scale
+        return self._rate_share
+
+    def next_memory(self, metrics: RoundMetrics) -> Arrays:
+        """Return the memory after a round that gave these `metrics`."""
+        memory = {"betas": self._next_betas(metrics)}
+        if self._config.federation.coordinates:
+            memory |= self._next_fleet_pace(metrics)
+        if self._step_scale:
+            scale = self._next_step_scale(self._step_scale, memory["betas"], metrics)
+            memory[STEP_SCALE] = np.array(scale)
+        return memory
+
+    def _beta_of(self, client: int) -> float:
+        betas = self._memory.get("betas", ())
+        place = 0 if self._has_one_beta else client
+        return float(betas[place]) if place < len(betas) else self._ppo.initial_beta
+
+    def _next_betas(self, metrics: RoundMetrics) -> np.ndarray:
+        """Adapt the fleet's β to the aggregate of the KLs, or each client's to its own KL."""
+        if self._has_one_beta:
+            return np.array([adapted_beta(self._ppo, self._beta_of(0), metrics.aggregate("kl"))])
+        betas = np.full(self._config.population.clients or 1, self._ppo.initial_beta)
+        known = self._memory.get("betas", ())
+        betas[: len(known)] = known
+        for client, own in metrics.by_client.items():
+            betas[client] = adapted_beta(self._ppo, betas[client], own["kl"])
+        return betas
+
+    def _next_fleet_pace(self, metrics: RoundMetrics) -> Arrays:
+        """Return a rate that follows the KL, and the fleet's scale of advantages.
+
+        The penalty alone cannot hold the KL, as Adam's step is as long for any gradient.
+        """
+        if metrics.aggregate("kl") > self._ppo.kl_target * KL_TOLERANCE:
+            share = max(SLOWEST, self._rate_share / SLOWDOWN)
+        else:
+            share = min(1.0, self._rate_share * SPEEDUP)
+        pace = {"rate_share": np.array(share)}
+        if scale := metrics.aggregate("advantage_rms", power=2):
+            pace["advantage_scale"] = np.array(scale)
+        return pace
+
+    def _next_step_scale(self, scale: float, betas: np.ndarray, metrics: RoundMetrics) -> float:
+        """Correct an imitation's scale of steps, if β cannot mend the KL."""
+        if self._config.privacy.epsilon:  # the noise on the KL would steer it
+            return scale
+        ppo = self._ppo
+        kl = median(own["kl"] for own in metrics.by_client.values())
+        is_loosest = ppo.objective != "kl" or betas.min() <= ppo.min_beta
+        if kl < ppo.kl_target / FAR_BELOW and is_loosest:
+            return min(1.0, scale * SLOWDOWN)
+        if kl > ppo.kl_target * FAR_ABOVE:
+            return scale / SLOWDOWN
+        return scale
+
+
+def adapted_beta(ppo: PPO, beta: float, kl: float) -> float:
+    """Return β doubled or halved if `kl` is far from its target, as in the PPO paper."""
+    if ppo.objective != "kl":
+        return beta
+    if kl > ppo.kl_target * KL_TOLERANCE:
+        beta *= 2
+    elif kl < ppo.kl_target / KL_TOLERANCE:
+        beta /= 2
+    return min(max(beta, ppo.min_beta), ppo.max_beta)
