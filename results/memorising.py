@@ -63,7 +63,8 @@ def measure(job):
     def update_and_score(config, environments, task):
         report = local_update(config, environments, task)
         if task.round % EVERY == 0:
-            found.append([*scores(config, environments, task, report.weights["critic"])])
+            fitted = task.weights["critic"] + report.changes["critic"]
+            found.append([*scores(config, environments, task, fitted)])
         return report
 
     with patch.dict(HANDLERS, {Train: update_and_score}):

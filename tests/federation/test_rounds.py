@@ -30,7 +30,7 @@ def same_model(one, other):
 
 
 def with_actor(report, actor):
-    return replace(report, weights=report.weights | {"actor": actor})
+    return replace(report, changes=report.changes | {"actor": actor})
 
 
 def with_returns(report, moments):
@@ -40,9 +40,9 @@ def with_returns(report, moments):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda r: with_actor(r, r.weights["actor"] * np.nan), "not finite"),
-        (lambda r: with_actor(r, r.weights["actor"][1:]), "wrong shape"),
-        (lambda r: replace(r, weights={}), "wrong shape"),
+        (lambda r: with_actor(r, r.changes["actor"] * np.nan), "not finite"),
+        (lambda r: with_actor(r, r.changes["actor"][1:]), "wrong shape"),
+        (lambda r: replace(r, changes={}), "wrong shape"),
         (lambda r: replace(r, steps=0), "0 steps"),
         (lambda r: replace(r, steps=10**9), "steps"),
         (lambda r: replace(r, round=0), "stale"),

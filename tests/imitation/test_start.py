@@ -106,7 +106,7 @@ def test_it_resumes_to_the_same_bits_and_any_host_can_take_over(tmp_path):
     assert_same_arrays(tmp_path / "forgetful", whole.folder)
 
 
-def test_only_weights_moments_and_means_leave_a_client(tmp_path):
+def test_only_changes_moments_and_means_leave_a_client(tmp_path):
     reports = []
 
     @contextmanager
@@ -119,7 +119,7 @@ def test_only_weights_moments_and_means_leave_a_client(tmp_path):
     used = {
         field.name for report in early for field in fields(report) if getattr(report, field.name)
     }
-    assert used == {"kind", "client", "steps", "weights", "statistics", "actions", "metrics"}
+    assert used == {"kind", "client", "steps", "changes", "statistics", "actions", "metrics"}
     assert "calibrate" not in {report.kind for report in reports}  # which an untrained policy does
 
 

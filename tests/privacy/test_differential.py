@@ -89,10 +89,10 @@ class Fleet:
         if (given := self.answer(task)) is None:
             return Failure(task.client, "absent")
         change, size = given
-        weights = {name: task.weights[name] + np.float32(change) for name in task.steering}
+        changes = {name: np.full_like(task.weights[name], change) for name in task.steering}
         seen, earned = (Moments(8, np.full(n, size), np.full(n, size**2)) for n in (2, ()))
         moments = Statistics(seen, earned)
-        return task.answer(steps=8, weights=weights, statistics=moments, metrics={"kl": size})
+        return task.answer(steps=8, changes=changes, statistics=moments, metrics={"kl": size})
 
 
 @pytest.mark.parametrize("exchanges", [1, 4])

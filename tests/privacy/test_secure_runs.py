@@ -87,7 +87,7 @@ def test_nothing_that_the_coordinator_gets_correlates_with_an_update(tmp_path):
     assert len(trained) == len(masked) == 5
     for task in trained:
         report, size = unmasked(replace(task, step=None)), task.weights["actor"].size
-        change = report.weights["actor"] - task.weights["actor"]
+        change = report.changes["actor"]
 
         def likeness(number, change=change, size=size):
             return abs(np.corrcoef(unpack(number[: 8 * size], size, 1)[0], change)[0, 1])

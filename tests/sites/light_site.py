@@ -42,18 +42,18 @@ def answer(config, task):
         while not out.with_name("gate").exists():
             time.sleep(0.02)
     step = 1000 if fault and fault != "doubled" else 1  # so that any harm to the model shows
-    weights = {name: task.weights[name] + step for name in task.steering}
+    changes = {name: np.full_like(task.weights[name], step) for name in task.steering}
     samples = np.ones((config.ppo.steps, 2))
     statistics = Statistics(Moments.of(samples), Moments.of(samples[:, 0]))
     metrics = {"return": 1e300 if fault == "vast" else 1.0, "kl": 0.01}
-    report = Report(task.kind, task.round, task.client, len(samples), weights, statistics, metrics)
+    report = Report(task.kind, task.round, task.client, len(samples), changes, statistics, metrics)
     match fault:
         case "nan":
-            weights["critic"][0] = np.nan
+            changes["critic"][0] = np.nan
         case "misshapen":
-            weights["actor"] = weights["actor"][1:]
+            changes["actor"] = changes["actor"][1:]
         case "oversized":
-            weights["actor"] = np.zeros(2_000_000, np.float32)
+            changes["actor"] = np.zeros(2_000_000, np.float32)
         case "forged":
             metrics["round"] = 99.0
             wire.METRICS += ("round",)

@@ -32,7 +32,9 @@ def stand_in(config, clients):
         samples = np.ones((config.ppo.steps, 2))
         return task.answer(
             steps=len(samples),
-            weights={name: task.weights[name] + 2**task.client for name in task.steering},
+            changes={
+                name: np.full_like(task.weights[name], 2**task.client) for name in task.steering
+            },
             statistics=Statistics(Moments.of(samples), Moments.of(samples[:, 0])),
             metrics={"return": float(task.client), "kl": 0.01},
             spaces=SPACES,

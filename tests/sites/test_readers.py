@@ -26,7 +26,7 @@ MOMENTS = Statistics(Moments.of(np.eye(2)), Moments.of(np.arange(2)))
 SOUND = Train(1, 0, SPACES, WEIGHTS, MOMENTS, dict.fromkeys(SIZES, Steering()))
 TASK = wire.encode_task(SOUND)
 REPORT = wire.encode_outcome(
-    SOUND.answer(steps=2, weights=WEIGHTS, statistics=MOMENTS, metrics={"kl": 0.1}), Config()
+    SOUND.answer(steps=2, changes=WEIGHTS, statistics=MOMENTS, metrics={"kl": 0.1}), Config()
 )
 TERMS = encode_settings(Config(), 0)
 OWN = Config(population={"env": "Pendulum-v1"})

@@ -117,8 +117,8 @@ def test_nothing_private_crosses_the_wire(world, relay):
         *("advantage_correlation", "episode_length", "early_terminations"),
     }
     assert {(name, array.size) for report in reports for name, array in report.items()} == {
-        ("weights/actor", 34),
-        ("weights/critic", 33),
+        ("changes/actor", 34),
+        ("changes/critic", 33),
         ("statistics/observations/count", 1),
         ("statistics/observations/mean", 2),
         ("statistics/observations/variance", 2),

@@ -30,7 +30,7 @@ class Report:
     round: int
     client: int
     steps: int = 0
-    weights: Arrays = field(default_factory=dict)
+    changes: Arrays = field(default_factory=dict)  # each fitted network, less the one it was sent
     statistics: Statistics | None = None  # of this task's samples only
     metrics: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...] = ()  # of each evaluation episode
@@ -49,9 +49,9 @@ class Report:
     @property
     def nbytes(self) -> int:
         """Return the size of the arrays in the report."""
-        weights = sum(array.nbytes for array in self.weights.values())
+        changes = sum(array.nbytes for array in self.changes.values())
         moments = self.statistics.nbytes if self.statistics else 0
-        return weights + moments + sum(map(len, self.payloads.values()))
+        return changes + moments + sum(map(len, self.payloads.values()))
 
 
 class FailureCode(StrEnum):

@@ -59,8 +59,8 @@ def diverged(client: int, sign: str) -> Failure:
 
 
 def _sign_of_divergence(report: Report) -> str | None:
-    for name, weights in report.weights.items():
-        if not np.abs(weights).max(initial=0) < LARGEST_WEIGHT:
+    for name, change in report.changes.items():
+        if not np.abs(change).max(initial=0) < LARGEST_WEIGHT:
             return f"its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
     for name, value in report.metrics.items():
         if not math.isfinite(value):

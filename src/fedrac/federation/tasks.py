@@ -134,7 +134,7 @@ class PolicyTask(Task):
 
     def fault_in(self, report: Report, config: Config) -> str | None:
         expected = {name: self.weights[name] for name in self.steering}
-        if _shapes(report.weights) != _shapes(expected):
+        if _shapes(report.changes) != _shapes(expected):
             return "its weights have the wrong shape"
         if not np.isfinite(report.returns).all():
             return "its returns are not finite"

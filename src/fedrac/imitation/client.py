@@ -40,9 +40,9 @@ def imitate(config: Config, environments: Environments, task: Imitate) -> Report
     metrics = (
         {"imitation_error": imitator.error(task.weights["actor"])} if task.exchange.last else {}
     )
-    weights = imitator.step(task.weights, rng)
+    changes = {n: w - task.weights[n] for n, w in imitator.step(task.weights, rng).items()}
     steps = len(imitator.rollout.steps.rewards)
-    return transformed(config, task, task.answer(steps=steps, weights=weights, metrics=metrics))
+    return transformed(config, task, task.answer(steps=steps, changes=changes, metrics=metrics))
 
 
 def _imitator(config: Config, environments: Environments, task: Imitate) -> Imitator:

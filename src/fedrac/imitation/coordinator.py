@@ -160,7 +160,9 @@ def _fitted(send: Dispatcher, task: Imitate, clients: list[int]) -> tuple[Arrays
             adam = Adam(_rate(exchange))
             weights = dict(weights)
             for name in task.weights:
-                mean = combine([report.weights[name] for report in reports], [1] * len(reports))
+                mean = weights[name] + combine(
+                    [report.changes[name] for report in reports], [1] * len(reports)
+                )
                 moved, memory[name] = adam.step(weights[name], np.asarray(mean), memory[name])
                 weights[name] = moved.astype(np.float32)
     return weights, fmean(report.metrics["imitation_error"] for report in reports)

@@ -82,18 +82,16 @@ class PrivateAggregation(Aggregation):
         """
         number = state.round + 1
         clip = self.config.privacy.clip
-        weights = {}
+        changes = {}
         for network in networks:
-            old = state.weights[network].astype(np.float64)
-            changes = ((report.weights[network] - old) / clip for report in results.reports)
+            scaled = (r.changes[network].astype(np.float64) / clip for r in results.reports)
             label = f"{network}-{exchange.number}"
             share = SHARES[network] / exchange.total
-            weights[network] = old + clip * self.mechanism.mean(
-                number, label, changes, old.size, share
-            )
+            size = state.weights[network].size
+            changes[network] = clip * self.mechanism.mean(number, label, scaled, size, share)
         ends_the_round = exchange.last and "actor" in networks
         metrics = {"kl": self._noisy_kl(number, results.reports)} if ends_the_round else {}
-        return [Report(Train.kind, number, EVERY_CLIENT, steps=1, weights=weights, metrics=metrics)]
+        return [Report(Train.kind, number, EVERY_CLIENT, steps=1, changes=changes, metrics=metrics)]
 
     def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
         number = state.round + 1

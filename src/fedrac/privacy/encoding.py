@@ -49,10 +49,9 @@ class SumEncoding:
 
     def of(self, report: Report) -> bytes:
         """Return the number that a site adds for its `report`."""
-        start = self.task.weights
         steps = report.steps
         metrics = _with_counts(report)
-        changes = [report.weights[n].astype(np.float64) - start[n] for n in self.sizes]
+        changes = [report.changes[network].astype(np.float64) for network in self.sizes]
         wide = [Fraction(1), Fraction(steps)]
         for name in self.means:
             weight = max(1, int(metrics["episodes"])) if name in PER_EPISODE else steps
@@ -93,14 +92,13 @@ class SumEncoding:
         narrow, wide = unpack(total, self.narrow, sites)
         lanes = iter(wide)
         metrics = {}
-        weights = {}
+        changes = {}
         if next(lanes) != sites:
             return None
         steps = int(next(lanes))
         for name, size in self.sizes.items():
-            change = narrow[:size] * (STEPS_UNIT / steps)
+            changes[name] = narrow[:size] * (STEPS_UNIT / steps)
             narrow = narrow[size:]
-            weights[name] = self.task.weights[name] + change
         for name in self.means:
             weight = next(lanes)
             weighted = next(lanes)
@@ -112,7 +110,7 @@ class SumEncoding:
                 del metrics[name]
         statistics = self._pooled(list(lanes), steps, sites) if self.readings else None
         return self.task.answer(
-            steps=steps, weights=weights, metrics=metrics, statistics=statistics
+            steps=steps, changes=changes, metrics=metrics, statistics=statistics
         )
 
     def _pooled(self, lanes: list[Fraction], steps: int, sites: int) -> Statistics:

@@ -119,7 +119,7 @@ def task_digest(task: PolicyTask) -> bytes:
 
 def report_digest(report: Report) -> bytes:
     facts = report.steps, sorted(report.metrics.items()), report.returns
-    return _digest(facts, (report.weights[n] for n in sorted(report.weights)), report.statistics)
+    return _digest(facts, (report.changes[n] for n in sorted(report.changes)), report.statistics)
 
 
 def _digest(facts: object, weights: Iterable[np.ndarray], statistics: Statistics | None) -> bytes:

@@ -230,9 +230,9 @@ def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
     if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
         raise Malformed("its episodes' endings or lengths do not match their returns")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
-    weights = under("weights", arrays)
+    changes = under("changes", arrays)
     statistics = _statistics(arrays)
-    report = task.answer(steps=facts.steps, weights=weights, statistics=statistics, metrics=metrics)
+    report = task.answer(steps=facts.steps, changes=changes, statistics=statistics, metrics=metrics)
     returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in facts.returns)
     report = replace(report, returns=returns, endings=facts.endings, lengths=facts.lengths)
     return replace(report, anomalies=facts.anomalies, actions=_actions(arrays))
@@ -248,9 +248,9 @@ def most_report_bytes(task: Task) -> int:
         return ENVELOPE_BYTES + task.answer_bytes
     if task.step or not isinstance(task, PolicyTask):
         return ENVELOPE_BYTES
-    weights = sum(task.weights[name].nbytes for name in task.steering)
+    changes = sum(task.weights[name].nbytes for name in task.steering)
     returns = RETURNS_BYTES if isinstance(task, Evaluate | Score) else 0
-    return ENVELOPE_BYTES + weights + returns + _moment_bytes(task.spaces)
+    return ENVELOPE_BYTES + changes + returns + _moment_bytes(task.spaces)
 
 
 def _moment_bytes(spaces: Spaces) -> int:
@@ -258,9 +258,10 @@ def _moment_bytes(spaces: Spaces) -> int:
 
 
 def _arrays_of(message: Task | Report) -> Arrays:
-    """Return the weights, payloads and moments among the fields of a task or a report."""
+    """Return the weights, changes, payloads and moments among the fields of a task or a report."""
     held = vars(message)
     arrays = prefixed("weights", held.get("weights", {}))
+    arrays |= prefixed("changes", held.get("changes", {}))
     for client, payload in held.get("payloads", {}).items():
         arrays[f"payloads/{client}"] = np.frombuffer(payload, np.uint8)
     for name in ("statistics", "actions"):

@@ -34,11 +34,11 @@ def test_critic_firsts_logits_differ_by_the_differences_in_q_over_beta():
     federation = coordinator_for(
         config, clients, lambda tasks: sent.append([*map(host, tasks)]) or sent[-1]
     )
-    state, record = federation.run_round(first_state(federation))
+    first = first_state(federation)
+    state, record = federation.run_round(first)
+    fitted = [first.weights["actor"] + report.changes["actor"] for report in sent[-2]]
     networks, uniform = learner_for(config, state.spaces), np.full((25, 4), 0.25)
-    logits = np.array(
-        [networks.acting_network(r.weights["actor"], 1).layers[0][0].T for r in sent[-2]]
-    )
+    logits = np.array([networks.acting_network(actor, 1).layers[0][0].T for actor in fitted])
     mdps = [WindyGrid(**client).mdp for client in clients]
     exact = np.array([mdp.action_values(uniform, 0.9) for mdp in mdps])
     gap = logits[0] - logits[1] - (exact[0] - exact[1]) / 0.1
@@ -110,7 +110,9 @@ def test_the_weights_never_leave_the_ball(strategy):
         def measuring(tasks):
             reports = backend(tasks)
             distances.extend(
-                np.linalg.norm(w - start.weights[n]) for r in reports for n, w in r.weights.items()
+                np.linalg.norm(task.weights[name] + change - start.weights[name])
+                for task, report in zip(tasks, reports, strict=True)
+                for name, change in report.changes.items()
             )
             return reports
 

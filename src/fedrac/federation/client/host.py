@@ -9,7 +9,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.plugins import users_traceback
 from fedrac.core.runtime import prepare_process
 from fedrac.federation.client.environments import Environments
-from fedrac.federation.client.noise import capped, uncapped
+from fedrac.federation.client.noise import capped, with_cap_warning
 from fedrac.federation.client.update import Forgotten
 from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
 from fedrac.federation.tasks import Diagnose, PolicyTask, Task, Train, with_local_settings
@@ -64,7 +64,7 @@ class Host:
             run = capped(config, task)
             handle = self._handlers[type(task)]
             with returning_home():
-                report = uncapped(handle(config, self.environments, run), task, run)
+                report = with_cap_warning(handle(config, self.environments, run), task, run)
         except BadInput as error:
             return Failure(task.client, str(error), code=FailureCode.BAD_INPUT)
         except Forgotten:

@@ -25,7 +25,8 @@ def check_cap(config: Config, spaces: Spaces) -> None:
 def capped(config: Config, task: SomeTask) -> SomeTask:
     """Return `task` with its noise cut to the site's cap.
 
-    The site both acts with the narrower policy and learns from it, so it stays on-policy.
+    The site both acts with the narrower policy and learns from it, so it stays on-policy. It
+    reports only its change, so its cap narrows no other site's noise.
     """
     cap = config.site.max_noise
     if not (cap and isinstance(task, PolicyTask)):
@@ -48,20 +49,17 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
     return changed(task, **changes)
 
 
-def uncapped(report: Report, asked: Task, run: Task) -> Report:
-    """Return `report` with the site's change applied to the weights that it was sent.
-
-    So one site's cap narrows no other site's noise.
+def with_cap_warning(report: Report, asked: Task, run: Task) -> Report:
+    """Return `report` with a warning for the site's owner, if the cap has narrowed its training.
 
     Args:
         report: The report on `run`.
         asked: The task as it was sent.
         run: The task as `capped` left it.
     """
-    if run is asked or "actor" not in report.weights:
+    if run is asked or "actor" not in report.changes:
         return report
     assert isinstance(asked, PolicyTask) and isinstance(run, PolicyTask)
-    taken = asked.weights["actor"] - run.weights["actor"]
-    weights = report.weights | {"actor": report.weights["actor"] + taken}
-    warnings = (*report.warnings, CAPPED) if taken.any() else report.warnings
-    return replace(report, weights=weights, warnings=warnings)
+    if np.array_equal(asked.weights["actor"], run.weights["actor"]):
+        return report
+    return replace(report, warnings=(*report.warnings, CAPPED))

@@ -83,13 +83,11 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
         borrowed_global_generators(*scope.occasion),
     ):
         transform = kind(config)
-        weights = {}
-        for network, fitted in report.weights.items():
+        changes = {}
+        for network, change in report.changes.items():
             transform.scope = replace(scope, network=network)
-            start = task.weights[network].astype(np.float64)
-            weights[network] = (start + _like(start, transform.change(fitted - start))).astype(
-                np.float32
-            )
+            sent = transform.change(change.astype(np.float64))
+            changes[network] = _like(change, sent).astype(np.float32)
         transform.scope = scope
         statistics = report.statistics and Statistics(
             *(_moments(transform, of, moments) for of, moments in vars(report.statistics).items())
@@ -97,7 +95,7 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
         actions = report.actions and _moments(transform, "actions", report.actions)
         metrics = {str(n): float(x) for n, x in transform.metrics(dict(report.metrics)).items()}
     metrics |= scope.logged_under("transform")
-    return replace(report, weights=weights, statistics=statistics, actions=actions, metrics=metrics)
+    return replace(report, changes=changes, statistics=statistics, actions=actions, metrics=metrics)
 
 
 def _moments(transform: Transform, of: str, moments: Moments) -> Moments:

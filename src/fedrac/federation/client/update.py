@@ -29,12 +29,13 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
         task: Brings the networks and the shared statistics.
 
     Returns:
-        The fitted networks, the metrics and, where the task wants them, the rollout's moments.
+        The networks' changes, the metrics and, if the task wants them, the rollout's moments.
     """
     work = _work_for(config, environments, task)
     steps = work.rollout.steps
-    fitted, measured = fit_networks(config, work.update, work.received, task)
-    report = task.answer(steps=len(steps.rewards), weights=fitted, metrics=work.metrics | measured)
+    changes, measured = fit_networks(config, work.update, work.received, task)
+    metrics = work.metrics | measured
+    report = task.answer(steps=len(steps.rewards), changes=changes, metrics=metrics)
     if task.wants_moments:
         report = replace(report, warnings=work.rollout.warnings)
         report = with_moments(config, task, steps, report)
@@ -44,7 +45,7 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
 def fit_networks(
     config: Config, update: LocalUpdate, received: Arrays, task: PolicyTask
 ) -> tuple[Arrays, Metrics]:
-    """Fit the critic and then the actor, and return their weights and the metrics.
+    """Fit the critic and then the actor, and return how each has changed, and the metrics.
 
     The networks share no weights, so the sequence of the fits changes nothing. The paper's update
     order is only this: which critic gives the actor its advantages. Under "actor-first" it is the
@@ -56,17 +57,18 @@ def fit_networks(
         received: The networks as the round began.
         task: Says which networks to fit, and from which weights.
     """
-    fitted = {}
+    changes = {}
     metrics: Metrics = {}
     teachers = dict(received)
     for network in sorted(task.steering, key=lambda name: name == "actor"):
         start = task.weights[network]
         steering = task.steering[network]
-        fitted[network], measured = update.fit(network, start, teachers, steering, task.exchange)
+        fitted, measured = update.fit(network, start, teachers, steering, task.exchange)
+        changes[network] = np.subtract(fitted, start, dtype=np.float32)
         metrics |= measured
         if config.federation.order == "critic-first":
-            teachers[network] = fitted[network]
-    return fitted, metrics
+            teachers[network] = fitted
+    return changes, metrics
 
 
 def _work_for(config: Config, environments: Environments, task: Train) -> Work:

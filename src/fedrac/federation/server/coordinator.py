@@ -163,7 +163,7 @@ class Coordinator:
         """Return `state` with each network that the `reports` bring aggregated, and stepped."""
         asked = {task.client: task for task in tasks}
         metrics = {report.client: dict(report.metrics) for report in reports}
-        for network in reports[0].weights if reports else ():
+        for network in reports[0].changes if reports else ():
             updates = [self._update_in(r, asked.get(r.client), state, network) for r in reports]
             if not self._mode.has_policy:
                 state = _with_own_weights(state, network, updates)
@@ -184,7 +184,8 @@ class Coordinator:
             learner = self._make_learner(own_config, state.spaces)
         steps, rate = learner.steps_and_rate(network, state.round + 1, report.steps)
         share = task.exchange.share_of(steps) if task else slice(0, steps)
-        weights = report.weights[network]
+        start = task.weights[network] if task else state.weights[network]
+        weights = start + report.changes[network]
         return Update(report.client, weights, report.steps, share.stop - share.start, rate)
 
     def _step(self, state: State, network: str, aggregate: np.ndarray) -> State:

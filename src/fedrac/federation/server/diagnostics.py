@@ -27,8 +27,10 @@ def _local_networks(after: State, all_results: Sequence[Results]) -> dict[int, A
     """Return both networks of each client that finished the round, in one stage or in two."""
     networks: dict[int, Arrays] = defaultdict(dict)
     for results in all_results:
+        starts = {task.client: task.weights for task in results.tasks if isinstance(task, Train)}
         for report in results.reports:
-            networks[report.client] |= report.weights
+            for name, change in report.changes.items():
+                networks[report.client][name] = starts[report.client][name] + change
     return {client: own for client, own in networks.items() if len(own) == len(after.weights)}
 
 
