@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedrac.federation.server.strategies import FedAvg as FedAvg
     from fedrac.learners.ppo.losses import Loss as Loss
     from fedrac.learners.protocol import Learner as Learner
+    from fedrac.learners.protocol import LocalUpdate as LocalUpdate
     from fedrac.learners.protocol import Steering as Steering
     from fedrac.loading import load_policy as load_policy
     from fedrac.models.networks import Network as Network
@@ -31,6 +32,7 @@ _HOMES = {
     "Config": "config",
     "FedAvg": "federation.server.strategies",
     "Learner": "learners.protocol",
+    "LocalUpdate": "learners.protocol",
     "Loss": "learners.ppo.losses",
     "Network": "models.networks",
     "Policy": "models.policy",

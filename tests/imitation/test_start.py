@@ -9,12 +9,11 @@ from helpers import arrays, assert_same_arrays, resume_here, small_on, train_her
 import fedrac
 from fedrac.backends.local import inline, make_host
 from fedrac.cli.scores import closing_lines
-from fedrac.federation.outcomes import Report
-from fedrac.imitation import coordinator as starts
-from fedrac.imitation.exploration import chosen_level
+from fedrac.imitation import coordinator, learner
+from fedrac.imitation.demonstrations import chosen_level
 from fedrac.report.run_page import write_run_report
 from fedrac.runs.resolve import resolve
-from fedrac.runs.train import start
+from fedrac.runs.train import carry_on, start
 from fedrac.store.folder import RunFolder
 
 LEVELS = np.linspace(-0.8, 0.8, 7, dtype=np.float32)[:, None]
@@ -23,7 +22,7 @@ UNLIKE = {"population.vary": {"gain": {"evenly_spaced": [1.0, 3.0]}}}
 
 @pytest.fixture(autouse=True)
 def short_imitation(monkeypatch):
-    monkeypatch.setattr(starts, "EXCHANGES", 200)
+    monkeypatch.setattr(learner, "EXCHANGES", 200)
 
 
 def config(controller, settings=None, env="Tank"):
@@ -106,6 +105,35 @@ def test_it_resumes_to_the_same_bits_and_any_host_can_take_over(tmp_path):
     assert_same_arrays(tmp_path / "forgetful", whole.folder)
 
 
+def test_a_start_that_is_stopped_goes_on_where_it_was(tmp_path, monkeypatch):
+    asked = []
+
+    @contextmanager
+    def stopped_once(config, clients):
+        def run(tasks):
+            asked.append((tasks[0].kind, tasks[0].player, tasks[0].exchange.number))
+            if asked.count(("imitate", "controller", 150)) == 1 and asked[-1][2] == 150:
+                raise KeyboardInterrupt
+            return backend(tasks)
+
+        with inline(config, clients) as backend:
+            yield run
+
+    monkeypatch.setattr(coordinator, "SECONDS_BETWEEN_SAVES", 0)
+    settings = UNLIKE | {"evaluation.every": 0}
+    with pytest.raises(KeyboardInterrupt):
+        start(config("offset", settings), tmp_path / "stopped", stopped_once)
+    before = len(asked)
+    carry_on(tmp_path / "stopped", {}, stopped_once)
+    assert asked[before] == ("imitate", "controller", 150)
+    assert ("demonstrate", "controller", 0) not in asked[before:]
+    whole = train_here(config("offset", settings), tmp_path / "whole")
+    assert_same_arrays(tmp_path / "stopped", whole.folder)
+    assert imitation_of(whole) == imitation_of(fedrac.Run(tmp_path / "stopped"))
+    assert whole.metrics[0]["env_steps"] == fedrac.Run(tmp_path / "stopped").metrics[0]["env_steps"]
+    assert not (tmp_path / "stopped/start.safetensors").exists()
+
+
 def test_only_changes_moments_and_means_leave_a_client(tmp_path):
     reports = []
 
@@ -152,7 +180,7 @@ def test_a_plant_that_noise_breaks_gets_less_of_it(tmp_path):
 def test_exploration_is_the_most_that_costs_a_tenth(cost, most, level):
     def trial(level):
         tried.append(level)
-        return [Report("demonstrate", 0, 0, metrics={"return": -1 - cost * level**2})]
+        return {0: {"return": -1 - cost * level**2}}
 
     tried = []
     assert chosen_level(trial(0), trial, most)[0] == level

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import small_on, train_here
 
-from fedrac.imitation.learner import returns_to_go
+from fedrac.imitation.update import returns_to_go
 from fedrac.learners.twins import less_luck, twin_weight
 from fedrac.rollouts.trajectory import Trajectory
 

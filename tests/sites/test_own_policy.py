@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS
 
 import fedrac
-from fedrac.imitation import coordinator
+from fedrac.imitation import learner
 from fedrac.sites.site_store import Output
 from fedrac.store.checkpoint import load_checkpoint
 
@@ -98,7 +98,7 @@ def test_a_sites_checkpoint_says_how_the_run_began_from_a_controller(world, monk
     def imitation_in(path):
         return load_checkpoint(path / "checkpoint.safetensors").imitation
 
-    monkeypatch.setattr(coordinator, "EXCHANGES", 10)
+    monkeypatch.setattr(learner, "EXCHANGES", 10)
     settings = {"federation.start": "controller", "federation.rounds": 1}
     run = world.serve(1, settings)
     world.site_here(0, {"population.controller": "tanks:offset"}, world.folder / "a").result(200)

@@ -2,12 +2,12 @@
 
 from helpers import TESTS, assert_same_arrays, small_on, train_here
 
-from fedrac.imitation import coordinator
+from fedrac.imitation import learner
 from fedrac.runs.resolve import resolve
 
 
 def test_sites_give_the_simulated_arrays(world, monkeypatch):
-    monkeypatch.setattr(coordinator, "EXCHANGES", 30)
+    monkeypatch.setattr(learner, "EXCHANGES", 30)
     (world.folder / "tanks.py").write_text((TESTS / "tanks.py").read_text())
     settings = {"population.clients": 2, "federation.clients_per_round": 2, "federation.rounds": 2}
     settings |= {

@@ -62,6 +62,7 @@ class State:
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
     recent_moments: dict[int, Statistics] = field(default_factory=dict)  # oldest first
     learner_memory: Arrays = field(default_factory=dict)  # such as PPO's KL penalties
+    state_versions: dict[int, int] = field(default_factory=dict)  # as in Train, by client
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
     keep_alive: bool = False  # the probe found that new environments replay the same episodes

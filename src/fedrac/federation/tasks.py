@@ -248,6 +248,8 @@ class Train(RolloutTask):
     last: bool = True
     round_start_weights: Arrays = field(default_factory=dict)  # only if the client lost them
     rollout: Rollout | None = None  # all clients' steps, for the pooled learner
+    state_version: int = 0  # of the client's own state: how many of its rounds have counted
+    client_state: Arrays = field(default_factory=dict)  # added where it is stored, and never sent
 
     @property
     def occasion(self) -> str:

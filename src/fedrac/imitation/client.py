@@ -7,13 +7,15 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.moments import Moments
 from fedrac.core.seeds import generator, reset_seed
-from fedrac.federation.client.environments import Environments
+from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
+from fedrac.federation.client.update import fit_networks
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Demonstrate, Imitate
-from fedrac.imitation.learner import Imitator, returns_to_go
-from fedrac.learners.ppo.learner import PPOLearner
+from fedrac.imitation.learner import ImitationLearner
+from fedrac.imitation.update import returns_to_go
+from fedrac.learners.protocol import ClientRound
 from fedrac.models.perceptron import silenced
 from fedrac.rollouts.controlled import demonstration
 from fedrac.rollouts.simulator import Simulator
@@ -35,25 +37,24 @@ def demonstrate(config: Config, environments: Environments, task: Demonstrate) -
 @np.errstate(all="ignore")  # the coordinator names a divergence
 def imitate(config: Config, environments: Environments, task: Imitate) -> Report:
     """Take one exchange's step on both networks."""
-    imitator = _imitator(config, environments, task)
-    rng = generator(config.seed, "imitation", task.exchange.number, task.client)
-    metrics = (
-        {"imitation_error": imitator.error(task.weights["actor"])} if task.exchange.last else {}
-    )
-    changes = {n: w - task.weights[n] for n, w in imitator.step(task.weights, rng).items()}
-    steps = len(imitator.rollout.steps.rewards)
-    return transformed(config, task, task.answer(steps=steps, changes=changes, metrics=metrics))
+    work = _work_for(config, environments, task)
+    changes, metrics = fit_networks(config, work.update, work.received, task)
+    report = task.answer(steps=len(work.rollout.steps.rewards), changes=changes, metrics=metrics)
+    return transformed(config, task, report)
 
 
-def _imitator(config: Config, environments: Environments, task: Imitate) -> Imitator:
-    """Return the client's imitator. A lost demonstration is collected again, to the same bits."""
+def _work_for(config: Config, environments: Environments, task: Imitate) -> Work:
+    """Return the client's update. A lost demonstration is collected again, to the same bits."""
     exploration, held = environments.demonstrations.get(task.client, ((), None))
-    if exploration != task.exploration:
+    if held is None or exploration != task.exploration:
         held = _rollout(config, environments, task)
     if isinstance(held, Rollout):
-        rollout = scaled(config, task, policy_from(config, task, 0), held)
-        learner = PPOLearner(config, task.spaces)
-        held = Imitator(learner, rollout, task.actions, np.array(task.exploration))
+        samples = scaled(config, task, policy_from(config, task, 0), held)
+        learner = ImitationLearner(config, task.spaces, task.actions, np.array(task.exploration))
+        update = learner.begin_update(
+            ClientRound(config.seed, 0, task.client, task.weights, samples)
+        )
+        held = Work(task.weights, samples, {}, update)
         environments.demonstrations[task.client] = task.exploration, held
     return held
 

@@ -1,148 +1,91 @@
-"""Fit the actor to a controller's actions, and the critic to what they earn.
+"""Imitation as a Learner: PPO's two networks, fitted to a controller's demonstrations.
 
-A client takes a single step in each exchange. With many, it would absorb what sets it apart into
-its biases, and the average would never learn to read that from the observation or the context.
+Each of its rounds is one exchange, in which a few clients send a gradient and the server's Adam
+takes the step.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from fedrac.config import Config
 from fedrac.core.arrays import Arrays
-from fedrac.core.moments import Moments
-from fedrac.core.recurrence import accumulate
-from fedrac.core.spaces.actions import option_grid
-from fedrac.core.spaces.masks import masked
-from fedrac.learners.descent import Descent, descend, make_optimizer
-from fedrac.learners.distributions import distribution
+from fedrac.core.moments import Moments, Statistics
+from fedrac.core.spaces import Spaces
 from fedrac.learners.ppo.learner import PPOLearner
-from fedrac.learners.protocol import Steering
-from fedrac.learners.twins import twin_weight
-from fedrac.models.networks import BoundNetwork, Layout
-from fedrac.models.passes import batch_outputs
-from fedrac.rollouts.trajectory import Rollout, Trajectory
+from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
+from fedrac.models.networks import BoundNetwork
 
-BATCH_SIZE = 512
-MAX_GRADIENT_NORM = 10.0
-UNSEEN = 13  # one step in so many tests the actor: a prime, so as to fall in step with no cycle
+EXCHANGES = 500
+RATE = 0.02  # Adam's, at its highest
+WARM_UP = 20  # the exchanges for which the rate rises. It then falls to 0
 
 
-class Examples(NamedTuple):
-    """A demonstration's steps, as the two networks are fitted to them."""
+class ImitationLearner(Learner):
+    """Fits the actor to the controller's standardised actions, and the critic to what they earn.
 
-    observations: Any
-    actions: Any  # standardised, or for choices each option's chance: [steps, choices, options]
-    masks: Any
-    returns: Any  # less the twin's share
-    twins: Any  # their observations
-    twin_weights: Any
-
-
-class Imitator:
-    """One client's scaled demonstration, whose draws are the controller's actions."""
+    Args:
+        config: The run's settings.
+        spaces: The clients'.
+        actions: The moments of the controller's actions.
+        exploration: The demonstrations' noise, for each part of an action.
+    """
 
     def __init__(
-        self, learner: PPOLearner, rollout: Rollout, actions: Moments, exploration: np.ndarray
+        self, config: Config, spaces: Spaces, actions: Moments, exploration: np.ndarray
     ) -> None:
-        self.learner = learner
-        self.rollout = rollout
-        steps = rollout.steps
-        if learner.choices:
-            self._targets = _chances(learner.choices, rollout, exploration)
-        else:
-            self._targets = (steps.draws - actions.mean) / np.sqrt(actions.variance)
-        rows = np.arange(len(steps.rewards))
-        self._unseen = rows[UNSEEN - 1 :: UNSEEN]
-        self._seen = rows[(rows + 1) % UNSEEN > 0]
-        returns = returns_to_go(steps, learner.settings.gamma)
-        twins = rows
-        weight = 0.0
-        if rollout.twins is not None:
-            twins = rollout.twins
-            weight = twin_weight(returns, rollout.twins)
-        returns = returns - weight * returns[twins]
-        seen = steps.observations
-        self._size = float(np.sqrt(np.mean(returns**2))) or 1.0
-        self._examples = jax.device_put(
-            Examples(seen, self._targets, rollout.masks, returns, seen[twins], weight + 0.0 * rows)
-        )
+        super().__init__(config, spaces)
+        self.ppo = PPOLearner(config, spaces)
+        self.layouts = self.ppo.layouts
+        self.actions = actions
+        self.exploration = exploration
 
-    def step(self, weights: Arrays, rng: np.random.Generator) -> Arrays:
-        """Return each network less its gradient on one minibatch. The server scales the step."""
-        descent = Descent(rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32), 1.0, Steering())
-        learner = self.learner
-        both = _step(
-            learner.actor,
-            learner.critic,
-            learner.choices,
-            weights,
-            self._examples,
-            descent,
-            self._size,
-        )
-        return {name: np.asarray(network) for name, network in both.items()}
+    def initial_weights(self, rng: np.random.Generator) -> Arrays:
+        return self.ppo.initial_weights(rng)
 
-    def error(self, actor: np.ndarray) -> float:
-        """Return the share of unseen steps with another choice, or the variance left unexplained.
+    def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
+        return self.ppo.acting_network(self.in_own_units(actor), rounds_done)
 
-        One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
+    def begin_update(self, this_round: ClientRound) -> LocalUpdate:
+        from fedrac.imitation.update import ImitationUpdate  # only a client imports JAX
+
+        return ImitationUpdate(self, this_round)
+
+    def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
+        return 1, 1.0
+
+    def server_rate(self, memory: Arrays, network: str, round_number: int) -> float:
+        """Rise, and then fall as a cosine. The last exchange only measures the error."""
+        if round_number == EXCHANGES:
+            return 0.0
+        fall = (1 + math.cos(math.pi * (round_number - 1) / EXCHANGES)) / 2
+        return min(1, round_number / WARM_UP) * fall
+
+    def without_preferences(self, weights: Arrays, statistics: Statistics, value: float) -> Arrays:
+        """Return first `weights` with no preference that the data would leave standing.
+
+        PPO would take such a preference for a signal. So the critic is flat, at the usual `value`,
+        and a reading that has never varied in `statistics` has no effect.
         """
-        rows = self._unseen if len(self._unseen) else self._seen
-        choices = self.learner.choices
-        steps = self.rollout.steps
-        masks = self.rollout.masks
-        outputs = self.learner.actor.unpack(actor)(steps.observations[rows])
-        if not choices:
-            return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
-        outputs = masked(outputs, None if masks is None else masks[rows])
-        chosen = outputs[:, option_grid(choices)[0]].argmax(-1)
-        return float((chosen != steps.draws[rows]).any(-1).mean())
+        weights = {name: flat.copy() for name, flat in weights.items()}
+        actor = self.ppo.actor.unpack(weights["actor"])  # these two are views of `weights`
+        critic = self.ppo.critic.unpack(weights["critic"])
+        still = np.flatnonzero(~statistics.observations.has_scale)
+        for network in (actor, critic):
+            network.weights["0/weights"][:, still] = 0
+        matrix, bias = critic.layers[-1]
+        matrix[:] = 0
+        bias[:] = value / (statistics.returns.scale if self.config.ppo.normalise_rewards else 1)
+        if not self.ppo.choices:
+            actor.log_std[:] = np.log(self.exploration)
+        return weights
 
-
-def returns_to_go(steps: Trajectory, gamma: float) -> np.ndarray:
-    """Discounted. An episode that is cut off is taken to go on from a state of average value."""
-    carry = gamma * ~(steps.terminated | steps.truncated)
-    earned, left = (
-        accumulate(each[::-1], carry[::-1])[::-1]
-        for each in (steps.rewards, gamma * (steps.truncated & ~steps.terminated))
-    )
-    return earned + left * earned.mean() / (1 - left.mean()) if left.mean() < 1 else earned
-
-
-def _chances(choices: tuple[int, ...], rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
-    """Return each option's chance: mostly the controller's, but now and then any legal one."""
-    places, legal = option_grid(choices)
-    if rollout.masks is not None:
-        legal = legal & rollout.masks[:, places]
-    chosen = rollout.steps.draws[..., None] == np.arange(places.shape[1])
-    return chosen + exploration[:, None] * (legal / legal.sum(-1, keepdims=True) - chosen)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _step(
-    actor: Layout,
-    critic: Layout,
-    choices: tuple[int, ...],
-    weights: Arrays,
-    examples: Examples,
-    descent: Descent,
-    size: float,
-) -> dict[str, jax.Array]:
-    def actor_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
-        policy: Any = distribution(network, batch.observations, choices, batch.masks)
-        if choices:
-            return -(batch.actions * policy.log_probs).sum(-1).mean()
-        return jnp.mean((policy.mean - batch.actions) ** 2)  # of a rule that chatters, its average
-
-    def critic_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
-        own, twins = (batch_outputs(network, x)[:, 0] for x in (batch.observations, batch.twins))
-        return jnp.mean(((own - batch.twin_weights * twins - batch.returns) / size) ** 2)
-
-    sgd = make_optimizer("sgd", MAX_GRADIENT_NORM)
-    return {
-        name: descend(loss, jnp.asarray(weights[name]), examples, descent, sgd, layout.unpack)
-        for name, layout, loss in (("actor", actor, actor_loss), ("critic", critic, critic_loss))
-    }
+    def in_own_units(self, fitted: np.ndarray) -> np.ndarray:
+        """Return an actor that was fitted to standardised actions, with their scale built in."""
+        actor = fitted.copy()
+        if not self.ppo.choices:
+            matrix, biases = self.ppo.actor.unpack(actor).layers[-1]
+            scale = np.sqrt(self.actions.variance)
+            matrix[:] = matrix * scale[:, None]
+            biases[:] = biases * scale + self.actions.mean
+        return actor

@@ -10,7 +10,8 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
-from fedrac.models.networks import BoundNetwork, Part
+from fedrac.models.architectures import network_for
+from fedrac.models.networks import BoundNetwork, Layout, Part
 from fedrac.rollouts.trajectory import Rollout
 
 Metrics = dict[str, float]
@@ -154,6 +155,16 @@ class Learner(ABC):
             network: max(part.span.stop for part in parts.values())
             for network, parts in self.layouts.items()
         }
+
+    def layout_for(self, outputs: int, hidden: Sequence[int], stds: int = 0) -> Layout:
+        """Return the layout of a network on the observations: a perceptron, or `network.module`.
+
+        Args:
+            outputs: The number of its outputs.
+            hidden: The widths of its hidden layers.
+            stds: The number of continuous actions for a Gaussian actor, and otherwise 0.
+        """
+        return Layout(network_for(self.config, self.spaces.input_size, outputs, hidden), stds)
 
     @abstractmethod
     def initial_weights(self, rng: np.random.Generator) -> Arrays:

@@ -90,6 +90,7 @@ class Masking:
         warnings = (*report.warnings, ODD) if report.anomalies else report.warnings
         advert = participant.public_key + bytes([answered])
         keys = task.answer(payloads={task.client: advert}, warnings=warnings)
+        keys = replace(keys, client_state=report.client_state)
         if self.config.site.folder:  # for the site's own file. Only the payloads are sent on
             return replace(keys, steps=report.steps, metrics=report.metrics)
         return keys

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from fedrac.backends.local import processes
@@ -13,6 +15,7 @@ from fedrac.evaluation.references import try_controller
 from fedrac.population.maps import check_maps
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
+from fedrac.store.client_states import with_client_states
 
 log = logging.getLogger("fedrac")
 
@@ -28,6 +31,8 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     per_round = config.federation.clients_per_round
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
     with processes(config, clients, workers) as backend, ExitStack() as exits:
+        scratch = Path(exits.enter_context(TemporaryDirectory()))
+        backend = with_client_states(config, backend, scratch)
         coordinator = coordinator_for(config, clients, backend)
         exits.enter_context(_unlogged(coordinator.send.warnings))
         yield f"First        client {coordinator.send.label(0)}"

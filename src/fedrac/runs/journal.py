@@ -33,7 +33,8 @@ class Journal:
     def add(self, state: State, record: Record) -> None:
         self._log.append(record)
         self.state = state  # only now: a checkpoint is never ahead of the metrics
-        if monotonic() >= self._due:
+        # Clients keep only two versions of their state, so the checkpoint must not fall behind.
+        if state.state_versions or monotonic() >= self._due:
             self.save()
 
     def __enter__(self) -> Self:

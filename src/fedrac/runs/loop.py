@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from time import perf_counter
 
 from fedrac.checks.coordinator import probed
 from fedrac.config import Config
 from fedrac.config.tags import values_of, with_values
+from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display, score
 from fedrac.evaluation.references import try_controller
@@ -71,6 +73,8 @@ def run_rounds(
     coordinator.availability.publish(state := with_newcomers(coordinator.config, state))
     scorer = scorer_for(coordinator, folder)
     journal = Journal(folder, config, state, warnings)
+    if stored_version(folder.start):  # the checkpoint has now taken its place
+        folder.start.unlink()
     try:
         with journal:
             _loop(coordinator, journal, scorer, callback, progress)
@@ -121,7 +125,7 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
     update_members(coordinator, folder)
     if progress and config.federation.start == "controller" and not config.start_from:
         print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
-    state = first_state(coordinator)
+    state = first_state(coordinator, folder.start)
     try_controller(coordinator.send, state)
     for doubt in coordinator.aggregation.doubts(state):
         log.warning(doubt)
@@ -129,25 +133,35 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
     return state
 
 
-def first_state(coordinator: Coordinator) -> State:
-    """Return the state before round 1: random, imitated, or that of `start_from`."""
+def first_state(coordinator: Coordinator, start_file: Path | None = None) -> State:
+    """Return the state before round 1: random, imitated, or that of `start_from`.
+
+    Args:
+        coordinator: Reaches the clients.
+        start_file: Where a start from the controller is saved as it goes, if anywhere.
+    """
     config = coordinator.config
-    if not config.start_from:
-        imitates = config.federation.start == "controller"
-        begin = from_controller if imitates else coordinator.aggregation.calibrate
-        return begin(coordinator.send, probed(coordinator.send, initial_state(coordinator.send)))
-    checkpoint = starting_checkpoint(config.start_from)
+    send = coordinator.send
+    if config.start_from:
+        return _state_from(coordinator, config.start_from)
+    if config.federation.start == "controller":
+        return from_controller(send, lambda: probed(send, initial_state(send)), start_file)
+    return coordinator.aggregation.calibrate(send, probed(send, initial_state(send)))
+
+
+def _state_from(coordinator: Coordinator, start_from: str) -> State:
+    """Return a first state with the networks and the statistics of an earlier run."""
+    config = coordinator.config
+    checkpoint = starting_checkpoint(start_from)
     if not checkpoint.is_file():
-        raise BadInput(f"start_from takes a run's folder, which {config.start_from} is not.")
+        raise BadInput(f"start_from takes a run's folder, which {start_from} is not.")
     trained = RunFolder(checkpoint.parent).read_state(config, checkpoint)
     if not trained.has_one_policy:
-        raise BadInput(
-            f"start_from: {config.start_from} ran in mode 'alone', so it has no one policy."
-        )
+        raise BadInput(f"start_from: {start_from} ran in mode 'alone', so it has no one policy.")
     fresh = initial_state(coordinator.send)
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)
-        raise BadInput(f"start_from: {config.start_from} does not fit, because {difference}.")
+        raise BadInput(f"start_from: {start_from} does not fit, because {difference}.")
     weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
     weights = transferred(config, weights, trained.spaces, fresh.spaces)
     return replace(

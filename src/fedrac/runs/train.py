@@ -31,6 +31,7 @@ from fedrac.runs.loop import Callback, coordinator_for, run_rounds
 from fedrac.runs.resolve import reopen, resolve
 from fedrac.sites.roster import is_served
 from fedrac.store.best import kept_evaluation
+from fedrac.store.client_states import with_client_states
 from fedrac.store.evaluation import failures_in
 from fedrac.store.folder import RunFolder, locked
 from fedrac.store.metrics import read_metrics
@@ -200,6 +201,7 @@ def start(
             _refuse_a_used_folder(folder)  # another process may have been quicker
             discard_ledger(path)
             folder.warnings.unlink(missing_ok=True)
+            folder.start.unlink(missing_ok=True)
             job = _Job(config, clients, folder, open_backend, callback, progress, warnings)
             try:
                 return job.run(None)
@@ -259,6 +261,7 @@ class _Job:
             folder.write_clients(config, clients)
             folder.write_config(config)
             with self.open_backend(config, clients) as backend:
+                backend = with_client_states(config, backend, folder.path)
                 coordinator = coordinator_for(config, clients, backend, ledger)
                 last = run_rounds(
                     coordinator, folder, state, self.callback, self.progress, self.warnings

@@ -34,6 +34,7 @@ from fedrac.sites.handout import decode_imitation
 from fedrac.sites.protocol import Malformed
 from fedrac.sites.settings import Limits, check_limits, decode_settings
 from fedrac.sites.site_store import Output, SiteStore
+from fedrac.store.client_states import with_client_states
 from fedrac.store.site import SiteRecord, site_folder
 
 log = logging.getLogger("fedrac")
@@ -91,7 +92,7 @@ class Participant:
         """Prepare a site. Unless its `spaces` are given, its environment is made once."""
         self.config = config
         self.client = client
-        self.backend = backend
+        self.backend = with_client_states(config, backend, Path(config.site.folder or ""))
         self._limits = owner.limits
         self._warn_once = lru_cache(1024)(log.warning)
         told = describe_context(config.population, [])

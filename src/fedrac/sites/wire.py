@@ -78,6 +78,7 @@ class _TaskFacts(Section):
     settings: dict[str, int | float] = Field(default_factory=dict)
     exchange: _Exchange | None = None
     last: bool = True
+    state_version: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     player: Player = "policy"
     fresh: bool = False
     exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()

@@ -22,8 +22,15 @@ from fedrac.store.migrations import upgrade_checkpoint
 FORMAT_VERSION = 3
 
 
-def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
-    """Store `state` atomically. Only its owner can read a `private` file."""
+def save_checkpoint(state: State, path: Path, private: bool = False, notes: Any = None) -> None:
+    """Store `state` atomically.
+
+    Args:
+        state: What to store.
+        path: The file.
+        private: Whether only its owner may read it.
+        notes: Any further JSON, which `load_notes` returns.
+    """
     arrays = (
         state.weights
         | prefixed("learner", state.learner_memory)
@@ -46,11 +53,14 @@ def save_checkpoint(state: State, path: Path, private: bool = False) -> None:
         "recent_moments": list(state.recent_moments),
         "keep_alive": state.keep_alive,
         "clients": state.clients,
+        "state_versions": list(state.state_versions.items()),
         "networks": list(state.weights),
         "shared_units": sorted(state.shared_units),
     }
     if state.imitation:
         facts["imitation"] = state.imitation._asdict()
+    if notes:
+        facts["notes"] = notes
     save_arrays(path, arrays, "checkpoint", FORMAT_VERSION, facts, private)
 
 
@@ -76,6 +86,7 @@ def load_checkpoint(path: Path) -> State:
             optimizer=_grouped("optimizer", arrays),
             history=under("history", arrays),
             recent_moments={client: recent_moments[client] for client in facts["recent_moments"]},
+            state_versions=dict(facts["state_versions"]),
             learner_memory=under("learner", arrays),
             imitation=Imitation(**facts["imitation"]) if "imitation" in facts else None,
             activation=facts["activation"],
@@ -86,6 +97,12 @@ def load_checkpoint(path: Path) -> State:
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"{error!r}") from error
+
+
+def load_notes(path: Path) -> Any:
+    """Return the notes that a checkpoint was saved with, or None."""
+    _, facts = load_arrays(path, "checkpoint", FORMAT_VERSION)
+    return facts.get("notes")
 
 
 def _statistics(prefix: str, arrays: Arrays) -> dict[int, Statistics]:

@@ -83,6 +83,7 @@ class RunFolder:
         self.config = path / "config.toml"
         self.clients = path / "clients.json"
         self.checkpoint = path / "checkpoint.safetensors"
+        self.start = path / "start.safetensors"  # while a start from the controller is under way
         self.policy = path / POLICY_FILE
         self.last_policy = path / LAST_FILE
         self.shared_policy = path / SHARED_FILE

@@ -27,6 +27,7 @@ def upgrade_checkpoint(arrays: Arrays, facts: dict[str, Any]) -> tuple[Arrays, d
         "recent_moments": facts.get("witnesses", []),
         "keep_alive": False,
         "shared_units": [],
+        "state_versions": [],
     }
     return arrays | prefixed("learner", known), new_facts | facts
 

@@ -60,7 +60,7 @@ def foreign_files(folder: RunFolder) -> Iterator[Path]:
     for file, read in readers.items():
         if os.path.lexists(file) and not _succeeds(read):
             yield file
-    for file in folder.networks:
+    for file in (*folder.networks, folder.start):
         if os.path.lexists(file) and not stored_version(file):
             yield file
 
@@ -69,7 +69,7 @@ def discard_unbegun(folder: RunFolder, config: Config) -> None:
     """Delete the settings of a run that never began, so that a mended command can start anew."""
     if not folder.is_own_table(config):
         folder.table.unlink(missing_ok=True)
-    for file in (folder.config, folder.clients, folder.warnings):
+    for file in (folder.config, folder.clients, folder.warnings, folder.start):
         file.unlink(missing_ok=True)
 
 

@@ -25,6 +25,7 @@ from fedrac.core.files import OWNER_ONLY, numbered, write_atomic
 from fedrac.federation.server.records import Record
 from fedrac.rollouts.watchdog import steps_seen
 from fedrac.store import metrics
+from fedrac.store.client_states import CLIENT_STATES_FOLDER
 from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
 
 FORMAT_VERSION = 1
@@ -38,7 +39,7 @@ SITE_FILES = (  # all that `join` writes in a site's folder, as patterns
     *(MEMBERSHIP_FILE, "config.toml", "clients.json", metrics.METRICS_FILE, SUPERSEDED_FILE),
     *("policy.safetensors", "best.safetensors", LAST_POLICY, EARLIER_POLICIES),
     *("checkpoint.safetensors", "best-checkpoint.safetensors"),
-    *("sum-group.json", "sum-pending.safetensors"),
+    *("sum-group.json", "sum-pending.safetensors", CLIENT_STATES_FOLDER),
 )
 
 

@@ -3,11 +3,11 @@
 from helpers import assert_same_arrays, small_on, train_here
 
 import fedrac
-from fedrac.imitation import coordinator
+from fedrac.imitation import learner
 
 
 def test_it_gives_what_one_process_gives(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(coordinator, "EXCHANGES", 20)
+    monkeypatch.setattr(learner, "EXCHANGES", 20)
     settings = {"population.controller": "tanks:by_thirds", "federation.start": "controller"}
     config = small_on("tanks:Guarded", settings | {"federation.rounds": 1})
     there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)

@@ -82,7 +82,8 @@ class Environments:
         self._directories: dict[int, Path] = {}  # where each of those was last working
         self._held: dict[tuple[int, int], Rollout] = {}
         self.work: dict[tuple[Any, ...], Work] = {}  # between a round's exchanges
-        self.demonstrations: dict[int, tuple[tuple[float, ...], Any]] = {}  # and how they explored
+        # Each client's latest demonstration, with the exploration that it had.
+        self.demonstrations: dict[int, tuple[tuple[float, ...], Rollout | Work]] = {}
         self._has_memory = False
         self._replays = Replays()
         self._is_users: dict[int, bool] = {}  # whether a client's environment has its own code

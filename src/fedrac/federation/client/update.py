@@ -39,6 +39,8 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
     if task.wants_moments:
         report = replace(report, warnings=work.rollout.warnings)
         report = with_moments(config, task, steps, report)
+    if task.last:
+        report = replace(report, client_state=work.update.client_state())
     return transformed(config, task, report)
 
 
@@ -84,7 +86,13 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
     rollout = task.rollout or environments.rollout(first, policy)
     samples = scaled(config, task, policy, rollout)
     this_round = ClientRound(
-        config.seed, task.round, task.client, received, samples, task.hyperparameters
+        config.seed,
+        task.round,
+        task.client,
+        received,
+        samples,
+        task.hyperparameters,
+        task.client_state,
     )
     update = learner_for(config, policy.spaces).begin_update(this_round)
     work = Work(received, rollout, rollout.metrics, update)

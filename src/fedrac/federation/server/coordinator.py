@@ -148,6 +148,7 @@ class Coordinator:
             settings=self._learner.local_settings(state.learner_memory, settings),
             pinned=self.config.population.keep_alive or client in self._first_tasks,
             keep_alive=state.keep_alive,
+            state_version=state.state_versions.get(client, 0),
             **now,
         )
         return self._first_tasks[client]
@@ -234,6 +235,9 @@ class Coordinator:
             metrics = RoundMetrics(by_client, steps, self._scope.combine)
             memory = self._learner.after_round(state.learner_memory, metrics)
             state = replace(state, learner_memory=memory)
+        if self._learner.keeps_client_state:
+            counted = {c: state.state_versions.get(c, 0) + 1 for c in all_results[-1].clients}
+            state = replace(state, state_versions=state.state_versions | counted)
         if self._keeps_history:
             heard = [report for results in all_results for report in results.samples]
             history = state.history or blank_history(state.clients)

@@ -6,14 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import Statistics
+from fedrac.core.plugins import blaming
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Describe
+from fedrac.learners.protocol import Learner
 from fedrac.learners.registry import learner_for
 from fedrac.population.context import describe_context
 
@@ -34,11 +37,32 @@ def initial_state(send: Dispatcher) -> State:
     _check_sizes(config, spaces, sum(learner.sizes.values()))
     return State(
         spaces,
-        learner.initial_weights(generator(config.seed, "weights")),
+        _initial_weights(config, learner),
         Statistics.empty(spaces.observation_size),
         count,
         activation=config.ppo.activation,
     )
+
+
+def _initial_weights(config: Config, learner: Learner) -> Arrays:
+    """Return the learner's first weights, or raise BadInput if it cannot make this run."""
+    name = f"The learner {type(learner).__name__}"
+    federation = config.federation
+    if "actor" not in learner.layouts or any("/" in network for network in learner.layouts):
+        raise BadInput(f'{name} needs a network that is named "actor", and none with a "/".')
+    if federation.order == "two-stage" and (learner.keeps_client_state or len(learner.layouts) < 2):
+        raise BadInput(
+            f"{name} cannot take federation.order = 'two-stage', which needs a second network "
+            "and no client state."
+        )
+    if federation.mode == "pooled" and learner.keeps_client_state:
+        raise BadInput(f"{name} keeps a client state, which federation.mode = 'pooled' cannot.")
+    with blaming(f"{name}: initial_weights()"):
+        weights = learner.initial_weights(generator(config.seed, "weights"))
+        found = {network: (flat.shape, flat.dtype) for network, flat in weights.items()}
+        if found != {network: ((size,), np.float32) for network, size in learner.sizes.items()}:
+            raise ValueError(f"It should return flat float32 vectors of sizes {learner.sizes}.")
+    return weights
 
 
 def _common_spaces(send: Dispatcher, reports: Sequence[Report]) -> Spaces:

@@ -11,8 +11,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
 from fedrac.learners.ppo.pacing import KLController
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate, Metrics, RoundMetrics
-from fedrac.models.architectures import network_for
-from fedrac.models.networks import BoundNetwork, Layout
+from fedrac.models.networks import BoundNetwork
 
 
 class PPOLearner(Learner):
@@ -29,10 +28,9 @@ class PPOLearner(Learner):
         self.settings = settings = config.ppo
         actions = spaces.actions
         self.choices = actions.choices
-        actor = network_for(config, spaces.input_size, actions.outputs, settings.actor_hidden)
-        critic = network_for(config, spaces.input_size, 1, settings.critic_hidden)
-        self.actor = Layout(actor, stds=0 if actions.choices else actions.outputs)
-        self.critic = Layout(critic)
+        stds = 0 if actions.choices else actions.outputs
+        self.actor = self.layout_for(actions.outputs, settings.actor_hidden, stds)
+        self.critic = self.layout_for(1, settings.critic_hidden)
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
 

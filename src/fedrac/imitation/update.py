@@ -1,0 +1,148 @@
+"""Fit the actor to a controller's actions, and the critic to what they earn.
+
+A client takes a single step in each exchange. With many, it would absorb what sets it apart into
+its biases, and the average would never learn to read that from the observation or the context.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedrac.core.arrays import Arrays
+from fedrac.core.recurrence import accumulate
+from fedrac.core.spaces.actions import option_grid
+from fedrac.core.spaces.masks import masked
+from fedrac.imitation.learner import ImitationLearner
+from fedrac.learners.descent import Descent, descend, make_optimizer
+from fedrac.learners.distributions import distribution
+from fedrac.learners.protocol import ClientRound, Exchange, Fit, LocalUpdate, Steering
+from fedrac.learners.twins import twin_weight
+from fedrac.models.networks import BoundNetwork, Layout
+from fedrac.models.passes import batch_outputs
+from fedrac.rollouts.trajectory import Rollout, Trajectory
+
+BATCH_SIZE = 512
+MAX_GRADIENT_NORM = 10.0
+UNSEEN = 13  # one step in so many tests the actor: a prime, so as to fall in step with no cycle
+
+
+class Examples(NamedTuple):
+    """A demonstration's steps, as the two networks are fitted to them."""
+
+    observations: Any
+    actions: Any  # standardised, or for choices each option's chance: [steps, choices, options]
+    masks: Any
+    returns: Any  # less the twin's share
+    twins: Any  # their observations
+    twin_weights: Any
+
+
+class ImitationUpdate(LocalUpdate):
+    """One client's scaled demonstration, whose raw actions are the controller's."""
+
+    def __init__(self, imitation: ImitationLearner, this_round: ClientRound) -> None:
+        self.learner = learner = imitation.ppo
+        self.rollout = rollout = this_round.rollout
+        self._round = this_round
+        steps = rollout.steps
+        actions = imitation.actions
+        if learner.choices:
+            self._targets = _chances(learner.choices, rollout, imitation.exploration)
+        else:
+            self._targets = (steps.draws - actions.mean) / np.sqrt(actions.variance)
+        rows = np.arange(len(steps.rewards))
+        self._unseen = rows[UNSEEN - 1 :: UNSEEN]
+        self._seen = rows[(rows + 1) % UNSEEN > 0]
+        returns = returns_to_go(steps, learner.settings.gamma)
+        twins = rows
+        weight = 0.0
+        if rollout.twins is not None:
+            twins = rollout.twins
+            weight = twin_weight(returns, rollout.twins)
+        returns = returns - weight * returns[twins]
+        seen = steps.observations
+        self._size = float(np.sqrt(np.mean(returns**2))) or 1.0
+        self._examples = jax.device_put(
+            Examples(seen, self._targets, rollout.masks, returns, seen[twins], weight + 0.0 * rows)
+        )
+
+    def fit(
+        self,
+        network: str,
+        start: np.ndarray,
+        others: Arrays,
+        steering: Steering,
+        exchange: Exchange,
+    ) -> Fit:
+        """Return the network less its gradient on one minibatch. The server scales the step."""
+        rng = self._round._replace(number=exchange.number).rng("imitation")
+        rows = rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32)
+        layout = getattr(self.learner, network)
+        descent = Descent(rows, 1.0, Steering())
+        choices = self.learner.choices
+        fitted = _step(network, layout, choices, start, self._examples, descent, self._size)
+        is_measured = network == "actor" and exchange.last
+        return np.asarray(fitted), {"imitation_error": self._error(start)} if is_measured else {}
+
+    def _error(self, actor: np.ndarray) -> float:
+        """Return the share of unseen steps with another choice, or the variance left unexplained.
+
+        One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
+        """
+        rows = self._unseen if len(self._unseen) else self._seen
+        choices = self.learner.choices
+        steps = self.rollout.steps
+        masks = self.rollout.masks
+        outputs = self.learner.actor.unpack(actor)(steps.observations[rows])
+        if not choices:
+            return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
+        outputs = masked(outputs, None if masks is None else masks[rows])
+        chosen = outputs[:, option_grid(choices)[0]].argmax(-1)
+        return float((chosen != steps.draws[rows]).any(-1).mean())
+
+
+def returns_to_go(steps: Trajectory, gamma: float) -> np.ndarray:
+    """Discounted. An episode that is cut off is taken to go on from a state of average value."""
+    carry = gamma * ~(steps.terminated | steps.truncated)
+    earned, left = (
+        accumulate(each[::-1], carry[::-1])[::-1]
+        for each in (steps.rewards, gamma * (steps.truncated & ~steps.terminated))
+    )
+    return earned + left * earned.mean() / (1 - left.mean()) if left.mean() < 1 else earned
+
+
+def _chances(choices: tuple[int, ...], rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
+    """Return each option's chance: mostly the controller's, but now and then any legal one."""
+    places, legal = option_grid(choices)
+    if rollout.masks is not None:
+        legal = legal & rollout.masks[:, places]
+    chosen = rollout.steps.draws[..., None] == np.arange(places.shape[1])
+    return chosen + exploration[:, None] * (legal / legal.sum(-1, keepdims=True) - chosen)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _step(
+    name: str,
+    layout: Layout,
+    choices: tuple[int, ...],
+    start: jax.Array,
+    examples: Examples,
+    descent: Descent,
+    size: float,
+) -> jax.Array:
+    def actor_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
+        policy: Any = distribution(network, batch.observations, choices, batch.masks)
+        if choices:
+            return -(batch.actions * policy.log_probs).sum(-1).mean()
+        return jnp.mean((policy.mean - batch.actions) ** 2)  # of a rule that chatters, its average
+
+    def critic_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
+        own, twins = (batch_outputs(network, x)[:, 0] for x in (batch.observations, batch.twins))
+        return jnp.mean(((own - batch.twin_weights * twins - batch.returns) / size) ** 2)
+
+    loss = actor_loss if name == "actor" else critic_loss
+    sgd = make_optimizer("sgd", MAX_GRADIENT_NORM)
+    return descend(loss, start, examples, descent, sgd, layout.unpack)

@@ -1,0 +1,80 @@
+"""Keep each client's own state between rounds, in a site's folder or a simulated run's.
+
+A task names the version that the coordinator has committed, and its report brings the next. So
+each client has two files, which it writes in alternation. If a round does not count, or is lost in
+a kill, the version that it began from is still there.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fedrac.config import Config
+from fedrac.core.arrays import Arrays, load_arrays, save_arrays, stored_version
+from fedrac.core.errors import BadInput
+from fedrac.federation.outcomes import Outcome, Report
+from fedrac.federation.tasks import Backend, Task, Train
+from fedrac.learners.registry import learner_class
+
+log = logging.getLogger("fedrac")
+
+FORMAT_VERSION = 1
+CLIENT_STATES_FOLDER = "client-states"
+
+
+def with_client_states(config: Config, backend: Backend, folder: Path) -> Backend:
+    """Return `backend`, with its clients' states kept in `folder` if the learner has any."""
+    is_served = config.population.env is None  # each site then keeps its own
+    if is_served or not learner_class(config).keeps_client_state:
+        return backend
+    return _ClientStates(backend, folder / CLIENT_STATES_FOLDER, is_site=bool(config.site.folder))
+
+
+class _ClientStates:
+    """A backend that adds each client's state to its task, and takes the next out of its report."""
+
+    def __init__(self, backend: Backend, folder: Path, is_site: bool) -> None:
+        self._backend = backend
+        self._folder = folder
+        self._is_site = is_site
+
+    def __call__(self, tasks: Sequence[Task]) -> list[Outcome]:
+        asked = {task.client: task for task in tasks}
+        outcomes = []
+        for outcome in self._backend([self._with_state(task) for task in tasks]):
+            task = asked[outcome.client]
+            if isinstance(outcome, Report) and isinstance(task, Train) and task.last:
+                self._write(task.client, task.state_version + 1, outcome.client_state)
+                outcome = replace(outcome, client_state={})
+            outcomes.append(outcome)
+        return outcomes
+
+    def _with_state(self, task: Task) -> Task:
+        if not (isinstance(task, Train) and task.state_version):
+            return task
+        return replace(task, client_state=self._read(task.client, task.state_version))
+
+    def _read(self, client: int, version: int) -> Arrays:
+        """Return a stored state. A site that has lost it begins again, as with a new computer."""
+        file = self._file(client, version)
+        if file.is_file():
+            arrays, facts = load_arrays(file, "client state", FORMAT_VERSION)
+            if facts["version"] == version:
+                return arrays
+        if not self._is_site:
+            raise BadInput(f"The run cannot go on without client {client}'s state, from {file}.")
+        log.warning(f"This site's state is not in {file}, so it begins with an empty one.")
+        return {}
+
+    def _write(self, client: int, version: int, arrays: Arrays) -> None:
+        file = self._file(client, version)
+        if os.path.lexists(file) and not stored_version(file):
+            raise BadInput(f"fedrac did not write {file}, and would overwrite it. Move it away.")
+        self._folder.mkdir(exist_ok=True)
+        facts = {"version": version}
+        save_arrays(file, arrays, "client state", FORMAT_VERSION, facts, private=True)
+
+    def _file(self, client: int, version: int) -> Path:
+        return self._folder / f"{client}-{'odd' if version % 2 else 'even'}.safetensors"

@@ -1,0 +1,50 @@
+"""A user's own network and learner at real sites, through a kill of the coordinator and a site."""
+
+import shutil
+
+import pytest
+from helpers import TESTS, assert_same_arrays, train_here
+from seams import TOYS, toy, toy_arguments
+
+import fedrac
+
+
+@pytest.mark.parametrize("name", TOYS)
+def test_they_give_what_a_simulation_gives(name, world):
+    env, key, code = TOYS[name]
+    own = {"population.env": env, key: code}
+    arguments = toy_arguments(name, world.folder)
+    coordinator = world.fedrac("serve", *arguments, "--out=run", DIES_IN="4")
+    coordinator.says("Listening")
+    out = world.folder / "0.safetensors"
+    join = "join", world.invitation(0), f"--env={env}", f"--{name}={code}", f"--out={out}"
+    first = world.fedrac(*join, PYTHONPATH=str(TESTS))
+    others = [world.site_here(site, own, world.folder / f"{site}.safetensors") for site in (1, 2)]
+    assert coordinator.wait(200) == -9, coordinator.said
+    first.kill()
+    first.wait()
+    again = world.site_here(0, own, out)
+    fedrac.resume(world.run, progress=False)
+    for site in (again, *others):
+        assert site.result(200).read_bytes() == (world.run / "policy.safetensors").read_bytes()
+    assert_same_arrays(world.run, train_here(toy(name), world.folder / "local").folder)
+    assert not (world.run / "client-states").exists()
+    assert (world.folder / "0-site-0/client-states").exists() == (name == "learner")
+
+
+def test_a_site_needs_the_runs_learner_and_goes_on_if_it_loses_its_state(world, caplog):
+    def after_round(line):
+        if line["round"] == 2:
+            shutil.rmtree(world.folder / "own-site-0/client-states")
+
+    one = {"population.clients": 1, "federation.clients_per_round": 1, "federation.rounds": 4}
+    run = world.serve_config(toy("learner", one), after_round)
+    out = world.folder / "own.safetensors"
+    with pytest.raises(fedrac.BadInput, match="add: --learner module:Name"):
+        world.site_here(0, out=out).result(200)
+    own = {"federation.learner": "toy_learner:Replaying"}
+    with pytest.raises(fedrac.BadInput, match="leave --network out"):
+        world.site_here(0, own | {"network.module": "toy_network:Elman"}, out).result(200)
+    world.site_here(0, own, out).result(200)
+    assert [line["remembered"] for line in run.result(200).metrics] == [128, 256, 128, 256]
+    assert "begins with an empty one" in caplog.text
