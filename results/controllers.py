@@ -14,8 +14,8 @@ import numpy as np
 import fedrac
 from fedrac.core.seeds import reset_seed
 from fedrac.rollouts.controlled import open_controlled
-from fedrac.runs.export import policy_for
 from fedrac.runs.resolve import reopen
+from fedrac.runs.trained import policy_for
 from fedrac.store.folder import RunFolder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

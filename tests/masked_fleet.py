@@ -12,7 +12,7 @@ from fedrac.federation.outcomes import Failure, FailureCode
 from fedrac.federation.server.availability import Availability, Membership
 from fedrac.privacy.masking import Masking
 from fedrac.runs.serve import coordinate
-from fedrac.sites.identity import open_identity
+from fedrac.sites.roster import open_identity
 
 ACTION = {"kind": "Box", "shape": [1], "low": [-1.0], "high": [1.0], "dtype": "float32"}
 SPACES = Spaces({"kind": "Box", "shape": [2]}, ACTION)

@@ -30,7 +30,7 @@ def load_policy(
     if path.is_file() and (last or client is not None):
         raise BadInput(f"{path} is one policy. For a client's or the last, give a run's folder.")
     if client is not None:
-        from fedrac.runs.export import policy_for
+        from fedrac.runs.trained import policy_for
 
         return policy_for(path, client, last=last, network=network)
     file = policy_file.policy_file_in(path, last) if path.is_dir() else path

@@ -1,15 +1,15 @@
 import pytest
 from probes import obeying
 
-from fedrac.backends import autoscale
-from fedrac.backends.autoscale import Usage
+from fedrac.backends import worker
 from fedrac.backends.pool import Crash, Pool
+from fedrac.backends.worker import Usage
 
 
 @pytest.fixture(autouse=True)
 def two_cores_and_8_gb(monkeypatch):
-    monkeypatch.setattr(autoscale.loky, "cpu_count", lambda: 2)
-    monkeypatch.setattr(autoscale, "spare_bytes", lambda: 8 * 10**9)
+    monkeypatch.setattr(worker.loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(worker, "spare_bytes", lambda: 8 * 10**9)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_waiting_workers_fill_the_cores_within_the_memory(usage, workers):
 
 @pytest.mark.parametrize(("most", "processes"), [(0, 1), (3, 3)])
 def test_a_pool_grows_once_its_workers_have_waited(most, processes, monkeypatch):
-    monkeypatch.setattr(autoscale, "LEAST_SECONDS", 0.1)
+    monkeypatch.setattr(worker, "LEAST_SECONDS", 0.1)
     with Pool(1, obeying, most=most) as pool:
         assert len({pid for *_, pid in pool.run([0] * 4)}) == 1
         list(pool.run([20]))

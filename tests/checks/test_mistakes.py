@@ -13,9 +13,9 @@ from probes import Counter, Gauge, Sloppy
 
 import fedrac
 from fedrac.backends.local import inline
+from fedrac.checks.client import FIRST_EPISODES, UNREPEATABLE
 from fedrac.checks.coordinator import probed
-from fedrac.checks.probes import FIRST_EPISODES, UNREPEATABLE
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
 from fedrac.federation.outcomes import FailureCode
 from fedrac.federation.server.dispatch import plan_to_act
 from fedrac.federation.server.initial import initial_state

@@ -6,7 +6,7 @@ from helpers import assert_same_arrays, cli, resume_here, small_on, train_here
 import fedrac
 from fedrac.evaluation import scorer
 from fedrac.report.run_page import write_run_report
-from fedrac.runs.export import policy_for
+from fedrac.runs.trained import policy_for
 from fedrac.store import best as bests
 
 

@@ -11,9 +11,9 @@ from scripted import Scripted, action_of, constant_actor, scripted
 
 import fedrac
 from fedrac.backends.local import inline
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
+from fedrac.evaluation.client import evaluation_episodes
 from fedrac.federation.outcomes import Failure
-from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.runs.train import start
 from fedrac.store.best import read_best_evaluation
 from fedrac.store.folder import RunFolder

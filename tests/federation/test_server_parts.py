@@ -9,7 +9,7 @@ from scipy.stats import trim_mean
 from fedrac import BadInput, Config
 from fedrac.config.federation import Federation
 from fedrac.federation.server.optimizers import aggregator_of, optimizer_of
-from fedrac.federation.server.selection import lowest_returns
+from fedrac.federation.server.participation import lowest_returns
 
 
 def combined(values, **settings):

@@ -11,7 +11,7 @@ from probes import Gauge
 import fedrac
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.seeds import generator
-from fedrac.federation.client.outliers import observation_moments, winsorised_rewards
+from fedrac.federation.client.scaling import observation_moments, winsorised_rewards
 from fedrac.federation.server.statistics import bounded
 from fedrac.store.folder import RunFolder
 

@@ -11,7 +11,7 @@ from probes import Gauge
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.moments import Moments
-from fedrac.federation.client.outliers import observation_moments, winsorised_rewards
+from fedrac.federation.client.scaling import observation_moments, winsorised_rewards
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 from fedrac.store.best import read_best_evaluation

@@ -3,7 +3,7 @@ import pytest
 from helpers import small_on, train_here
 
 from fedrac.imitation.update import returns_to_go
-from fedrac.learners.twins import less_luck, twin_weight
+from fedrac.learners.advantages import less_luck, twin_weight
 from fedrac.rollouts.trajectory import Trajectory
 
 

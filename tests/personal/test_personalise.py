@@ -11,14 +11,14 @@ from levers import Lever
 
 import fedrac
 from fedrac.backends.local import inline
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
 from fedrac.federation.outcomes import Failure
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
 from fedrac.models.policy_file import save_policy
-from fedrac.personal.choice import choose
-from fedrac.runs.export import policy_for
+from fedrac.personal.run import choose
 from fedrac.runs.resolve import resolve
+from fedrac.runs.trained import policy_for
 
 TABLE = "site,target,broken\n<b>north</b>,0.6,false\nsouth,-0.6,false\neast,0.7,false\n"
 QUICK = {"ppo.learning_rate": 0.02}

@@ -16,7 +16,7 @@ from fedrac.core.moments import Moments, Statistics
 from fedrac.federation.outcomes import Anomaly, Failure
 from fedrac.federation.server.initial import initial_state
 from fedrac.learners.registry import learner_for
-from fedrac.privacy import gaussian, votes
+from fedrac.privacy import gaussian
 from fedrac.privacy.accounting import (
     CALIBRATION_SPANS,
     Terms,
@@ -25,15 +25,14 @@ from fedrac.privacy.accounting import (
     multiplier_for,
 )
 from fedrac.privacy.gaussian import SHARES, Mechanism
-from fedrac.privacy.secret_folder import open_ledger
-from fedrac.privacy.state import PrivacyState
+from fedrac.privacy.state import PrivacyState, open_ledger
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 from fedrac.runs.loop import coordinator_for
+from fedrac.runs.remote import Homes
 from fedrac.runs.resolve import resolve
 from fedrac.runs.serve import coordinate
-from fedrac.runs.sync_runs import Homes
 from fedrac.store.metrics import read_metrics
 
 PRIVATE = {"population.clients": 20, "privacy.epsilon": 4.0}
@@ -151,7 +150,7 @@ def test_votes_find_a_scale_of_any_size(mean, deviation):
     own = Moments(9, np.array([mean], float), np.array([deviation**2], float))
     own, shared = Statistics(own, Moments(9, np.zeros(()), np.ones(()))), Statistics.empty(1)
     for span in CALIBRATION_SPANS:
-        shared = votes.moved(shared, votes.vote(shared, own, span), span)
+        shared = gaussian.moved(shared, gaussian.vote(shared, own, span), span)
     found = shared.observations
     assert found.mean[0] == pytest.approx(mean, abs=deviation / 10 + 1e-9)
     assert found.scale[0] == pytest.approx(deviation, rel=0.1) if deviation else found.scale[0] > 1

@@ -12,7 +12,7 @@ import fedrac
 from fedrac.federation.outcomes import Failure, FailureCode
 from fedrac.federation.server.initial import initial_state
 from fedrac.privacy.groups import Fleet, with_new_groups
-from fedrac.privacy.secret_folder import StoredPrivacyState, open_ledger
+from fedrac.privacy.state import StoredPrivacyState, open_ledger
 from fedrac.report.verdicts import privacy_in_words
 from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve

@@ -11,11 +11,10 @@ from helpers import arrays, assert_same_arrays, resume_here, small, small_on, tr
 import fedrac
 from fedrac.backends.local import inline, make_host
 from fedrac.federation.outcomes import Failure
-from fedrac.privacy.encoding import SumEncoding
-from fedrac.privacy.fixed_point import unpack
+from fedrac.privacy.encoding import SumEncoding, unpack
 from fedrac.report.run_page import write_run_report
 from fedrac.runs import check
-from fedrac.runs.journal import Journal
+from fedrac.runs.loop import Journal
 from fedrac.runs.train import carry_on, start
 from fedrac.store.metrics import read_metrics
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedrac.report.drawing import add_legend, house_style, render
-from fedrac.report.run_figures import DIAGNOSTICS, UPDATES, draw_charts, draw_clients
+from fedrac.report.run_page import DIAGNOSTICS, UPDATES, draw_charts, draw_clients
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from helpers import small_on, train_here
 from pucks import Puck
 
 from fedrac import BadInput
-from fedrac.rollouts import jax_loops
+from fedrac.rollouts import compiled
 from fedrac.rollouts.compiled import CompiledSimulator
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.simulator import open_simulator
@@ -73,7 +73,7 @@ def test_compiled_twins_start_alike_whatever_they_do():
 
 def test_clients_differ_and_share_their_compiled_code(monkeypatch):
     collected(opened(Puck, {"push": 0.3}), 100)
-    monkeypatch.setattr(jax_loops, "_step", None)  # so that nothing more can be traced
+    monkeypatch.setattr(compiled, "_step", None)  # so that nothing more can be traced
     for pay, push in [(2, 0.1), (0.5, 1)]:
         steps = collected(opened(Puck, {"pay": pay, "push": push, "wind": 0}), 100).steps
         assert set(steps.rewards) == {pay}

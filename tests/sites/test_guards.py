@@ -17,11 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedrac import BadInput, Config, RunFailed
+from fedrac.config.base import Shared, Tag, tagged
 from fedrac.config.population import Draw
-from fedrac.config.tags import Shared, Tag, tagged
 from fedrac.core.moments import Statistics
 from fedrac.federation.outcomes import Report
-from fedrac.federation.screening import screen
+from fedrac.federation.server.dispatch import screen
 from fedrac.federation.tasks import Train
 from fedrac.learners.protocol import Steering
 from fedrac.rollouts.describe import describe

@@ -14,8 +14,7 @@ import fedrac
 from fedrac.sites.backend import Endpoint
 from fedrac.sites.endpoint import checked_certificate, make_certificate
 from fedrac.sites.invitation import read_invitation, trusting
-from fedrac.sites.link import Link
-from fedrac.sites.proxies import ways_to
+from fedrac.sites.link import Link, ways_to
 from fedrac.sites.roster import read_roster
 
 CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"

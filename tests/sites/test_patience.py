@@ -11,8 +11,7 @@ from helpers import TESTS
 
 import fedrac
 from fedrac.sites.invitation import Invitation
-from fedrac.sites.link import Link, asked_pause
-from fedrac.sites.proxies import is_exempt
+from fedrac.sites.link import Link, asked_pause, is_exempt
 
 SLOW = """
 import pathlib, time, tanks

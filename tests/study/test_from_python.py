@@ -12,7 +12,7 @@ from probes import Counter
 import fedrac
 from fedrac.backends.pool import Pool
 from fedrac.core.errors import BadInput
-from fedrac.study.fingerprint import fingerprint
+from fedrac.study.identity import fingerprint
 from fedrac.study.plan import plan_study
 from fedrac.study.spec import read_spec
 
@@ -85,7 +85,7 @@ def test_a_fingerprint_follows_all_that_the_code_uses(old, new):
 
 def test_a_fingerprint_is_the_same_in_another_process_and_after_use():
     moved = "# a comment\n\n" + NOTEBOOK.replace("(2000), 0", "(2000), 1")
-    use = "from fedrac.study.fingerprint import *\nRule(fedrac.Config()).limit"
+    use = "from fedrac.study.identity import *\nRule(fedrac.Config()).limit"
     script = f"{moved}\n{use}\nprint(fingerprint(Rule))"
     other = os.environ | {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=other, text=True)

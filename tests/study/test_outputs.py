@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from fedrac.cli.inspect import report
 from fedrac.core.errors import BadInput
-from fedrac.study.figures import curve_rows
 from fedrac.study.findings import find
 from fedrac.study.folder import StudyFolder, write_failure
-from fedrac.study.outputs import write_outputs
+from fedrac.study.outputs import curve_rows, write_outputs
 from fedrac.study.results import read_results
 from fedrac.study.tables import to_csv
 

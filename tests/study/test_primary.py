@@ -12,9 +12,9 @@ from fedrac.population.draw import draw_clients
 from fedrac.report.drawing import DPI
 from fedrac.store.folder import RunFolder
 from fedrac.study import outputs
-from fedrac.study.figures import draw_panel
 from fedrac.study.findings import find
 from fedrac.study.folder import StudyFolder
+from fedrac.study.outputs import draw_panel
 from fedrac.study.results import read_results
 
 ARMS = [

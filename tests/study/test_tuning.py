@@ -15,7 +15,7 @@ from fedrac.config.sources import to_table
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import RunFolder
 from fedrac.study import outputs, runner
-from fedrac.study.caveats import Endings
+from fedrac.study.findings import Endings
 from fedrac.study.replay import play_episodes
 from fedrac.study.tuning.run import _read
 from fedrac.study.tuning.search import Search, Trial, winner_of

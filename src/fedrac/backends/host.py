@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedrac.checks.description import describe_client
-from fedrac.checks.probes import probe
+from fedrac.checks.client import describe_client, probe
 from fedrac.config import Config
 from fedrac.core.errors import import_extra
 from fedrac.evaluation.client import score

@@ -17,9 +17,7 @@ from typing import Any, Self
 import cloudpickle
 import loky
 
-from fedrac.backends.autoscale import Usage
-from fedrac.backends.reaper import BY_SIGNAL
-from fedrac.backends.worker import serve
+from fedrac.backends.worker import BY_SIGNAL, Usage, serve
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
 from fedrac.core.runtime import ONE_THREAD

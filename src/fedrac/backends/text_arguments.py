@@ -6,8 +6,8 @@ from typing import Any
 
 from fedrac.backends.pool import Crash, Pool
 from fedrac.config import Config
-from fedrac.config.spelling import Spelled
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
+from fedrac.config.sources import Spelled
 from fedrac.core.errors import BadInput
 from fedrac.rollouts.watchdog import watch
 

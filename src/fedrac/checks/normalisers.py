@@ -13,8 +13,8 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.checks import refusal
+from fedrac.rollouts.action_wrappers import StandIn, copy_of_wrapper
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.stand_ins import StandIn, copy_of_wrapper
 from fedrac.rollouts.wrappers import attributes_of, layers, wrappers_of
 
 # What Gymnasium, Stable-Baselines3, Tianshou and others call a normaliser's running moments.

@@ -80,7 +80,7 @@ def export(
     """
     from fedrac.models.export import export_onnx
     from fedrac.report.verdicts import cautions_before_deploying
-    from fedrac.runs.export import evaluation_of, find_client, policy_for
+    from fedrac.runs.trained import evaluation_of, find_client, policy_for
     from fedrac.store.folder import RunFolder
 
     if onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors":

@@ -101,9 +101,9 @@ def show(
     for path in paths:  # before the slow imports and conversions
         checked_key(path)
 
+    from fedrac.envs.driving.env import starting_places
     from fedrac.envs.driving.network import load_network
     from fedrac.envs.driving.pictures import draw_overview
-    from fedrac.envs.driving.traffic import starting_places
 
     networks = []
     for number, path in enumerate(paths, start=1):

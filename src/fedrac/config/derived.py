@@ -7,10 +7,9 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from fedrac.config.base import fields_of
+from fedrac.config.base import fields_of, values_of, with_values
 from fedrac.config.layers import Table, parts_of
 from fedrac.config.schema import Config
-from fedrac.config.tags import values_of, with_values
 from fedrac.core.errors import BadInput
 
 MOST_PER_ROUND = "most_clients_per_round"  # what was shrunk to fit, as the preset is not kept

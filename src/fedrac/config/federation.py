@@ -5,8 +5,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedrac.config.base import Amount, Clients, Count, Fraction, Positive, Section
-from fedrac.config.tags import Class, Code, Shared, names_a_class
+from fedrac.config.base import (
+    Amount,
+    Class,
+    Clients,
+    Code,
+    Count,
+    Fraction,
+    Positive,
+    Section,
+    Shared,
+    names_a_class,
+)
 from fedrac.core.errors import nearest
 
 STRATEGIES = ("fedavg", "fedprox", "scaffold")

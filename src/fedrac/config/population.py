@@ -7,10 +7,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from fedrac.config.base import Clients, Range, Section, Seed
+from fedrac.config.base import Clients, Code, PathText, Range, Section, Seed, Shared, names_a_class
 from fedrac.config.checks import Allowed
 from fedrac.config.layers import DRAWS
-from fedrac.config.tags import Code, PathText, Shared, names_a_class
 from fedrac.core.errors import nearest
 
 EXAMPLE = '[{ name = "gymnasium.wrappers:FrameStackObservation", stack_size = 4 }]'

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from fedrac.config.base import Positive, Section
+from fedrac.config.base import Positive, Section, Shared, off_default
 from fedrac.config.layers import Table
-from fedrac.config.tags import Shared, off_default
 
 ONE_BY_ONE = "it needs each client's own update or scores"
 # Both protections refuse any of these that is off its default.

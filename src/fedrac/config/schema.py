@@ -9,20 +9,23 @@ from pydantic import Field, ValidationError, model_validator
 
 from fedrac.config.base import (
     Amount,
+    Class,
     Count,
     Fraction,
+    PathText,
     Period,
     Positive,
     Section,
     Seed,
+    Shared,
     explained,
+    off_default,
     plain,
 )
 from fedrac.config.federation import Federation
 from fedrac.config.layers import Table, overlay
 from fedrac.config.population import Population
 from fedrac.config.privacy import Privacy, conflicts, yielding_to_privacy
-from fedrac.config.tags import Class, PathText, Shared, off_default
 from fedrac.presets import preset_text
 
 Seconds = Annotated[float, Field(gt=0, le=1e7)]

@@ -1,5 +1,10 @@
-"""Read settings from a preset, a file or a Config, apply overrides, and write them back."""
+"""Read settings from a preset, a file or a Config, apply overrides, and write them back.
 
+`--kwarg firmware=2.10` is the number 2.1 for one environment and the text "2.10" for another.
+Only the environment can tell, so the spelling is kept until `with_text_arguments` has asked it.
+"""
+
+import datetime
 import os
 import sys
 import tomllib
@@ -10,12 +15,10 @@ from typing import Any
 
 import tomli_w
 
-from fedrac.config.base import plain
+from fedrac.config.base import Tag, plain, tagged, tagged_values, with_values
 from fedrac.config.derived import still_derived
 from fedrac.config.layers import KWARGS, Table, nested, overlay
 from fedrac.config.schema import FORMAT_VERSION, Config, over_preset
-from fedrac.config.spelling import with_spelling
-from fedrac.config.tags import Tag, tagged, tagged_values, with_values
 from fedrac.core.documents import PastLimit, parse_toml, read_toml
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.plugins import UNNAMED
@@ -209,3 +212,30 @@ def _import_name(code: Any) -> str:
     name = getattr(code, "__qualname__", "")
     importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
     return f"{module}:{name}" if importable else UNNAMED
+
+
+class Spelled:
+    """A value as TOML reads it, with the text that was typed."""
+
+    value: Any
+    spelling: str
+
+
+class _SpelledInt(Spelled, int):
+    """An integer with its spelling. It also stands for a boolean, which has no subclass."""
+
+
+class _SpelledFloat(Spelled, float):
+    pass
+
+
+def with_spelling(value: Any, text: str) -> Any:
+    """Return an environment's argument, given what TOML made of it and the text that was typed."""
+    if isinstance(value, datetime.date | datetime.time):  # no argument can be a date
+        return text
+    if not isinstance(value, int | float):
+        return value
+    spelled = _SpelledInt(value) if isinstance(value, int) else _SpelledFloat(value)
+    spelled.value = value
+    spelled.spelling = text
+    return spelled

@@ -1,11 +1,16 @@
-"""Play a client's evaluation episodes, with the policy or with one of its references."""
+"""Play a client's evaluation episodes, with the policy or with one of its references.
 
+They are the same episodes in every round, and in every run with this seed.
+"""
+
+from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
+from fedrac.core.seeds import generator, reset_seed
 from fedrac.core.spaces.actions import BoxActions
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
@@ -13,7 +18,6 @@ from fedrac.federation.outcomes import Ending, Report
 from fedrac.federation.tasks import Evaluate, Score
 from fedrac.models.perceptron import silenced
 from fedrac.models.policy import Policy
-from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.trajectory import Episode, episode_metrics
 
 
@@ -55,3 +59,19 @@ class _RandomPolicy(Policy):
         if isinstance(actions, BoxActions):
             noise = np.where(actions.bounded, rng.uniform(-1, 1, noise.shape), noise)
         return noise.astype(np.float32)
+
+
+def evaluation_episodes(
+    config: Config, client: int, fresh: bool = False
+) -> Iterator[tuple[int, np.random.Generator | None]]:
+    """Yield each episode's seed and, if actions are sampled, their source of noise.
+
+    The `fresh` ones are a second set, so that one can choose a policy and the other measure it.
+    """
+    evaluation = config.evaluation
+    purpose = "confirmation" if fresh else "evaluation"
+    seed = config.seed if evaluation.seed is None else evaluation.seed
+    whose = 0 if evaluation.same_episodes else client
+    rng = generator(seed, f"{purpose} noise", 0, whose) if evaluation.sample else None
+    for episode in range(evaluation.episodes):
+        yield reset_seed(seed, purpose, episode, whose), rng

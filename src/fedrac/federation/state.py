@@ -22,7 +22,7 @@ POOR_IMITATION_ADVICE = (
 class Imitation(NamedTuple):
     """How a start from the controller went. The returns include the exploration."""
 
-    exploration: float  # a level, as in imitation/exploration.py
+    exploration: float  # a level, as in imitation/demonstrations.py
     scale: float  # of the actor's steps, where a policy that starts at random has 1
     error: float
     own_return: float | None

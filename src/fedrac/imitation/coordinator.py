@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedrac.config import Config
+from fedrac.config.base import with_values
 from fedrac.config.federation import Federation
 from fedrac.config.sources import to_table
-from fedrac.config.tags import with_values
 from fedrac.core.documents import checked
 from fedrac.core.errors import RunFailed
 from fedrac.core.moments import Moments
@@ -24,7 +24,7 @@ from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.dispatch import Dispatcher, Results, Send, results_of
-from fedrac.federation.server.quorum import quorum
+from fedrac.federation.server.participation import quorum
 from fedrac.federation.server.records import Record, left_out
 from fedrac.federation.server.scales import calibration_order
 from fedrac.federation.server.statistics import aggregated, bounded, merged

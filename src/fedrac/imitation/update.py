@@ -13,13 +13,12 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.core.recurrence import accumulate
-from fedrac.core.spaces.actions import option_grid
-from fedrac.core.spaces.masks import masked
+from fedrac.core.spaces.actions import masked, option_grid
 from fedrac.imitation.learner import ImitationLearner
+from fedrac.learners.advantages import twin_weight
 from fedrac.learners.descent import Descent, descend, make_optimizer
 from fedrac.learners.distributions import distribution
 from fedrac.learners.protocol import ClientRound, Exchange, Fit, LocalUpdate, Steering
-from fedrac.learners.twins import twin_weight
 from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.models.passes import batch_outputs
 from fedrac.rollouts.trajectory import Rollout, Trajectory

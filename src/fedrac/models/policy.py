@@ -9,8 +9,7 @@ import numpy as np
 
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import ChoiceActions
-from fedrac.core.spaces.masks import flat_mask, leaves_no_option, masked
+from fedrac.core.spaces.actions import ChoiceActions, flat_mask, leaves_no_option, masked
 from fedrac.core.spaces.observations import flatten
 from fedrac.models.networks import BoundNetwork, Layers, Normaliser
 from fedrac.models.perceptron import with_last_inputs

@@ -10,7 +10,7 @@ from fedrac.config.sources import to_table
 from fedrac.population.clients import show_params
 from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, fitted, house_style, render
 from fedrac.report.pages import coverage, fill, number, write_page
-from fedrac.report.run_figures import draw_charts
+from fedrac.report.run_page import draw_charts
 from fedrac.store.metrics import read_metrics
 from fedrac.store.personal import Choice, PersonalFolder, Summary
 from fedrac.store.provenance import read_stages

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.config.base import fields_of, plain
+from fedrac.config.base import fields_of, plain, values_of, with_values
 from fedrac.config.derived import underived
 from fedrac.config.sources import build_config, to_table
-from fedrac.config.tags import values_of, with_values
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import reset_seed

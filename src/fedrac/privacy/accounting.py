@@ -13,7 +13,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.population.clients import count_trained
 
-CALIBRATION_SPANS = (8.0, 8.0, 4.0, 4.0, 2.0, 2.0, 1.0, 1.0)  # see votes.py; each is a step
+CALIBRATION_SPANS = (8.0, 8.0, 4.0, 4.0, 2.0, 2.0, 1.0, 1.0)  # see gaussian.py; each is a step
 # The privacy loss is rounded up to a grid, so ε is never understated.
 COARSEST_GRID = 1e-3
 FINEST_GRID = 1e-7

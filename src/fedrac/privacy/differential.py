@@ -17,7 +17,7 @@ from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.federation.tasks import Calibrate, Task, Train
 from fedrac.learners.protocol import Exchange
 from fedrac.population.clients import count_trained, trainable
-from fedrac.privacy import votes
+from fedrac.privacy import gaussian
 from fedrac.privacy.accounting import CALIBRATION_SPANS
 from fedrac.privacy.gaussian import SHARES, Mechanism
 from fedrac.privacy.state import PrivacyState
@@ -166,9 +166,11 @@ class PrivateAggregation(Aggregation):
         step: float,
     ) -> Statistics:
         shared = state.statistics
-        size = votes.vote_size(state.statistics)
+        size = gaussian.vote_size(state.statistics)
         longest = math.sqrt(size)
-        cast = (votes.vote(shared, r.statistics, span) / longest for r in reports if r.statistics)
+        cast = (
+            gaussian.vote(shared, r.statistics, span) / longest for r in reports if r.statistics
+        )
         mean = longest * self.mechanism.mean(number, label, cast, size, share)
         trust = 1 / (1 + (span * longest * self.mechanism.deviation(share)) ** 2)
-        return votes.moved(shared, step * trust * mean.clip(-1, 1), span)
+        return gaussian.moved(shared, step * trust * mean.clip(-1, 1), span)

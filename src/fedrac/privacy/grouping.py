@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.config.tags import values_of
+from fedrac.config.base import values_of
 from fedrac.core.errors import RunFailed
 from fedrac.federation.server.availability import Availability
 from fedrac.privacy.groups import Fleet, Group, why_sitting_out, with_new_groups

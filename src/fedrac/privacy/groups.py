@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator
-from fedrac.privacy.fixed_point import MOST_SITES
+from fedrac.privacy.encoding import MOST_SITES
 
 FEWEST = 3  # of two, each would learn the other's update from the sum
 

@@ -4,7 +4,7 @@ from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.availability import Availability
-from fedrac.federation.server.user_strategy import overrides
+from fedrac.federation.server.strategies import overrides
 from fedrac.privacy.differential import PrivateAggregation
 from fedrac.privacy.state import PrivacyState
 

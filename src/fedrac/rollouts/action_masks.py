@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedrac.core.errors import BadInput
-from fedrac.core.spaces.actions import ChoiceActions
-from fedrac.core.spaces.masks import flat_mask, leaves_no_option
+from fedrac.core.spaces.actions import ChoiceActions, flat_mask, leaves_no_option
 from fedrac.rollouts.trajectory import BadStep
 from fedrac.rollouts.wrappers import wrappers_of
 

@@ -1,32 +1,228 @@
-"""Run a policy in an environment that is written in JAX, a whole rollout in one call.
+"""Run a policy in an environment that is written in JAX, a whole rollout in one compiled loop.
 
 It plays the episodes that stepping the environment would.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.envs.functional_jax_env import FunctionalJaxEnv
 
-from fedrac.envs.functional.dynamics import Dynamics, dynamics_of
+import fedrac.models.passes  # noqa: F401  # lets a BoundNetwork into compiled code
+from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.actions import BoxActions, option_grid
+from fedrac.core.spaces.observations import Description
+from fedrac.envs.functional.dynamics import (
+    Dynamics,
+    compiled_for_each_blueprint,
+    dynamics_of,
+    next_keys,
+)
 from fedrac.envs.functional.env import key_of
 from fedrac.envs.functional.rules import FuncEnvRules, Rules
 from fedrac.envs.stock import is_unchanged, unwrapped_limit
+from fedrac.models.networks import BoundNetwork, Normaliser
 from fedrac.models.policy import Policy
-from fedrac.rollouts import jax_loops
 from fedrac.rollouts.action_masks import has_action_masks
 from fedrac.rollouts.describe import describe
-from fedrac.rollouts.lockstep import side_by_side
-from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Scorekeeper, Trajectory, tally_of
+from fedrac.rollouts.trajectory import (
+    BadStep,
+    Episode,
+    Misfit,
+    Rollout,
+    Scorekeeper,
+    Trajectory,
+    side_by_side,
+    tally_of,
+)
 from fedrac.rollouts.watchdog import watch
 
+Actor = tuple[BoundNetwork, Normaliser]
+
 PATIENCE = 10  # a rollout, with its compiling, may take as long as so many steps may
+
+
+class Fixed:
+    """What a loop is compiled for, beside the rules."""
+
+    def __init__(self, spaces: Spaces, limit: int | None, seeds_every_reset: bool) -> None:
+        self.spaces = spaces
+        self.limit = limit
+        self.seeds_every_reset = seeds_every_reset
+        self._key = repr((spaces.observation, spaces.action)), limit, seeds_every_reset
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self._key == other._key
+
+
+class EnvState(NamedTuple):
+    """Where one copy of the environment stands."""
+
+    key: Any
+    first_key: Any
+    episode: Any
+    age: Any
+    state: Any
+    observation: Any
+
+
+class Step(NamedTuple):
+    """What one step of a compiled rollout records."""
+
+    scores: Any
+    reward: Any
+    after: Any
+    terminated: Any
+    truncated: Any
+    tally: Any
+
+
+@compiled_for_each_blueprint
+def collect(
+    fixed: Fixed, rules: Rules, actor: Actor, env_states: Any, starts: Any, noises: Any, counts: Any
+) -> Any:
+    """Return each copy's `counts` steps, and its new state. One yet to begin is only a key.
+
+    `starts`, if there are any, are the first states of the episodes to come.
+    """
+
+    def one_copy(env_state: Any, starts: Any, noise: Any, count: Any) -> Any:
+        env_state, used = (
+            (env_state, 0) if isinstance(env_state, EnvState) else (begin(env_state, starts), 1)
+        )
+        offset = used - env_state.episode - 1
+
+        def advance(env_state: EnvState, row: Any) -> Any:
+            moved, step = _step(fixed, rules, actor, env_state, row[0])
+            ended = step.terminated | step.truncated
+            moved = jax.lax.cond(ended, restart, lambda same: same, moved)
+            kept = jax.tree.map(partial(jnp.where, row[1] < count), moved, env_state)
+            return kept if len(counts) > 1 else moved, (env_state.observation, step)
+
+        def restart(old: EnvState) -> EnvState:
+            episode = old.episode + 1
+            key = jax.random.fold_in(old.first_key, episode) if fixed.seeds_every_reset else old.key
+            fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[episode + offset], starts))
+            return _typed_as(old, fresh._replace(first_key=old.first_key, episode=episode))
+
+        return jax.lax.scan(advance, env_state, (noise, jnp.arange(len(noise))))
+
+    def begin(key: Any, starts: Any) -> EnvState:
+        fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[0], starts))
+        return _settled(fixed, rules, actor, fresh)
+
+    each = env_states, starts, noises.swapaxes(0, 1), counts
+    if len(counts) > 1:
+        return jax.vmap(one_copy)(*each)
+    return jax.lax.map(lambda own: one_copy(*own), each)  # under vmap, every step pays for a reset
+
+
+@compiled_for_each_blueprint
+def play(fixed: Fixed, rules: Rules, actor: Actor, key: Any, start: Any, noise: Any) -> Any:
+    """Play one episode, and return its length, its rewards and its last step."""
+    env_state = _settled(fixed, rules, actor, _begin(fixed, rules, key, start))
+    _, shapes = jax.eval_shape(partial(_step, fixed, rules, actor), env_state, noise[0])
+
+    def goes_on(carry: Any) -> Any:
+        env_state, _, last = carry
+        return ~(last.terminated | last.truncated) & (env_state.age < len(noise))
+
+    def advance(carry: Any) -> Any:
+        env_state, rewards, _ = carry
+        moved, step = _step(fixed, rules, actor, env_state, noise[env_state.age])
+        return moved, rewards.at[env_state.age].set(step.reward), step
+
+    blank = env_state, jnp.zeros(len(noise)), jax.tree.map(jnp.zeros_like, shapes)
+    env_state, rewards, last = jax.lax.while_loop(goes_on, advance, blank)
+    return env_state.age, rewards, last
+
+
+def can_flatten(space: Description) -> bool:
+    return space["kind"] not in ("Text", "OneOf") and all(map(can_flatten, space.get("parts", ())))
+
+
+def _begin(fixed: Fixed, rules: Rules, key: Any, start: Any) -> EnvState:
+    used, kept = next_keys(key)
+    state, observation, _ = rules.reset(used, start)
+    zero = jnp.int32(0)
+    return EnvState(kept, key, zero, zero, state, _flat(fixed.spaces.observation, observation))
+
+
+def _step(
+    fixed: Fixed, rules: Rules, actor: Actor, env_state: EnvState, noise: Any
+) -> tuple[EnvState, Step]:
+    network, (mean, scale, limit) = actor
+    scores = network(((env_state.observation - mean) / scale).clip(-limit, limit)) + noise
+    used, kept = next_keys(env_state.key)
+    state, seen, reward, terminated, info = rules.step(
+        used, env_state.state, _action(fixed.spaces, scores)
+    )
+    after = _flat(fixed.spaces.observation, seen)
+    age = env_state.age + 1
+    late = age >= fixed.limit if fixed.limit else jnp.bool_(False)
+    tally = info["tally"] if isinstance(info.get("tally"), dict) else {}
+    reward = _shaped(reward, (), "a reward").astype(jnp.float32)
+    terminated = _shaped(terminated, (), "a termination").astype(bool)
+    step = Step(scores, reward, after, terminated, late, tally)
+    return env_state._replace(key=kept, age=age, state=state, observation=after), step
+
+
+def _settled(fixed: Fixed, rules: Rules, actor: Actor, env_state: EnvState) -> EnvState:
+    """Return the state with the types that a step leaves, as `initial` may give 0 for a float."""
+    noise = jnp.zeros(fixed.spaces.actions.outputs)
+    return _typed_as(
+        jax.eval_shape(partial(_step, fixed, rules, actor), env_state, noise)[0], env_state
+    )
+
+
+def _typed_as(model: EnvState, env_state: EnvState) -> EnvState:
+    def typed(like: Any, leaf: Any) -> Any:
+        return jnp.asarray(leaf, like.dtype).reshape(like.shape)
+
+    return jax.tree.map(typed, model, env_state)
+
+
+def _shaped(value: Any, shape: tuple[int, ...], what: str) -> jax.Array:
+    array = jnp.asarray(value)
+    size = math.prod(shape)
+    if array.size != size:
+        raise Misfit(f"it gave {what} of {array.size} numbers, and not of {size}.")
+    return array.reshape(shape)
+
+
+def _flat(space: Description, observation: Any) -> jax.Array:
+    """Flatten an observation, as `core.spaces.observations.flatten` does."""
+    if "parts" in space:
+        values = [observation[key] for key in space.get("keys", range(len(space["parts"])))]
+        return jnp.concatenate(list(map(_flat, space["parts"], values)))
+    numbers = _shaped(observation, (math.prod(space["shape"]),), "an observation")
+    if "sizes" in space:
+        choices = zip(numbers, space["starts"], space["sizes"], strict=True)
+        numbers = jnp.concatenate([x == start + jnp.arange(size) for x, start, size in choices])
+        numbers = jnp.where(numbers.sum() == len(space["sizes"]), numbers, jnp.nan)  # to be refused
+    return numbers.astype(jnp.float32)
+
+
+def _action(spaces: Spaces, scores: jax.Array) -> jax.Array:
+    """Turn scores into an action, as `spaces.actions.decode` does."""
+    actions = spaces.actions
+    if isinstance(actions, BoxActions):
+        action = (scores * actions.scale + actions.centre).clip(actions.low, actions.high)
+        action = jnp.rint(action) if actions.whole else action
+    else:
+        action = scores[option_grid(actions.choices)[0]].argmax(-1) + actions.starts
+    return action.astype(jax.dtypes.canonicalize_dtype(actions.dtype)).reshape(actions.shape)
 
 
 def compiled_simulator(env: gym.Env, timeout: float, masks: bool) -> "CompiledSimulator | None":
@@ -42,7 +238,7 @@ def compiled_simulator(env: gym.Env, timeout: float, masks: bool) -> "CompiledSi
             dynamics = getattr(inner, "dynamics", None) or dynamics_of(rules)
             simulator = CompiledSimulator(env, rules, dynamics, limit, timeout)
             is_masked = masks and "action_mask" in dynamics.info_keys
-            if jax_loops.can_flatten(simulator.spaces.observation) and not is_masked:
+            if can_flatten(simulator.spaces.observation) and not is_masked:
                 return simulator
     return None
 
@@ -80,9 +276,7 @@ class CompiledSimulator:
         draw = self._draw_starts
         states = [rng.bit_generator.state for rng in self._rngs]
         starts = draw and np.array([draw(rng, len(padded) + 1) for rng in self._rngs])
-        self._courses, taken = self._run(
-            jax_loops.collect, policy, self._courses, starts, padded, counts
-        )
+        self._courses, taken = self._run(collect, policy, self._courses, starts, padded, counts)
         taken = jax.tree.map(np.array, taken)
         rollouts = []
         for copy, count in enumerate(counts):
@@ -103,7 +297,7 @@ class CompiledSimulator:
         shape = min(max_steps, self.limit or max_steps), self.spaces.actions.outputs
         noise = policy.noise(rng, shape[0]) if rng else np.zeros(shape, np.float32)
         start = self._draw_starts and self._draw_starts(np.random.default_rng(seed), 1)[0]
-        played = self._run(jax_loops.play, policy, key_of(seed), start, noise)
+        played = self._run(play, policy, key_of(seed), start, noise)
         length, rewards, last = jax.tree.map(np.asarray, played)
         _check(rewards, last.after)
         tally = _tally(last.tally, ()) if last.terminated or last.truncated else {"cut": 1.0}
@@ -114,7 +308,7 @@ class CompiledSimulator:
 
     def _run(self, loop: Any, policy: Policy, *arguments: Any) -> Any:
         blueprint, numbers, *_ = self._dynamics
-        fixed = jax_loops.Fixed(self.spaces, self.limit, self.seeds_every_reset)
+        fixed = Fixed(self.spaces, self.limit, self.seeds_every_reset)
         with watch(self._seconds):
             actor = policy.network, policy.normalise
             return jax.block_until_ready(loop(blueprint, fixed)(numbers, actor, *arguments))

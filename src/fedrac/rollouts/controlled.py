@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions
 from fedrac.models.policy import Policy

@@ -9,13 +9,18 @@ import numpy as np
 
 from fedrac.core.seeds import reset_seed
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import ChoiceActions
-from fedrac.core.spaces.masks import masked
+from fedrac.core.spaces.actions import ChoiceActions, masked
 from fedrac.models.policy import Policy
 from fedrac.rollouts.action_masks import Mask, mask_reader, stacked_masks
 from fedrac.rollouts.actors import MakeActor, fastest_actor
-from fedrac.rollouts.describe import describe, flattener, needs_float64
-from fedrac.rollouts.interface import bad_observation, bad_reset, bad_step
+from fedrac.rollouts.describe import (
+    bad_observation,
+    bad_reset,
+    bad_step,
+    describe,
+    flattener,
+    needs_float64,
+)
 from fedrac.rollouts.randomness import seed_global_generators
 from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory, tally_of
 from fedrac.rollouts.watchdog import watch

@@ -21,9 +21,8 @@ from fedrac.rollouts import hardware_guard
 from fedrac.rollouts.action_masks import has_action_masks
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
 from fedrac.rollouts.actors import actor_maker
-from fedrac.rollouts.describe import describe
+from fedrac.rollouts.describe import check_kind, describe
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.interface import check_kind
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.trajectory import Episode, Rollout

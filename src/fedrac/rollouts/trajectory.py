@@ -164,3 +164,11 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     for name in sorted({name for episode in episodes for name in episode.tally}):
         metrics[f"tally/{name}"] = fmean(episode.tally.get(name, 0) for episode in episodes)
     return metrics
+
+
+def side_by_side(noises: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the noises as [steps, copies, outputs], with zeros for a copy's missing step."""
+    rows = np.zeros((len(noises[0]), len(noises), noises[0].shape[1]), np.float32)
+    for copy, noise in enumerate(noises):
+        rows[: len(noise), copy] = noise
+    return rows

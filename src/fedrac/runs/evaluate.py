@@ -15,9 +15,8 @@ from fedrac.evaluation.references import References
 from fedrac.evaluation.summary import summarise, tried_clients
 from fedrac.federation.state import State
 from fedrac.population.clients import Params, trainable
-from fedrac.runs.export import client_number
 from fedrac.runs.loop import coordinator_for
-from fedrac.runs.trained import open_trained
+from fedrac.runs.trained import client_number, open_trained
 from fedrac.store.folder import policy_in
 
 VIDEO_SUFFIXES = (".mp4", ".gif")
@@ -85,7 +84,7 @@ def _record(config: Config, clients: list[Params], state: State, client: int, pa
     policy = policy_in(config, state, client)
 
     def recorder() -> Callable[[object], Exception | None]:
-        from fedrac.rollouts.video import record
+        from fedrac.evaluation.video import record
 
         def attempt(_: object) -> Exception | None:
             try:

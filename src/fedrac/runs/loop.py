@@ -1,4 +1,7 @@
-"""The round loop, from wherever a folder's run stands to its last round."""
+"""The round loop, from wherever a folder's run stands to its last round.
+
+It records the run as it goes, so that a kill at any moment loses little and breaks nothing.
+"""
 
 import logging
 import sys
@@ -6,11 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from time import perf_counter
+from time import monotonic, perf_counter
+from typing import Self
 
 from fedrac.checks.coordinator import probed
 from fedrac.config import Config
-from fedrac.config.tags import values_of, with_values
+from fedrac.config.base import values_of, with_values
 from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display, score
@@ -27,16 +31,20 @@ from fedrac.imitation.coordinator import from_controller
 from fedrac.learners.transfer import transferred
 from fedrac.population.clients import Params
 from fedrac.privacy.protection import aggregation_for
-from fedrac.privacy.state import PrivacyState
-from fedrac.runs.journal import Journal
+from fedrac.privacy.state import PrivacyState, forget_sums
 from fedrac.runs.resolve import resolve
 from fedrac.store.best import hand_over, starting_checkpoint
 from fedrac.store.folder import RunFolder
+from fedrac.store.metrics import MetricsLog
+from fedrac.store.provenance import record_stage
 from fedrac.store.warnings import Warnings
 
 log = logging.getLogger("fedrac")
 
 Callback = Callable[[Record], object]
+
+MOST_SECONDS_UNSAVED = 4.0  # with the round in progress, a kill then costs under ten
+SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
 
 
 def coordinator_for(
@@ -45,6 +53,51 @@ def coordinator_for(
     """Return a coordinator with the privacy that `config` asks for, which `ledger` stores."""
     aggregation = aggregation_for(config, ledger, availability_of(backend))
     return Coordinator(config, Dispatcher(config, clients, backend), aggregation)
+
+
+class Journal:
+    """Appends each round's metrics, and saves a checkpoint whenever one is due."""
+
+    def __init__(self, folder: RunFolder, config: Config, state: State, warnings: Warnings) -> None:
+        self.folder = folder
+        self.config = config
+        self.state = state
+        self._warnings = warnings
+        if state.round < config.federation.rounds:
+            record_stage(folder.path, state.round + 1)
+        self._log = MetricsLog(folder.path, state.round, folder.is_private)
+        self._saved_round = -1
+        self.save()
+
+    def add(self, state: State, record: Record) -> None:
+        self._log.append(record)
+        self.state = state  # only now: a checkpoint is never ahead of the metrics
+        # Clients keep only two versions of their state, so the checkpoint must not fall behind.
+        if state.state_versions or monotonic() >= self._due:
+            self.save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            self.save()
+        except OSError:
+            if error_type is None:  # else it would hide the error that stopped the run
+                raise
+        finally:
+            self._log.close()
+
+    def save(self) -> None:
+        self._warnings.save(self.folder)
+        if self._saved_round == self.state.round:
+            return
+        started = monotonic()
+        self._log.sync()
+        self.folder.write_state(self.config, self.state)
+        forget_sums(self.folder.path, self.state.round)
+        self._saved_round = self.state.round
+        self._due = monotonic() + min(MOST_SECONDS_UNSAVED, (monotonic() - started) / SAVING_SHARE)
 
 
 def run_rounds(

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedrac.backends.text_arguments import with_text_arguments
 from fedrac.config import Config
+from fedrac.config.base import values_of, with_values
 from fedrac.config.derived import (
     MOST_PER_ROUND,
     over_usual_defaults,
@@ -15,7 +16,6 @@ from fedrac.config.derived import (
     with_start_defaults,
 )
 from fedrac.config.sources import read_settings
-from fedrac.config.tags import values_of, with_values
 from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput
 from fedrac.population.clients import MAP, Params, check_names, count_trained

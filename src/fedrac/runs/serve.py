@@ -8,25 +8,23 @@ from typing import Any
 
 from fedrac.backends import OpenBackend
 from fedrac.config import Config, Population
-from fedrac.config.base import fields_of
+from fedrac.config.base import fields_of, off_default, values_of, with_values
 from fedrac.config.derived import underived
 from fedrac.config.population import Draw, checked_names
 from fedrac.config.schema import Site
 from fedrac.config.sources import read_settings
-from fedrac.config.tags import off_default, values_of, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.clients import check_names
 from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
 from fedrac.population.table import read_table
 from fedrac.privacy.groups import check_fleet
-from fedrac.privacy.secret_folder import discard_ledger, has_sums
+from fedrac.privacy.state import discard_ledger, has_sums
 from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import Run, carry_on, start
 from fedrac.sites.backend import Endpoint, at_sites
-from fedrac.sites.identity import identity_file
-from fedrac.sites.roster import MAX_SITES, roster_file
+from fedrac.sites.roster import MAX_SITES, identity_file, roster_file
 from fedrac.sites.settings import check_options
 from fedrac.store.folder import RunFolder, locked
 

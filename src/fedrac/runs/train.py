@@ -14,8 +14,8 @@ from fedrac.backends import OpenBackend
 from fedrac.backends.dask.cluster import on_cluster
 from fedrac.backends.local import processes
 from fedrac.config import Config, Source, load_config
+from fedrac.config.base import with_values
 from fedrac.config.sources import read_settings
-from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import State
@@ -26,7 +26,7 @@ from fedrac.models.policy_file import load_policy
 from fedrac.population.clients import Params
 from fedrac.population.maps import check_maps
 from fedrac.presets import preset_names
-from fedrac.privacy.secret_folder import discard_ledger, open_ledger
+from fedrac.privacy.state import discard_ledger, open_ledger
 from fedrac.runs.loop import Callback, coordinator_for, run_rounds
 from fedrac.runs.resolve import reopen, resolve
 from fedrac.sites.roster import is_served

@@ -1,32 +1,35 @@
-"""Open whatever holds a trained policy, with the clients that it is to run on."""
+"""Open whatever holds a trained policy: to run it on clients, or to deploy it."""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.config.base import with_values
 from fedrac.config.checks import refusal
 from fedrac.config.privacy import Privacy
 from fedrac.config.sources import build_config
-from fedrac.config.tags import with_values
-from fedrac.core.errors import BadInput
+from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.plugins import UNNAMED
 from fedrac.core.seeds import generator
 from fedrac.federation.state import State
 from fedrac.learners.registry import learner_for
+from fedrac.models.networks import Network
 from fedrac.models.perceptron import perceptron_in
-from fedrac.models.policy import Policy
-from fedrac.models.policy_file import POLICY_FILE, load_policy
-from fedrac.population.clients import Params, trainable
-from fedrac.population.context import own_context
+from fedrac.models.policy import Policy, with_context
+from fedrac.models.policy_file import POLICY_FILE, load_policy, policy_file_in
+from fedrac.population.clients import Params, client_name, trainable
+from fedrac.population.context import context_of, own_context
 from fedrac.runs.resolve import own_fleet, reopen, resolve
-from fedrac.store.best import chosen_checkpoint
-from fedrac.store.folder import RunFolder
+from fedrac.sites.roster import is_served
+from fedrac.store.best import Evaluation, chosen_checkpoint, read_best_evaluation
+from fedrac.store.checkpoint import load_checkpoint
+from fedrac.store.folder import RunFolder, policy_in
 from fedrac.store.personal import PersonalFolder
 
 SETTLED = 1e12  # a count of samples that no machine's own will move
@@ -193,3 +196,72 @@ def _warn_of_met_clients(config: Config, clients: list[Params], trained: list[Pa
 def _identity(arguments: Params) -> str:
     """Return text that is the same for 1 and 1.0, and for any order of the names."""
     return json.dumps(json.loads(json.dumps(arguments), parse_int=float), sort_keys=True)
+
+
+def policy_for(
+    path: Path,
+    client: str | int | None,
+    best: bool = False,
+    last: bool = False,
+    network: type[Network] | None = None,
+) -> Policy:
+    """Return the policy to deploy from a run's folder, a personalisation or a policy file.
+
+    Args:
+        path: Where it is.
+        client: A name or a number, for that client's own policy with its context built in.
+        best: Insist on the best policy, which a run that has ended gives anyway.
+        last: Take the last policy in place of the best.
+        network: The class of the policy's own network, if it has one.
+    """
+    refuse_choice_outside_a_run(path, best, last)
+    folder = RunFolder(path)
+    personal = PersonalFolder(path)
+    if personal.manifest.is_file():
+        if client is None:
+            raise BadInput(f"{path} has a policy for each client. Choose one with --client NAME.")
+        return load_policy(personal.policy(find_client(personal.tuning, client)), network)
+    checkpoint = chosen_checkpoint(folder, best, last)
+    if client is None:
+        file = policy_file_in(path, last) if path.is_dir() else path
+        return load_policy(folder.best_policy if best else file, network)
+    code = {"network.module": network} if network else {}
+    config, clients = reopen(folder, UNUSED | code)
+    number = client_number(config, clients, client)
+    policy = policy_in(config, folder.read_state(config, checkpoint), number)
+    if policy.needs and is_served(path):  # only the site knows its context
+        return policy
+    return with_context(policy, context_of(config, policy.needs, clients[number]))
+
+
+def evaluation_of(path: Path, best: bool, last: bool) -> Evaluation | None:
+    """Return the evaluation of the policy that `policy_for` gives, if its run made one."""
+    folder = RunFolder(path)
+    if not folder.evaluation.is_file():
+        return None
+    if (checkpoint := chosen_checkpoint(folder, best, last)) == folder.best_checkpoint:
+        return read_best_evaluation(folder)
+    latest = folder.read_evaluation()
+    if latest and checkpoint.is_file() and latest["round"] == load_checkpoint(checkpoint).round:
+        return latest
+    return None
+
+
+def find_client(folder: RunFolder, client: str | int) -> int:
+    """Return the number of a run's client, given its name or its number."""
+    return client_number(*reopen(folder, UNUSED), client)
+
+
+def client_number(config: Config, clients: Sequence[Params], client: str | int) -> int:
+    """Return a client's number. Text is a name where a client has it, and else a number."""
+    names = [client_name(config.population, *each) for each in enumerate(clients)]
+    if isinstance(client, str) and client in names:
+        return names.index(client)
+    try:
+        number = int(client)
+    except ValueError:
+        hint = nearest(client, names)
+        raise BadInput(f"There is no client {client!r:.80}. {hint:.300}") from None
+    if not 0 <= number < len(clients):
+        raise BadInput(f"There is no client {number}. They are numbered 0 to {len(clients) - 1}.")
+    return number

@@ -17,9 +17,8 @@ from fedrac.population.clients import Params
 from fedrac.sites import roster as rosters
 from fedrac.sites.endpoint import Endpoint, open_endpoint
 from fedrac.sites.handout import Handout
-from fedrac.sites.identity import note_begun
 from fedrac.sites.link import LONGEST_PAUSE
-from fedrac.sites.roster import INVITES_FOLDER
+from fedrac.sites.roster import INVITES_FOLDER, note_begun
 from fedrac.sites.server import Call, serving
 from fedrac.sites.sessions import Sessions
 from fedrac.sites.settings import check_diagnostics

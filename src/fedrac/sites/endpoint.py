@@ -17,9 +17,15 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from fedrac.config import Population
 from fedrac.core.errors import BadInput
 from fedrac.sites import roster as rosters
-from fedrac.sites.identity import identity_file, open_identity
 from fedrac.sites.invitation import certificate_hash, checked_url, write_private
-from fedrac.sites.roster import INVITES_FOLDER, PRIVATE_FOLDER, Roster, in_the_way
+from fedrac.sites.roster import (
+    INVITES_FOLDER,
+    PRIVATE_FOLDER,
+    Roster,
+    identity_file,
+    in_the_way,
+    open_identity,
+)
 from fedrac.sites.server import listen
 from fedrac.store.folder import RunFolder
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from fedrac.config.sources import read_settings
 from fedrac.core.errors import BadInput
-from fedrac.privacy.fixed_point import MOST_SITES
+from fedrac.privacy.encoding import MOST_SITES
 from fedrac.privacy.groups import FEWEST, Fleet, why_sitting_out
-from fedrac.privacy.secret_folder import FOLDER, StoredPrivacyState
+from fedrac.privacy.state import FOLDER, StoredPrivacyState
 from fedrac.sites import roster as rosters
 from fedrac.store.folder import RunFolder
 

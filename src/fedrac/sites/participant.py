@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fedrac.config import Config
-from fedrac.config.tags import with_values
+from fedrac.config.base import with_values
 from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score

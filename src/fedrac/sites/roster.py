@@ -1,4 +1,4 @@
-"""What a served run remembers: where it listens, its certificate, and its sites."""
+"""What a served run remembers: its identity, where it listens, its certificate and its sites."""
 
 import hashlib
 import json
@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pydantic import BaseModel, Field
 
 from fedrac.config.population import Population, checked_names
 from fedrac.config.sources import read_settings
-from fedrac.core.documents import checked, read_json
+from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, nearest
 from fedrac.sites.invitation import (
     Invitation,
@@ -22,11 +23,14 @@ from fedrac.sites.invitation import (
     write_invitation,
     write_private,
 )
+from fedrac.store.folder import RunFolder
 
 FORMAT_VERSION = 2  # version 1 had no names and no newcomers
 MAX_SITES = 10_000
 PRIVATE_FOLDER = "sites"
 INVITES_FOLDER = "invites"
+
+IDENTITY_FORMAT_VERSION = 1
 
 
 @dataclass
@@ -233,3 +237,54 @@ def _editing(folder: Path) -> Iterator[Roster]:
 def _hashed(token: str) -> str:
     """Hash a token. It is 256 random bits, so it needs no salt and no slow hash."""
     return hashlib.sha256(token.encode()).hexdigest()
+
+
+class _Identity(BaseModel):
+    run: str = Field(pattern="^[0-9a-f]{64}$")
+    has_begun: bool
+
+
+def identity_file(folder: Path) -> Path:
+    return folder / PRIVATE_FOLDER / "identity.json"
+
+
+def open_identity(folder: Path, earlier: str | None = None) -> str:
+    """Return the identity of the run in `folder`, and make one for a new run.
+
+    A run that starts afresh where another was trained gets a new one, even if it inherits the
+    invitations. Its sites then keep the other run's folders.
+
+    Args:
+        folder: The run's.
+        earlier: The name by which its sites know it, if it began before identities were stored.
+    """
+    has_begun = RunFolder(folder).checkpoint.exists()
+    stored = _read(folder)
+    if stored and (has_begun or not stored.has_begun):
+        run = stored.run
+    elif has_begun and earlier:
+        run = earlier
+    else:
+        run = secrets.token_hex(32)
+    _write(folder, _Identity(run=run, has_begun=has_begun))
+    return run
+
+
+def note_begun(folder: Path, run: str) -> None:
+    """Record that the run has networks, so that no later run in `folder` takes its identity."""
+    _write(folder, _Identity(run=run, has_begun=True))
+
+
+def _read(folder: Path) -> _Identity | None:
+    file = identity_file(folder)
+    return (
+        checked(file, read_json(file, IDENTITY_FORMAT_VERSION), _Identity)
+        if file.exists()
+        else None
+    )
+
+
+def _write(folder: Path, identity: _Identity) -> None:
+    file = identity_file(folder)
+    file.parent.mkdir(mode=0o700, exist_ok=True)
+    write_json(file, identity.model_dump(), IDENTITY_FORMAT_VERSION, private=True)

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from time import monotonic
 
 from fedrac.config import Config
@@ -14,16 +16,17 @@ from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
 from fedrac.federation.server.availability import Membership
-from fedrac.federation.server.quorum import quorum
+from fedrac.federation.server.participation import quorum
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Describe, Task
 from fedrac.population.clients import held_out
 from fedrac.sites import protocol
 from fedrac.sites.handout import Handout
-from fedrac.sites.presence import Session
 from fedrac.sites.protocol import Refusal
 from fedrac.sites.roster import Members
 from fedrac.sites.settings import check_diagnostics
+
+SECONDS_TO_RECONNECT = 2.0
 
 log = logging.getLogger("fedrac")
 
@@ -32,6 +35,50 @@ SHOWN_SITES = 10
 BEATS_IN_A_DEADLINE = 4
 SHORTEST_HOLD = 0.1
 SET_BY_FIRST = "The first site to join set them. If that one is wrong, revoke it or serve anew."
+
+
+@dataclass
+class Session:
+    """One site, as the coordinator sees it."""
+
+    key: str | None = None  # of the process that joined last
+    spaces: Spaces | None = None
+    heard: float | None = None  # when, by the calendar
+    expires: float = -math.inf  # it counts as gone from then on, unless it is heard again
+    stepped: float = -math.inf  # when a heartbeat last showed progress, by `monotonic`
+    calls: int = 0  # its requests that are being held open
+    cut: bool = False  # the last of those was dropped
+    late: bool = False  # it missed a deadline, and has not asked for work since
+    ticket: str | None = None
+    task: Task | None = None  # until it is answered, or its time is up
+    asked: float = 0.0  # when that was set, by the calendar
+    outcome: Outcome | None = None
+    answered: str | None = None  # the last ticket that was
+    has_policy: bool = False
+    wakeup: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Return whether a round that has its quorum should still wait for the site."""
+        return monotonic() < self.expires and not self.late
+
+    @property
+    def is_present(self) -> bool:
+        """Return whether a round may draw the site."""
+        return self.is_awaited and not self.cut
+
+    def hear(self, silence: float) -> None:
+        """Note that the site lives, and is due to be heard again within `silence` seconds."""
+        self.heard = time.time()
+        self.expires = monotonic() + silence
+        self.cut = False
+
+    def drop(self, seconds: float = SECONDS_TO_RECONNECT) -> None:
+        self.cut, self.expires = True, min(self.expires, monotonic() + seconds)
+
+    def wake(self) -> None:
+        self.wakeup.set()
+        self.wakeup = asyncio.Event()
 
 
 class Sessions:

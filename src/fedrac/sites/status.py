@@ -13,8 +13,8 @@ from fedrac.core.documents import checked, read_json
 from fedrac.core.errors import BadInput
 from fedrac.core.files import write_atomic
 from fedrac.sites.groups import group_status
-from fedrac.sites.presence import Session
 from fedrac.sites.roster import PRIVATE_FOLDER, read_roster, require_served
+from fedrac.sites.sessions import Session
 
 FORMAT_VERSION = 1
 

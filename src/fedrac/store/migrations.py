@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.config.base import with_values
 from fedrac.config.layers import Table
-from fedrac.config.tags import with_values
 from fedrac.core.arrays import Arrays, prefixed, under
 
 OLD_VARIANCE_FLOOR = 1e-12  # versions 1 and 2 took a smaller variance for none

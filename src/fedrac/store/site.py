@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from fedrac.config import Config
+from fedrac.config.base import with_values
 from fedrac.config.sources import to_table, to_toml
-from fedrac.config.tags import with_values
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
 from fedrac.core.files import OWNER_ONLY, numbered, write_atomic

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from fedrac.config import Config
+from fedrac.config.base import off_default, with_values
 from fedrac.config.federation import FEDERATED_ONLY
 from fedrac.config.layers import Table, nested
 from fedrac.config.sources import anchored
-from fedrac.config.tags import off_default, with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.terminal import escape_controls
 from fedrac.runs.resolve import resolve

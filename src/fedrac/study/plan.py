@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedrac.config import Config
+from fedrac.config.base import Tag, tagged_values
 from fedrac.config.layers import Table
-from fedrac.config.tags import Tag, tagged_values
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.plugins import UNNAMED
 from fedrac.core.version import __version__

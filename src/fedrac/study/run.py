@@ -15,7 +15,7 @@ from fedrac.study.folder import Manifest, StudyFolder
 from fedrac.study.outputs import Study, write_outputs
 from fedrac.study.plan import Job, plan_study
 from fedrac.study.replay import UNKNOWN_CHANGES, compare_replays, record_replays
-from fedrac.study.reuse import RUN_AGAIN, set_aside, standing_of
+from fedrac.study.results import RUN_AGAIN, set_aside, standing_of
 from fedrac.study.runner import follow, launched, replay_in_workers
 from fedrac.study.spec import StudySource, read_spec
 

@@ -13,7 +13,7 @@ from fedrac.backends.local import inline
 from fedrac.backends.pool import Crash, Pool, count_workers, pickled
 from fedrac.backends.registrations import with_users_ids
 from fedrac.config import Config
-from fedrac.config.tags import Tag, tagged, values_of
+from fedrac.config.base import Tag, tagged, values_of
 from fedrac.core.errors import BadInput
 from fedrac.core.terminal import progress_display
 from fedrac.federation.server.initial import initial_state

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from fedrac.core.errors import BadInput
 from fedrac.envs.driving import Driving, maps, network, osm
-from fedrac.envs.driving.elements import BadMap
 from fedrac.envs.driving.maps import find_maps
 from fedrac.envs.driving.network import largest_circuit, load_network
+from fedrac.envs.driving.osm import BadMap
 
 
 def saved(folder, content, name="map.osm"):

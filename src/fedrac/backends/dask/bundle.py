@@ -12,8 +12,8 @@ from typing import Any
 
 from fedrac.backends.registrations import users_specs
 from fedrac.config import Config
+from fedrac.config.base import Tag, tagged_values, with_values
 from fedrac.config.sources import all_code
-from fedrac.config.tags import Tag, tagged_values, with_values
 from fedrac.core.errors import BadInput
 from fedrac.population.clients import Params
 from fedrac.population.maps import map_files, moved_arguments, moved_params

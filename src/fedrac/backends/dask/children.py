@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedrac.backends.dask.bundle import Bundle, Unpacked
-from fedrac.backends.dask.simulators import Versions, refuse_other_versions
+from fedrac.backends.dask.connection import Versions, refuse_other_versions
 from fedrac.backends.pool import POLL_SECONDS, Pool
 from fedrac.core.errors import BadInput
 

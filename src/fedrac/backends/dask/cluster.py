@@ -14,8 +14,13 @@ from typing import Any
 from fedrac.backends.dask import children
 from fedrac.backends.dask.bundle import Bundle, Unpacked
 from fedrac.backends.dask.children import Home
-from fedrac.backends.dask.connection import check_scheduler, check_workers, connected
-from fedrac.backends.dask.simulators import Versions, agreed_versions
+from fedrac.backends.dask.connection import (
+    Versions,
+    agreed_versions,
+    check_scheduler,
+    check_workers,
+    connected,
+)
 from fedrac.backends.local import make_host
 from fedrac.backends.pool import pickled, routed
 from fedrac.backends.registrations import with_users_ids

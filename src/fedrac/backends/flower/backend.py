@@ -15,15 +15,15 @@ from fedrac.core.errors import RunFailed
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Failure, Outcome
 from fedrac.federation.server.availability import Availability, Membership
-from fedrac.federation.server.quorum import quorum
+from fedrac.federation.server.participation import quorum
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Backend, Describe, Score, Task
 from fedrac.population.clients import Params, count_trained, trainable
 from fedrac.sites import wire
 from fedrac.sites.descriptions import decode_spaces, encode_spaces
 from fedrac.sites.handout import Handout, encode_imitation, encode_networks
-from fedrac.sites.identity import note_begun, open_identity
 from fedrac.sites.protocol import VERSION, Malformed
+from fedrac.sites.roster import note_begun, open_identity
 from fedrac.sites.settings import check_diagnostics, encode_settings
 from fedrac.store.folder import RunFolder
 

@@ -12,8 +12,8 @@ from filelock import FileLock
 from fedrac.core.errors import BadInput
 from fedrac.core.files import cache_folder, write_atomic
 from fedrac.envs.driving import osm
-from fedrac.envs.driving.elements import BadMap
 from fedrac.envs.driving.maps import other_format_cure, read_map
+from fedrac.envs.driving.osm import BadMap
 
 FORMAT = 1  # raise it whenever the same map would convert to another network
 

@@ -1,8 +1,10 @@
-"""The driving task as a Gymnasium environment."""
+"""The driving task as a Gymnasium environment, with the other cars' starts and routes."""
 
+import functools
 import math
+import random
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,8 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedrac.core.errors import BadInput
 from fedrac.envs.driving import simulator
-from fedrac.envs.driving.network import load_network
-from fedrac.envs.driving.traffic import METRES_PER_CAR, draw_trips, starting_places
+from fedrac.envs.driving.network import RoadNetwork, load_network
 
 CARS = {"weak": (1.0, 1.5), "strong": (3.0, 4.5)}  # acceleration and braking, in m/s²
 
@@ -43,6 +44,8 @@ SUMO_OPTIONS = {
     "--no-warnings": "true",
     "--no-step-log": "true",
 }
+
+METRES_PER_CAR = 20.0  # of road, at the start
 
 
 class Settings(BaseModel, frozen=True):
@@ -252,3 +255,37 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
                 "Call reset() first. SUMO runs one simulation in a process, which belongs to the "
                 "Driving that was reset last. To drive several at once, give each its own process."
             )
+
+
+class Trip(NamedTuple):
+    route: list[str]
+    start: float  # metres along the route's first edge
+
+
+@functools.lru_cache(maxsize=256)
+def starting_places(network: RoadNetwork) -> list[tuple[str, float]]:
+    """Edges and positions on them, far enough apart for a standing car each."""
+    return [
+        (edge, (place + 0.5) * METRES_PER_CAR)
+        for edge, length in network.lengths.items()
+        for place in range(int(length // METRES_PER_CAR))
+    ]
+
+
+def draw_trips(network: RoadNetwork, cars: int, metres: float, seed: int) -> list[Trip]:
+    """Return a starting place for each car, and a random route of `metres` or more."""
+    rng = random.Random(seed)  # for single draws, many times quicker than NumPy's
+    return [
+        Trip(_wander(network, edge, start + metres, rng), start)
+        for edge, start in rng.sample(starting_places(network), cars)
+    ]
+
+
+def _wander(network: RoadNetwork, edge: str, metres: float, rng: random.Random) -> list[str]:
+    route = [edge]
+    covered = network.lengths[edge]
+    while covered < metres:
+        edge = rng.choice(network.turns[edge])
+        route.append(edge)
+        covered += network.lengths[edge]
+    return route

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fedrac.core.errors import import_extra
 from fedrac.envs.driving import cache, osm
-from fedrac.envs.driving.elements import BadMap
+from fedrac.envs.driving.osm import BadMap
 from fedrac.envs.driving.simulator import netconvert, sumo_home
 
 Line = list[tuple[float, float]]

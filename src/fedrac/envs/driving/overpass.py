@@ -22,8 +22,8 @@ from fedrac.core.files import cache_folder, write_atomic
 from fedrac.core.version import __version__
 from fedrac.envs.driving import osm
 from fedrac.envs.driving.areas import Area
-from fedrac.envs.driving.elements import BadMap, is_html, within
 from fedrac.envs.driving.maps import MAX_MEGABYTES, unpacked
+from fedrac.envs.driving.osm import BadMap, is_html, within
 
 httpx = import_extra("httpx", "sumo")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fedrac.core.errors import BadInput, import_extra
-from fedrac.envs.driving.elements import BadMap
+from fedrac.envs.driving.osm import BadMap
 
 SYSTEM_LIBRARIES = "libgl1 libx11-6 libxext6 libxrender1 libatomic1 libexpat1"
 NETCONVERT_SECONDS = 300

@@ -32,11 +32,10 @@ from fedrac.models.policy import Policy
 from fedrac.population.clients import Params
 from fedrac.population.factory import returning_home
 from fedrac.rollouts.controlled import open_controlled
-from fedrac.rollouts.copies import Copies
+from fedrac.rollouts.copies import Copies, Sharing, sharing_of
 from fedrac.rollouts.describe import describes
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import REPLAYS, Replays
-from fedrac.rollouts.sharing import Sharing, sharing_of
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.trajectory import Rollout, Trajectory
 from fedrac.rollouts.twins import twinned

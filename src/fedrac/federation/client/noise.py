@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
-from fedrac.core.copying import changed
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Report
@@ -41,12 +41,12 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
         actor[span] = np.minimum(actor[span], math.log(cap))
         return weights | {"actor": actor}
 
-    changes: dict[str, object] = {"weights": narrowed(task.weights)}
+    changes: dict[str, Any] = {"weights": narrowed(task.weights)}
     if isinstance(task, Train):
         changes["round_start_weights"] = narrowed(task.round_start_weights)
     if isinstance(task, Demonstrate | Imitate):
         changes["exploration"] = tuple(min(each, cap) for each in task.exploration)
-    return changed(task, **changes)
+    return replace(task, **changes)
 
 
 def with_cap_warning(report: Report, asked: Task, run: Task) -> Report:

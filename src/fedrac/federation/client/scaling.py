@@ -1,17 +1,17 @@
-"""Scale a client's raw steps by the statistics that it was sent, and measure new ones."""
+"""Scale a client's raw steps by the statistics that it was sent, and measure new ones.
 
+Wild readings are kept out of those moments, and samples in other units are noticed. Only the client
+can do that: the coordinator sees moments, in which one wild reading looks like many.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments, Statistics
-from fedrac.federation.client.outliers import (
-    observation_moments,
-    reward_anomalies,
-    winsorised_rewards,
-)
-from fedrac.federation.outcomes import MAX_ANOMALIES, Report
+from fedrac.federation.outcomes import MAX_ANOMALIES, Anomaly, Report
 from fedrac.federation.tasks import PolicyTask
 from fedrac.learners.advantages import discounted_returns
 from fedrac.learners.registry import policy_of
@@ -23,6 +23,11 @@ WILD_REWARD = (
     "a reward took a value far from all its others. It is kept out of the rewards' scale. "
     "Check what the reward is worked out from."
 )
+
+FEWEST_SAMPLES = 8
+TAIL = 0.01  # the share at either end that is not in the bulk
+PLAINLY = 30  # a factor that no mere difference between clients gives
+GLITCH_IN_A_CONSTANT = 1000  # times its size. It is high, since a force may well leap from rest
 
 
 def policy_from(config: Config, task: PolicyTask, rounds_done: int) -> Policy:
@@ -84,3 +89,114 @@ def _earnings(config: Config, steps: Trajectory) -> np.ndarray:
     """Return the rewards or the discounted returns: whichever sets the rewards' scale."""
     per_step = config.ppo.reward_scale == "per-step"
     return steps.rewards if per_step else discounted_returns(steps, config.ppo.gamma)
+
+
+def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Anomaly]]:
+    """Return the moments of `seen`, with wild readings clipped, and what is odd in them.
+
+    A reading is wild if it lies WIDEST times the bulk's width, and as many of the shared
+    deviations, outside the bulk.
+    """
+    moments = Moments.of(seen)
+    low = seen.min(0)
+    high = seen.max(0)
+    deviations = np.where(shared.has_scale, shared.scale, 0)
+    farthest = np.maximum(high - shared.mean, shared.mean - low)
+    suspect = (farthest > WIDEST * deviations) & (shared.has_scale | (high > low))
+    anomalies = list(_tiny(seen, np.maximum(high, -low), shared))
+    suspect &= len(seen) >= FEWEST_SAMPLES
+    for reading in suspect.nonzero()[0].tolist():
+        values = np.sort(seen[:, reading]).astype(np.float64)
+        deviation = deviations[reading]
+        if (winsorised := _winsorised(values, deviation)) is not values:
+            moments.mean[reading] = winsorised.mean()
+            moments.variance[reading] = winsorised.var()
+        if _glitches(values, deviation).size or _glitches(-values[::-1], deviation).size:
+            anomalies.append(Anomaly("glitch", reading))
+        if deviation and _is_far(values, shared.mean[reading], deviation):
+            anomalies.append(Anomaly("far", reading))
+    return moments, anomalies
+
+
+def reward_anomalies(returns: np.ndarray, shared: Moments) -> list[Anomaly]:
+    far = shared.has_scale and np.median(abs(returns - shared.mean)) > PLAINLY * shared.scale
+    return [Anomaly("rewards")] if far else []
+
+
+def winsorised_rewards(rewards: np.ndarray, terminated: np.ndarray, shared: Moments) -> np.ndarray:
+    """Return `rewards` itself, or a copy in which the few wild ones are clipped.
+
+    A rare prize is often hundreds of times the other rewards, so a wild one has to be more. One
+    that ends its episode is a prize or a penalty, however large it is.
+    """
+    if len(rewards) < FEWEST_SAMPLES:
+        return rewards
+    ordered = np.sort(rewards)
+    tail = max(1, int(TAIL * len(rewards)))
+    low = ordered[tail]
+    high = ordered[-1 - tail]
+    usual = max(high - low, abs(low), abs(high), float(shared.scale) if shared.has_scale else 0)
+    if not usual:  # there is nothing to call a reward wild by
+        return rewards
+    winsorised = np.where(terminated, rewards, _clipped(rewards, low, high, PLAINLY**2 * usual))
+    return rewards if np.array_equal(winsorised, rewards) else winsorised
+
+
+def _winsorised(values: np.ndarray, deviation: float) -> np.ndarray:
+    """Clip the wild ones among the sorted `values`, which may be a flag that is seldom raised."""
+    low = -_top_of_bulk(-values[::-1], deviation)
+    high = _top_of_bulk(values, deviation)
+    if high > low:
+        return _clipped(values, low, high, WIDEST * max(deviation, high - low))
+    return _clipped(values, low, high, _leap_from_a_constant(high, deviation))
+
+
+def _leap_from_a_constant(constant: float, deviation: float) -> float:
+    """Return how far a resting reading must leap to be a glitch. From a mere 0, none is too far."""
+    return GLITCH_IN_A_CONSTANT * max(abs(constant), deviation) or np.inf
+
+
+def _clipped(values: np.ndarray, low: float, high: float, margin: float) -> np.ndarray:
+    wild = (values < low - margin) | (values > high + margin)
+    return np.where(wild, values.clip(low, high), values) if wild.any() else values
+
+
+def _top_of_bulk(values: np.ndarray, deviation: float) -> float:
+    """Below the tail of the sorted `values`, and below a burst of much the same glitch.
+
+    That is how a sensor's code for an error looks. A force that comes and goes varies more.
+    """
+    glitches = _glitches(values, deviation)
+    tail = max(1, int(TAIL * len(values)))
+    below = values[-1 - len(glitches)]
+    is_burst = len(glitches) > tail and np.ptp(glitches) < glitches[0] - below
+    return below if is_burst else values[-1 - tail]
+
+
+def _glitches(values: np.ndarray, deviation: float) -> np.ndarray:
+    """Return the highest of the sorted `values` if they stand apart, as no long tail does."""
+    low, high = _quartiles(values)
+    tail = values[-1 - len(values) // 4 :]
+    usual = np.maximum(tail[:-1] - low, deviation)
+    least = _leap_from_a_constant(high, deviation) if high == low else 0
+    gaps = np.diff(tail) > np.maximum(PLAINLY * usual, least)
+    return tail[1:][np.logical_or.accumulate(gaps)]
+
+
+def _is_far(values: np.ndarray, mean: float, deviation: float) -> bool:
+    return max(abs(quartile - mean) for quartile in _quartiles(values)) > WIDEST * deviation
+
+
+def _tiny(seen: np.ndarray, largest: np.ndarray, shared: Moments) -> Iterator[Anomaly]:
+    """Readings that vary all the time, yet never come near the size of the others' readings."""
+    small = (
+        shared.has_scale & (largest > 0) & (PLAINLY * largest < np.hypot(shared.mean, shared.scale))
+    )
+    for reading in small.nonzero()[0].tolist():
+        low, high = _quartiles(np.sort(seen[:, reading]))
+        if high > low:
+            yield Anomaly("tiny", reading)
+
+
+def _quartiles(values: np.ndarray) -> tuple[float, float]:
+    return values[len(values) // 4], values[-1 - len(values) // 4]

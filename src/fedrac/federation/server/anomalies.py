@@ -9,8 +9,7 @@ from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments
 from fedrac.federation.outcomes import MAX_ANOMALIES, Anomaly, Failure, FailureCode, Report
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.own_units import with_own_readings
-from fedrac.federation.server.statistics import Bounded, judged
+from fedrac.federation.server.statistics import Bounded, judged, with_own_readings
 from fedrac.federation.state import State
 from fedrac.federation.tasks import RolloutTask, Task
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.federation.server.selection import blank_history
+from fedrac.federation.server.participation import blank_history
 from fedrac.federation.server.strategies import with_members_control
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Backend

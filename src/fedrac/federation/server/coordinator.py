@@ -13,7 +13,6 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
-from fedrac.core.copying import changed
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
@@ -26,11 +25,9 @@ from fedrac.federation.server.availability import availability_of
 from fedrac.federation.server.dispatch import Dispatcher, Results, plan_to_act
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.server.optimizers import aggregator_of, optimizer_of
-from fedrac.federation.server.quorum import Quorum
+from fedrac.federation.server.participation import Quorum, blank_history, extended
 from fedrac.federation.server.records import Record, round_record
-from fedrac.federation.server.selection import blank_history, extended
-from fedrac.federation.server.strategies import FedAvg, Update
-from fedrac.federation.server.user_strategy import load_strategy, overrides
+from fedrac.federation.server.strategies import FedAvg, Update, load_strategy, overrides
 from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.federation.tasks import Evaluate, Task, Train, with_local_settings
 from fedrac.learners.protocol import Exchange, Learner, RoundMetrics
@@ -91,7 +88,7 @@ class Coordinator:
 
         all_results = []
         for networks, exchange in exchanges_of(self.config, self._learner):
-            self._scope = changed(self._scope, exchange=exchange.number)
+            self._scope = replace(self._scope, exchange=exchange.number)
             tasks = [self._plan(state, c, networks, exchange, quorum.needed) for c in clients]
             results = self._train(state, tasks)
             quorum.require(results)
@@ -137,7 +134,7 @@ class Coordinator:
         now |= {"last": exchange.last and "actor" in networks, "quorum": quorum}
         if exchange.number:
             first = self._first_tasks[client]
-            return changed(first, round_start_weights=first.weights, pinned=True, **now)
+            return replace(first, round_start_weights=first.weights, pinned=True, **now)
         settings = self._ask("settings", client=client).local_settings(client, memory)
         self._first_tasks[client] = Train(
             state.round + 1,
@@ -172,7 +169,7 @@ class Coordinator:
             strategy = self._ask("aggregate", network=network, metrics=metrics)
             old = state.weights[network]
             aggregate, memory = strategy.aggregate(old, updates, _memories(state)[network])
-            state = changed(state, memory=state.memory | {network: memory})
+            state = replace(state, memory=state.memory | {network: memory})
             state = self._step(state, network, np.asarray(aggregate, np.float64))
             state = self._keep_personal_parts(state, network, updates)
         return state
@@ -202,7 +199,7 @@ class Coordinator:
         share *= self._learner.server_rate(state.learner_memory, network, number)
         optimizer = optimizer_of(federation, share)
         weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
-        return changed(
+        return replace(
             state,
             weights=state.weights | {network: weights.astype(np.float32)},
             optimizer=state.optimizer | {network: moments},
@@ -216,7 +213,7 @@ class Coordinator:
         if not (mask.any() or network in state.personal):
             return state
         state = _with_own_weights(state, network, updates)
-        return changed(state, personal=state.personal | {network: mask})
+        return replace(state, personal=state.personal | {network: mask})
 
     def _end_round(
         self, state: State, all_results: Sequence[Results], reports: Sequence[Report]
@@ -255,11 +252,11 @@ class Coordinator:
 
     def _starting_actors(self, state: State) -> dict[int, np.ndarray]:
         """Return the actors that the strategy would hand out next, as `State.acting` holds them."""
-        scope = changed(self._scope_after(state), purpose="start", network="actor")
+        scope = replace(self._scope_after(state), purpose="start", network="actor")
         memory = _memories(state)["actor"]
         actors = {}
         for client in range(state.clients):
-            self._strategy.scope = changed(scope, client=client)
+            self._strategy.scope = replace(scope, client=client)
             present = state.weights_of(client)["actor"]
             actors[client] = self._strategy.starting_weights(present, client, memory)
         if all(np.array_equal(actor, actors[0]) for actor in actors.values()):
@@ -276,7 +273,7 @@ class Coordinator:
 
     def _ask(self, purpose: str, **about: Any) -> FedAvg:
         """Return the strategy, with its `scope` set for one call."""
-        self._strategy.scope = changed(self._scope, purpose=purpose, **about)
+        self._strategy.scope = replace(self._scope, purpose=purpose, **about)
         return self._strategy
 
     def _scope_after(self, state: State) -> Scope:
@@ -330,4 +327,4 @@ def _with_own_weights(state: State, network: str, updates: Sequence[Update]) -> 
     own = dict(state.own_weights)
     for update in updates:
         own[update.client] = own.get(update.client, {}) | {network: update.weights}
-    return changed(state, own_weights=own)
+    return replace(state, own_weights=own)

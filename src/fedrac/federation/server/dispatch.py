@@ -1,14 +1,19 @@
-"""Send tasks through a backend, screen what returns, and tell the log who failed and why."""
+"""Send tasks through a backend, and keep only the reports that answer them soundly.
+
+Nothing unscreened may reach the model. The log says who failed, and why.
+"""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
-from fedrac.federation.screening import screen
 from fedrac.federation.state import State
 from fedrac.federation.tasks import (
     Backend,
@@ -31,6 +36,8 @@ RECORDED = (Train, Collect, Sum, Evaluate)  # the metrics list the failures of t
 
 Acting = TypeVar("Acting", bound=PolicyTask)
 Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
+
+LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
 
 
 class Results(NamedTuple):
@@ -164,3 +171,59 @@ def _is_hopeless(task: Task, failures: Sequence[Failure]) -> bool:
     misfits = all(failure.code == FailureCode.MISFIT for failure in failures)
     is_first = isinstance(task, Calibrate | Demonstrate) and task.round == 0
     return isinstance(task, Describe) or (is_first and misfits)
+
+
+def screen(
+    tasks: Sequence[Task], outcomes: Sequence[Outcome], config: Config
+) -> tuple[list[Report], list[Failure]]:
+    """Return the sound reports and the failures, each sorted by client.
+
+    Args:
+        tasks: What was asked. A client that brought no outcome has a failure too.
+        outcomes: What came back, in any order.
+        config: The run's settings.
+    """
+    asked = {task.client: task for task in tasks}
+    sound: dict[int, Report] = {}
+    failures = []
+    for outcome in outcomes:
+        if isinstance(outcome, Failure):
+            failures.append(outcome)
+        elif failure := failure_in(asked.get(outcome.client), outcome, config):
+            failures.append(failure)
+        elif outcome.client in sound:
+            failures.append(Failure(outcome.client, "its report came twice; the copy is left out"))
+        else:
+            sound[outcome.client] = outcome
+    silent = asked.keys() - sound.keys() - {failure.client for failure in failures}
+    failures += [Failure(client, "no report came") for client in silent]
+    return [sound[client] for client in sorted(sound)], sorted(failures, key=lambda f: f.client)
+
+
+def failure_in(task: Task | None, report: Report, config: Config) -> Failure | None:
+    """Return the failure that `report` amounts to, or None if it answers `task` soundly."""
+    if task is None or (report.kind, report.round) != (task.kind, task.round):
+        answered = f"a task to {report.kind} in round {report.round}"
+        return Failure(report.client, f"its report is stale: it answers {answered}")
+    if sign := _sign_of_divergence(report):
+        return diverged(report.client, sign)
+    if task.step:  # the client has screened what is under the mask
+        fault = None if report.payloads else "its report is not a part of a masked sum"
+    else:
+        fault = task.fault_in(report, config)
+    return Failure(report.client, fault) if fault else None
+
+
+def diverged(client: int, sign: str) -> Failure:
+    """Return the failure of a client whose training has diverged, as `sign` shows."""
+    return Failure(client, f"training diverged: {sign}", code=FailureCode.DIVERGED)
+
+
+def _sign_of_divergence(report: Report) -> str | None:
+    for name, change in report.changes.items():
+        if not np.abs(change).max(initial=0) < LARGEST_WEIGHT:
+            return f"its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
+    for name, value in report.metrics.items():
+        if not math.isfinite(value):
+            return f"its {name} is not finite"
+    return None

@@ -10,8 +10,14 @@ from fedrac.core.seeds import generator
 from fedrac.federation.outcomes import Report
 from fedrac.federation.server.anomalies import name_glitches
 from fedrac.federation.server.dispatch import Dispatcher, plan_to_act
-from fedrac.federation.server.own_units import in_shared_units, updated_own_units
-from fedrac.federation.server.statistics import LEAST_CLIENTS_TO_WIDEN, bounded, judged, merged
+from fedrac.federation.server.statistics import (
+    LEAST_CLIENTS_TO_WIDEN,
+    bounded,
+    in_shared_units,
+    judged,
+    merged,
+    updated_own_units,
+)
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Calibrate
 from fedrac.population.clients import trainable

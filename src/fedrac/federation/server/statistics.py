@@ -4,6 +4,9 @@ Each reading, and the return, is judged by itself. A rollout's reach is its root
 distance from the pooled mean. Its moments are set aside where it reaches WIDEST times as far as
 both the pooled deviation and the narrowest recent rollout in which that reading varied.
 So a scale can leap, but only if every client that sees the reading vary agrees.
+
+A client may have some readings in other units than the fleet. `State.own_units` holds its own
+moments of those, and NaN for the rest.
 """
 
 import functools
@@ -125,3 +128,42 @@ def _lower_median(rows: np.ndarray) -> np.ndarray:
     """Return each column's median, without its NaNs. Of two in the middle, take the lower."""
     middle = np.maximum(np.isfinite(rows).sum(0, keepdims=True) - 1, 0) // 2
     return np.take_along_axis(np.sort(rows, axis=0), middle, axis=0)[0]
+
+
+def with_own_readings(own: Moments | None, seen: Moments, readings: Sequence[int]) -> Moments:
+    """Return a client's `own` moments, with those of `readings` taken from a rollout."""
+    mean = np.full_like(seen.mean, np.nan) if own is None else own.mean.copy()
+    variance = np.full_like(seen.mean, np.nan) if own is None else own.variance.copy()
+    mean[readings] = seen.mean[readings]
+    variance[readings] = seen.variance[readings]
+    return Moments(seen.count, mean, variance)
+
+
+def updated_own_units(state: State, new: Mapping[int, Statistics]) -> dict[int, Moments]:
+    """Take a round's moments into the clients' own. A reading that fits the fleet's leaves them."""
+    own_units = dict(state.own_units)
+    shared = state.statistics.observations
+    for client in own_units.keys() & new.keys():
+        seen = new[client].observations
+        own = own_units.pop(client) + seen
+        fits = _is_near(seen, shared) & _is_near(shared, seen)
+        mean = np.where(fits, np.nan, own.mean)
+        if not np.isnan(mean).all():
+            own_units[client] = Moments(own.count, mean, np.where(fits, np.nan, own.variance))
+    return own_units
+
+
+def in_shared_units(state: State, client: int, new: Statistics) -> Statistics:
+    """Return a rollout's moments, with the shared ones for the readings in the client's units."""
+    if client not in state.own_units:
+        return new
+    is_shared = np.isnan(state.own_units[client].mean)
+    seen = new.observations
+    shared = state.statistics.observations
+    mean = np.where(is_shared, seen.mean, shared.mean)
+    variance = np.where(is_shared, seen.variance, shared.variance)
+    return Statistics(Moments(seen.count, mean, variance), new.returns)
+
+
+def _is_near(moments: Moments, rule: Moments) -> np.ndarray:
+    return moments.variance + (moments.mean - rule.mean) ** 2 <= WIDEST**2 * rule.variance

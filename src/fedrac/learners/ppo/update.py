@@ -11,7 +11,9 @@ from fedrac.learners.advantages import (
     correlation,
     explained_variance,
     generalised_advantages,
+    less_luck,
     standardised,
+    twin_weight,
 )
 from fedrac.learners.descent import Descent
 from fedrac.learners.ppo import fits
@@ -26,7 +28,6 @@ from fedrac.learners.protocol import (
     LocalUpdate,
     Steering,
 )
-from fedrac.learners.twins import less_luck, twin_weight
 
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
 

@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedrac.config import Config
+from fedrac.config.base import with_values
 from fedrac.config.layers import Table
-from fedrac.config.tags import with_values
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.study.arms import Variant, variant_of
-from fedrac.study.caveats import Endings
+from fedrac.study.findings import Endings
 from fedrac.study.folder import read_failure
 from fedrac.study.plan import Job
 from fedrac.study.replay import UNKNOWN_CHANGES, Episodes, compare_replays, record_replays
-from fedrac.study.results import evaluation_in
-from fedrac.study.reuse import set_aside, standing_of
+from fedrac.study.results import evaluation_in, set_aside, standing_of
 from fedrac.study.runner import follow, launched, replay_in_workers
 from fedrac.study.spec import Spec
 from fedrac.study.tuning.space import Tuning, count_choices, suggest

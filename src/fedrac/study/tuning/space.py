@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from fedrac.config import Config
-from fedrac.config.base import Section, explained, fields_of
+from fedrac.config.base import Section, explained, fields_of, values_of
 from fedrac.config.layers import DRAWS, Table
 from fedrac.config.population import Draw
-from fedrac.config.tags import values_of
 from fedrac.core.errors import BadInput
 
 Space = dict[str, Draw]  # by a setting's dotted name

@@ -14,6 +14,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.files import replacing
+from fedrac.evaluation.client import evaluation_episodes
 from fedrac.models.policy import Policy, with_context
 from fedrac.population.arguments import environment_arguments
 from fedrac.population.clients import Params
@@ -21,7 +22,6 @@ from fedrac.population.context import context_of
 from fedrac.population.factory import argument_names
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
 from fedrac.rollouts.describe import describe
-from fedrac.rollouts.episodes import evaluation_episodes
 from fedrac.rollouts.simulator import gym_simulator, make_for
 
 MAX_FRAMES = 3000

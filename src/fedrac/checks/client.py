@@ -1,4 +1,4 @@
-"""Try a client's environment for mistakes that would train without an error, and wrongly.
+"""Check what a client was given, and try its environment for mistakes that raise no error.
 
 Each trial makes the environment anew and closes it, so that two are never open at once.
 """
@@ -11,23 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from fedrac.checks.normalisers import refuse_hidden_normalisers
+from fedrac.checks.normalisers import refuse_hidden_normalisers, refuse_known_normalisers
 from fedrac.config import Config
 from fedrac.config.checks import refusal
+from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Report
-from fedrac.federation.tasks import PolicyTask, Probe
-from fedrac.population.arguments import environment_arguments
+from fedrac.federation.tasks import Describe, PolicyTask, Probe
+from fedrac.population.arguments import check_arguments, environment_arguments
 from fedrac.population.clients import Params, trainable
-from fedrac.population.controller import controllers_arguments
+from fedrac.population.controller import controller_maker, controllers_arguments
 from fedrac.population.factory import argument_names
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import SEED_CURE, next_draws, seed_global_generators
 from fedrac.rollouts.simulator import gym_simulator, make_for
 from fedrac.rollouts.watchdog import watch
 from fedrac.rollouts.wrappers import compiling_warnings, remembers_by_design, used_state
+
+NO_CONTROLLER = (
+    "This run starts from a controller (federation.start), and there is none. "
+    "Name it as module:callable, with population.controller."
+)
 
 SEED = 7919
 OTHER_SEED = 104729
@@ -52,6 +58,18 @@ OWN_SEED = (
     "Its episodes ignore the seed: reset uses a seed of its own, so every rollout and evaluation "
     f"would replay the same episode. {SEED_CURE}"
 )
+
+
+def describe_client(config: Config, environments: Environments, task: Describe) -> Report:
+    """Report the environment's spaces, or raise BadInput if it or the controller is unusable."""
+    check_arguments(config, environments.clients[task.client])
+    if config.population.controller:  # so that one which cannot be made is refused at once
+        controller_maker(config, environments.clients[task.client])()
+    elif config.federation.start == "controller" and not config.start_from:
+        raise BadInput(NO_CONTROLLER)
+    with closing(environments.open(task)) as simulator:
+        refuse_known_normalisers(config, getattr(simulator, "env", None))
+        return task.answer(spaces=simulator.spaces)
 
 
 def probe(config: Config, environments: Environments, task: Probe) -> Report:
