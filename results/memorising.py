@@ -45,7 +45,7 @@ def scores(config, environments, task, fitted):
         rollout = environments.rollout(replace(task, round=number), policy)
         steps = scaled(config, task, policy, rollout).steps
         now, then, refitted = (
-            model.values(critic, seen, steps.draws)[:, 0]
+            model.values(critic, seen, steps.raw_actions)[:, 0]
             for critic, seen in (
                 (received, steps.observations),
                 (received, steps.next_observations),

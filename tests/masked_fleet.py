@@ -61,7 +61,7 @@ class MaskedFleet(Availability):
         open_identity(self.folder)
         return coordinate(self.config, self.folder, lambda *_: nullcontext(self), callback, False)
 
-    def roll(self):
+    def membership(self):
         settings = {"clients": self.size, "added": self.size - self.founders}
         settings["revoked"] = sorted(self.revoked)
         return Membership(

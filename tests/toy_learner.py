@@ -62,7 +62,11 @@ class Update(fedrac.LocalUpdate):
     def fit_actor(self, start, critic):
         seen, actor = self.steps.observations, self.networks["actor"].unpack(start)
         advantages = self.steps.rewards[:, None] - self.networks["critic"].unpack(critic)(seen)
-        pulls = advantages / self.round.hyperparameters["scale"] * (self.steps.draws - actor(seen))
+        pulls = (
+            advantages
+            / self.round.hyperparameters["scale"]
+            * (self.steps.raw_actions - actor(seen))
+        )
         fitted = start + 0.5 * np.append(gradient(pulls, seen), 0)
         return fitted, {"advantage_rms": float(np.sqrt(np.mean(advantages**2)))}
 

@@ -25,7 +25,7 @@ from fedrac.privacy.accounting import (
     multiplier_for,
 )
 from fedrac.privacy.gaussian import SHARES, Mechanism
-from fedrac.privacy.state import PrivacyState, open_ledger
+from fedrac.privacy.state import PrivacyState, open_privacy_state
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.simulator import open_simulator
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
@@ -74,10 +74,10 @@ class Fleet:
 
     def __init__(self, settings, answer, amend=lambda report: report):
         config, clients = resolve(small(PRIVATE | settings))
-        self.ledger = PrivacyState(KEY, Terms(2.0, 1.0, 20, 8))
+        self.privacy_state = PrivacyState(KEY, Terms(2.0, 1.0, 20, 8))
         self.answer, self.spaces = answer, open_simulator(config, 0, {}).spaces
         self.amend = amend
-        self.coordinator = coordinator_for(config, clients, self.backend, self.ledger)
+        self.coordinator = coordinator_for(config, clients, self.backend, self.privacy_state)
 
     def backend(self, tasks):
         return [self.amend(self.report(task)) for task in tasks]
@@ -232,7 +232,7 @@ def test_the_policy_tells_of_action_masks_only_by_a_vote(with_masks, is_said, mo
     fleet = Fleet({"federation.rounds": 2}, lambda task: (0, 1.0), amend)
     two = {"kind": "Discrete", "shape": [], "sizes": [2], "starts": [0], "dtype": "int64"}
     fleet.spaces, coordinator = replace(fleet.spaces, action=two), fleet.coordinator
-    coordinator.aggregation.mechanism = Mechanism(fleet.ledger, Terms(0.25, 1.0, 20, 0))
+    coordinator.aggregation.mechanism = Mechanism(fleet.privacy_state, Terms(0.25, 1.0, 20, 0))
     state, _ = coordinator.run_round(coordinator.run_round(initial_state(coordinator.send))[0])
     assert state.spaces.masked == is_said != ("does not ask for a mask" in caplog.text)
     assert budgets == pytest.approx({1: 1, 2: 1})
@@ -257,8 +257,8 @@ def test_a_key_that_comes_home_or_is_copied_stays_its_owners(tmp_path):
     Homes({0: (config, tmp_path)}).finish(0, {"metrics.jsonl": b""})
     assert not list(secret.iterdir())
     secret.chmod(0o755)
-    ledger = open_ledger(tmp_path, config, has_begun=False)
-    assert stat.S_IMODE(secret.stat().st_mode) == 0o700 and "key=" not in repr(ledger)
+    privacy_state = open_privacy_state(tmp_path, config, has_begun=False)
+    assert stat.S_IMODE(secret.stat().st_mode) == 0o700 and "key=" not in repr(privacy_state)
 
 
 def test_serving_again_before_round_1_releases_nothing_new(tmp_path):

@@ -12,7 +12,7 @@ import fedrac
 from fedrac.federation.outcomes import Failure, FailureCode
 from fedrac.federation.server.initial import initial_state
 from fedrac.privacy.groups import Fleet, with_new_groups
-from fedrac.privacy.state import StoredPrivacyState, open_ledger
+from fedrac.privacy.state import StoredPrivacyState, open_privacy_state
 from fedrac.report.verdicts import privacy_in_words
 from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
@@ -158,7 +158,9 @@ def test_a_run_that_never_summed_an_update_fails(tmp_path):
 
 def coordinator_of(fleet):
     config, clients = resolve(fleet.config)
-    coordinator = coordinator_for(config, clients, fleet, open_ledger(fleet.folder, config, False))
+    coordinator = coordinator_for(
+        config, clients, fleet, open_privacy_state(fleet.folder, config, False)
+    )
     return coordinator, initial_state(coordinator.send)
 
 

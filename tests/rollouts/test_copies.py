@@ -115,7 +115,7 @@ def test_twins_meet_the_same_luck_in_every_copy(env):
     starts = np.roll(steps.truncated, 1)
     np.testing.assert_array_equal(steps.observations[starts], steps.observations[twins][starts])
     assert len(np.unique(steps.observations[starts], axis=0)) == starts.sum() / 2
-    assert (steps.draws != steps.draws[twins]).all()
+    assert (steps.raw_actions != steps.raw_actions[twins]).all()
 
 
 def test_copies_that_are_kept_alive_carry_on():

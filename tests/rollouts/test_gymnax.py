@@ -42,7 +42,7 @@ def test_each_step_is_gymnaxs_own(env, force):
     states = EnvState(time=ages, x=x, x_dot=x_dot, theta=theta, theta_dot=theta_dot)
     step = jax.vmap(STOCK.step, (None, 0, 0, None))
     *_, rewards, terminated, truncated, info = step(
-        jax.random.key(0), states, steps.draws.ravel(), params
+        jax.random.key(0), states, steps.raw_actions.ravel(), params
     )
     np.testing.assert_allclose(steps.next_observations, info["final_observation"], atol=1e-5)
     np.testing.assert_array_equal(

@@ -76,7 +76,9 @@ def test_what_trains_is_acted_on_alike(space, observation):
     policy, steps = seen_in_training(space, observation)
     flat = flatten(policy.spaces.observation, observation)
     assert flat.ravel().tolist() == steps.observations[0].tolist()
-    assert policy.act(observation).item() == pytest.approx(steps.draws.clip(-1, 1).item(), abs=1e-5)
+    assert policy.act(observation).item() == pytest.approx(
+        steps.raw_actions.clip(-1, 1).item(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_clients_differ_and_share_their_compiled_code(monkeypatch):
         steps = collected(opened(Puck, {"pay": pay, "push": push, "wind": 0}), 100).steps
         assert set(steps.rewards) == {pay}
         moved = steps.next_observations - steps.observations
-        np.testing.assert_allclose(moved, push * steps.draws.clip(-1, 1), atol=1e-6)
+        np.testing.assert_allclose(moved, push * steps.raw_actions.clip(-1, 1), atol=1e-6)
 
 
 def test_a_constant_that_is_set_on_the_class_is_not_the_last_clients(monkeypatch):

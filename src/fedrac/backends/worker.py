@@ -21,13 +21,13 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from time import monotonic
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import loky
+import psutil
 
 from fedrac.core.runtime import spare_bytes
 from fedrac.rollouts.hardware_guard import guarded
@@ -168,11 +168,10 @@ def _end_orphans() -> None:
 
 def _children() -> Iterator[int]:
     """Yield the children that this process may signal."""
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                os.kill(int(path.name), 0)
-                yield int(path.name)
+    for child in psutil.Process().children():
+        with suppress(OSError):
+            os.kill(child.pid, 0)
+            yield child.pid
 
 
 class Usage(NamedTuple):

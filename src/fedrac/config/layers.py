@@ -21,33 +21,33 @@ def parts_of(arguments: Mapping[str, Any]) -> Iterator[str]:
         yield from [f"{name}.{part}" for part in inner] or [name]
 
 
-def wholes_of(name: str) -> list[str]:
+def parents_of(name: str) -> list[str]:
     """Return "a", "a.b" and "a.b.c" for the name "a.b.c"."""
     parts = name.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
 
 
-def with_part(whole: Any, place: str, name: str, value: Any) -> Any:
-    """Return a copy of `whole`, whose own name is `place`, with `value` as its part `name`.
+def with_part(parent: Any, place: str, name: str, value: Any) -> Any:
+    """Return a copy of `parent`, whose own name is `place`, with `value` as its part `name`.
 
-    `whole` is a table, a list, a dataclass, a pydantic model, or None for an empty table.
+    `parent` is a table, a list, a dataclass, a pydantic model, or None for an empty table.
     """
     if name == place:
         return value
     rest = name.removeprefix(f"{place}.")
-    part = rest if isinstance(whole, Mapping) and rest in whole else rest.partition(".")[0]
+    part = rest if isinstance(parent, Mapping) and rest in parent else rest.partition(".")[0]
 
     def changed(inner: Any) -> Any:
         return with_part(inner, f"{place}.{part}", name, value)
 
-    if whole is None or isinstance(whole, Mapping):
-        return {**(whole or {}), part: changed((whole or {}).get(part))}
-    if isinstance(whole, list | tuple) and part in map(str, range(len(whole))):
-        return [changed(item) if str(n) == part else item for n, item in enumerate(whole)]
-    if isinstance(whole, BaseModel) and part in type(whole).model_fields:
-        return whole.model_copy(update={part: changed(getattr(whole, part))})
-    if not isinstance(whole, type) and part in getattr(whole, "__dataclass_fields__", ()):
-        return dataclasses.replace(whole, **{part: changed(getattr(whole, part))})
+    if parent is None or isinstance(parent, Mapping):
+        return {**(parent or {}), part: changed((parent or {}).get(part))}
+    if isinstance(parent, list | tuple) and part in map(str, range(len(parent))):
+        return [changed(item) if str(n) == part else item for n, item in enumerate(parent)]
+    if isinstance(parent, BaseModel) and part in type(parent).model_fields:
+        return parent.model_copy(update={part: changed(getattr(parent, part))})
+    if not isinstance(parent, type) and part in getattr(parent, "__dataclass_fields__", ()):
+        return dataclasses.replace(parent, **{part: changed(getattr(parent, part))})
     raise BadInput(
         f"'{name}' cannot be set: {place} is {whole!r:.80}, which has no part '{part}'. "
         f"Name one of its parts, or set the whole of {place}."
@@ -98,7 +98,7 @@ def _overlay_population(old: Table, new: Table) -> Table:
             kept = {
                 name: value
                 for name, value in old.get(part, {}).items()
-                if name not in named and settled.isdisjoint(wholes_of(name))
+                if name not in named and settled.isdisjoint(parents_of(name))
             }
             merged[part] = kept | new.get(part, {})
     return merged | {"kwargs": _folded(merged["kwargs"])}
@@ -108,8 +108,8 @@ def _folded(kwargs: Table) -> Table:
     """Move each dotted name into the table or list that it is a part of, if that is here too."""
     folded = dict(kwargs)
     for name in sorted(kwargs, key=lambda name: name.count(".")):
-        if whole := next((whole for whole in wholes_of(name)[:-1] if whole in folded), None):
-            folded[whole] = with_part(folded[whole], whole, name, folded.pop(name))
+        if parent := next((parent for parent in parents_of(name)[:-1] if parent in folded), None):
+            folded[parent] = with_part(folded[parent], parent, name, folded.pop(name))
     return folded
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from threadpoolctl import threadpool_limits
 
 from fedrac.core.files import cache_folder
@@ -30,7 +31,6 @@ XLA_FLAGS = [
 ]
 
 
-PAGE = resource.getpagesize()
 RESERVED_ADDRESSES = 1_200_000_000  # which the threads of XLA take, if they can, and hardly touch
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -110,14 +110,12 @@ def spare_bytes() -> int:
 
 
 def _allowances() -> Iterator[int]:
-    mapped = resident = data = 0
-    with suppress(OSError):
-        pages = Path("/proc/self/statm").read_text().split()
-        mapped, resident, data = (PAGE * int(pages[field]) for field in (0, 1, 5))
-    yield PAGE * os.sysconf("SC_PHYS_PAGES") - resident
+    memory = psutil.Process().memory_info()
+    yield psutil.virtual_memory().total - memory.rss
     for file in CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
-            yield int(Path(file).read_text()) - resident
-    for kind, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+            yield int(Path(file).read_text()) - memory.rss
+    data = getattr(memory, "data", 0)  # only Linux tells
+    for kind, used in ((resource.RLIMIT_AS, memory.vms), (resource.RLIMIT_DATA, data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield max(limit - used - RESERVED_ADDRESSES, (limit - used) // 4)

@@ -108,12 +108,12 @@ def _group(
         pairs = [Pair(policy[client], reference[client]) for client in both]
         ours = np.array([pair.policy.returns for pair in pairs])
         theirs = np.array([pair.reference.returns for pair in pairs])
-        whole, each = paired(ours, theirs, config.evaluation.same_episodes)
+        overall, each = paired(ours, theirs, config.evaluation.same_episodes)
         means[name] = float(theirs.mean())
         doubts = doubts_about(config, name, pairs)
-        comparisons[name] = _comparison(whole, pairs, doubts)
+        comparisons[name] = _comparison(overall, pairs, doubts)
         if failed:
-            comparisons[name] |= _verdict_with_failures(whole, doubts, failed, reference)
+            comparisons[name] |= _verdict_with_failures(overall, doubts, failed, reference)
         for client, pair, difference in zip(both, pairs, each, strict=True):
             doubts = doubts_about(config, name, [pair])
             entries[client]["references"][name] = float(np.mean(reference[client].returns))

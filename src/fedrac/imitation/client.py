@@ -30,7 +30,9 @@ def demonstrate(config: Config, environments: Environments, task: Demonstrate) -
         environments.demonstrations[task.client] = task.exploration, rollout
     metrics = rollout.metrics | {"mean_reward": float(steps.rewards.mean())}
     metrics["mean_value"] = float(returns_to_go(steps, config.ppo.gamma).mean())
-    report = task.answer(steps=len(steps.rewards), metrics=metrics, actions=Moments.of(steps.draws))
+    report = task.answer(
+        steps=len(steps.rewards), metrics=metrics, actions=Moments.of(steps.raw_actions)
+    )
     return transformed(config, task, with_moments(config, task, steps, report))
 
 

@@ -88,8 +88,8 @@ def from_controller(send: Dispatcher, begin: Callable[[], State], file: Path | N
 def _demonstrated(send: Dispatcher, state: State) -> tuple[State, Start]:
     """Choose the exploration, and have the controllers demonstrate with it."""
     config = send.config
-    room = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
-    clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, room))]
+    fitting_in_memory = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
+    clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, fitting_in_memory))]
     demonstrate = Demonstrator(send, state)
     calm = demonstrate.calmly(clients)
     few = [report.client for report in calm]

@@ -51,7 +51,7 @@ class ImitationUpdate(LocalUpdate):
         if learner.choices:
             self._targets = _chances(learner.choices, rollout, imitation.exploration)
         else:
-            self._targets = (steps.draws - actions.mean) / np.sqrt(actions.variance)
+            self._targets = (steps.raw_actions - actions.mean) / np.sqrt(actions.variance)
         rows = np.arange(len(steps.rewards))
         self._unseen = rows[UNSEEN - 1 :: UNSEEN]
         self._seen = rows[(rows + 1) % UNSEEN > 0]
@@ -100,7 +100,7 @@ class ImitationUpdate(LocalUpdate):
             return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
         outputs = masked(outputs, None if masks is None else masks[rows])
         chosen = outputs[:, option_grid(choices)[0]].argmax(-1)
-        return float((chosen != steps.draws[rows]).any(-1).mean())
+        return float((chosen != steps.raw_actions[rows]).any(-1).mean())
 
 
 def returns_to_go(steps: Trajectory, gamma: float) -> np.ndarray:
@@ -118,7 +118,7 @@ def _chances(choices: tuple[int, ...], rollout: Rollout, exploration: np.ndarray
     places, legal = option_grid(choices)
     if rollout.masks is not None:
         legal = legal & rollout.masks[:, places]
-    chosen = rollout.steps.draws[..., None] == np.arange(places.shape[1])
+    chosen = rollout.steps.raw_actions[..., None] == np.arange(places.shape[1])
     return chosen + exploration[:, None] * (legal / legal.sum(-1, keepdims=True) - chosen)
 
 

@@ -16,7 +16,7 @@ class Descent(NamedTuple):
     """What varies between fits. It is traced, so a new value forces no compile."""
 
     batches: Any  # sample indices, one minibatch a row
-    rate: Any
+    learning_rate: Any
     steering: Steering
 
 
@@ -62,7 +62,7 @@ def descend(
         unpack: Turns flat weights into what `loss` takes.
         project: Is applied to the weights after each step.
     """
-    batches, rate, steering = descent
+    batches, learning_rate, steering = descent
     start = unpack(received)
     correction = None if steering.correction is None else unpack(steering.correction)
 
@@ -76,7 +76,7 @@ def descend(
         direction, memory = optimizer.update(gradient, memory)
         if correction is not None:
             direction = optax.tree.add(direction, correction)
-        return (project(optax.tree.add_scale(weights, -rate, direction)), memory), None
+        return (project(optax.tree.add_scale(weights, -learning_rate, direction)), memory), None
 
     (fitted, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), batches)
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(fitted)])

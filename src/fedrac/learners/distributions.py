@@ -23,8 +23,8 @@ class Gaussian(NamedTuple):
     mean: Any  # [batch, dimensions]
     log_std: Any  # [dimensions], or the mean's shape
 
-    def log_prob(self, draws: Any) -> Any:
-        z = (draws - self.mean) * _exp(-self.log_std)
+    def log_prob(self, raw_actions: Any) -> Any:
+        z = (raw_actions - self.mean) * _exp(-self.log_std)
         return -(z**2 / 2 + self.log_std + LOG_TWO_PI / 2).sum(-1)
 
     def kl(self, new: "Gaussian") -> Any:
@@ -42,8 +42,8 @@ class Categorical(NamedTuple):
 
     log_probs: Any  # [batch, choices, options]
 
-    def log_prob(self, draws: Any) -> Any:
-        chosen = draws[..., None] == np.arange(self.log_probs.shape[-1])
+    def log_prob(self, raw_actions: Any) -> Any:
+        chosen = raw_actions[..., None] == np.arange(self.log_probs.shape[-1])
         return _library(self.log_probs).where(chosen, self.log_probs, 0).sum((-2, -1))
 
     def kl(self, new: "Categorical") -> Any:

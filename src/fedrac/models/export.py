@@ -196,7 +196,7 @@ def _bound(graph: _Graph, actions: BoxActions) -> None:
     graph.then("Add", actions.centre)
     graph.then("Max", actions.low)
     graph.then("Min", actions.high)
-    if actions.whole:
+    if actions.is_integer:
         graph.then("Round")
 
 

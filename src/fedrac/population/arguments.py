@@ -31,10 +31,10 @@ def environment_arguments(config: Config, params: Params) -> Params:
     signature = signature_of(config)
     for name in dotted:
         if (argument := name.partition(".")[0]) in given or _reaches_in(name, signature):
-            whole = (
+            parent = (
                 given[argument] if argument in given else deepcopy(signature.default_of(argument))
             )
-            given[argument] = with_part(whole, argument, name, given.pop(name))
+            given[argument] = with_part(parent, argument, name, given.pop(name))
     return given
 
 

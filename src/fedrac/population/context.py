@@ -8,7 +8,7 @@ from typing import Any
 
 from fedrac.config import Config, Population
 from fedrac.config.checks import refusal
-from fedrac.config.layers import parts_of, wholes_of
+from fedrac.config.layers import parents_of, parts_of
 from fedrac.config.population import Draw
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.spaces.context import Context
@@ -124,14 +124,14 @@ def _has_part(arguments: Params, name: str) -> bool:
     return True
 
 
-def _part(whole: Any, name: str) -> Any:
-    if isinstance(whole, list):
-        whole = {str(index): item for index, item in enumerate(whole)}
-    if not isinstance(whole, Mapping):
+def _part(parent: Any, name: str) -> Any:
+    if isinstance(parent, list):
+        parent = {str(index): item for index, item in enumerate(parent)}
+    if not isinstance(parent, Mapping):
         raise LookupError(name)
-    for start in reversed(wholes_of(name)):
-        if start in whole:
-            return whole[start] if start == name else _part(whole[start], name[len(start) + 1 :])
+    for start in reversed(parents_of(name)):
+        if start in parent:
+            return parent[start] if start == name else _part(parent[start], name[len(start) + 1 :])
     raise LookupError(name)
 
 

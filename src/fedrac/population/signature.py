@@ -131,18 +131,18 @@ def _evaluated(annotation: Any, owner: Any) -> Any:
     return Any
 
 
-def _annotation_of_part(whole: Any, part: str) -> Any:
-    kinds = [kind for kind in alternatives(whole) if kind is not NoneType]
+def _annotation_of_part(parent: Any, part: str) -> Any:
+    kinds = [kind for kind in alternatives(parent) if kind is not NoneType]
     if len(kinds) != 1:
         return Any
-    whole = kinds[0]
+    parent = kinds[0]
     inner = get_args(kinds[0])
-    if get_origin(whole) in (dict, Mapping, list, Sequence) and inner:
+    if get_origin(parent) in (dict, Mapping, list, Sequence) and inner:
         return inner[-1]
     with suppress(Exception):  # a pydantic model keeps a field's constraints apart
-        return whole.model_fields[part].rebuild_annotation()
+        return parent.model_fields[part].rebuild_annotation()
     with suppress(Exception):  # a dataclass or a TypedDict
-        return get_type_hints(whole, include_extras=True)[part]
+        return get_type_hints(parent, include_extras=True)[part]
     return Any
 
 

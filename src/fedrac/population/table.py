@@ -227,8 +227,8 @@ def _column_names(
 
 def _spelling(cell: str, spellings: dict[str, str]) -> str | None:
     """Return the argument that a header cell names. After a dot, its own spelling counts."""
-    whole, dot, part = cell.partition(".")
-    if (name := spellings.get(whole) or spellings.get(_loosely(whole))) and (part or not dot):
+    parent, dot, part = cell.partition(".")
+    if (name := spellings.get(parent) or spellings.get(_loosely(parent))) and (part or not dot):
         return name + dot + part
     robot = MODEL_PART.fullmatch(cell)
     return f"{robot[1].lower()}.{robot[2]}.{robot[3].lower()}" if robot else None

@@ -45,15 +45,15 @@ class PrivateAggregation(Aggregation):
     fewest = 0
     leaves_out_odd = False  # or one client could decide whether another counts
 
-    def __init__(self, config: Config, ledger: PrivacyState) -> None:
-        assert ledger.terms
+    def __init__(self, config: Config, privacy_state: PrivacyState) -> None:
+        assert privacy_state.terms
         self.config = config
-        self.terms = ledger.terms
-        self.mechanism = Mechanism(ledger, ledger.terms)
+        self.terms = privacy_state.terms
+        self.mechanism = Mechanism(privacy_state, privacy_state.terms)
 
     def calibrate(self, send: Dispatcher, state: State) -> State:
         for step, span in enumerate(CALIBRATION_SPANS[: self.terms.calibration_steps]):
-            absent = availability_of(send.backend).roll().absent
+            absent = availability_of(send.backend).membership().absent
             drawn = self._sample(send.config, label := f"calibration-{step}", absent)
             reports = self.exchange(send, plan_to_act(Calibrate, state, drawn)).reports
             state = replace(

@@ -28,11 +28,11 @@ FARTHEST = 2.0  # deviations that a vote can move the mean
 class Mechanism:
     """Draws a private run's samples of clients and its noise, from the run's secret key."""
 
-    ledger: PrivacyState
+    privacy_state: PrivacyState
     terms: Terms
 
     def sample(self, label: str, clients: int) -> list[int]:
-        chances = _uniform(self.ledger.key, f"sample {label}", clients)
+        chances = _uniform(self.privacy_state.key, f"sample {label}", clients)
         return list(map(int, np.flatnonzero(chances < self.terms.rate)))
 
     def deviation(self, share: float) -> float:
@@ -47,12 +47,12 @@ class Mechanism:
 
         def work_out() -> dict[str, np.ndarray]:
             total = clipped_sum(vectors, size)
-            # So that no noise is ever put on two different sums, even if the ledger is lost.
+            # So that no noise is ever put on two different sums, even if the privacy state is lost.
             occasion = f"noise {number} {label} {hashlib.sha256(total.tobytes()).hexdigest()}"
-            noise = self.deviation(share) * ndtri(_uniform(self.ledger.key, occasion, size))
+            noise = self.deviation(share) * ndtri(_uniform(self.privacy_state.key, occasion, size))
             return {"mean": total / self.terms.per_round + noise}
 
-        return self.ledger.once(number, label, work_out)["mean"]
+        return self.privacy_state.once(number, label, work_out)["mean"]
 
 
 def clipped_sum(vectors: Iterable[np.ndarray], size: int) -> np.ndarray:

@@ -28,9 +28,9 @@ class Grouping:
         sitting_out: Why each other site that is not revoked could not.
     """
 
-    def __init__(self, ledger: PrivacyState) -> None:
-        self._ledger = ledger
-        self.groups = ledger.groups()
+    def __init__(self, privacy_state: PrivacyState) -> None:
+        self._ledger = privacy_state
+        self.groups = privacy_state.groups()
         self.whole: list[Group] = []
         self.sitting_out: dict[int, str] = {}
 
@@ -65,7 +65,7 @@ class Grouping:
                 reasons = " ".join(_in_words(self.sitting_out)[:MOST_REASONS])
                 raise RunFailed(f"Secure aggregation has no whole group to sum. {reasons}")
             time.sleep(SECONDS_BETWEEN_LOOKS)
-            settings, absent = availability.roll()
+            settings, absent = availability.membership()
             if values_of(config, settings) != settings:
                 return
             self.update(config, absent)

@@ -68,8 +68,8 @@ def with_new_groups(groups: Sequence[Group], fleet: Fleet, seed: int) -> list[Gr
     unavailable = grouped | fleet.gone | fleet.absent
     order = generator(seed, "groups").permutation(fleet.size).tolist()
     newcomers = [Group((site,)) for site in order if site not in unavailable]
-    room = MOST_SITES - len(grouped - fleet.gone)
-    new = _packed([*remains, *newcomers[: max(0, room)]])
+    places = MOST_SITES - len(grouped - fleet.gone)
+    new = _packed([*remains, *newcomers[: max(0, places)]])
     return [*kept, *new] if new else list(groups)
 
 

@@ -12,13 +12,13 @@ ONE_BY_ONE = ("select_participants", "starting_weights", "personal_parts", "aggr
 
 
 def aggregation_for(
-    config: Config, ledger: PrivacyState | None, availability: Availability
+    config: Config, privacy_state: PrivacyState | None, availability: Availability
 ) -> Aggregation:
     """Return the aggregation that gives a run the privacy that its settings ask for.
 
     Args:
         config: The run's settings.
-        ledger: Keeps the run's secret and its sums. Without it, nothing is stored for a resume.
+        privacy_state: Keeps the run's secret and its sums. Without it, nothing is stored for a resume.
         availability: Says which sites are present, so that masks wait for a whole group.
     """
     if not config.privacy.name:
@@ -29,7 +29,9 @@ def aggregation_for(
             "as that deals with the clients one by one."
         )
     if config.privacy.epsilon:
-        return PrivateAggregation(config, ledger or PrivacyState.fresh(config))
+        return PrivateAggregation(config, privacy_state or PrivacyState.fresh(config))
     secure = import_extra("fedrac.privacy.secure", "privacy")
-    masked: Aggregation = secure.SecureAggregation(config, ledger or PrivacyState(), availability)
+    masked: Aggregation = secure.SecureAggregation(
+        config, privacy_state or PrivacyState(), availability
+    )
     return masked

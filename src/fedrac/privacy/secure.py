@@ -144,18 +144,22 @@ class GroupSums:
 class SecureAggregation(Aggregation):
     """Aggregation by masked sums. A round in which no group stays whole changes nothing."""
 
-    def __init__(self, config: Config, ledger: PrivacyState, availability: Availability) -> None:
+    def __init__(
+        self, config: Config, privacy_state: PrivacyState, availability: Availability
+    ) -> None:
         check_fleet(config)
         self.config = config
-        self.ledger = ledger
+        self.privacy_state = privacy_state
         self._availability = availability
-        self.grouping = Grouping(ledger)
+        self.grouping = Grouping(privacy_state)
         self._absent: Collection[int] = ()  # as the round began
         self._failures: Counter[Group] = Counter()  # since any group was last summed
         self._has_trained = self._warned = False
 
     def calibrate(self, send: Dispatcher, state: State) -> State:
-        self.grouping.await_whole(send.config, self._availability.roll().absent, self._availability)
+        self.grouping.await_whole(
+            send.config, self._availability.membership().absent, self._availability
+        )
         clients = self.grouping.draw(CALIBRATED, generator(send.config.seed, "calibration"))
         if not clients:
             raise RunFailed("Secure aggregation has no whole group to set the first scales.")
@@ -170,7 +174,7 @@ class SecureAggregation(Aggregation):
         number = state.round + 1
         self._absent = absent
         first_networks, _ = exchanges_of(config, learner_for(config, state.spaces))[0]
-        if stored := self.ledger.stored(number, _label("train", first_networks, 0)):
+        if stored := self.privacy_state.stored(number, _label("train", first_networks, 0)):
             self.grouping.update(config, absent)
             return sorted([*stored["counted"].tolist(), *_read_failures(stored)])
         self.grouping.await_whole(config, absent, self._availability)
@@ -185,7 +189,9 @@ class SecureAggregation(Aggregation):
         assert isinstance(first, PolicyTask)
         encoding = SumEncoding(self.config, first)
         label = _label(first.kind, first.steering, first.exchange.number)
-        summed = self.ledger.once(first.round, label, lambda: self._sum(send, tasks, encoding))
+        summed = self.privacy_state.once(
+            first.round, label, lambda: self._sum(send, tasks, encoding)
+        )
         counted = summed["counted"].tolist()
         known = _read_failures(summed)
         missing = (task.client for task in tasks if task.client not in counted)
@@ -248,7 +254,7 @@ class SecureAggregation(Aggregation):
         return record
 
     def _sum(self, send: Send, tasks: Sequence[Task], encoding: SumEncoding) -> Arrays:
-        """Sum the whole groups among the tasks' clients, and return what the ledger stores."""
+        """Sum the whole groups among the tasks' clients, and return what the privacy state stores."""
         asked = {task.client for task in tasks}
         groups = [group for group in self.grouping.whole if asked.issuperset(group.members)]
         members = {client for group in groups for client in group.members}
@@ -293,7 +299,7 @@ def _label(kind: str, networks: Collection[str], exchange: int) -> str:
 
 
 def _encode_failures(failures: Sequence[Failure]) -> np.ndarray:
-    """Return them as the bytes of a JSON list, since the ledger stores only arrays."""
+    """Return them as the bytes of a JSON list, since the privacy state stores only arrays."""
     entries = [asdict(replace(failure, detail="")) for failure in failures]
     return np.frombuffer(json.dumps(entries).encode(), np.uint8)
 

@@ -148,7 +148,7 @@ class StoredPrivacyState(PrivacyState):
         write_json(self.folder / name, content, FORMAT_VERSION, private=True)
 
 
-def open_ledger(run: Path, config: Config, has_begun: bool) -> PrivacyState | None:
+def open_privacy_state(run: Path, config: Config, has_begun: bool) -> PrivacyState | None:
     """Make the key of a run that has not begun. Refuse one that would go past its budget."""
     key_file = run / FOLDER / KEY_FILE
     if has_begun and _is_own(key_file) and not config.privacy.epsilon:
@@ -178,15 +178,15 @@ def open_ledger(run: Path, config: Config, has_begun: bool) -> PrivacyState | No
 
 def _with_groups(run: Path, config: Config, has_begun: bool) -> PrivacyState:
     """Refuse a served run that has lost its groups. Simulated clients get the same ones again."""
-    ledger = StoredPrivacyState(folder=run / FOLDER)
+    privacy_state = StoredPrivacyState(folder=run / FOLDER)
     _refuse_foreign(run / FOLDER / RELEASED_FILE)
-    could_be_lost = not ledger.groups() and has_begun and config.population.env is None
+    could_be_lost = not privacy_state.groups() and has_begun and config.population.env is None
     if could_be_lost and any("groups" in record for record in read_metrics(run)):
         raise BadInput(
             f"{run / FOLDER / GROUPS_FILE} is missing, and sums of other groups would give sites "
             "away. Restore that file, or train anew."
         )
-    return ledger
+    return privacy_state
 
 
 def make_secret_folder(run: Path) -> None:
@@ -214,8 +214,8 @@ def forget_sums(run: Path, up_to: float) -> None:
             path.unlink()
 
 
-def discard_ledger(run: Path) -> None:
-    """Delete the ledger of a run that never began. Any file of the user's stays."""
+def discard_privacy_state(run: Path) -> None:
+    """Delete the privacy state of a run that never began. Any file of the user's stays."""
     forget_sums(run, 0)
     for name in FIELDS:
         if _is_own(run / FOLDER / name):

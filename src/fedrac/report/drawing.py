@@ -152,11 +152,11 @@ class _RoomyLocator(MaxNLocator):
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
         axis: Any = self.axis
-        room = axis.axes.bbox.width / axis.axes.figure.dpi * 72
+        width = axis.axes.bbox.width / axis.axes.figure.dpi * 72
         for intervals in range(6, 0, -1):
             self.set_params(nbins=intervals)
             ticks = super().tick_values(vmin, vmax)
             letters = max(map(len, axis.get_major_formatter().format_ticks(ticks)))
-            if (ticks[1] - ticks[0]) * room >= (letters + 1) * LETTER_POINTS * abs(vmax - vmin):
+            if (ticks[1] - ticks[0]) * width >= (letters + 1) * LETTER_POINTS * abs(vmax - vmin):
                 break
         return ticks

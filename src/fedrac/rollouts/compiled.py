@@ -219,7 +219,7 @@ def _action(spaces: Spaces, scores: jax.Array) -> jax.Array:
     actions = spaces.actions
     if isinstance(actions, BoxActions):
         action = (scores * actions.scale + actions.centre).clip(actions.low, actions.high)
-        action = jnp.rint(action) if actions.whole else action
+        action = jnp.rint(action) if actions.is_integer else action
     else:
         action = scores[option_grid(actions.choices)[0]].argmax(-1) + actions.starts
     return action.astype(jax.dtypes.canonicalize_dtype(actions.dtype)).reshape(actions.shape)
@@ -256,7 +256,7 @@ class CompiledSimulator:
         self._seconds = PATIENCE * timeout
         # An environment that mirrors one in NumPy draws its first states there, as that one does.
         self._draw_starts = getattr(rules.env, "initial_states", None)
-        self._courses: Any = None
+        self._env_states: Any = None
         self.seeds_every_reset = False
 
     def collect(self, policy: Policy, noise: np.ndarray, seed: int) -> Rollout:
@@ -267,8 +267,8 @@ class CompiledSimulator:
         self, policy: Policy, noises: Sequence[np.ndarray], seeds: Sequence[int]
     ) -> list[Rollout]:
         """Return a rollout of each of several copies."""
-        if is_first := self._courses is None:
-            self._courses = np.array([key_of(seed) for seed in seeds])
+        if is_first := self._env_states is None:
+            self._env_states = np.array([key_of(seed) for seed in seeds])
             self._rngs = [np.random.default_rng(seed) for seed in seeds]
             self._keepers = [Scorekeeper() for _ in seeds]
         counts = np.array(list(map(len, noises)), np.int32)
@@ -276,13 +276,15 @@ class CompiledSimulator:
         draw = self._draw_starts
         states = [rng.bit_generator.state for rng in self._rngs]
         starts = draw and np.array([draw(rng, len(padded) + 1) for rng in self._rngs])
-        self._courses, taken = self._run(collect, policy, self._courses, starts, padded, counts)
+        self._env_states, taken = self._run(
+            collect, policy, self._env_states, starts, padded, counts
+        )
         taken = jax.tree.map(np.array, taken)
         rollouts = []
         for copy, count in enumerate(counts):
             seen, step = jax.tree.map(itemgetter((copy, slice(count))), taken)
             _check(step.reward, seen, step.after)
-            steps = Trajectory(seen, self.spaces.actions.draws(step.scores), *step[1:5])
+            steps = Trajectory(seen, self.spaces.actions.raw_actions(step.scores), *step[1:5])
             tallies = map(partial(_tally, step.tally), steps.ends)
             episodes = self._keepers[copy].episodes(steps, tallies)
             rollouts.append(Rollout(steps, episodes))

@@ -198,7 +198,7 @@ def valid_action(actions: BoxActions | ChoiceActions, action: Any) -> Any:
     if not np.isfinite(flat).all():
         raise BadStep(f"{BAD_ACTION} is not finite: {action!r:.60}.")
     if isinstance(actions, BoxActions):
-        flat = (np.rint(flat) if actions.whole else flat).clip(actions.low, actions.high)
+        flat = (np.rint(flat) if actions.is_integer else flat).clip(actions.low, actions.high)
         return flat.astype(actions.dtype).reshape(actions.shape)
     options = flat - actions.starts
     if ((options < 0) | (options >= actions.choices) | (options % 1 != 0)).any():
@@ -228,21 +228,21 @@ def demonstration(
     """
     actions = simulator.spaces.actions
     noise = silent.noise(rng, steps)
-    draws: list[np.ndarray] = []
+    raw_actions: list[np.ndarray] = []
     if isinstance(actions, BoxActions):
         pushes = noise * np.array(exploration)
     else:
         pushes = rng.random((steps, len(exploration))) < exploration
 
     def disturb(own: Any, proposal: Any) -> Any:
-        push = pushes[len(draws)]
-        draws.append(actions.encode(own))
+        push = pushes[len(raw_actions)]
+        raw_actions.append(actions.encode(own))
         if not push.any():
             return own
         if isinstance(actions, BoxActions):
-            return actions.decode(draws[-1] + push).astype(own.dtype)
+            return actions.decode(raw_actions[-1] + push).astype(own.dtype)
         return np.where(push.reshape(own.shape), proposal, own)[()]
 
     simulator.env.disturb = disturb
     rollout: Rollout = simulator.collect(silent, noise, seed)
-    return rollout._replace(steps=rollout.steps._replace(draws=np.array(draws)))
+    return rollout._replace(steps=rollout.steps._replace(raw_actions=np.array(raw_actions)))

@@ -180,7 +180,7 @@ class Lockstep:
                 if has_masks or not self._took_at_once(record, t, results):
                     self._take_each(record, t, results, seeds)
         self._seen = record.seen[counts, range(len(copies))]
-        return record.rollouts(actions.draws(scores), precision, self._keepers)
+        return record.rollouts(actions.raw_actions(scores), precision, self._keepers)
 
     def _has_masks(self, results: list[Any]) -> bool:
         """Return whether a copy has a mask now, or had one that must be cleared."""
@@ -230,7 +230,9 @@ class _Record:
         self.masks: list[Any] = []
         self.endings: list[dict[int, Any]] = [{} for _ in counts]  # last observations and tallies
 
-    def rollouts(self, draws: Any, precision: Any, keepers: list[Scorekeeper]) -> list[Rollout]:
+    def rollouts(
+        self, raw_actions: Any, precision: Any, keepers: list[Scorekeeper]
+    ) -> list[Rollout]:
         dtype = np.float64 if needs_float64(self.seen[:, 0]) else precision
         masks = stacked_masks(self.masks)
         rollouts = []
@@ -241,7 +243,7 @@ class _Record:
             ends = self.ends[:, :count, n]
             for t, (last, _) in endings.items():
                 after[t] = last
-            steps = Trajectory(seen[:-1], draws[own], self.rewards[own], after, *ends)
+            steps = Trajectory(seen[:-1], raw_actions[own], self.rewards[own], after, *ends)
             episodes = keepers[n].episodes(steps, [tally for _, tally in endings.values()])
             rollouts.append(Rollout(steps, episodes, masks=None if masks is None else masks[own]))
         return rollouts

@@ -89,7 +89,7 @@ class GymSimulator:
                     observation = self.reset(self.later_seed(seed, len(episodes)))
         self._observation = observation
         steps = _stacked(rows, precision)
-        steps = steps._replace(draws=self.spaces.actions.draws(steps.draws))
+        steps = steps._replace(raw_actions=self.spaces.actions.raw_actions(steps.raw_actions))
         return Rollout(steps, episodes, masks=stacked_masks(masks))
 
     def play(

@@ -29,7 +29,7 @@ class Trajectory(NamedTuple):
     """Consecutive steps. They hold no values, since the update order chooses the critic."""
 
     observations: np.ndarray  # [steps, size]
-    draws: np.ndarray  # [steps, dimensions or choices]: the policy's samples, not yet clipped
+    raw_actions: np.ndarray  # [steps, dimensions or choices]: the policy's samples, not yet clipped
     rewards: np.ndarray
     next_observations: np.ndarray  # the true ones, also where an episode ended
     terminated: np.ndarray

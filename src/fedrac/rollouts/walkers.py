@@ -37,7 +37,7 @@ class Addresses(NamedTuple):
     mean: Any
     centred: Any
     outputs: Any
-    draws: Any
+    raw_actions: Any
     states: Any
 
 
@@ -58,12 +58,12 @@ class Loop:
 
     def __call__(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the states from the present one on, and the raw actions between them."""
-        draws = np.array(noise, np.float32, order="C")
+        raw_actions = np.array(noise, np.float32, order="C")
         first = [*self._data.qpos, *self._data.qvel]
-        states = np.empty((len(draws) + 1, len(first)))
-        states[0], places = first, (draws.ctypes.data, states.ctypes.data)
-        taken = self._run(*self._fixed, *places, *self._actor.args, len(draws))
-        return states[: taken + 1], draws[:taken]
+        states = np.empty((len(raw_actions) + 1, len(first)))
+        states[0], places = first, (raw_actions.ctypes.data, states.ctypes.data)
+        taken = self._run(*self._fixed, *places, *self._actor.args, len(raw_actions))
+        return states[: taken + 1], raw_actions[:taken]
 
 
 def _address(function: Any) -> int | None:
@@ -119,8 +119,8 @@ def _write(function: ir.Function, nq: int, nv: int, nu: int, frames: int, bounds
         code.store(code.fptrunc(centred, FLOAT), place(FLOAT, at.centred, i))
     code.call(actor, actors)
     for i in range(nu):
-        draw = code.fadd(read(FLOAT, at.draws, i, step, nu), read(FLOAT, at.outputs, i))
-        code.store(draw, place(FLOAT, at.draws, i, step, nu))
+        draw = code.fadd(read(FLOAT, at.raw_actions, i, step, nu), read(FLOAT, at.outputs, i))
+        code.store(draw, place(FLOAT, at.raw_actions, i, step, nu))
         code.store(code.fpext(draw, DOUBLE), place(DOUBLE, at.ctrl, i))  # MuJoCo clips it
     for _ in range(frames):
         code.call(mj_step, [at.model, at.data])
@@ -206,18 +206,18 @@ class Walker:
         assert self._age is not None
         robot = self._robot
         rules = self.rules
-        states, draws = loop(noise[: EPISODE_STEPS - self._age])
+        states, raw_actions = loop(noise[: EPISODE_STEPS - self._age])
         if not np.isfinite(states).all():
             raise BadStep("The robot's state holds NaN or infinity.")
         seen = states[:, 1:].astype(np.float32).clip(-self._sight, self._sight)
         last = zip(states[-1].tolist(), rules.upright, strict=False)
         fell = not all(low < number < high for number, (low, high) in last)
-        terminated, truncated = np.zeros((2, len(draws)), bool)
-        self._age += len(draws)
+        terminated, truncated = np.zeros((2, len(raw_actions)), bool)
+        self._age += len(raw_actions)
         terminated[-1] = fell
         truncated[-1] = self._age == EPISODE_STEPS
-        efforts = np.square(draws.clip(-1, 1)).sum(1)
+        efforts = np.square(raw_actions.clip(-1, 1)).sum(1)
         upright = bool(rules.upright) & ~terminated
         rewards = np.diff(states[:, 0]) / robot.dt - rules.effort_cost * efforts + upright
         self._total += float(rewards.sum())
-        return Trajectory(seen[:-1], draws, rewards, seen[1:], terminated, truncated)
+        return Trajectory(seen[:-1], raw_actions, rewards, seen[1:], terminated, truncated)

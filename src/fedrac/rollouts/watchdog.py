@@ -66,7 +66,7 @@ def steps_seen() -> int:
     return _steps
 
 
-# For a guard that closes the environment first: see machine.py
+# For a guard that closes the environment first: see hardware_guard.py
 
 
 def put_off_exit(seconds: float) -> None:

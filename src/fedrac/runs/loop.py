@@ -48,10 +48,13 @@ SAVING_SHARE = 0.01  # a small state is saved sooner, for this share of the time
 
 
 def coordinator_for(
-    config: Config, clients: Sequence[Params], backend: Backend, ledger: PrivacyState | None = None
+    config: Config,
+    clients: Sequence[Params],
+    backend: Backend,
+    privacy_state: PrivacyState | None = None,
 ) -> Coordinator:
-    """Return a coordinator with the privacy that `config` asks for, which `ledger` stores."""
-    aggregation = aggregation_for(config, ledger, availability_of(backend))
+    """Return a coordinator with the privacy that `config` asks for, which `privacy_state` stores."""
+    aggregation = aggregation_for(config, privacy_state, availability_of(backend))
     return Coordinator(config, Dispatcher(config, clients, backend), aggregation)
 
 
@@ -232,7 +235,7 @@ def _headline(record: Record) -> str:
 
 def update_members(coordinator: Coordinator, folder: RunFolder) -> bool:
     """Tell `coordinator` who is away, and store any change of members. Whether there was one."""
-    settings, coordinator.absent = coordinator.availability.roll()
+    settings, coordinator.absent = coordinator.availability.membership()
     if values_of(coordinator.config, settings) == settings:
         return False
     changed = with_values(coordinator.config, settings)

@@ -19,7 +19,7 @@ from fedrac.population.context import describe_context, range_of
 from fedrac.population.draw import draw_clients
 from fedrac.population.table import read_table
 from fedrac.privacy.groups import check_fleet
-from fedrac.privacy.state import discard_ledger, has_sums
+from fedrac.privacy.state import discard_privacy_state, has_sums
 from fedrac.runs.loop import Callback
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import Run, carry_on, start
@@ -92,7 +92,7 @@ def coordinate(
     if not _is_only_invited(folder):
         return start(config, path, backend, callback, progress)
     with locked(path):  # nothing was trained, so any setting may still change
-        discard_ledger(path)
+        discard_privacy_state(path)
         folder.write_clients(config, clients)
         folder.write_config(config)
     return carry_on(path, {}, backend, callback, progress)

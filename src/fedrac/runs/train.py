@@ -26,7 +26,7 @@ from fedrac.models.policy_file import load_policy
 from fedrac.population.clients import Params
 from fedrac.population.maps import check_maps
 from fedrac.presets import preset_names
-from fedrac.privacy.state import discard_ledger, open_ledger
+from fedrac.privacy.state import discard_privacy_state, open_privacy_state
 from fedrac.runs.loop import Callback, coordinator_for, run_rounds
 from fedrac.runs.resolve import reopen, resolve
 from fedrac.sites.roster import is_served
@@ -199,7 +199,7 @@ def start(
         _refuse_a_used_folder(folder)
         with locked(path):
             _refuse_a_used_folder(folder)  # another process may have been quicker
-            discard_ledger(path)
+            discard_privacy_state(path)
             folder.warnings.unlink(missing_ok=True)
             folder.start.unlink(missing_ok=True)
             job = _Job(config, clients, folder, open_backend, callback, progress, warnings)
@@ -210,7 +210,7 @@ def start(
                 disk_failed = isinstance(error, RunFailed) and isinstance(error.__cause__, OSError)
                 if not (folder.checkpoint.exists() or disk_failed):
                     discard_unbegun(folder, config)
-                    discard_ledger(path)
+                    discard_privacy_state(path)
                     if not existed:
                         remove_if_empty(path)
                 raise
@@ -257,12 +257,12 @@ class _Job:
         clients = self.clients
         folder = self.folder
         with _resumable(folder):
-            ledger = open_ledger(folder.path, config, has_begun=state is not None)
+            privacy_state = open_privacy_state(folder.path, config, has_begun=state is not None)
             folder.write_clients(config, clients)
             folder.write_config(config)
             with self.open_backend(config, clients) as backend:
                 backend = with_client_states(config, backend, folder.path)
-                coordinator = coordinator_for(config, clients, backend, ledger)
+                coordinator = coordinator_for(config, clients, backend, privacy_state)
                 last = run_rounds(
                     coordinator, folder, state, self.callback, self.progress, self.warnings
                 )

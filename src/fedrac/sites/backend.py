@@ -87,8 +87,8 @@ class _Sites(Availability):
     def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
         return self._call(self._sessions.exchange(tasks))
 
-    def roll(self) -> Membership:
-        return self._call(self._sessions.roll())
+    def membership(self) -> Membership:
+        return self._call(self._sessions.membership())
 
     def publish(self, state: State) -> None:
         if self._sessions.latest is None:

@@ -49,11 +49,13 @@ def revoke(folder: Path, site: int | str, regroup: bool = False) -> str:
     if not is_masked:
         return news
     client = rosters.read_roster(folder).find(site)
-    ledger = _ledger(folder)
-    members = [c for group in ledger.groups() if client in group.members for c in group.members]
+    privacy_state = _ledger(folder)
+    members = [
+        c for group in privacy_state.groups() if client in group.members for c in group.members
+    ]
     if regroup and members:
         with rosters.roster_lock(folder):
-            ledger.release(client)
+            privacy_state.release(client)
     fleet = _fleet(folder)
     if not (rest := [member for member in members if member not in fleet.gone]):
         return news

@@ -199,7 +199,7 @@ class Sessions:
 
         await self._until(lambda: not awaited(), self.config.sites.deadline)
 
-    async def roll(self) -> Membership:
+    async def membership(self) -> Membership:
         """Wait until enough sites are present for a round's quorum."""
         apart = held_out(self.config.population)
         deadline = self.config.sites.deadline

@@ -102,8 +102,8 @@ def as_text(value: Any) -> str:
         return f"{as_text(value.func)}({', '.join([*map(as_text, value.args), *bound])})"
     if callable(value):
         return getattr(value, "__name__", type(value).__name__).strip("<>")
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return json.dumps(int(value) if whole else value, default=str, ensure_ascii=False)
+    is_integer = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return json.dumps(int(value) if is_integer else value, default=str, ensure_ascii=False)
 
 
 def label(place: Place, axes: Sequence[str] | None = None) -> str:

@@ -143,10 +143,10 @@ def curve_rows(panel: Panel) -> list[list[ArmResults]]:
     rows = [arms]
     if len(arms) > FEW_ARMS:
         rows = []
-        room = len(COLOURS) - 1
+        per_row = len(COLOURS) - 1
         for base in (arm for arm in arms if arm not in baselines):
             others = [arm for arm in arms if baselines.get(arm) is base]
-            rows += [[base, *others[n : n + room]] for n in range(0, len(others) or 1, room)]
+            rows += [[base, *others[n : n + per_row]] for n in range(0, len(others) or 1, per_row)]
     return [row + references for row in rows if any(outcome.done for outcome in row + references)]
 
 

@@ -49,16 +49,16 @@ class Case:
         self.start = drew + 0.05 * normal(layout.size)  # so that ratios reach their limits
         self.samples = fits.CriticSamples(seen, normal(SAMPLES))
         if self.network == "actor":
-            draws, masks = normal(SAMPLES, outputs), None
+            raw_actions, masks = normal(SAMPLES, outputs), None
             if self.choices:
-                draws = rng.integers(self.choices, size=(SAMPLES, len(self.choices)))
+                raw_actions = rng.integers(self.choices, size=(SAMPLES, len(self.choices)))
             if self.masked:
                 masks = normal(SAMPLES, outputs) > 0
                 firsts = np.cumsum(self.choices) - self.choices
-                np.put_along_axis(masks, firsts + draws, True, 1)
-            drawn = fits.as_drawn(self.learner, drew, seen, draws, masks)
-            self.samples = fits.ActorSamples(seen, draws, normal(SAMPLES), *drawn, masks)
-        self.steps = Trajectory(seen, getattr(self.samples, "draws", None), *[None] * 4)
+                np.put_along_axis(masks, firsts + raw_actions, True, 1)
+            drawn = fits.as_drawn(self.learner, drew, seen, raw_actions, masks)
+            self.samples = fits.ActorSamples(seen, raw_actions, normal(SAMPLES), *drawn, masks)
+        self.steps = Trajectory(seen, getattr(self.samples, "raw_actions", None), *[None] * 4)
         steering = Steering(3.0, 0.1 * normal(layout.size)) if self.steered else Steering()
         self.descent = Descent(minibatches(rng, SAMPLES, self.batch_size, 2), 0.003, steering)
         self.occasion = fits.LossContext(self.start, 1, np.uint32(0), BETA)

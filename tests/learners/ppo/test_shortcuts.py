@@ -43,7 +43,7 @@ def test_judging_each_observation_once_gives_the_plain_targets(terminates):
     networks = PPOLearner(Config(ppo=ppo), simulator.spaces)
     weights = networks.initial_weights(rng)
     values, next_values = (
-        networks.values(weights["critic"], seen, steps.draws)[:, 0]
+        networks.values(weights["critic"], seen, steps.raw_actions)[:, 0]
         for seen in (steps.observations, steps.next_observations)
     )
     targets = values + generalised_advantages(steps, values, next_values, ppo.gamma, ppo.gae_lambda)

@@ -55,10 +55,10 @@ class Bundle:
         return self.places.setdefault(path, _rootless(Path(path)))
 
     def _pack(self, paths: Iterable[Path]) -> None:
-        room = MAX_BYTES - sum(map(len, self.files.values()))
+        bytes_left = MAX_BYTES - sum(map(len, self.files.values()))
         for path in (path for path in paths if _rootless(path) not in self.files):
             try:
-                if (room := room - path.stat().st_size) < 0:
+                if (bytes_left := bytes_left - path.stat().st_size) < 0:
                     raise BadInput(
                         f"With {path}, the files for the Dask workers pass {MAX_BYTES / 1e6:g} MB. "
                         "Install the environment and its data on the workers instead."

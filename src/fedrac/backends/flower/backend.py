@@ -85,7 +85,7 @@ class _Nodes(Availability):
             time.sleep(SECONDS_BETWEEN_LOOKS)
         check_diagnostics(self.config, self.spaces)
 
-    def roll(self) -> Membership:
+    def membership(self) -> Membership:
         population = self.config.population
         end = time.monotonic() + self.config.sites.deadline
         trained = count_trained(population)

@@ -25,7 +25,7 @@ class BoxActions:
     def __init__(self, space: Description) -> None:
         self.shape = tuple(space["shape"])
         self.dtype = np.dtype(space["dtype"])
-        self.whole = self.dtype.kind != "f"
+        self.is_integer = self.dtype.kind != "f"
         exact: Any = np.float32 if self.dtype == np.float32 else np.float64
         self.low = np.array([-np.inf if x is None else x for x in space["low"]], exact)
         self.high = np.array([np.inf if x is None else x for x in space["high"]], exact)
@@ -48,7 +48,7 @@ class BoxActions:
             noise = accumulate(noise, correlation)
         return noise.astype(np.float32)
 
-    def draws(self, scores: np.ndarray) -> np.ndarray:
+    def raw_actions(self, scores: np.ndarray) -> np.ndarray:
         """Return what the policy's distribution drew: the action before rescaling and clipping."""
         return scores
 
@@ -59,7 +59,7 @@ class BoxActions:
         action = np.minimum(np.maximum(scores, self.low), self.high)
         if self._ready:
             return action
-        if self.whole:
+        if self.is_integer:
             action = np.rint(action)
         return action.astype(self.dtype).reshape(scores.shape[:-1] + self.shape)
 
@@ -81,13 +81,13 @@ class ChoiceActions:
     def noise(self, rng: np.random.Generator, steps: int, correlation: float) -> np.ndarray:
         return rng.gumbel(size=(steps, self.outputs)).astype(np.float32)
 
-    def draws(self, scores: np.ndarray) -> np.ndarray:
+    def raw_actions(self, scores: np.ndarray) -> np.ndarray:
         """Return the winning option of each choice, counted from 0."""
         return scores[..., option_grid(self.choices)[0]].argmax(-1)
 
     def decode(self, scores: np.ndarray) -> np.ndarray:
         """Return the environment's action for the network's outputs."""
-        action = (self.draws(scores) + self.starts).astype(self.dtype)
+        action = (self.raw_actions(scores) + self.starts).astype(self.dtype)
         return action.reshape(scores.shape[:-1] + self.shape)[()]
 
     def encode(self, action: Any) -> np.ndarray:

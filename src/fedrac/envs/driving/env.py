@@ -139,11 +139,11 @@ class Driving(gymnasium.Env[np.ndarray, np.ndarray]):
             raise BadInput(f"Driving's map is {map!r}: it should be the path of a map file.")
         self._sumo = simulator.libsumo()
         self._network = load_network(Path(map), settings.side)
-        room = len(starting_places(self._network))
-        if room <= settings.other_cars:
+        places = len(starting_places(self._network))
+        if places <= settings.other_cars:
             raise BadInput(
                 f"{map}: the map is too small for {settings.other_cars + 1} cars. Its connected "
-                f"roads hold {room}, at {METRES_PER_CAR:g} m each. "
+                f"roads hold {places}, at {METRES_PER_CAR:g} m each. "
                 "Use a larger area, or lower other_cars."
             )
 

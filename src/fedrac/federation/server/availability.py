@@ -20,7 +20,7 @@ class Membership(NamedTuple):
 class Availability:
     """Simulated clients are always all there. A backend of real ones has its own `availability`."""
 
-    def roll(self) -> Membership:
+    def membership(self) -> Membership:
         """Return the fleet as it is now. This may wait for enough clients to make a round."""
         return Membership({})
 

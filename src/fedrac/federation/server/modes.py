@@ -59,7 +59,7 @@ class Pooled(Federated):
         learning = first.as_kind(Train, rollout=rollout, last=False)
         learned = run([learning])
         steps = rollout.steps
-        up = 4 * (steps.observations.size + steps.draws.size + steps.rewards.size)
+        up = 4 * (steps.observations.size + steps.raw_actions.size + steps.rewards.size)
         up += 0 if rollout.masks is None else rollout.masks.nbytes
         down = len(tasks) * learning.weights["actor"].nbytes
         samples = collected.reports if learned.reports else []

@@ -15,7 +15,7 @@ from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
 from fedrac.models.networks import BoundNetwork, Part
 from fedrac.models.perceptron import forward, perceptron_of
 
-ACTION_LIMIT = 2.0  # a Gaussian's draws are clipped here for the critic, to bound its input
+ACTION_LIMIT = 2.0  # a Gaussian's actions are clipped here for the critic, to bound its input
 MAX_LAYER_WEIGHTS = 20_000_000
 
 

@@ -93,7 +93,7 @@ class AnalysedUpdate(LocalUpdate):
     def _fit_actor(self, start: np.ndarray, critic: np.ndarray, steering: Steering) -> Fit:
         """Fit the actor as in eq. 6. The schedule sets the penalty."""
         observations = self.steps.observations
-        draws = self.steps.draws
+        raw_actions = self.steps.raw_actions
         if isinstance(self.learner.actor, Tabular):
             states = np.eye(observations.shape[1], dtype=np.float32)
             actor = settle(start, self._softmax_targets(critic, states), steering)
@@ -102,7 +102,7 @@ class AnalysedUpdate(LocalUpdate):
             targets = (taken * self._softmax_targets(critic, observations)).sum(-1)
             actor, _ = self._descend("actor", Problem(observations, taken, targets), steering)
         else:
-            actor, _ = self._descend("actor", self._gaussian_problem(critic, draws), steering)
+            actor, _ = self._descend("actor", self._gaussian_problem(critic, raw_actions), steering)
         new = self.learner.acting_network(actor, self.round)
         kl = divergences(self.policy, new, observations, self.learner.actions.choices)
         return actor, {"kl": float(np.mean(np.asarray(kl)))}
@@ -121,7 +121,7 @@ class AnalysedUpdate(LocalUpdate):
         targets = values + generalised_advantages(
             steps, values, next_values, ppo.gamma, ppo.critic_lambda
         )
-        inputs = self.learner.critic_inputs(steps.observations, steps.draws)
+        inputs = self.learner.critic_inputs(steps.observations, steps.raw_actions)
         probes = self._taken() if self.learner.softmax else np.ones((len(inputs), 1), np.float32)
         return Problem(inputs, probes, targets), explained_variance(values, targets)
 
@@ -138,7 +138,7 @@ class AnalysedUpdate(LocalUpdate):
         improved = improved_logits(logits, action_values, schedules.penalty(self.config))
         return improved / schedules.inverse_temperature(self.config, self.round)
 
-    def _gaussian_problem(self, critic: np.ndarray, draws: np.ndarray) -> Problem:
+    def _gaussian_problem(self, critic: np.ndarray, raw_actions: np.ndarray) -> Problem:
         """Return eq. 6 at each drawn action, less eq. 6 at its mirror image about the old mean.
 
         The difference cancels the unknown normaliser, and leaves what is linear in the new mean:
@@ -148,14 +148,15 @@ class AnalysedUpdate(LocalUpdate):
         mean = forward(self.policy.layers, observations)
         old_std, new_std = (schedules.width(self.config, t) for t in (self.round - 1, self.round))
         there, mirrored = (
-            self.learner.values(critic, observations, a)[:, 0] for a in (draws, 2 * mean - draws)
+            self.learner.values(critic, observations, a)[:, 0]
+            for a in (raw_actions, 2 * mean - raw_actions)
         )
-        probes = (draws - mean) / old_std
+        probes = (raw_actions - mean) / old_std
         shift = (there - mirrored) / schedules.penalty(self.config) * new_std**2 / (2 * old_std)
         return Problem(observations, probes, (probes * mean).sum(-1) + shift)
 
     def _taken(self) -> np.ndarray:
-        return np.eye(self.learner.actions.outputs, dtype=np.float32)[self.steps.draws[:, 0]]
+        return np.eye(self.learner.actions.outputs, dtype=np.float32)[self.steps.raw_actions[:, 0]]
 
     def _descend(
         self, network: str, problem: Problem, steering: Steering

@@ -35,7 +35,7 @@ class ActorSamples(NamedTuple):
     """The steps that the actor learns from, with a row for each."""
 
     observations: Any
-    draws: Any
+    raw_actions: Any
     advantages: Any
     old: Any  # the Distribution that drew them
     old_log_probs: Any
@@ -88,7 +88,7 @@ class Engine:
 
     def as_drawn(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
         """Return the distribution that the raw actions came from, and their log probabilities."""
-        return as_drawn(self.plan, actor, self.inputs, self.steps.draws, masks)
+        return as_drawn(self.plan, actor, self.inputs, self.steps.raw_actions, masks)
 
     def minibatches(self, rng: np.random.Generator, batch_size: int, epochs: int) -> np.ndarray:
         """Return the steps' indices, one minibatch a row."""
@@ -113,11 +113,11 @@ def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> 
 
 @partial(jax.jit, static_argnums=0)
 def as_drawn(
-    plan: FitPlan, actor: jax.Array, observations: Any, draws: Any, masks: Any
+    plan: FitPlan, actor: jax.Array, observations: Any, raw_actions: Any, masks: Any
 ) -> tuple[Any, Any]:
-    """Return the distribution that `draws` came from, and their log probabilities."""
+    """Return the distribution that `raw_actions` came from, and their log probabilities."""
     old = distribution(plan.layout.unpack(actor), observations, plan.choices, masks)
-    return old, old.log_prob(draws)
+    return old, old.log_prob(raw_actions)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -144,12 +144,12 @@ def measure(
     plan: FitPlan, fitted: jax.Array, samples: Any, context: LossContext
 ) -> dict[str, jax.Array]:
     """Return a fitted network's metrics, over the whole rollout."""
-    whole: Any = _batch(plan, plan.layout.unpack(fitted), jnp.arange(1), samples, context)
-    if isinstance(whole, CriticBatch):
-        return {"critic_loss": squared_error(whole)}
+    batch: Any = _batch(plan, plan.layout.unpack(fitted), jnp.arange(1), samples, context)
+    if isinstance(batch, CriticBatch):
+        return {"critic_loss": squared_error(batch)}
     with blaming(f"The loss {type(plan.loss).__name__}: metrics()"):
-        logged = {f"loss/{name}": jnp.mean(x) for name, x in plan.loss.metrics(whole).items()}
-    return logged | {"kl": whole.old.kl(whole.new).mean(), "entropy": whole.new.entropy().mean()}
+        logged = {f"loss/{name}": jnp.mean(x) for name, x in plan.loss.metrics(batch).items()}
+    return logged | {"kl": batch.old.kl(batch.new).mean(), "entropy": batch.new.entropy().mean()}
 
 
 def _batch(
@@ -165,9 +165,9 @@ def _batch(
             values -= samples.twin_weights * batch_outputs(network, samples.twins)[:, 0]
         return CriticBatch(*common, values, samples.targets)
     new = distribution(network, observations, plan.choices, samples.masks)
-    log_ratio = new.log_prob(samples.draws) - samples.old_log_probs
+    log_ratio = new.log_prob(samples.raw_actions) - samples.old_log_probs
     return ActorBatch(
-        *common, samples.draws, samples.advantages, samples.old, new, log_ratio, context.beta
+        *common, samples.raw_actions, samples.advantages, samples.old, new, log_ratio, context.beta
     )
 
 

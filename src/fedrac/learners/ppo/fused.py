@@ -44,12 +44,12 @@ class FusedEngine(fits.Engine):
 
     def as_drawn(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
         old = self._policy(actor, masks)
-        return old, old.log_prob(self.steps.draws)
+        return old, old.log_prob(self.steps.raw_actions)
 
     def fit(
         self, start: np.ndarray, samples: Any, descent: Descent, context: fits.LossContext
     ) -> np.ndarray:
-        batches, rate, (proximal, correction) = descent
+        batches, learning_rate, (proximal, correction) = descent
         plan = self.plan
         if samples is not self._samples:
             self._samples = samples
@@ -58,7 +58,9 @@ class FusedEngine(fits.Engine):
             self._decay = _decay(plan)
         loss = plan.loss
         limits = plan.max_gradient_norm, loss.clip_range, math.log(loss.max_ratio)
-        numbers = kernel.Numbers(rate, proximal or 0, context.beta, loss.entropy_bonus, *limits)
+        numbers = kernel.Numbers(
+            learning_rate, proximal or 0, context.beta, loss.entropy_bonus, *limits
+        )
         vectors = start, self._decay, 0 if correction is None else correction
         return kernel.fit(self._shape, self._table, batches, numbers, *vectors)
 
@@ -102,12 +104,12 @@ def _table(plan: fits.FitPlan, samples: Any, batch_size: int) -> np.ndarray:
     if isinstance(samples, fits.CriticSamples):
         fields = [samples.targets]
     elif not plan.choices:
-        fields = [samples.advantages, samples.old_log_probs, samples.draws, *samples.old]
+        fields = [samples.advantages, samples.old_log_probs, samples.raw_actions, *samples.old]
     else:
         sizes = list(enumerate(plan.choices))
         old = np.exp(samples.old.log_probs)
         fields = [samples.advantages, samples.old_log_probs]
-        fields += [samples.draws[:, [choice]] == np.arange(size) for choice, size in sizes]
+        fields += [samples.raw_actions[:, [choice]] == np.arange(size) for choice, size in sizes]
         fields += [old[:, choice, :size] for choice, size in sizes]
         fields += [np.ones((count, sum(plan.choices))) if samples.masks is None else samples.masks]
     parts = [samples.observations, np.full(count, 1 / batch_size), *fields]

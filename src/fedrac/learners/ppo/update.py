@@ -118,7 +118,7 @@ class PPOUpdate(LocalUpdate):
             advantages = advantages / (scale + 1e-8)
         elif self.settings.standardises:
             advantages = standardised(advantages)
-        drawn = self._engines["actor"].inputs, self.steps.draws, advantages.astype(np.float32)
+        drawn = self._engines["actor"].inputs, self.steps.raw_actions, advantages.astype(np.float32)
         return fits.ActorSamples(*drawn, *self._as_drawn, self._masks), measured
 
     @cached_property
@@ -172,7 +172,7 @@ class _Fitter:
         this_round = update.round
         rng = this_round.rng(f"{network} shuffles")
         self._batches = engine.minibatches(rng, ppo.batch_size, ppo.of(network, "epochs"))
-        self._rate = ppo.rate(network, this_round.number)
+        self._learning_rate = ppo.rate(network, this_round.number)
         seed = rng.integers(2**32, dtype=np.uint32)
         beta = this_round.hyperparameters.get("beta", ppo.initial_beta)
         self._context = fits.LossContext(update.received[network], this_round.number, seed, beta)
@@ -181,7 +181,7 @@ class _Fitter:
         self, start: np.ndarray, samples: Any, steering: Steering, exchange: Exchange
     ) -> Fit:
         batches = self._batches[exchange.share_of(len(self._batches))]
-        descent = Descent(batches, self._rate, steering)
+        descent = Descent(batches, self._learning_rate, steering)
         fitted = self._engine.fit(start, samples, descent, self._context)
         metrics = self._engine.measure(fitted, samples, self._context) if exchange.last else {}
         return fitted, {name: float(value) for name, value in metrics.items()}

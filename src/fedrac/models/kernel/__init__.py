@@ -29,7 +29,7 @@ def fit(
         shape: Of the network, its loss and its optimiser.
         table: A sample a row: its observation, its share of a minibatch's mean, and then a
             critic's target, or an actor's advantage, old log probability and three blocks with a
-            column for each output. Those are a Gaussian's draws, old means and old log_stds, or
+            column for each output. Those are a Gaussian's actions, old means and old log_stds, or
             else which options were chosen, their old probabilities, and which were legal.
             The last row has no share, and fills a minibatch's last chunk.
         batches: [steps, samples]

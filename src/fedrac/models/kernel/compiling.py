@@ -117,7 +117,7 @@ class Matrix:
         """Return one float, in every lane."""
         return self.at(place)._load(ir.VectorType(FLOAT, 1)).pick([0] * self.code.lanes)
 
-    def whole(self, place: Any) -> Value:
+    def integer(self, place: Any) -> Value:
         build = self.code.build
         return Value(build, build.zext(self.at(place)._load(INDEX).value, WHOLE))
 

@@ -48,11 +48,14 @@ def add_inner_products(
 
 def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
     """Yield where each tile begins, and its indices: a loop of full tiles, and then the rest."""
-    whole = total - total % size
+    in_full_blocks = total - total % size
     rest = total % size
-    yield from ((first, range(size)) for first in (code.loop(whole, size) if whole else ()))
+    yield from (
+        (first, range(size))
+        for first in (code.loop(in_full_blocks, size) if in_full_blocks else ())
+    )
     if rest:
-        yield whole, range(rest)
+        yield in_full_blocks, range(rest)
 
 
 def lane_sums(vectors: list[Value]) -> list[Value]:
@@ -81,7 +84,7 @@ def write_kernel(code: Code, shape: Shape) -> None:
     for step in code.loop(steps):
         for offset in code.loop(width, shape.chunk):
             for column in code.loop(shape.chunk):
-                sample = table.at(rows.whole(step * width + offset + column) * shape.fields)
+                sample = table.at(rows.integer(step * width + offset + column) * shape.fields)
                 for field in (
                     range(shape.fields) if shape.fields <= LINE else code.loop(shape.fields)
                 ):
@@ -142,8 +145,8 @@ def _write_backward(
     for column in code.loop(shape.chunk, code.lanes):
         share, *fields = (units[0][i, column] for i in range(shape.widths[0], shape.fields))
         scores = [units[-1][i, column] for i in range(shape.widths[-1])]
-        for i, slope in enumerate(loss_gradients(shape, number, scores, log_stds, fields)):
-            errors[-1][i, column] = share * slope
+        for i, gradient in enumerate(loss_gradients(shape, number, scores, log_stds, fields)):
+            errors[-1][i, column] = share * gradient
 
     for depth, (inputs, outputs) in reversed(list(enumerate(pairwise(shape.widths)))):
         gradient = vectors["gradient"].at(starts[depth], inputs)
@@ -152,12 +155,12 @@ def _write_backward(
         biases = outputs + shape.stds * (error is errors[-1])  # log_std follows the last biases
         add_inner_products(code, shape, gradient.at((outputs, 0), 1), error, biases, None, 1)
         back = vectors["weights"].at(starts[depth], inputs).transposed()
-        for place, slope in (
+        for place, gradient in (
             matrix_product(code, back, error, inputs, outputs, shape.chunk) if depth else ()
         ):
             unit = units[depth][place]
             errors[depth - 1][place] = (
-                (unit > 0).choose(slope, 0) if is_relu else slope * (1 - unit * unit)
+                (unit > 0).choose(gradient, 0) if is_relu else gradient * (1 - unit * unit)
             )
 
 
@@ -166,9 +169,11 @@ def _write_step(code: Code, shape: Shape, vectors: Any, number: Any, decays: Any
     weights, start, decay, correction, mean, square, gradient = vectors.values()
     norm = code.variables(["squared"])
     for i in code.loop(shape.padded, code.lanes):
-        slope = gradient[i] + decay[i] * weights[i] + number["proximal"] * (weights[i] - start[i])
-        gradient[i] = slope
-        norm["squared"] += slope * slope
+        gradient = (
+            gradient[i] + decay[i] * weights[i] + number["proximal"] * (weights[i] - start[i])
+        )
+        gradient[i] = gradient
+        norm["squared"] += gradient * gradient
     (total,) = lane_sums([norm["squared"]])
     shrink = (number["max_norm"] / total.sqrt()).at_most(1)
     decays[0], decays[1] = decays[0] * ADAM["b1"], decays[1] * ADAM["b2"]
@@ -195,10 +200,10 @@ def loss_gradients(
     if shape.choices:
         ends = pairwise(accumulate(shape.choices, initial=0))
         parts = [_categorical(by_output[first:last]) for first, last in ends]
-        slopes = [slope for _, each in parts for slope in each]
+        gradients = [gradient for _, each in parts for gradient in each]
     else:
         parts = [_gaussian(*each, s) for each, s in zip(by_output, log_stds, strict=True)]
-        slopes = [each[by] for by in range(2) for _, each in parts]
+        gradients = [each[by] for by in range(2) for _, each in parts]
 
     log_ratio = sum(log_prob for log_prob, _ in parts) - old_log_prob
     ratio = exp(log_ratio)
@@ -208,7 +213,7 @@ def loss_gradients(
         pull = (ratio * advantage > clipped * advantage).choose(0, pull)
     beta = number["beta"] if shape.objective == "kl" else 0
     bonus = number["entropy_bonus"]
-    return [beta * kl - pull * log_prob - bonus * entropy for log_prob, kl, entropy in slopes]
+    return [beta * kl - pull * log_prob - bonus * entropy for log_prob, kl, entropy in gradients]
 
 
 def _gaussian(mean: Any, draw: Any, old_mean: Any, old_log_std: Any, log_std: Any) -> Any:
@@ -233,8 +238,8 @@ def _categorical(options: Sequence[tuple[Any, ...]]) -> Any:
     logs = [score - top - log_total for score in allowed]
     cells = [(exp(log), log, *rest) for log, *rest in zip(logs, chosen, olds, strict=True)]
     surprise = sum(p * log for p, log, _, _ in cells)
-    slopes = [(drawn - p, p - old, p * (surprise - log)) for p, log, drawn, old in cells]
-    return sum(drawn * log for _, log, drawn, _ in cells), slopes
+    gradients = [(drawn - p, p - old, p * (surprise - log)) for p, log, drawn, old in cells]
+    return sum(drawn * log for _, log, drawn, _ in cells), gradients
 
 
 def exp(x: Value) -> Value:
