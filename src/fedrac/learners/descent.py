@@ -33,13 +33,8 @@ def make_optimizer(name: str, max_gradient_norm: float) -> optax.GradientTransfo
 
     The rate is applied afterwards, so that a new one never forces a compile.
     """
-
-    def clip(gradient: Any, _weights: Any) -> Any:
-        shrink = jnp.minimum(1, max_gradient_norm / jnp.sqrt(optax.tree.vdot(gradient, gradient)))
-        return optax.tree.scale(shrink, gradient)
-
     scaling = optax.scale_by_adam(**ADAM) if name == "adam" else optax.identity()
-    return optax.chain(optax.stateless(clip), scaling)
+    return optax.chain(optax.clip_by_global_norm(max_gradient_norm), scaling)
 
 
 def descend(

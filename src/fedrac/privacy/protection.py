@@ -18,7 +18,7 @@ def aggregation_for(
 
     Args:
         config: The run's settings.
-        privacy_state: Keeps the run's secret and its sums. Without it, nothing is stored for a resume.
+        privacy_state: Keeps the run's secret and its sums. Without it, nothing is stored.
         availability: Says which sites are present, so that masks wait for a whole group.
     """
     if not config.privacy.name:

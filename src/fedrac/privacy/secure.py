@@ -254,7 +254,7 @@ class SecureAggregation(Aggregation):
         return record
 
     def _sum(self, send: Send, tasks: Sequence[Task], encoding: SumEncoding) -> Arrays:
-        """Sum the whole groups among the tasks' clients, and return what the privacy state stores."""
+        """Sum the whole groups among the tasks' clients, and return what is to be stored."""
         asked = {task.client for task in tasks}
         groups = [group for group in self.grouping.whole if asked.issuperset(group.members)]
         members = {client for group in groups for client in group.members}

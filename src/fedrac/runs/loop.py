@@ -53,7 +53,7 @@ def coordinator_for(
     backend: Backend,
     privacy_state: PrivacyState | None = None,
 ) -> Coordinator:
-    """Return a coordinator with the privacy that `config` asks for, which `privacy_state` stores."""
+    """Return a coordinator with the privacy that `config` asks for, kept in `privacy_state`."""
     aggregation = aggregation_for(config, privacy_state, availability_of(backend))
     return Coordinator(config, Dispatcher(config, clients, backend), aggregation)
 
