@@ -53,8 +53,8 @@ def toy(name, settings=None):
     return small_on(env, FLEET | {key: code} | (settings or {}))
 
 
-def toy_arguments(name, folder):
-    """Return what follows `fedrac train` or `fedrac serve` for the run of `toy(name)`."""
+def toy_arguments(name, folder, settings=None):
+    """Return what follows `fedrac train` or `fedrac serve` for the run of `toy`."""
     env, key, code = TOYS[name]
     (file := folder / "toy.toml").write_text(f'import_path = "{TESTS}"')
-    return [file, *flags(SMALL | FLEET | {"population.env": env, key: code})]
+    return [file, *flags(SMALL | FLEET | {"population.env": env, key: code} | (settings or {}))]

@@ -33,7 +33,7 @@ def example(tmp_path, monkeypatch):
 
 
 def test_every_example_is_tested_here():
-    assert list(EXAMPLES) == ["choice", "own_critic", "two_penalties", "liar"]
+    assert list(EXAMPLES) == ["choice", "own_critic", "two_penalties", "liar", "elman", "reinforce"]
 
 
 def test_power_of_choice_tries_all_and_then_takes_the_worst(example):
@@ -67,3 +67,16 @@ def test_a_liar_moves_the_mean_and_hardly_the_median(example):
 
     mean, median = (np.linalg.norm(actor(a, 1) - actor(a, 0)) for a in ("mean", "median"))
     assert mean > 3 * median
+
+
+def test_the_recurrent_network_acts_on_what_it_saw_before(example):
+    policy = example("elman", {"ppo.actor_gain": 1}).policy
+    one, other = policy.start(), policy.start()
+    one.act([-1.0, 0.0])
+    other.act([0.5, 0.0])
+    assert one.act([-0.5, 0.0]) != other.act([-0.5, 0.0])
+
+
+def test_reinforce_remembers_its_baseline(example):
+    metrics = example("reinforce", {"federation.clients_per_round": 4}).metrics
+    assert metrics[0]["baseline"] == 0 and metrics[1]["baseline"] < 0

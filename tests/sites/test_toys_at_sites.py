@@ -8,12 +8,14 @@ from seams import TOYS, toy, toy_arguments
 
 import fedrac
 
+NO_STAND_INS = {"federation.clients_per_round": 3, "federation.quorum": 1.0}
+
 
 @pytest.mark.parametrize("name", TOYS)
 def test_they_give_what_a_simulation_gives(name, world):
     env, key, code = TOYS[name]
     own = {"population.env": env, key: code}
-    arguments = toy_arguments(name, world.folder)
+    arguments = toy_arguments(name, world.folder, NO_STAND_INS)
     coordinator = world.fedrac("serve", *arguments, "--out=run", DIES_IN="4")
     coordinator.says("Listening")
     out = world.folder / "0.safetensors"
@@ -27,7 +29,9 @@ def test_they_give_what_a_simulation_gives(name, world):
     fedrac.resume(world.run, progress=False)
     for site in (again, *others):
         assert site.result(200).read_bytes() == (world.run / "policy.safetensors").read_bytes()
-    assert_same_arrays(world.run, train_here(toy(name), world.folder / "local").folder)
+    assert_same_arrays(
+        world.run, train_here(toy(name, NO_STAND_INS), world.folder / "local").folder
+    )
     assert not (world.run / "client-states").exists()
     assert (world.folder / "0-site-0/client-states").exists() == (name == "learner")
 

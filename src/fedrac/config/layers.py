@@ -49,7 +49,7 @@ def with_part(parent: Any, place: str, name: str, value: Any) -> Any:
     if not isinstance(parent, type) and part in getattr(parent, "__dataclass_fields__", ()):
         return dataclasses.replace(parent, **{part: changed(getattr(parent, part))})
     raise BadInput(
-        f"'{name}' cannot be set: {place} is {whole!r:.80}, which has no part '{part}'. "
+        f"'{name}' cannot be set: {place} is {parent!r:.80}, which has no part '{part}'. "
         f"Name one of its parts, or set the whole of {place}."
     )
 

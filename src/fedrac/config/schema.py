@@ -48,7 +48,7 @@ PPO_ONLY = (
 )
 PERCEPTRON_ONLY = ("population.context", "ppo.twins", "federation.start", "diagnostics.every")
 BUILT_IN_LEARNERS_ONLY = (
-    *("ppo.loss", "federation.start"),
+    *("population.context", "ppo.loss", "federation.start"),
     *("diagnostics.every", "privacy.epsilon"),
 )
 
