@@ -8,9 +8,10 @@ from typing import Any
 from fedrac.config import Config
 from fedrac.config.checks import refusal
 from fedrac.config.layers import with_part
+from fedrac.population.annotations import adapter_for, broken_rule
 from fedrac.population.clients import Params
 from fedrac.population.columns import BOOLEANS
-from fedrac.population.signature import Signature, adapter_for, broken_rule, signature_of
+from fedrac.population.signature import Signature, signature_of
 
 ROBOT_EDIT = re.compile(r"(geom|body)\.[^.]+\.(size|friction|mass)")
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from fedrac.config.checks import Check, refusal
 from fedrac.core.documents import MAX_DEPTH, parse_json
-from fedrac.population.signature import adapter_for, broken_rule, choices_of, fits
+from fedrac.population.annotations import adapter_for, broken_rule, choices_of, fits
 
 BOOLEANS = {
     # A spreadsheet saves them in its own language.

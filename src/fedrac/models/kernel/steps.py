@@ -48,14 +48,11 @@ def add_inner_products(
 
 def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
     """Yield where each tile begins, and its indices: a loop of full tiles, and then the rest."""
-    in_full_blocks = total - total % size
+    filled = total - total % size
     rest = total % size
-    yield from (
-        (first, range(size))
-        for first in (code.loop(in_full_blocks, size) if in_full_blocks else ())
-    )
+    yield from ((first, range(size)) for first in (code.loop(filled, size) if filled else ()))
     if rest:
-        yield in_full_blocks, range(rest)
+        yield filled, range(rest)
 
 
 def lane_sums(vectors: list[Value]) -> list[Value]:
@@ -84,7 +81,7 @@ def write_kernel(code: Code, shape: Shape) -> None:
     for step in code.loop(steps):
         for offset in code.loop(width, shape.chunk):
             for column in code.loop(shape.chunk):
-                sample = table.at(rows.integer(step * width + offset + column) * shape.fields)
+                sample = table.at(rows.filled(step * width + offset + column) * shape.fields)
                 for field in (
                     range(shape.fields) if shape.fields <= LINE else code.loop(shape.fields)
                 ):
@@ -145,8 +142,8 @@ def _write_backward(
     for column in code.loop(shape.chunk, code.lanes):
         share, *fields = (units[0][i, column] for i in range(shape.widths[0], shape.fields))
         scores = [units[-1][i, column] for i in range(shape.widths[-1])]
-        for i, gradient in enumerate(loss_gradients(shape, number, scores, log_stds, fields)):
-            errors[-1][i, column] = share * gradient
+        for i, derivative in enumerate(loss_gradients(shape, number, scores, log_stds, fields)):
+            errors[-1][i, column] = share * derivative
 
     for depth, (inputs, outputs) in reversed(list(enumerate(pairwise(shape.widths)))):
         gradient = vectors["gradient"].at(starts[depth], inputs)
@@ -155,12 +152,12 @@ def _write_backward(
         biases = outputs + shape.stds * (error is errors[-1])  # log_std follows the last biases
         add_inner_products(code, shape, gradient.at((outputs, 0), 1), error, biases, None, 1)
         back = vectors["weights"].at(starts[depth], inputs).transposed()
-        for place, gradient in (
+        for place, derivative in (
             matrix_product(code, back, error, inputs, outputs, shape.chunk) if depth else ()
         ):
             unit = units[depth][place]
             errors[depth - 1][place] = (
-                (unit > 0).choose(gradient, 0) if is_relu else gradient * (1 - unit * unit)
+                (unit > 0).choose(derivative, 0) if is_relu else derivative * (1 - unit * unit)
             )
 
 
@@ -169,11 +166,11 @@ def _write_step(code: Code, shape: Shape, vectors: Any, number: Any, decays: Any
     weights, start, decay, correction, mean, square, gradient = vectors.values()
     norm = code.variables(["squared"])
     for i in code.loop(shape.padded, code.lanes):
-        gradient = (
+        derivative = (
             gradient[i] + decay[i] * weights[i] + number["proximal"] * (weights[i] - start[i])
         )
-        gradient[i] = gradient
-        norm["squared"] += gradient * gradient
+        gradient[i] = derivative
+        norm["squared"] += derivative * derivative
     (total,) = lane_sums([norm["squared"]])
     shrink = (number["max_norm"] / total.sqrt()).at_most(1)
     decays[0], decays[1] = decays[0] * ADAM["b1"], decays[1] * ADAM["b2"]
@@ -200,7 +197,7 @@ def loss_gradients(
     if shape.choices:
         ends = pairwise(accumulate(shape.choices, initial=0))
         parts = [_categorical(by_output[first:last]) for first, last in ends]
-        gradients = [gradient for _, each in parts for gradient in each]
+        gradients = [derivative for _, each in parts for derivative in each]
     else:
         parts = [_gaussian(*each, s) for each, s in zip(by_output, log_stds, strict=True)]
         gradients = [each[by] for by in range(2) for _, each in parts]
