@@ -148,12 +148,12 @@ def test_a_round_waits_for_its_quorum_and_names_who_is_missing(world):
 
 def test_a_draw_among_those_present_is_uniform():
     population, rng = Population(clients=9, revoked=[8]), np.random.default_rng(0)
-    raw_actions = [
+    draws = [
         with_substitutes(population, rng.choice(9, 3, replace=False).tolist(), rng, {0, 1})
         for _ in range(4000)
     ]
-    assert {len(set(draw)) for draw in raw_actions} == {3}
-    shares = np.bincount(np.ravel(raw_actions), minlength=9) / len(raw_actions)
+    assert {len(set(draw)) for draw in draws} == {3}
+    shares = np.bincount(np.ravel(draws), minlength=9) / len(draws)
     assert shares == pytest.approx([0, 0, *[0.5] * 6, 0], abs=0.03)
 
 

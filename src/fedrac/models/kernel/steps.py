@@ -81,7 +81,7 @@ def write_kernel(code: Code, shape: Shape) -> None:
     for step in code.loop(steps):
         for offset in code.loop(width, shape.chunk):
             for column in code.loop(shape.chunk):
-                sample = table.at(rows.filled(step * width + offset + column) * shape.fields)
+                sample = table.at(rows.integer(step * width + offset + column) * shape.fields)
                 for field in (
                     range(shape.fields) if shape.fields <= LINE else code.loop(shape.fields)
                 ):
