@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
-PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# Many tests wait for other processes, so even two cores have work for three.
+PYTEST := pytest --numprocesses 3 --dist worksteal
 # What `make lowest` runs: the whole job, the readers, and a little of each extra.
 TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models tests/study/test_tuning.py \
 	tests/privacy/test_protocol.py tests/privacy/test_differential.py \
@@ -37,7 +38,8 @@ lowest: .venv-lowest/.ready  ## Test with the oldest versions that pyproject.tom
 newest: .venv-newest/.ready  ## Test real sites on the newest Python
 	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/$(PYTEST) $(SITE_TESTS) -k "not 200_sites"
 
-flower: .venv-flower/.ready  ## Install Flower, so that `make test` runs the app on a real federation
+flower: .venv/.dev .venv-flower/.ready  ## Test the Flower app on a real federation
+	$(BIN)/pytest -m flower tests/backends/test_flower.py
 
 bench: .venv/.dev .venv-peers/.ready  ## MAPS=folder adds Hong Kong
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(if $(MAPS),--maps "$(MAPS)")

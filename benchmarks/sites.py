@@ -1,7 +1,7 @@
 """Time rounds between a coordinator and its sites, over TLS on loopback.
 
 python benchmarks/sites.py overhead    three `fedrac join` processes, with next to nothing to learn
-python benchmarks/sites.py load        200 light sites that return the weights they were sent
+python benchmarks/sites.py load        200 light sites that change no weight
 python benchmarks/sites.py six         six light sites, each a process. Try it with --masked too
 python benchmarks/sites.py fifty       the same with fifty, in two processes
 """
@@ -47,10 +47,10 @@ PLANS = {
 def echo(task):
     samples = np.ones((STEPS, PENDULUM.observation_size))
     moments = Statistics(Moments.of(samples), Moments.of(samples[:, 0]))
-    weights = {name: task.weights[name] for name in task.steering}
+    changes = {name: np.zeros_like(task.weights[name]) for name in task.networks}
     metrics = {"kappa": len(task.weights["critics"])} if task.kind == "diagnose" else {"kl": 0}
     return Report(
-        task.kind, task.round, task.client, STEPS, weights, moments, metrics, spaces=PENDULUM
+        task.kind, task.round, task.client, STEPS, changes, moments, metrics, spaces=PENDULUM
     )
 
 

@@ -4,9 +4,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from safetensors.numpy import load_file
+from warm import WarmProcess
 
 from fedrac.backends.local import inline
 from fedrac.config import Config, load_config
@@ -68,9 +70,21 @@ def flags(settings):
     return [f"--set={key}={value}" for key, value in settings.items()]
 
 
-def cli(*arguments, **options):
+def cli(*arguments, cwd=None, env=None):
+    """Run a command to its end. With an `env` of its own, it gets a new interpreter."""
     command = [*FEDRAC, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    if env:
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=300, cwd=cwd, env=env
+        )
+    with TemporaryDirectory() as scratch:
+        logs = Path(scratch, "stdout"), Path(scratch, "stderr")
+        process = WarmProcess(command[1:], *logs, cwd)
+        try:
+            code = process.wait(300)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(command, code, *(log.read_text() for log in logs))
 
 
 def arrays(folder):

@@ -88,6 +88,29 @@ def test_a_users_file_among_the_states_is_not_overwritten(tmp_path):
     assert mine.read_text() == "mine"
 
 
+class InPlace(Replaying):
+    def begin_update(self, this_round):
+        update = super().begin_update(this_round)
+        update.fit = lambda network, start, *_: (np.add(start, 1, out=start), {"advantage_rms": 1})
+        return update
+
+
+def test_a_fit_may_change_its_start_in_place(tmp_path):
+    run = train_here(toy("learner", {"federation.learner": InPlace}), tmp_path)
+    assert arrays(run.folder)["model"] == pytest.approx(5, abs=0.1)
+
+
+class GivesOneNumber(Replaying):
+    def begin_update(self, this_round):
+        update = super().begin_update(this_round)
+        update.fit = lambda *_: (0.0, {})
+        return update
+
+
+class Unannounced(Replaying):
+    keeps_client_state = False
+
+
 class InFloat64(Replaying):
     def initial_weights(self, rng):
         return {name: flat.astype(float) for name, flat in super().initial_weights(rng).items()}
@@ -102,6 +125,8 @@ class InFloat64(Replaying):
         ({"diagnostics.every": 1}, r"diagnostics\.every does not work"),
         ({"federation.start": "controller"}, r"federation\.start does not work"),
         ({"federation.learner": "sac"}, "unknown learner 'sac'"),
+        ({"federation.learner": GivesOneNumber}, "in the shape of start"),
+        ({"federation.learner": Unannounced}, "keeps_client_state = True"),
         ({"federation.learner": InFloat64}, "flat float32 vectors"),
         ({"federation.learner": "tanks:Tank"}, r"subclass of fedrac\.Learner"),
     ],

@@ -50,9 +50,9 @@ class Update(fedrac.LocalUpdate):
             old = this_round.client_state.get(name, new[:0])
             self.replay[name] = np.concatenate([old, new])[-KEPT_STEPS:]
 
-    def fit(self, network, start, others, steering, exchange):
+    def fit(self, network, start, teachers, steering, exchange):
         if network == "actor":
-            return self.fit_actor(start, others["critic"])
+            return self.fit_actor(start, teachers["critic"])
         replay = self.replay
         targets = replay["rewards"][:, None] if network == "critic" else replay["next_observations"]
         errors = targets - self.networks[network].unpack(start)(replay["observations"])

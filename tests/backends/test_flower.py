@@ -32,6 +32,7 @@ def node_configs(settings, folder):
     ]
 
 
+@pytest.mark.flower
 def test_a_real_federation_gives_a_local_runs_arrays(tmp_path):
     """In a namespace with only loopback, so that nothing could call out."""
     programs = Path(os.environ.get("FEDRAC_TEST_FLOWER", TESTS.parent / ".venv-flower")) / "bin"

@@ -41,7 +41,9 @@ def test_two_stage_with_one_client_is_critic_first():
 def test_two_stage_counts_both_exchanges_and_its_steps_once():
     (_, one), (_, two) = one_round("actor-first"), one_round("two-stage")
     assert two["env_steps"] == one["env_steps"] == 128 * (3 + 3)  # with the calibration's
-    assert (two["bytes_up"], two["bytes_down"]) == (one["bytes_up"], 2 * one["bytes_down"])
+    moments = 3 * 8 * (2 + 2 * 3)  # come with the critics too, so that an odd client is left out
+    assert two["bytes_up"] == one["bytes_up"] + moments
+    assert two["bytes_down"] == 2 * one["bytes_down"]
 
 
 def test_a_lost_rollout_is_collected_again_to_the_same_bits():

@@ -106,6 +106,7 @@ def test_a_wild_reward_leaves_the_scale_alone(settings, tmp_path, monkeypatch):
         ("unit", 1, 1000, "far from the other", {}),
         ("unit", 1, 1000, "far from the other", {"federation.aggregator": "median"}),
         ("unit", 1, 1000, "far from the other", {"federation.mode": "pooled"}),
+        ("unit", 1, 1000, "far from the other", {"federation.order": "two-stage"}),
         ("zero", 0, 273, "far from the other", {}),
         ("unit", 1, 0.001, "far smaller", {}),
         ("pay", 1, 1000, "rewards are far larger", {}),

@@ -13,7 +13,7 @@ from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.federation.outcomes import Failure
 from fedrac.federation.tasks import Diagnose, Sum, Train
-from fedrac.privacy import encoding
+from fedrac.privacy import encoding as fixed_point
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.masking import Masking
 from fedrac.privacy.masks import Participant, Refused, added
@@ -128,21 +128,21 @@ def test_a_lane_that_a_member_cannot_fill_shows_nothing_of_the_others():
     encoding, sound = SumEncoding(Config(), TASK), report_of(TASK, 0.5)
     unfinished = replace(report_of(TASK, 1000), metrics={"episodes": 0.0})
     total = added(map(encoding.of, [sound, unfinished, unfinished]), encoding.size)
-    _, lanes = encoding.unpack(total, 0, 3)
-    assert all(lane.denominator == 1 or encoding.is_noise(lane) for lane in lanes)
+    _, lanes = fixed_point.unpack(total, 0, 3)
+    assert all(lane.denominator == 1 or fixed_point.is_noise(lane) for lane in lanes)
     report = encoding.report(encoding.without_noise(total, 3), 3)
     assert "return" not in report.metrics and report.metrics["unfinished"] == 2
     assert report.statistics.observations.mean.tolist() == [0, 0]
 
 
 def test_lanes_add_up_to_their_stated_precision():
-    rng, sites = np.random.default_rng(0), encoding.MOST_SITES
+    rng, sites = np.random.default_rng(0), fixed_point.MOST_SITES
     narrow = rng.normal(size=(sites, 50)) * 10.0 ** rng.uniform(-9, 6, 50)
     narrow[:, :2] = 8_388_607, -8_388_607
     wide = [[Fraction(x) for x in (1e70, -1e70, rng.normal() * 1e-20)] for _ in range(sites)]
-    total = sum(as_int(encoding.pack(*each)) for each in zip(narrow, wide, strict=True))
-    packed = total.to_bytes(encoding.packed_size(50, 3), "little")
-    small, large = encoding.unpack(packed, 50, sites)
+    total = sum(as_int(fixed_point.pack(*each)) for each in zip(narrow, wide, strict=True))
+    packed = total.to_bytes(fixed_point.packed_size(50, 3), "little")
+    small, large = fixed_point.unpack(packed, 50, sites)
     np.testing.assert_allclose(small, narrow.sum(0), rtol=1e-13, atol=sites * 2.0**-33)
     for found, column in zip(large, zip(*wide, strict=True), strict=True):
         assert abs(found - sum(column)) <= Fraction(sites, 2**129)
@@ -152,5 +152,5 @@ def test_lanes_add_up_to_their_stated_precision():
     ("narrow", "wide"), [([2.0**23], []), ([-(2.0**23)], []), ([np.nan], []), ([], [-1e75])]
 )
 def test_overflow_is_an_error(narrow, wide):
-    with pytest.raises(encoding.Overflow):
-        encoding.pack(np.array(narrow), list(map(Fraction, wide)))
+    with pytest.raises(fixed_point.Overflow):
+        fixed_point.pack(np.array(narrow), list(map(Fraction, wide)))

@@ -7,16 +7,19 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from helpers import FEDRAC, SMALL, TESTS, wait_for
+from warm import WarmProcess
 
 from fedrac.backends.local import inline
 from fedrac.config.sources import build_config
 from fedrac.runs.serve import serve
+from fedrac.sites import sessions
 from fedrac.sites.invitation import read_invitation, trusting, write_invitation
 from fedrac.sites.link import Link
 from fedrac.sites.roster import read_roster
@@ -24,11 +27,20 @@ from fedrac.sites.site import take_part
 from fedrac.sites.status import read_status
 
 
-class Process(subprocess.Popen):
-    def __init__(self, command, log, **options):
+class Process:
+    """A command, with its log. It gets a new interpreter only if it has a path of its own."""
+
+    def __init__(self, command, log, cwd, env):
         self.log, self.policy = log, log.with_suffix(".safetensors")
-        with log.open("w") as file:
-            super().__init__(list(map(str, command)), stdout=file, stderr=file, **options)
+        if command[0] == sys.executable and env.get("PYTHONPATH") == os.getenv("PYTHONPATH"):
+            self._process = WarmProcess(command[1:], log, log, cwd, env)
+        else:
+            with log.open("w") as file:
+                words = list(map(str, command))
+                self._process = subprocess.Popen(words, stdout=file, stderr=file, cwd=cwd, env=env)
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
 
     @property
     def said(self):
@@ -94,6 +106,12 @@ class World:
         script, log = Path(__file__).with_name(script), self._fresh(".log")
         files = self.invitation(site, **changes), log.with_suffix(".safetensors")
         return self._start([sys.executable, script, *files, *faults], log)
+
+    def give_up_on_the_rest(self, run, advance, finished):
+        """Return the result, without a wait for more than `finished` sites to fetch the policy."""
+        wait_for(lambda: run.done() or self.status().count("finished") == finished)
+        wait_for(lambda: advance(1) or run.done())
+        return run.result()
 
     def status(self):
         return [site["state"] for site in read_status(self.run)["sites"]]
@@ -161,6 +179,14 @@ def world(tmp_path):
     for process in world.processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def advance(monkeypatch):
+    """Return a function that moves the coordinator's clock on by some seconds."""
+    skipped = []
+    monkeypatch.setattr(sessions, "monotonic", lambda: time.monotonic() + sum(skipped))
+    return skipped.append
 
 
 @pytest.fixture

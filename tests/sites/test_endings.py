@@ -38,7 +38,7 @@ def test_an_early_stop_compares_with_what_the_controllers_earn_by_then(world):
     assert [client["references"] for client in evaluation["clients"]] == [{"controller": -90}, {}]
 
 
-def test_resuming_a_run_that_stopped_early_waits_only_for_the_straggler(world, caplog):
+def test_resuming_a_run_that_stopped_early_waits_only_for_the_straggler(world, advance, caplog):
     def after_round(line):
         if line["round"] == 2:
             sites[2].kill()
@@ -46,7 +46,7 @@ def test_resuming_a_run_that_stopped_early_waits_only_for_the_straggler(world, c
     settings = {"federation.rounds": 9, "evaluation.every": 1, "evaluation.patience": 1}
     run = world.serve(3, settings | {"sites.deadline": 4}, after_round)
     sites = [world.light_site(site) for site in range(3)]
-    assert len(run.result(200).metrics) == 2
+    assert len(world.give_up_on_the_rest(run, advance, 2).metrics) == 2
     assert world.status() == ["finished", "finished", "away"]
 
     caplog.clear()

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from helpers import SMALL, flags, rounds_logged
+from helpers import SMALL, flags, rounds_logged, wait_for
 
 import fedrac
 from fedrac.sites import roster
@@ -48,7 +48,7 @@ def test_bad_reports_are_left_out_and_both_sides_hear_why(world, caplog):
     assert "twice" not in faulty.said  # a repeat is taken for a retry after a lost answer
 
 
-def test_hung_and_slow_sites_cost_one_deadline_and_can_return(world, caplog):
+def test_hung_and_slow_sites_cost_one_deadline_and_can_return(world, advance, caplog):
     def after_round(line):
         if line["round"] == 3:
             sites[1] = world.light_site(1)
@@ -64,6 +64,10 @@ def test_hung_and_slow_sites_cost_one_deadline_and_can_return(world, caplog):
     sites += [
         world.light_site(n, f"2={f}") for n, f in enumerate(["SIGKILL", "SIGSTOP", "slow"], 1)
     ]
+    sites[3].says("waiting at the gate")
+    sites[0].says("Round 2/4")
+    wait_for(lambda: world.status()[1] == "away")
+    advance(6)
 
     lines = run.result(200).metrics
     assert [line["clients"] for line in lines] == [[0, 1, 2, 3], [0], [0], [0, 1, 2, 3]]

@@ -134,7 +134,7 @@ def test_a_site_that_dies_or_falls_silent_in_mid_round_costs_no_deadline(world, 
     assert {entry["cause"] for entry in lines[1]["left_out"]} == {"it is not connected"}
 
 
-def test_a_round_waits_for_its_quorum_and_names_who_is_missing(world):
+def test_a_round_waits_for_its_quorum_and_names_who_is_missing(world, advance, caplog):
     def after_round(line):
         sites[1].kill()
         wait_for(lambda: world.status()[1] == "away")
@@ -142,6 +142,8 @@ def test_a_round_waits_for_its_quorum_and_names_who_is_missing(world):
     given = {"federation.quorum": 1.0, "sites.deadline": 5, "population.names": ["a", "b"]}
     run = world.serve(2, given, after_round)
     sites = [world.light_site(0), world.light_site(1)]
+    wait_for(lambda: "Too few sites for a round" in caplog.text)
+    advance(5)
     with pytest.raises(fedrac.RunFailed, match=r"needs 1 more .* = 5 s: 1 \(b\)\."):
         run.result(200)
 
@@ -179,7 +181,7 @@ def test_a_site_that_is_never_drawn_has_the_latest_networks(world):
         np.testing.assert_array_equal(kept[name], central[name])
 
 
-def test_status_tells_the_sites_apart(world):
+def test_status_tells_the_sites_apart(world, advance):
     def after_round(line):
         if line["round"] == 2:
             roster.revoke(world.run, "d")
@@ -193,8 +195,13 @@ def test_status_tells_the_sites_apart(world):
 
     given = {"population.names": list("abcd"), "sites.deadline": 5}
     said, run = [], world.serve(4, given, after_round)
-    for site, faults in enumerate([[], ["2=slow"], ["2=SIGKILL"], []]):
-        world.light_site(site, *faults)
+    faults = [[], ["2=slow"], ["2=SIGKILL"], []]
+    sites = [world.light_site(site, *each) for site, each in enumerate(faults)]
+    sites[1].says("waiting at the gate")
+    for site in (0, 3):
+        sites[site].says("Round 2/3")
+    wait_for(lambda: world.status()[2] == "away")
+    advance(5)
     assert isinstance(run.exception(200), KeyboardInterrupt)
     assert re.search(r"listening at https://\S+, with 2 of 3 rounds done", said[0])
     assert re.search(r"\n1 +b +late +\d+ s ago\n.*\n.*\n4 +e +invited +never", said[0])

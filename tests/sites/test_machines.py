@@ -65,9 +65,7 @@ def family(pid):
 def test_a_site_that_is_stopped_in_mid_rollout_closes_its_machine(world, rig, fault, stop, ending):
     world.serve(1, ENDLESS)
     rig.set(fault)
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite may run under nohup
     site = rig.join()
-    signal.signal(signal.SIGHUP, inherited)
     rig.has(fault)
     for pid in [site.pid] if stop.startswith("SIG") else family(site.pid):
         os.kill(pid, getattr(signal, stop, signal.SIGTERM))

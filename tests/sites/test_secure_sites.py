@@ -51,13 +51,13 @@ def group_of(world, site):
 
 
 @pytest.mark.parametrize("step", ["advertise", "mask"])
-def test_a_site_that_dies_takes_only_its_own_group_out(world, step):
+def test_a_site_that_dies_takes_only_its_own_group_out(world, advance, step):
     actors = []
     settings = LIGHT | {"federation.rounds": 3}
     run = world.serve(6, settings, lambda _: actors.append(arrays(world.run)["actor"]))
     for site in range(6):
         world.light_site(site, *[f"2={step}"] * (site == 0), script="masked_site.py")
-    counted = [line["clients"] for line in run.result(200).metrics]
+    counted = [line["clients"] for line in world.give_up_on_the_rest(run, advance, 5).metrics]
     others = sorted(set(range(6)) - set(group_of(world, 0)))
     assert len(others) == 3 and counted == [list(range(6)), others, others]
     np.testing.assert_allclose(np.diff(actors, axis=0), np.mean(2 ** np.array(others)), rtol=1e-5)

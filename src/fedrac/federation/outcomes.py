@@ -45,7 +45,7 @@ class Report:
     payloads: Payloads = field(default_factory=dict)
     summed: tuple[int, ...] = ()  # the clients that it stands for, if it is made of masked sums
     kept_alive: bool = False  # the worker holds its environment open, so its rounds must go there
-    client_state: Arrays = field(default_factory=dict)  # taken out where it is stored, never sent
+    client_state: Arrays = field(default_factory=dict)  # see store/client_states.py
 
     @property
     def nbytes(self) -> int:

@@ -36,7 +36,7 @@ class _Usual:
     player: Player = "policy"  # who acts in the environment
     steering: Mapping[str, Steering] = MappingProxyType({})  # for each network that it fits
     exchange: Exchange = Exchange()  # its place among the exchanges that fit those networks
-    last: bool = True  # whether it is the last of its round's exchanges
+    ends_round: bool = True  # as `exchange.last`, but not for a first stage or a pooled learner
     settings: Mapping[str, float] = MappingProxyType({})  # the client's own, of LOCAL_SETTINGS
 
 
@@ -62,6 +62,11 @@ class Task(_Usual):
     def occasion(self) -> str:
         """Return the words for what a client is left out of, if this task fails."""
         return "the start"
+
+    @property
+    def networks(self) -> list[str]:
+        """Return the names of the networks that the client is to fit."""
+        return list(self.steering)
 
     @property
     def nbytes(self) -> int:
@@ -132,7 +137,7 @@ class PolicyTask(Task):
         return self.statistics.nbytes + sum(array.nbytes for array in self.weights.values())
 
     def fault_in(self, report: Report, config: Config) -> str | None:
-        expected = {name: self.weights[name] for name in self.steering}
+        expected = {name: self.weights[name] for name in self.networks}
         if _shapes(report.changes) != _shapes(expected):
             return "its weights have the wrong shape"
         if not np.isfinite(report.returns).all():
@@ -237,18 +242,18 @@ class Collect(RolloutTask):
 
 @dataclass(frozen=True)
 class Train(RolloutTask):
-    """Collect a rollout, and take one exchange's steps on the networks in `steering`."""
+    """Collect a rollout, and take one exchange's steps on the `networks`."""
 
     kind = "train"
 
     steering: Mapping[str, Steering] = field(default_factory=dict)
     hyperparameters: Mapping[str, float] = field(default_factory=dict)  # the learner's own
     exchange: Exchange = _Usual.exchange
-    last: bool = True
+    ends_round: bool = True
     round_start_weights: Arrays = field(default_factory=dict)  # only if the client lost them
     rollout: Rollout | None = None  # all clients' steps, for the pooled learner
     state_version: int = 0  # of the client's own state: how many of its rounds have counted
-    client_state: Arrays = field(default_factory=dict)  # added where it is stored, and never sent
+    client_state: Arrays = field(default_factory=dict)  # see store/client_states.py
 
     @property
     def occasion(self) -> str:
@@ -263,10 +268,10 @@ class Train(RolloutTask):
     @property
     def wants_moments(self) -> bool:
         """Return True in the last exchange, and in the first, to leave an odd client out early."""
-        return self.last or (self.exchange.number == 0 and not self.exchange.last)
+        return self.ends_round or (self.exchange.number == 0 and self.rollout is None)
 
     def required_metrics(self, report: Report, config: Config) -> set[str]:
-        ends_the_actors_fit = "actor" in self.steering and self.exchange.last
+        ends_the_actors_fit = "actor" in self.networks and self.exchange.last
         return set(learner_class(config).required_metrics) if ends_the_actors_fit else set()
 
     def most_steps(self, config: Config) -> float:

@@ -194,7 +194,9 @@ class _InRotation(Aggregation):
         """Weigh the clients alike, as each gradient comes from a minibatch of the same size."""
         return [replace(report, steps=1) for report in results.reports]
 
-    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+    def pool_moments(
+        self, config: Config, state: State, rollout_reports: Sequence[Report]
+    ) -> State:
         """Keep the demonstrations' statistics, as there are no new steps."""
         return state
 

@@ -72,7 +72,7 @@ class ImitationUpdate(LocalUpdate):
         self,
         network: str,
         start: np.ndarray,
-        others: Arrays,
+        teachers: Arrays,
         steering: Steering,
         exchange: Exchange,
     ) -> Fit:

@@ -92,14 +92,18 @@ class RoundMetrics(NamedTuple):
 
 
 class LocalUpdate(ABC):
-    """One client's learning from one rollout, in one exchange or in several."""
+    """One client's learning from one rollout, in one exchange or in several.
+
+    After a lost worker it is made anew between exchanges. So no exchange may depend on what an
+    earlier one left on `self`, beyond what can be worked out again.
+    """
 
     @abstractmethod
     def fit(
         self,
         network: str,
         start: np.ndarray,
-        others: Arrays,
+        teachers: Arrays,
         steering: Steering,
         exchange: Exchange,
     ) -> Fit:
@@ -109,8 +113,8 @@ class LocalUpdate(ABC):
 
         Args:
             network: The network's name.
-            start: Its weights as this exchange receives them.
-            others: The networks to learn from, such as the critic that gives the advantages.
+            start: A copy of its weights, as this exchange receives them.
+            teachers: The networks to learn from, such as the critic that gives the advantages.
                 The update order decides whether they are as received, or as just fitted.
             steering: How the strategy bends the steps.
             exchange: Which share of the steps to take. The metrics may wait for the last one.
@@ -124,8 +128,8 @@ class LocalUpdate(ABC):
 class Learner(ABC):
     """A way of learning. Subclass this for your own, and set `layouts` in `__init__`.
 
-    The coordinator and the clients each make it often, so it keeps nothing on `self`. What lasts
-    is the networks, the coordinator's `memory`, and each client's state.
+    It is made anew in each round, so set attributes only in `__init__`. What lasts is
+    the networks, the coordinator's `memory`, and each client's state.
 
     Attributes:
         layouts: The named parts of each network's flat vector. One network is the "actor".
@@ -179,7 +183,10 @@ class Learner(ABC):
         """Return a client's update for `this_round`. Only this method should import JAX."""
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
-        """Return how many gradient steps a client takes on `samples` steps, and at what rate."""
+        """Return how many gradient steps a client takes on `samples` steps, and at what rate.
+
+        SCAFFOLD divides by these. By default they are those that the [ppo] settings give.
+        """
         ppo = self.config.ppo
         return ppo.gradient_steps(samples, network), ppo.rate(network, round_number)
 

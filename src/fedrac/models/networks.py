@@ -59,7 +59,7 @@ class Network(ABC):
         """
 
     def initial_state(self, copies: int) -> np.ndarray:
-        """Return the state before any input, as [copies, size]. By default there is no memory."""
+        """Return zeros in the shape of the state, [copies, size]. By default there is no memory."""
         return np.zeros((copies, 0), np.float32)
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Network(ABC):
             weights: The arrays, by the names in `shapes`.
             state: What the previous step returned, or `initial_state`.
             inputs: [copies, inputs]
-            resets: [copies], true where an episode begins. There the state must be forgotten.
+            resets: [copies], true where an episode begins. There the state must begin afresh.
         """
 
     @cached_property
@@ -113,7 +113,7 @@ class BoundNetwork:
         rows = inputs.reshape(-1, inputs.shape[-1])
         state = self.architecture.initial_state(len(rows))
         outputs, _ = self.apply(state, rows, np.ones(len(rows), bool))
-        return outputs if inputs.ndim == 2 else outputs[0]
+        return outputs.reshape(*inputs.shape[:-1], self.architecture.outputs)
 
 
 class Part(NamedTuple):

@@ -93,19 +93,22 @@ class PrivateAggregation(Aggregation):
         metrics = {"kl": self._noisy_kl(number, results.reports)} if ends_the_round else {}
         return [Report(Train.kind, number, EVERY_CLIENT, steps=1, changes=changes, metrics=metrics)]
 
-    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
+    def pool_moments(
+        self, config: Config, state: State, rollout_reports: Sequence[Report]
+    ) -> State:
         number = state.round + 1
         share = SHARES["statistics"] - MASKS_SHARE * self._may_meet_masks(state)
         step = max(LEAST_STEP, 1 / (number + 1))  # as in a running mean
         return replace(
-            state, statistics=self._voted(state, number, "statistics", samples, SPAN, share, step)
+            state,
+            statistics=self._voted(state, number, "statistics", rollout_reports, SPAN, share, step),
         )
 
-    def note_action_masks(self, state: State, samples: Sequence[Report]) -> State:
+    def note_action_masks(self, state: State, rollout_reports: Sequence[Report]) -> State:
         """Decide by a noisy vote, or the policy's file would give away one client with masks."""
         if not self._may_meet_masks(state):
             return state
-        met = [np.ones(1) for report in samples if LEGAL_ACTIONS in report.metrics]
+        met = [np.ones(1) for report in rollout_reports if LEGAL_ACTIONS in report.metrics]
         [share] = self.mechanism.mean(state.round + 1, "masks", met, 1, MASKS_SHARE)
         masked = bool(share > CONVINCING * self.mechanism.deviation(MASKS_SHARE))
         if met and not masked and state.round + 1 == self.config.federation.rounds:
@@ -116,7 +119,7 @@ class PrivateAggregation(Aggregation):
         spent = self.terms.spent(state.round, self.config.privacy.delta)
         return {"epsilon": spent, "noise_multiplier": self.terms.multiplier, "privacy": NOT_COVERED}
 
-    def doubts(self, state: State) -> list[str]:
+    def start_warnings(self, state: State) -> list[str]:
         """Noise adds up as a root, and the clients' changes at best in a line."""
         federation = self.config.federation
         size = max(weights.size for weights in state.weights.values())

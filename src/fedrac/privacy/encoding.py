@@ -44,12 +44,12 @@ class SumEncoding:
         self.shared = task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
         self.narrow = sum(self.sizes.values())
-        plays = task.last and not isinstance(task, Calibrate)
+        plays = task.ends_round and not isinstance(task, Calibrate)
         per_step = learner_class(config).metrics if task.exchange.last else {}
         self.means = [name for network in self.sizes for name in per_step.get(network, ())]
         self.means += PER_EPISODE if plays else ()
         self.counts = COUNTS if plays else ()
-        has_moments = task.last and isinstance(task, Calibrate | Train)
+        has_moments = task.ends_round and isinstance(task, Calibrate | Train)
         self.readings = (self.shared.observations.mean.size + 1) * has_moments  # and the return
         self._first_reading = 2 + 2 * len(self.means) + len(self.counts)
         wide = self._first_reading + 3 * self.readings

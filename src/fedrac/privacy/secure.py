@@ -202,8 +202,11 @@ class SecureAggregation(Aggregation):
             raise Unsummed(first, "the stored sum does not fit the settings", [])
         self._has_trained |= isinstance(first, Train)
         total = replace(total, client=counted[0], summed=tuple(counted))
-        samples = [total, *(Report(first.kind, first.round, client) for client in counted[1:])]
-        return Results(tasks, [total], failures, samples, *summed["traffic"].tolist())
+        rollout_reports = [
+            total,
+            *(Report(first.kind, first.round, client) for client in counted[1:]),
+        ]
+        return Results(tasks, [total], failures, rollout_reports, *summed["traffic"].tolist())
 
     def evaluate(self, send: Send, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
         """Return one report for the whole groups that hold the tasks' clients, if there are any.
@@ -230,12 +233,14 @@ class SecureAggregation(Aggregation):
         failures = failures + [each for each in sitting_out if each.client not in summed]
         return reports, sorted(failures, key=lambda failure: failure.client)
 
-    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
-        if not samples:
+    def pool_moments(
+        self, config: Config, state: State, rollout_reports: Sequence[Report]
+    ) -> State:
+        if not rollout_reports:
             return state
-        total = samples[0]
+        total = rollout_reports[0]
         assert total.statistics
-        if 0 < total.metrics.get("odd_clients", 0) < len(samples) and not self._warned:
+        if 0 < total.metrics.get("odd_clients", 0) < len(rollout_reports) and not self._warned:
             self._warned = True
             log.warning(
                 "Some clients find their readings or rewards far from the fleet's scale, so one "
@@ -279,7 +284,7 @@ class SecureAggregation(Aggregation):
             raise Unsummed(first, cause, sums.failures)
         if not sums.totals and not (isinstance(first, Train) and self._may_skip(first, groups)):
             raise Unsummed(first, "no group stayed whole", sums.failures)
-        if sums.totals and isinstance(first, Train) and first.last:
+        if sums.totals and isinstance(first, Train) and first.ends_round:
             self._failures.clear()
 
     def _may_skip(self, task: Task, groups: list[Group]) -> bool:

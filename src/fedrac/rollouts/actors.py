@@ -12,7 +12,10 @@ from fedrac.models.policy import Policy
 
 
 class Actor(Protocol):
-    """All that a collector knows of a policy's network. It holds the network's memory."""
+    """How a simulator that steps in Python calls a policy. It holds the network's memory.
+
+    The fast paths for JAX and the two robots compile the perceptron into their own loops instead.
+    """
 
     def step(self, observations: np.ndarray, resets: bool | np.ndarray) -> np.ndarray:
         """Return the network's outputs, without noise. The next call may overwrite them.

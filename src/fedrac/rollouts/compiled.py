@@ -45,7 +45,7 @@ from fedrac.rollouts.trajectory import (
 )
 from fedrac.rollouts.watchdog import watch
 
-Actor = tuple[BoundNetwork, Normaliser]
+ActingWeights = tuple[BoundNetwork, Normaliser]
 
 PATIENCE = 10  # a rollout, with its compiling, may take as long as so many steps may
 
@@ -90,7 +90,13 @@ class Step(NamedTuple):
 
 @compiled_for_each_blueprint
 def collect(
-    fixed: Fixed, rules: Rules, actor: Actor, env_states: Any, starts: Any, noises: Any, counts: Any
+    fixed: Fixed,
+    rules: Rules,
+    actor: ActingWeights,
+    env_states: Any,
+    starts: Any,
+    noises: Any,
+    counts: Any,
 ) -> Any:
     """Return each copy's `counts` steps, and its new state. One yet to begin is only a key.
 
@@ -129,7 +135,7 @@ def collect(
 
 
 @compiled_for_each_blueprint
-def play(fixed: Fixed, rules: Rules, actor: Actor, key: Any, start: Any, noise: Any) -> Any:
+def play(fixed: Fixed, rules: Rules, actor: ActingWeights, key: Any, start: Any, noise: Any) -> Any:
     """Play one episode, and return its length, its rewards and its last step."""
     env_state = _settled(fixed, rules, actor, _begin(fixed, rules, key, start))
     _, shapes = jax.eval_shape(partial(_step, fixed, rules, actor), env_state, noise[0])
@@ -160,7 +166,7 @@ def _begin(fixed: Fixed, rules: Rules, key: Any, start: Any) -> EnvState:
 
 
 def _step(
-    fixed: Fixed, rules: Rules, actor: Actor, env_state: EnvState, noise: Any
+    fixed: Fixed, rules: Rules, actor: ActingWeights, env_state: EnvState, noise: Any
 ) -> tuple[EnvState, Step]:
     network, (mean, scale, limit) = actor
     scores = network(((env_state.observation - mean) / scale).clip(-limit, limit)) + noise
@@ -178,7 +184,7 @@ def _step(
     return env_state._replace(key=kept, age=age, state=state, observation=after), step
 
 
-def _settled(fixed: Fixed, rules: Rules, actor: Actor, env_state: EnvState) -> EnvState:
+def _settled(fixed: Fixed, rules: Rules, actor: ActingWeights, env_state: EnvState) -> EnvState:
     """Return the state with the types that a step leaves, as `initial` may give 0 for a float."""
     noise = jnp.zeros(fixed.spaces.actions.outputs)
     return _typed_as(

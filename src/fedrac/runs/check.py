@@ -62,7 +62,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     for warning, about in coordinator.send.warnings.items():
         noun = "Clients" if len(about) > 1 else "Client"
         yield f"Warning      {noun} {', '.join(map(str, about))}: {warning}"
-    yield from (f"Warning      {doubt}" for doubt in coordinator.aggregation.doubts(state))
+    yield from (f"Warning      {each}" for each in coordinator.aggregation.start_warnings(state))
     if "noise_multiplier" in record:
         budget = f"ε = {config.privacy.epsilon:g} at δ = {config.privacy.delta:g}"
         yield f"Privacy      {budget} takes a noise multiplier of {record['noise_multiplier']:.3g}"

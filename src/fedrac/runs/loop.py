@@ -183,8 +183,8 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
         print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
     state = first_state(coordinator, folder.start)
     try_controller(coordinator.send, state)
-    for doubt in coordinator.aggregation.doubts(state):
-        log.warning(doubt)
+    for warning in coordinator.aggregation.start_warnings(state):
+        log.warning(warning)
     folder.remove_scores()
     return state
 

@@ -130,7 +130,7 @@ class Participant:
             if outcome.code != FailureCode.FORGOT:
                 cause = with_flags(outcome.cause)
                 log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
-        elif task.last and (earned := outcome.metrics.get("return")) is not None:
+        elif task.ends_round and (earned := outcome.metrics.get("return")) is not None:
             print(f"{self.occasion(task)}: return {score(earned)}", file=sys.stderr, flush=True)
         return outcome
 

@@ -162,7 +162,7 @@ class SiteStore:
         elif isinstance(task, Evaluate):
             entries |= records.evaluation_record([outcome])
         elif task.exchange.last:
-            entries |= {"steps": outcome.steps} if task.last else {}
+            entries |= {"steps": outcome.steps} if task.ends_round else {}
             entries |= records.training_record([outcome])
         else:
             return

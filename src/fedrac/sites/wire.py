@@ -77,7 +77,7 @@ class _TaskFacts(Section):
     proximal: dict[str, float | None]  # for each network to fit
     settings: dict[str, int | float] = Field(default_factory=dict)
     exchange: _Exchange | None = None
-    last: bool = True
+    ends_round: bool = True
     state_version: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     player: Player = "policy"
     fresh: bool = False

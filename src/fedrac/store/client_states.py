@@ -3,6 +3,8 @@
 A task names the version that the coordinator has committed, and its report brings the next. So
 each client has two files, which it writes in alternation. If a round does not count, or is lost in
 a kill, the version that it began from is still there.
+
+A real site never sends its state. A simulated client's travels between a worker and this folder.
 """
 
 import logging
@@ -45,7 +47,7 @@ class _ClientStates:
         outcomes = []
         for outcome in self._backend([self._with_state(task) for task in tasks]):
             task = asked[outcome.client]
-            if isinstance(outcome, Report) and isinstance(task, Train) and task.last:
+            if isinstance(outcome, Report) and isinstance(task, Train) and task.ends_round:
                 self._write(task.client, task.state_version + 1, outcome.client_state)
                 outcome = replace(outcome, client_state={})
             outcomes.append(outcome)

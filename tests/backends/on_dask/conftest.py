@@ -50,10 +50,10 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    """One worker has a nanny and two threads, as `dask worker` gives by default."""
+    """One worker has a nanny, as `dask worker` gives by default."""
     cluster = Cluster(tmp_path_factory.mktemp("cluster"))
     try:
-        cluster.add_worker("--nanny", "--nthreads=2")
+        cluster.add_worker("--nanny")
         cluster.add_worker()
         cluster.wait_for_workers(2)
         yield cluster

@@ -76,11 +76,15 @@ def roads(tmp_path):
         sys.modules.pop(name, None)
 
 
-def test_the_command_line_gives_a_local_runs_arrays(cluster, roads, tmp_path):
+def test_the_command_line_gives_a_local_runs_arrays(empty_cluster, roads, tmp_path):
     """Environments that are kept alive only match if every client stays in one process."""
+    cluster = empty_cluster
+    cluster.add_worker("--no-nanny", "--nthreads=2")
+    cluster.add_worker()
     more = {"population.keep_alive": True, "federation.strategy": "scaffold"}
     config = roads(more | {"federation.rounds": 6})
     train_here(config, tmp_path / "local")
+    cluster.wait_for_workers(2)
     where = f"--scheduler={cluster.address}", f"--out={tmp_path / 'dask'}"
     result = cli("train", tmp_path / "local/config.toml", *where)
     assert result.returncode == 0, result.stderr

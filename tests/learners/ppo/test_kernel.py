@@ -56,7 +56,7 @@ class Case:
                 masks = normal(SAMPLES, outputs) > 0
                 firsts = np.cumsum(self.choices) - self.choices
                 np.put_along_axis(masks, firsts + raw_actions, True, 1)
-            drawn = fits.as_drawn(self.learner, drew, seen, raw_actions, masks)
+            drawn = fits.old_policy(self.learner, drew, seen, raw_actions, masks)
             self.samples = fits.ActorSamples(seen, raw_actions, normal(SAMPLES), *drawn, masks)
         self.steps = Trajectory(seen, getattr(self.samples, "raw_actions", None), *[None] * 4)
         steering = Steering(3.0, 0.1 * normal(layout.size)) if self.steered else Steering()
@@ -79,7 +79,7 @@ class Case:
         ours, theirs = (e.measure(np.asarray(plain), self.samples, occasion) for e in both)
         assert ours == pytest.approx({name: float(x) for name, x in theirs.items()}, rel=1e-3)
         if self.network == "actor":
-            ours, theirs = (e.as_drawn(self.start, self.samples.masks) for e in both)
+            ours, theirs = (e.old_policy(self.start, self.samples.masks) for e in both)
             np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
 
 

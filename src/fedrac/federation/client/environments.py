@@ -142,7 +142,7 @@ class Environments:
             rollout = rollout.with_warning(KEPT_ALIVE)
         if self.config.population.envs_per_client > 1 and self._shares_state(task):
             rollout = rollout.with_warning(ONE_COPY)
-        is_needed_again = not task.last or self.config.diagnostics.due(task.round)
+        is_needed_again = not task.ends_round or self.config.diagnostics.due(task.round)
         if isinstance(task, Train) and is_needed_again:
             self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
             self._held[key] = rollout

@@ -1,4 +1,4 @@
-"""The client's half of Algorithm 1: collect steps, and learn from them in the given order."""
+"""The client's half of Algorithm 1: collect steps, and fit the critic and the actor to them."""
 
 from dataclasses import replace
 
@@ -6,13 +6,14 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput
 from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Calibrate, Collect, PolicyTask, Train
 from fedrac.learners.protocol import ClientRound, LocalUpdate, Metrics
-from fedrac.learners.registry import learner_for
+from fedrac.learners.registry import learner_class, learner_for
 
 
 class Forgotten(Exception):
@@ -21,7 +22,7 @@ class Forgotten(Exception):
 
 @np.errstate(all="ignore")  # the coordinator names a divergence
 def local_update(config: Config, environments: Environments, task: Train) -> Report:
-    """Run the received actor, and take this exchange's steps on the networks that `task` steers.
+    """Run the received actor, and take this exchange's steps on the networks that `task` names.
 
     Args:
         config: The run's settings, with any that are this client's own.
@@ -39,8 +40,8 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
     if task.wants_moments:
         report = replace(report, warnings=work.rollout.warnings)
         report = with_moments(config, task, steps, report)
-    if task.last:
-        report = replace(report, client_state=work.update.client_state())
+    if task.ends_round:
+        report = replace(report, client_state=_client_state(config, work.update))
     return transformed(config, task, report)
 
 
@@ -49,9 +50,9 @@ def fit_networks(
 ) -> tuple[Arrays, Metrics]:
     """Fit the critic and then the actor, and return how each has changed, and the metrics.
 
-    The networks share no weights, so the sequence of the fits changes nothing. The paper's update
-    order is only this: which critic gives the actor its advantages. Under "actor-first" it is the
-    global one, as received. Under "critic-first" it is the one that this client has just fitted.
+    The paper's update order only picks the critic that gives the actor its advantages. Under
+    "actor-first", FedRAC, it is the global one as received, which is the same as fitting the actor
+    first. Under "critic-first" it is the one that this client has just fitted.
 
     Args:
         config: Says the order.
@@ -62,10 +63,14 @@ def fit_networks(
     changes = {}
     metrics: Metrics = {}
     teachers = dict(received)
-    for network in sorted(task.steering, key=lambda name: name == "actor"):
+    for network in sorted(task.networks, key=lambda name: name == "actor"):
         start = task.weights[network]
         steering = task.steering[network]
-        fitted, measured = update.fit(network, start, teachers, steering, task.exchange)
+        fitted, measured = update.fit(network, start.copy(), teachers, steering, task.exchange)
+        if np.shape(fitted) != start.shape:
+            raise BadInput(
+                f"The learner's fit() should return the {network} in the shape of start."
+            )
         changes[network] = np.subtract(fitted, start, dtype=np.float32)
         metrics |= measured
         if config.federation.order == "critic-first":
@@ -75,7 +80,7 @@ def fit_networks(
 
 def _work_for(config: Config, environments: Environments, task: Train) -> Work:
     """Return the round's rollout and update. They are made in the first exchange, or if lost."""
-    key = (task.round, task.client, *task.steering)
+    key = (task.round, task.client, *task.networks)
     received = task.round_start_weights if task.exchange.number else task.weights
     if not received:
         if key not in environments.work:
@@ -100,6 +105,13 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
         environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}
         environments.work[key] = work
     return work
+
+
+def _client_state(config: Config, update: LocalUpdate) -> Arrays:
+    state = update.client_state()
+    if state and not learner_class(config).keeps_client_state:
+        raise BadInput("The learner has a client_state(), so set its keeps_client_state = True.")
+    return state
 
 
 def calibrate(config: Config, environments: Environments, task: Calibrate) -> Report:

@@ -16,6 +16,8 @@ from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 class Aggregation:
     """Turns tasks into the changes, moments and metrics that reach the model.
 
+    It does not average the networks: the strategy does, from the reports that `release` gives.
+
     This one is plain: each client's own report counts. `privacy/` has the masked and the private
     one, in which a single report stands for all the clients.
 
@@ -65,19 +67,21 @@ class Aggregation:
         """
         return results.reports
 
-    def pool_moments(self, config: Config, state: State, samples: Sequence[Report]) -> State:
-        """Return `state` with the moments of the round's `samples` pooled into its statistics."""
-        return scales.pool_moments(config, state, samples)
+    def pool_moments(
+        self, config: Config, state: State, rollout_reports: Sequence[Report]
+    ) -> State:
+        """Return `state` with the moments of the round's rollouts pooled into its statistics."""
+        return scales.pool_moments(config, state, rollout_reports)
 
-    def note_action_masks(self, state: State, samples: Sequence[Report]) -> State:
-        """Return `state`, marked as needing action masks if any of the `samples` has met one."""
-        met = any(LEGAL_ACTIONS in report.metrics for report in samples)
+    def note_action_masks(self, state: State, rollout_reports: Sequence[Report]) -> State:
+        """Return `state`, marked as needing action masks if any rollout has met one."""
+        met = any(LEGAL_ACTIONS in report.metrics for report in rollout_reports)
         return replace(state, spaces=replace(state.spaces, masked=state.spaces.masked or met))
 
     def record(self, state: State) -> dict[str, object]:
         """Return what to add to the line of metrics of the round that led to `state`."""
         return {}
 
-    def doubts(self, state: State) -> list[str]:
+    def start_warnings(self, state: State) -> list[str]:
         """Return warnings about a run that is to begin from `state`."""
         return []

@@ -30,7 +30,7 @@ from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.strategies import FedAvg, Update, load_strategy, overrides
 from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.federation.tasks import Evaluate, Task, Train, with_local_settings
-from fedrac.learners.protocol import Exchange, Learner, RoundMetrics
+from fedrac.learners.protocol import Exchange, Learner, RoundMetrics, Steering
 from fedrac.learners.registry import learner_for
 from fedrac.population.clients import Params, with_substitutes
 
@@ -116,42 +116,72 @@ class Coordinator:
     def _plan(
         self, state: State, client: int, networks: Sequence[str], exchange: Exchange, quorum: int
     ) -> Train:
-        """Return the task that asks `client` to fit `networks` to its own steps.
-
-        The first exchange sends every network. A later one sends only those that are to be fitted.
-        """
-        memory = _memories(state)
-        present = state.weights_of(client)
-        weights = {}
-        for network in networks if exchange.number else self._learner.layouts:
-            strategy = self._ask("start", client=client, network=network)
-            weights[network] = strategy.starting_weights(present[network], client, memory[network])
-        steering = {}
-        for network in networks:
-            strategy = self._ask("steer", client=client, network=network)
-            steering[network] = strategy.steer(state.weights[network], client, memory[network])
-        now: dict[str, Any] = {"weights": weights, "steering": steering, "exchange": exchange}
-        now |= {"last": exchange.last and "actor" in networks, "quorum": quorum}
+        """Return the task that asks `client` to fit `networks` to its own steps."""
         if exchange.number:
-            first = self._first_tasks[client]
-            return replace(first, round_start_weights=first.weights, pinned=True, **now)
-        settings = self._ask("settings", client=client).local_settings(client, memory)
+            return self._plan_later_exchange(state, client, networks, exchange, quorum)
+        weights = self._starting_weights(state, client, list(self._learner.layouts))
+        steering = self._steering(state, client, networks)
+        settings = self._ask("settings", client=client).local_settings(client, _memories(state))
+        is_second_stage = client in self._first_tasks
         self._first_tasks[client] = Train(
             state.round + 1,
             client,
             state.spaces,
-            statistics=state.statistics_of(client),
+            weights,
+            state.statistics_of(client),
+            steering=steering,
             hyperparameters=self._learner.hyperparameters(state.learner_memory, client),
             settings=self._learner.local_settings(state.learner_memory, settings),
-            pinned=self.config.population.keep_alive or client in self._first_tasks,
+            exchange=exchange,
+            ends_round=exchange.last and "actor" in networks,
+            quorum=quorum,
+            pinned=self.config.population.keep_alive or is_second_stage,
             keep_alive=state.keep_alive,
             state_version=state.state_versions.get(client, 0),
-            **now,
         )
         return self._first_tasks[client]
 
+    def _plan_later_exchange(
+        self, state: State, client: int, networks: Sequence[str], exchange: Exchange, quorum: int
+    ) -> Train:
+        """Return the client's first task again, with the present weights of only `networks`."""
+        first = self._first_tasks[client]
+        return replace(
+            first,
+            weights=self._starting_weights(state, client, networks),
+            round_start_weights=first.weights,
+            steering=self._steering(state, client, networks),
+            exchange=exchange,
+            ends_round=exchange.last and "actor" in networks,
+            quorum=quorum,
+            pinned=True,  # to the worker that holds its rollout
+        )
+
+    def _starting_weights(self, state: State, client: int, networks: Sequence[str]) -> Arrays:
+        """Return what `client` starts from. Under FedAvg, that is the global networks."""
+        present = state.weights_of(client)
+        memory = _memories(state)
+        weights = {}
+        for network in networks:
+            strategy = self._ask("start", client=client, network=network)
+            weights[network] = strategy.starting_weights(present[network], client, memory[network])
+        return weights
+
+    def _steering(self, state: State, client: int, networks: Sequence[str]) -> dict[str, Steering]:
+        """Return how `client` is to bend its steps on each network. Under FedAvg, not at all."""
+        memory = _memories(state)
+        steering = {}
+        for network in networks:
+            strategy = self._ask("steer", client=client, network=network)
+            steering[network] = strategy.steer(state.weights[network], client, memory[network])
+        return steering
+
     def _train(self, state: State, tasks: Sequence[Task]) -> Results:
-        """Send `tasks`, and return the reports that pass screening and are in the fleet's units."""
+        """Send `tasks` to the clients, and return what comes of them.
+
+        By default this comes to `self.send(tasks)`. Round that, from the inside out, are the filter
+        for clients whose observations are in other units, any privacy, and the mode.
+        """
         send = partial(self._anomaly_filter.send_and_filter, state)
         return self._mode.train(partial(self.aggregation.exchange, send), tasks)
 
@@ -225,7 +255,7 @@ class Coordinator:
             all_results: What came of each exchange.
             reports: Those of the last exchange that may reach the model.
         """
-        samples = all_results[-1].samples
+        rollout_reports = all_results[-1].rollout_reports
         if reports:
             by_client = {report.client: report.metrics for report in reports}
             steps = [report.steps for report in reports]
@@ -236,15 +266,15 @@ class Coordinator:
             counted = {c: state.state_versions.get(c, 0) + 1 for c in all_results[-1].clients}
             state = replace(state, state_versions=state.state_versions | counted)
         if self._keeps_history:
-            heard = [report for results in all_results for report in results.samples]
+            heard = [report for results in all_results for report in results.rollout_reports]
             history = state.history or blank_history(state.clients)
             state = replace(state, history=extended(history, state.round + 1, heard))
         # An imitation's statistics stay, as its actions would shift by more than its noise.
         if not state.imitation:
-            state = self.aggregation.pool_moments(self.config, state, samples)
+            state = self.aggregation.pool_moments(self.config, state, rollout_reports)
         state = self._anomaly_filter.with_own_units(state)
-        state = self.aggregation.note_action_masks(state, samples)
-        new_steps = sum(report.steps for report in samples)
+        state = self.aggregation.note_action_masks(state, rollout_reports)
+        new_steps = sum(report.steps for report in rollout_reports)
         state = replace(state, round=state.round + 1, env_steps=state.env_steps + new_steps)
         if self._has_own_starts:
             state = replace(state, acting=self._starting_actors(state))

@@ -44,15 +44,15 @@ class Results(NamedTuple):
     """What came of one exchange: a round trip of tasks to the clients."""
 
     tasks: Sequence[Task]
-    reports: list[Report]  # from the learners
+    reports: list[Report]  # from the clients that learned
     failures: list[Failure]
-    samples: list[Report]  # from the clients whose steps were learned from, about those steps
+    rollout_reports: list[Report]  # from those that took the steps: others only in mode "pooled"
     bytes_up: int = 0
     bytes_down: int = 0
 
     @property
     def clients(self) -> list[int]:
-        return [report.client for report in self.samples]
+        return [report.client for report in self.rollout_reports]
 
 
 class Dispatcher:

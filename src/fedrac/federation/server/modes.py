@@ -56,15 +56,15 @@ class Pooled(Federated):
             return Results(tasks, [], collected.failures, [])
         rollout = Rollout.joined([each.rollout for each in collected.reports if each.rollout])
         first = next(task for task in tasks if task.client == collected.clients[0])
-        learning = first.as_kind(Train, rollout=rollout, last=False)
+        learning = first.as_kind(Train, rollout=rollout, ends_round=False)
         learned = run([learning])
         steps = rollout.steps
         up = 4 * (steps.observations.size + steps.raw_actions.size + steps.rewards.size)
         up += 0 if rollout.masks is None else rollout.masks.nbytes
         down = len(tasks) * learning.weights["actor"].nbytes
-        samples = collected.reports if learned.reports else []
+        rollout_reports = collected.reports if learned.reports else []
         failures = collected.failures + learned.failures
-        return Results(tasks, learned.reports, failures, samples, up, down)
+        return Results(tasks, learned.reports, failures, rollout_reports, up, down)
 
 
 def mode_of(config: Config) -> Federated:

@@ -62,13 +62,13 @@ class AnalysedUpdate(LocalUpdate):
         self,
         network: str,
         start: np.ndarray,
-        others: Arrays,
+        teachers: Arrays,
         steering: Steering,
         exchange: Exchange,
     ) -> Fit:
         if network == "critic":
             return self._fit_critic(start, steering)
-        return self._fit_actor(start, others["critic"], steering)
+        return self._fit_actor(start, teachers["critic"], steering)
 
     def _fit_critic(self, received: np.ndarray, steering: Steering) -> Fit:
         """Fit the critic to the round's steps, as in eq. 7."""

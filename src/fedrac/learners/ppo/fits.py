@@ -86,9 +86,9 @@ class Engine:
         """Return the value of the next observation at each step where `ends` is true."""
         return self.plan.layout.unpack(critic)(self.steps.next_observations[ends])[:, 0]
 
-    def as_drawn(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
+    def old_policy(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
         """Return the distribution that the raw actions came from, and their log probabilities."""
-        return as_drawn(self.plan, actor, self.inputs, self.steps.raw_actions, masks)
+        return old_policy(self.plan, actor, self.inputs, self.steps.raw_actions, masks)
 
     def minibatches(self, rng: np.random.Generator, batch_size: int, epochs: int) -> np.ndarray:
         """Return the steps' indices, one minibatch a row."""
@@ -112,7 +112,7 @@ def state_values(layout: Layout, critic: jax.Array, observations: jax.Array) -> 
 
 
 @partial(jax.jit, static_argnums=0)
-def as_drawn(
+def old_policy(
     plan: FitPlan, actor: jax.Array, observations: Any, raw_actions: Any, masks: Any
 ) -> tuple[Any, Any]:
     """Return the distribution that `raw_actions` came from, and their log probabilities."""

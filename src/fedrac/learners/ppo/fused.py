@@ -42,7 +42,7 @@ class FusedEngine(fits.Engine):
             self._valued = critic, self._outputs(critic)[:, 0]
         return self._valued[1]
 
-    def as_drawn(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
+    def old_policy(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
         old = self._policy(actor, masks)
         return old, old.log_prob(self.steps.raw_actions)
 

@@ -1,4 +1,4 @@
-"""Fit the critic and the actor to one rollout. The caller chooses the order."""
+"""Fit the critic and the actor to one rollout. The caller says which critic teaches the actor."""
 
 from functools import cached_property
 from typing import Any
@@ -49,40 +49,44 @@ class PPOUpdate(LocalUpdate):
         self._twins = this_round.rollout.twins
         self._engines = {name: self._engine(name) for name in ("actor", "critic")}
         self._fitters = {name: _Fitter(self, engine) for name, engine in self._engines.items()}
-        self._values_as_received = self._values(self.received["critic"])
-        self._as_received = self._advantages(self._values_as_received)
-        self._judge: np.ndarray | None = None  # exchanges with the same critic share their samples
+        self._received_values = self._values(self.received["critic"])
+        self._received_advantages = self._advantages(self._received_values)
+        self._teacher: np.ndarray | None = (
+            None  # exchanges with the same critic share their samples
+        )
 
     def fit(
         self,
         network: str,
         start: np.ndarray,
-        others: Arrays,
+        teachers: Arrays,
         steering: Steering,
         exchange: Exchange,
     ) -> Fit:
         if network == "critic":
             return self.fit_critic(start, steering, exchange)
-        return self.fit_actor(start, others["critic"], steering, exchange)
+        return self.fit_actor(start, teachers["critic"], steering, exchange)
 
     def fit_critic(self, start: np.ndarray, steering: Steering, exchange: Exchange) -> Fit:
         """Fit the critic to the λ-returns."""
         critic, metrics = self._fitters["critic"](start, self._critic_samples, steering, exchange)
         if exchange.last:
-            values, _ = self._values_as_received
+            values, _ = self._received_values
             metrics["explained_variance"] = explained_variance(values, self._targets)
             new_advantages = self._advantages_by(critic)
-            metrics["advantage_correlation"] = correlation(self._as_received, new_advantages)
+            metrics["advantage_correlation"] = correlation(
+                self._received_advantages, new_advantages
+            )
         return critic, metrics
 
     def fit_actor(
         self, start: np.ndarray, critic: np.ndarray, steering: Steering, exchange: Exchange
     ) -> Fit:
         """Fit the actor to the advantages that `critic` gives."""
-        if self._judge is not critic:
-            self._judge = critic
-            self._judged = self._actor_samples(critic)
-        samples, measured = self._judged
+        if self._teacher is not critic:
+            self._teacher = critic
+            self._taught = self._actor_samples(critic)
+        samples, measured = self._taught
         actor, metrics = self._fitters["actor"](start, samples, steering, exchange)
         return actor, metrics | (measured if exchange.last else {})
 
@@ -108,7 +112,8 @@ class PPOUpdate(LocalUpdate):
         return Engine(plan, self.steps)
 
     def _actor_samples(self, critic: np.ndarray) -> tuple[fits.ActorSamples, dict[str, float]]:
-        advantages = less_luck(self._advantages_by(critic), self._twins)
+        advantages = self._advantages_by(critic)
+        advantages = less_luck(advantages, self._twins)  # without ppo.twins, it changes nothing
         measured = {}
         if self.settings.standardises and self.learner.config.federation.coordinates:
             measured["advantage_rms"] = own = float(np.sqrt(np.mean(advantages**2)))
@@ -119,12 +124,12 @@ class PPOUpdate(LocalUpdate):
         elif self.settings.standardises:
             advantages = standardised(advantages)
         drawn = self._engines["actor"].inputs, self.steps.raw_actions, advantages.astype(np.float32)
-        return fits.ActorSamples(*drawn, *self._as_drawn, self._masks), measured
+        return fits.ActorSamples(*drawn, *self._old_policy, self._masks), measured
 
     @cached_property
     def _targets(self) -> np.ndarray:
         """Return the λ-returns under the received critic, which are the same in every order."""
-        values = self._values_as_received
+        values = self._received_values
         ppo = self.settings
         errors = generalised_advantages(self.steps, *values, ppo.gamma, ppo.critic_lambda)
         return (values[0] + errors).astype(np.float32)
@@ -136,17 +141,17 @@ class PPOUpdate(LocalUpdate):
         twins = self._twins
         if twins is None:
             return fits.CriticSamples(observations, targets)
-        weights = np.full_like(targets, twin_weight(targets - self._values_as_received[0], twins))
+        weights = np.full_like(targets, twin_weight(targets - self._received_values[0], twins))
         paired = targets - weights * targets[twins], self.steps.observations[twins], weights
         return fits.CriticSamples(observations, *jax.device_put(paired))
 
     @cached_property
-    def _as_drawn(self) -> tuple[Any, Any]:
-        return self._engines["actor"].as_drawn(self.received["actor"], self._masks)
+    def _old_policy(self) -> tuple[Any, Any]:
+        return self._engines["actor"].old_policy(self.received["actor"], self._masks)
 
     def _advantages_by(self, critic: np.ndarray) -> np.ndarray:
         is_received = critic is self.received["critic"]
-        return self._as_received if is_received else self._advantages(self._values(critic))
+        return self._received_advantages if is_received else self._advantages(self._values(critic))
 
     def _advantages(self, values: Values) -> np.ndarray:
         ppo = self.settings
