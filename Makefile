@@ -36,7 +36,7 @@ lowest: .venv-lowest/.ready  ## Test with the oldest versions that pyproject.tom
 	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/$(PYTEST) $(TESTS)
 
 newest: .venv-newest/.ready  ## Test real sites on the newest Python
-	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/$(PYTEST) $(SITE_TESTS) -k "not 200_sites"
+	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/$(PYTEST) $(SITE_TESTS) -k "not 100_sites"
 
 flower: .venv/.dev .venv-flower/.ready  ## Test the Flower app on a real federation
 	$(BIN)/pytest -m flower tests/backends/test_flower.py

@@ -1,5 +1,7 @@
 import os
+import pickle
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 # Before fedrac is imported. One cache for the whole suite, and never the user's own.
@@ -9,6 +11,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import pytest
 from hypothesis import settings
 
+from fedrac.backends import local
+from fedrac.backends.pool import pickled
 from fedrac.core.runtime import prepare_process
 
 prepare_process()
@@ -22,3 +26,21 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"CI allows no skips: {report.longrepr}"
     return report
+
+
+class PoolInThisProcess(nullcontext):
+    def __init__(self, size, build, closing_time=0, most=0):
+        super().__init__(self)
+        self.answer = pickle.loads(pickled(build))()
+
+    def run(self, jobs, homes=None):
+        return [(index, 0, self.answer(job)) for index, job in enumerate(jobs)]
+
+    def __exit__(self, *_):
+        self.answer.close()
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Run clients in this process, for a test that is not about workers. They start slowly."""
+    monkeypatch.setattr(local, "Pool", PoolInThisProcess)

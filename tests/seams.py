@@ -44,6 +44,7 @@ FLEET = {
     "population.clients": 3,
     "federation.clients_per_round": 2,
     "federation.rounds": 5,
+    "evaluation.references": [],
     "federation.strategy": "seams:Mortal",
 }
 

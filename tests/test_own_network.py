@@ -7,8 +7,9 @@ from seams import Cue, toy
 from toy_network import Elman
 
 import fedrac
-from fedrac.backends.local import inline
 from fedrac.models.export import export_onnx
+
+pytestmark = pytest.mark.usefixtures("no_workers")
 
 LEARNS = {"federation.rounds": 12, "ppo.epochs": 10, "ppo.learning_rate": 0.01}
 SCORED = {"evaluation.episodes": 40, "evaluation.references": ["random"]}
@@ -75,8 +76,7 @@ def test_a_perceptrons_actor_acts_as_its_policy(tmp_path):
         fedrac.load_policy(tmp_path, network=Elman)
 
 
-def test_it_is_evaluated_and_personalised(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrac.runs.evaluate.processes", lambda *given: inline(*given[:2]))
+def test_it_is_evaluated_and_personalised(run, tmp_path):
     assert fedrac.evaluate(run.folder)["mean_return"] == 1
     fedrac.personalise(run.folder, tmp_path, rounds=1, workers=1, progress=False)
     assert answers(fedrac.load_policy(tmp_path, client=1, network=Elman), 1) == 1

@@ -65,7 +65,7 @@ def test_an_environment_that_takes_its_process_down_is_named(fault, cause, tmp_p
     settings = {
         "population.vary.fault.values": ["none", "none", fault],
         "population.clients": 3,
-        "population.timeout": 2,
+        "population.timeout": 1,
         "federation.rounds": 1,
         "evaluation.every": 0,
     }

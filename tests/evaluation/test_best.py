@@ -9,6 +9,8 @@ from fedrac.report.run_page import write_run_report
 from fedrac.runs.trained import policy_for
 from fedrac.store import best as bests
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 def config(**evaluation):
     settings = {"federation.strategy": "tanks:UpThenDown", "federation.rounds": 8}
@@ -30,7 +32,7 @@ def test_the_best_policy_is_kept_and_confirmed_and_the_run_stops(stopped):
     best = json.loads((stopped.folder / "best.json").read_text())
     assert (best["round"], best["mean_return"]) == (3, max(returns))
     assert 0 < best["confirmed"]["mean_return"] != best["mean_return"]  # other luck, no error
-    printed = json.loads(cli("evaluate", stopped.folder, "--best", "--json").stdout)
+    printed = json.loads(cli("evaluate", stopped.folder, "--best", "--json", "--workers=1").stdout)
     assert printed["mean_return"] == max(returns)
     page = write_run_report(stopped.folder).read_text()
     assert "Stopped early" in page and "Unfinished" not in page

@@ -18,6 +18,8 @@ from fedrac.runs.train import start
 from fedrac.store.best import read_best_evaluation
 from fedrac.store.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 @pytest.fixture(scope="module")
 def past_its_best(tmp_path_factory):

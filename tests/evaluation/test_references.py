@@ -52,7 +52,7 @@ def test_the_verdict_names_the_clients_on_which_the_policy_loses(tmp_path):
     assert "Loses to your controller" in said(run) and "It loses on <b>Rome." in said(run)
     assert "Beats a random policy" in said(run)
     assert "It loses on &lt;b&gt;Rome." in write_run_report(run).read_text()
-    printed = json.loads(cli("evaluate", run, "--json").stdout)
+    printed = json.loads(cli("evaluate", run, "--json", "--workers=1").stdout)
     assert printed == {key: result[key] for key in result.keys() - {"round", "format_version"}}
 
 

@@ -16,6 +16,8 @@ from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on, start
 from fedrac.store.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 LEVELS = np.linspace(-0.8, 0.8, 7, dtype=np.float32)[:, None]
 UNLIKE = {"population.vary": {"gain": {"evenly_spaced": [1.0, 3.0]}}}
 

@@ -20,6 +20,8 @@ from fedrac.personal.run import choose
 from fedrac.runs.resolve import resolve
 from fedrac.runs.trained import policy_for
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 TABLE = "site,target,broken\n<b>north</b>,0.6,false\nsouth,-0.6,false\neast,0.7,false\n"
 QUICK = {"ppo.learning_rate": 0.02}
 SEEN = np.linspace(0, 10, 7, dtype=np.float32)[:, None]

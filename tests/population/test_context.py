@@ -21,6 +21,8 @@ from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 from fedrac.store.folder import policy_in
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 TOLD = {"population.context": ["shift"]}
 DIALS = {
     "population.clients": 6,

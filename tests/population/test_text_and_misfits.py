@@ -17,6 +17,8 @@ from fedrac.core.terminal import escape_record
 from fedrac.population.arguments import check_arguments
 from fedrac.population.context import check_context, describe_context
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 BOILERS = """
 import gymnasium as gym
 

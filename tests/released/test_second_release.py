@@ -9,23 +9,19 @@ from helpers import resume_here
 from safetensors.numpy import load_file
 
 import fedrac
-from fedrac.backends.local import inline
 from fedrac.personal.page import write_personal_report
 from fedrac.report.run_page import write_run_report
 from fedrac.store.best import read_best_evaluation
 from fedrac.store.folder import RunFolder
 from fedrac.store.personal import PersonalFolder
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 HERE = Path(__file__).parent / "release-2"
 RUNS = [
     *("context", "masks", "controller-start", "per-client"),
     *("differential-privacy", "secure-aggregation"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    monkeypatch.setattr("fedrac.runs.evaluate.processes", lambda *given: inline(*given[:2]))
 
 
 def contents(folder):

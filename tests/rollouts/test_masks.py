@@ -39,7 +39,9 @@ def test_taxi_takes_no_illegal_action_in_training_or_evaluation(taxi):
 
 
 def test_taxi_takes_none_in_a_video(taxi, tmp_path):
-    fedrac.evaluate(taxi.folder, video=tmp_path / "a.mp4", settings={"evaluation.max_steps": 10})
+    fedrac.evaluate(
+        taxi.folder, video=tmp_path / "a.mp4", settings={"evaluation.max_steps": 10}, workers=1
+    )
     assert (tmp_path / "a.mp4").stat().st_size
 
 
@@ -96,7 +98,9 @@ def test_it_learns_the_best_legal_option(tmp_path):
 
 
 def test_the_references_take_no_illegal_action(taxi):
-    scored = fedrac.evaluate(taxi.folder, settings={"population.controller": "doors:last_legal"})
+    scored = fedrac.evaluate(
+        taxi.folder, settings={"population.controller": "doors:last_legal"}, workers=1
+    )
     assert scored["references"].keys() == {"random", "untrained", "controller"}
     assert all(each["clients"] == 4 for each in scored["comparisons"].values())
 

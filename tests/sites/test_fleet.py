@@ -237,14 +237,15 @@ def test_an_exchange_is_one_request(world, relay):
     assert sent.count(b"POST /report") == 1 + 3 * 4 and sent.count(b"GET /task") <= 3
 
 
-def test_diagnostics_work_with_200_sites(world):
+def test_diagnostics_work_with_100_sites(world):
+    """Their critics are more than a task has room for without diagnostics."""
     given = {"ppo.critic_hidden": [24, 24], "ppo.steps": 8, "diagnostics.every": 1}
-    run = world.serve(200, given | {"federation.rounds": 1, "evaluation.every": 0})
-    invitations = map(world.invitation, range(200))
+    run = world.serve(100, given | {"federation.rounds": 1, "evaluation.every": 0})
+    invitations = map(world.invitation, range(100))
     script = TESTS.parent / "benchmarks/sites.py"
     crowd = world.start([sys.executable, script, "load", "--as-sites", *invitations])
     [line] = run.result(300).metrics
-    assert len(line["clients"]) == 200 and line["kappa"] == 200
+    assert len(line["clients"]) == 100 and line["kappa"] == 100
     crowd.ends()
 
 

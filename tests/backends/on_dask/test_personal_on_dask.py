@@ -5,7 +5,7 @@ from helpers import assert_same_arrays, small_on, train_here
 import fedrac
 
 
-def test_it_gives_what_local_workers_give(cluster, tmp_path):
+def test_it_gives_what_one_process_gives(cluster, tmp_path, no_workers):
     wrappers = [{"name": "gymnasium.wrappers:FrameStackObservation", "stack_size": 2}]
     run = train_here(small_on("doors:Doors", {"population.wrappers": wrappers}), tmp_path / "run")
     there = fedrac.personalise(run.folder, tmp_path / "a", rounds=2, scheduler=cluster.client)

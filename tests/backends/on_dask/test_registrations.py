@@ -4,6 +4,9 @@ import sys
 
 from helpers import SMALL
 
+BRIEF = SMALL | {"population.clients": 1, "federation.clients_per_round": 1}
+BRIEF |= {"federation.rounds": 1, "evaluation.references": []}
+
 PAID = """
 import gymnasium
 
@@ -32,7 +35,7 @@ exec("def make(): pass", only_here.__dict__)
 gymnasium.register("Unused-v0", only_here.make)
 
 config = fedrac.Config(population={{"env": lambda: gymnasium.make("Given-v0")}})
-print(fedrac.train(config, "run", settings={SMALL}, rounds=1, **where).mean_return)
+print(fedrac.train(config, "run", settings={BRIEF}, rounds=1, **where).mean_return)
 
 # A script's functions still share its globals on a worker.
 wage = {{"pay": 0.0}}
@@ -40,11 +43,11 @@ gymnasium.register("Shared-v0", lambda: paid.Paid(**wage))
 config = fedrac.Config(
     population={{"env": lambda: wage.update(pay=3.0) or gymnasium.make("Shared-v0")}}
 )
-print(fedrac.train(config, "shared", settings={SMALL}, rounds=1, workers=1).mean_return)
+print(fedrac.train(config, "shared", settings={BRIEF}, rounds=1, workers=1).mean_return)
 
 grid = {{"study.seeds": 1, "study.grid.population.env": ["Named-v0", "Given-v0"]}}
-fedrac.run_study("empty.toml", "here", settings={SMALL} | grid, workers=1)
-fedrac.run_study("empty.toml", "there", settings={SMALL} | grid, **where)
+fedrac.run_study("empty.toml", "here", settings={BRIEF} | grid, workers=1)
+fedrac.run_study("empty.toml", "there", settings={BRIEF} | grid, **where)
 """
 
 

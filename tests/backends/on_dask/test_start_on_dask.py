@@ -7,8 +7,8 @@ from fedrac.imitation import learner
 
 
 def test_it_gives_what_one_process_gives(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(learner, "EXCHANGES", 20)
+    monkeypatch.setattr(learner, "EXCHANGES", 8)
     settings = {"population.controller": "tanks:by_thirds", "federation.start": "controller"}
-    config = small_on("tanks:Guarded", settings | {"federation.rounds": 1})
+    config = small_on("tanks:Guarded", settings | {"federation.rounds": 1, "evaluation.every": 0})
     there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
     assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)

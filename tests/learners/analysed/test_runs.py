@@ -12,6 +12,8 @@ from fedrac.rollouts.solved import SolvedSimulator, as_table
 from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 NEURAL = {"analysis.actor": "two-layer", "analysis.critic": "two-layer", "analysis.width": 16}
 
 
