@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import tempfile
@@ -16,6 +17,7 @@ from fedrac.backends.pool import pickled
 from fedrac.core.runtime import prepare_process
 
 prepare_process()
+gc.set_threshold(50_000, 20, 20)  # JAX's caches make each full collection slow
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -28,11 +28,6 @@ SEEN = np.linspace(0, 10, 7, dtype=np.float32)[:, None]
 LEVER = {"env": "levers:Lever", "settings": QUICK | {"import_path": str(TESTS)}}
 
 
-@pytest.fixture(autouse=True)
-def here(monkeypatch):
-    monkeypatch.setattr("fedrac.personal.run.choose_backend", lambda *_: inline)
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """With a table, names, a context, a held-out client and exchanges. It hardly learns."""
