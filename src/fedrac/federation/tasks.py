@@ -1,7 +1,7 @@
 """All that the coordinator can ask of a client. A backend turns tasks into outcomes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
 from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
@@ -278,7 +279,7 @@ class Train(RolloutTask):
         return len(self.rollout.steps.rewards) if self.rollout else super().most_steps(config)
 
     def as_first_sent(self) -> Self:
-        return replace(self, round_start_weights={}) if self.round_start_weights else self
+        return changed(self, round_start_weights={}) if self.round_start_weights else self
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.copying import changed
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
@@ -88,7 +89,7 @@ class Coordinator:
 
         all_results = []
         for networks, exchange in exchanges_of(self.config, self._learner):
-            self._scope = replace(self._scope, exchange=exchange.number)
+            self._scope = changed(self._scope, exchange=exchange.number)
             tasks = [self._plan(state, c, networks, exchange, quorum.needed) for c in clients]
             results = self._train(state, tasks)
             quorum.require(results)
@@ -146,7 +147,7 @@ class Coordinator:
     ) -> Train:
         """Return the client's first task again, with the present weights of only `networks`."""
         first = self._first_tasks[client]
-        return replace(
+        return changed(
             first,
             weights=self._starting_weights(state, client, networks),
             round_start_weights=first.weights,
@@ -199,7 +200,7 @@ class Coordinator:
             strategy = self._ask("aggregate", network=network, metrics=metrics)
             old = state.weights[network]
             aggregate, memory = strategy.aggregate(old, updates, _memories(state)[network])
-            state = replace(state, memory=state.memory | {network: memory})
+            state = changed(state, memory=state.memory | {network: memory})
             state = self._step(state, network, np.asarray(aggregate, np.float64))
             state = self._keep_personal_parts(state, network, updates)
         return state
@@ -229,7 +230,7 @@ class Coordinator:
         share *= self._learner.server_rate(state.learner_memory, network, number)
         optimizer = optimizer_of(federation, share)
         weights, moments = optimizer.step(old, aggregate, state.optimizer.get(network, {}))
-        return replace(
+        return changed(
             state,
             weights=state.weights | {network: weights.astype(np.float32)},
             optimizer=state.optimizer | {network: moments},
@@ -303,7 +304,7 @@ class Coordinator:
 
     def _ask(self, purpose: str, **about: Any) -> FedAvg:
         """Return the strategy, with its `scope` set for one call."""
-        self._strategy.scope = replace(self._scope, purpose=purpose, **about)
+        self._strategy.scope = changed(self._scope, purpose=purpose, **about)
         return self._strategy
 
     def _scope_after(self, state: State) -> Scope:
