@@ -13,7 +13,7 @@ import pytest
 from hypothesis import settings
 
 from fedrac.backends import local
-from fedrac.backends.pool import pickled
+from fedrac.backends.pool import Pool, pickled
 from fedrac.core.runtime import prepare_process
 
 prepare_process()
@@ -31,7 +31,7 @@ def pytest_runtest_makereport():
 
 
 class PoolInThisProcess(nullcontext):
-    def __init__(self, size, build, closing_time=0, most=0):
+    def __init__(self, build):
         super().__init__(self)
         self.answer = pickle.loads(pickled(build))()
 
@@ -45,4 +45,9 @@ class PoolInThisProcess(nullcontext):
 @pytest.fixture
 def no_workers(monkeypatch):
     """Run clients in this process, for a test that is not about workers. They start slowly."""
-    monkeypatch.setattr(local, "Pool", PoolInThisProcess)
+
+    def pool(size, build, closing_time=0, most=0):
+        is_a_sites = closing_time > 0  # its worker holds a lock until it exits
+        return Pool(size, build, closing_time) if is_a_sites else PoolInThisProcess(build)
+
+    monkeypatch.setattr(local, "Pool", pool)

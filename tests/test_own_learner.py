@@ -127,6 +127,7 @@ class InFloat64(Replaying):
         ({"federation.learner": "sac"}, "unknown learner 'sac'"),
         ({"federation.learner": GivesOneNumber}, "in the shape of start"),
         ({"federation.learner": Unannounced}, "keeps_client_state = True"),
+        ({"population.env": "CartPole-v1"}, "need outputs=2 and stds=0"),
         ({"federation.learner": InFloat64}, "flat float32 vectors"),
         ({"federation.learner": "tanks:Tank"}, r"subclass of fedrac\.Learner"),
     ],

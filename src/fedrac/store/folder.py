@@ -197,7 +197,8 @@ class RunFolder:
         ):
             raise BadInput(
                 f"The networks in {checkpoint} do not fit the settings. "
-                "Use the hidden layers and the activation that it was trained with."
+                "Use the hidden layers and the activation that it was trained with, and any "
+                "network.module or federation.learner."
             )
         return state
 

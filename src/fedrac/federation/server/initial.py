@@ -62,6 +62,14 @@ def _initial_weights(config: Config, learner: Learner) -> Arrays:
         found = {network: (flat.shape, flat.dtype) for network, flat in weights.items()}
         if found != {network: ((size,), np.float32) for network, size in learner.sizes.items()}:
             raise ValueError(f"It should return flat float32 vectors of sizes {learner.sizes}.")
+    actor = learner.acting_network(weights["actor"], 0)
+    actions = learner.spaces.actions
+    needed = actions.outputs, 0 if actions.choices else actions.outputs
+    if (actor.architecture.outputs, actor.log_std.size) != needed:
+        raise BadInput(
+            f"{name} has an actor that does not fit the actions. "
+            f"They need outputs={needed[0]} and stds={needed[1]}."
+        )
     return weights
 
 
