@@ -307,8 +307,7 @@ def test_a_site_refuses_where_only_its_owner_can_keep_it_alive(env, kwargs, word
     )
 
 
-def test_check_lists_a_warning_once(monkeypatch, caplog):
-    monkeypatch.setattr("fedrac.runs.check.processes", lambda *given: inline(*given[:2]))
+def test_check_lists_a_warning_once(no_workers, caplog):
     [finding] = [line for line in check(small_on(Unseeded)) if line.startswith("Warning")]
     assert UNREPEATABLE in finding and UNREPEATABLE not in caplog.text
 

@@ -64,8 +64,14 @@ class Start(BaseModel):
     action_variance: list[float]
     usual: Earnings  # by a few controllers, with that exploration
     shaken: Earnings  # by the same, at the first level that was tried
-    clients: list[int]  # those that have demonstrated, and have not failed since
+    demonstrators: list[int]
     gone: list[Record] = []  # those that have failed since, as the metrics would list them
+
+    @property
+    def clients(self) -> list[int]:
+        """Return the demonstrators that have not failed since."""
+        failed = {failure["client"] for failure in self.gone}
+        return [client for client in self.demonstrators if client not in failed]
 
     @property
     def actions(self) -> Moments:
@@ -113,7 +119,7 @@ def _demonstrated(send: Dispatcher, state: State) -> tuple[State, Start]:
         action_variance=np.maximum(actions.variance, exploration**2).tolist(),
         usual=earnings_in(usual),
         shaken=shaken,
-        clients=[report.client for report in shown],
+        demonstrators=[report.client for report in shown],
     )
     sound = bounded(state.statistics, [report.statistics for report in shown if report.statistics])
     statistics = merged(config.federation, state.statistics, [each.statistics for each in sound])
@@ -148,8 +154,6 @@ def _fitted(send: Dispatcher, state: State, start: Start, file: Path | None) -> 
             due = monotonic() + SECONDS_BETWEEN_SAVES
         state, record = coordinator.run_round(state)
         start.gone += record["left_out"]
-        failed = {failure["client"] for failure in start.gone}
-        start.clients = [client for client in start.clients if client not in failed]
         _require_quorum(send.config, start.clients, start.gone)
     actor = _learner_of(start)(config, state.spaces).in_own_units(state.weights["actor"])
     weights = state.weights | {"actor": actor}

@@ -34,7 +34,7 @@ class FusedEngine(fits.Engine):
         assert isinstance(plan.layout.network, Perceptron)
         self._perceptron = plan.layout.network
         self.inputs = steps.observations
-        self._samples: Any = None  # turns share them, and what is made of them
+        self._samples: Any = None  # exchanges share them, and what is made of them
         self._valued: tuple[Any, Any] = None, None
 
     def values(self, critic: np.ndarray) -> np.ndarray:

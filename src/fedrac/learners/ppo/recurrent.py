@@ -18,6 +18,7 @@ class RecurrentEngine(Engine):
     def __init__(self, plan: FitPlan, steps: Trajectory, received: np.ndarray) -> None:
         super().__init__(plan, steps)
         self._received = received
+        self._unrolled_weights: np.ndarray | None = None
 
     @cached_property
     def inputs(self) -> Sequences:
@@ -51,10 +52,16 @@ class RecurrentEngine(Engine):
         return rows.astype(np.int32).reshape(-1, per_batch * length)
 
     def _unrolled(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the outputs at each of the rollout's steps, and the state after each."""
-        steps = self.steps
-        outputs, states = _unroll(self.plan.layout, weights, steps.observations, steps.resets)
-        return np.asarray(outputs)[:, 0], np.asarray(states)[:, 0]
+        """Return the outputs at each of the rollout's steps, and the state after each.
+
+        The same weights are asked about several times in a row, so the last result is kept.
+        """
+        if weights is not self._unrolled_weights:
+            steps = self.steps
+            outputs, states = _unroll(self.plan.layout, weights, steps.observations, steps.resets)
+            self._unrolled_weights = weights
+            self._last_unrolled = np.asarray(outputs)[:, 0], np.asarray(states)[:, 0]
+        return self._last_unrolled
 
 
 @partial(jax.jit, static_argnums=0)

@@ -48,12 +48,10 @@ class PPOUpdate(LocalUpdate):
         self._masks = this_round.rollout.masks
         self._twins = this_round.rollout.twins
         self._engines = {name: self._engine(name) for name in ("actor", "critic")}
-        self._fitters = {name: _Fitter(self, engine) for name, engine in self._engines.items()}
         self._received_values = self._values(self.received["critic"])
         self._received_advantages = self._advantages(self._received_values)
-        self._teacher: np.ndarray | None = (
-            None  # exchanges with the same critic share their samples
-        )
+        # Exchanges with the same critic share the actor's samples.
+        self._teacher: np.ndarray | None = None
 
     def fit(
         self,
@@ -69,7 +67,7 @@ class PPOUpdate(LocalUpdate):
 
     def fit_critic(self, start: np.ndarray, steering: Steering, exchange: Exchange) -> Fit:
         """Fit the critic to the λ-returns."""
-        critic, metrics = self._fitters["critic"](start, self._critic_samples, steering, exchange)
+        critic, metrics = self._critic_fitter(start, self._critic_samples, steering, exchange)
         if exchange.last:
             values, _ = self._received_values
             metrics["explained_variance"] = explained_variance(values, self._targets)
@@ -87,8 +85,16 @@ class PPOUpdate(LocalUpdate):
             self._teacher = critic
             self._taught = self._actor_samples(critic)
         samples, measured = self._taught
-        actor, metrics = self._fitters["actor"](start, samples, steering, exchange)
+        actor, metrics = self._actor_fitter(start, samples, steering, exchange)
         return actor, metrics | (measured if exchange.last else {})
+
+    @cached_property
+    def _critic_fitter(self) -> "_Fitter":
+        return _Fitter(self, self._engines["critic"])
+
+    @cached_property
+    def _actor_fitter(self) -> "_Fitter":
+        return _Fitter(self, self._engines["actor"])
 
     def _engine(self, network: str) -> Engine:
         learner = self.learner
