@@ -1,6 +1,6 @@
 """All that the coordinator can ask of a client. A backend turns tasks into outcomes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -37,6 +37,7 @@ class _Usual:
     player: Player = "policy"  # who acts in the environment
     steering: Mapping[str, Steering] = MappingProxyType({})  # for each network that it fits
     exchange: Exchange = Exchange()  # its place among the exchanges that fit those networks
+    averaged_once: tuple[str, ...] = ()  # those of them that wait for the last of the exchanges
     ends_round: bool = True  # as `exchange.last`, but not for a first stage or a pooled learner
     settings: Mapping[str, float] = MappingProxyType({})  # the client's own, of LOCAL_SETTINGS
 
@@ -66,8 +67,12 @@ class Task(_Usual):
 
     @property
     def networks(self) -> list[str]:
-        """Return the names of the networks that the client is to fit."""
-        return list(self.steering)
+        """Return the names of the networks whose changes the client is to report."""
+        return networks_due(self.steering, self.averaged_once, self.exchange)
+
+    def exchange_for(self, network: str) -> Exchange:
+        """Return the share of a network's gradient steps that its change comes from."""
+        return Exchange() if network in self.averaged_once else self.exchange
 
     @property
     def nbytes(self) -> int:
@@ -250,6 +255,7 @@ class Train(RolloutTask):
 
     steering: Mapping[str, Steering] = field(default_factory=dict)
     exchange: Exchange = _Usual.exchange
+    averaged_once: tuple[str, ...] = ()
     ends_round: bool = True
     round_start_weights: Arrays = field(default_factory=dict)  # only if the client lost them
     rollout: Rollout | None = None  # all clients' steps, for the pooled learner
@@ -339,6 +345,13 @@ class Imitate(PolicyTask):
 
 
 Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order
+
+
+def networks_due(
+    networks: Iterable[str], averaged_once: Collection[str], exchange: Exchange
+) -> list[str]:
+    """Return those of the `networks` that are averaged after `exchange`."""
+    return [name for name in networks if exchange.last or name not in averaged_once]
 
 
 def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config:

@@ -40,7 +40,7 @@ def demonstrate(config: Config, environments: Environments, task: Demonstrate) -
 def imitate(config: Config, environments: Environments, task: Imitate) -> Report:
     """Take one exchange's step on both networks."""
     work = _work_for(config, environments, task)
-    changes, metrics = fit_networks(config, work.update, work.received, task)
+    changes, metrics = fit_networks(config, work, task)
     report = task.answer(steps=len(work.rollout.steps.rewards), changes=changes, metrics=metrics)
     return transformed(config, task, report)
 

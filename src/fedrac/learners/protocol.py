@@ -209,6 +209,10 @@ class Learner(ABC):
         """Return a client's own settings, given the `settings` that the strategy chose for it."""
         return dict(settings)
 
+    def averaged_once(self, memory: Arrays) -> tuple[str, ...]:
+        """Return the networks that take all their steps at once, and wait for the last exchange."""
+        return ()
+
     def server_rate(self, memory: Arrays, network: str, round_number: int) -> float:
         """Return a factor for the server optimiser's rate, for one network in one round."""
         return 1.0

@@ -42,7 +42,7 @@ class SumEncoding:
     def __init__(self, config: Config, task: PolicyTask) -> None:
         self.task = task
         self.shared = task.statistics
-        self.sizes = {name: task.weights[name].size for name in sorted(task.steering)}
+        self.sizes = {name: task.weights[name].size for name in sorted(task.networks)}
         self.narrow = sum(self.sizes.values())
         plays = task.ends_round and not isinstance(task, Calibrate)
         per_step = learner_class(config).metrics if task.exchange.last else {}

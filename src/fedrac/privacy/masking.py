@@ -226,7 +226,7 @@ def task_digest(task: PolicyTask) -> bytes:
         sorted(task.settings.items()),
     ]
     if isinstance(task, Train):
-        facts += [task.ends_round, sorted(task.hyperparameters.items())]
+        facts += [task.ends_round, task.averaged_once, sorted(task.hyperparameters.items())]
     if isinstance(task, Score):
         facts.append(task.fresh)
     return _digest(facts, (task.weights[n] for n in sorted(task.weights)), task.statistics)

@@ -77,6 +77,7 @@ class _TaskFacts(Section):
     proximal: dict[str, float | None]  # for each network to fit
     settings: dict[str, int | float] = Field(default_factory=dict)
     exchange: _Exchange | None = None
+    averaged_once: tuple[str, ...] = ()
     ends_round: bool = True
     state_version: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     player: Player = "policy"
@@ -159,7 +160,7 @@ def _fits_the_networks(task: PolicyTask, sizes: dict[str, int]) -> bool:
     if isinstance(task, Train):
         if task.round_start_weights and task.round_start_weights.keys() != sizes.keys():
             return False
-        needed = set(task.steering if task.exchange.number else sizes)
+        needed = set(task.networks if task.exchange.number else sizes)
         vectors += task.round_start_weights.items()
     expected = Statistics.empty(task.spaces.observation_size)
     return (
@@ -249,7 +250,7 @@ def most_report_bytes(task: Task) -> int:
         return ENVELOPE_BYTES + task.answer_bytes
     if task.step or not isinstance(task, PolicyTask):
         return ENVELOPE_BYTES
-    changes = sum(task.weights[name].nbytes for name in task.steering)
+    changes = sum(task.weights[name].nbytes for name in task.networks)
     returns = RETURNS_BYTES if isinstance(task, Evaluate | Score) else 0
     return ENVELOPE_BYTES + changes + returns + _moment_bytes(task.spaces)
 

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from fedrac.federation.tasks import (
     Train,
     with_local_settings,
 )
-from fedrac.learners.protocol import LocalUpdate
+from fedrac.learners.protocol import Fit, LocalUpdate
 from fedrac.mdp import MDP
 from fedrac.models.policy import Policy
 from fedrac.population.clients import Params
@@ -58,13 +59,15 @@ ONE_COPY = (
 BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scaled, and XLA's copies
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Work:
     """A client's round, as it is held between exchanges."""
 
     received: Arrays  # the networks as the round began
     rollout: Rollout
     metrics: dict[str, float]  # the rollout's
     update: LocalUpdate
+    whole_fits: dict[str, Fit] = field(default_factory=dict)  # of the networks averaged once
 
 
 class Environments:

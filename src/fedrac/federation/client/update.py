@@ -12,7 +12,7 @@ from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Calibrate, Collect, PolicyTask, Train
-from fedrac.learners.protocol import ClientRound, LocalUpdate, Metrics
+from fedrac.learners.protocol import ClientRound, Fit, LocalUpdate, Metrics
 from fedrac.learners.registry import learner_class, learner_for
 
 
@@ -34,7 +34,7 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
     """
     work = _work_for(config, environments, task)
     steps = work.rollout.steps
-    changes, measured = fit_networks(config, work.update, work.received, task)
+    changes, measured = fit_networks(config, work, task)
     metrics = work.metrics | measured
     report = task.answer(steps=len(steps.rewards), changes=changes, metrics=metrics)
     if task.wants_moments:
@@ -45,9 +45,7 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
     return transformed(config, task, report)
 
 
-def fit_networks(
-    config: Config, update: LocalUpdate, received: Arrays, task: PolicyTask
-) -> tuple[Arrays, Metrics]:
+def fit_networks(config: Config, work: Work, task: PolicyTask) -> tuple[Arrays, Metrics]:
     """Fit the critic and then the actor, and return how each has changed, and the metrics.
 
     The paper's update order only picks the critic that gives the actor its advantages. Under
@@ -56,31 +54,41 @@ def fit_networks(
 
     Args:
         config: Says the order.
-        update: The learner's, for this client and round.
-        received: The networks as the round began.
+        work: Has the learner's update for this round, and the networks as the round began.
         task: Says which networks to fit, and from which weights.
     """
     changes = {}
     metrics: Metrics = {}
-    teachers = dict(received)
-    for network in sorted(task.networks, key=lambda name: name == "actor"):
-        start = task.weights[network]
-        steering = task.steering[network]
-        fitted, measured = update.fit(network, start.copy(), teachers, steering, task.exchange)
-        if np.shape(fitted) != start.shape:
-            raise BadInput(
-                f"The learner's fit() should return the {network} in the shape of start."
-            )
-        changes[network] = np.subtract(fitted, start, dtype=np.float32)
-        metrics |= measured
+    teachers = dict(work.received)
+    for network in sorted(task.steering, key=lambda name: name == "actor"):
+        fitted, measured = _fit(work, task, network, teachers)
+        if network in task.networks:
+            changes[network] = np.subtract(fitted, task.weights[network], dtype=np.float32)
+            metrics |= measured
         if config.federation.order == "critic-first":
             teachers[network] = fitted
     return changes, metrics
 
 
+def _fit(work: Work, task: PolicyTask, network: str, teachers: Arrays) -> Fit:
+    """Take this exchange's steps on a network. One that is averaged once is fitted only once."""
+    if network in work.whole_fits:
+        return work.whole_fits[network]
+    is_whole = network in task.averaged_once
+    start = work.received[network] if is_whole else task.weights[network]
+    steering = task.steering[network]
+    exchange = task.exchange_for(network)
+    fitted, measured = work.update.fit(network, start.copy(), teachers, steering, exchange)
+    if np.shape(fitted) != start.shape:
+        raise BadInput(f"The learner's fit() should return the {network} in the shape of start.")
+    if is_whole:
+        work.whole_fits[network] = fitted, measured
+    return fitted, measured
+
+
 def _work_for(config: Config, environments: Environments, task: Train) -> Work:
     """Return the round's rollout and update. They are made in the first exchange, or if lost."""
-    key = (task.round, task.client, *task.networks)
+    key = (task.round, task.client, *task.steering)
     received = task.round_start_weights if task.exchange.number else task.weights
     if not received:
         if key not in environments.work:

@@ -4,7 +4,7 @@
 `federation/client/update.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ from fedrac.federation.server.participation import Quorum, blank_history, extend
 from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.strategies import FedAvg, Update, load_strategy, overrides
 from fedrac.federation.state import EVERY_CLIENT, State
-from fedrac.federation.tasks import Evaluate, Task, Train, with_local_settings
+from fedrac.federation.tasks import Evaluate, Task, Train, networks_due, with_local_settings
 from fedrac.learners.protocol import Exchange, Learner, Metrics, RoundMetrics, Steering
 from fedrac.learners.registry import learner_for
 from fedrac.population.clients import Params, with_substitutes
@@ -89,7 +89,7 @@ class Coordinator:
 
         all_results = []
         metrics: dict[int, Metrics] = {}
-        for networks, exchange in exchanges_of(self.config, self._learner):
+        for networks, exchange in exchanges_of(self.config, self._learner, self._averaged_once):
             self._scope = changed(self._scope, exchange=exchange.number)
             tasks = [self._plan(state, c, networks, exchange, quorum.needed) for c in clients]
             results = self._train(state, tasks)
@@ -107,6 +107,7 @@ class Coordinator:
     def _begin_round(self, state: State) -> None:
         self._learner = self._make_learner(self.config, state.spaces)
         self._scope = self._scope_after(state)
+        self._averaged_once = self._learner.averaged_once(state.learner_memory)
         self._first_tasks: dict[int, Train] = {}  # of the networks that are being fitted
 
     def _select(self, state: State) -> list[int]:
@@ -137,6 +138,7 @@ class Coordinator:
             hyperparameters=self._learner.hyperparameters(state.learner_memory, client),
             settings=self._learner.local_settings(state.learner_memory, settings),
             exchange=exchange,
+            averaged_once=self._averaged_once,
             ends_round=exchange.last and "actor" in networks,
             quorum=quorum,
             pinned=self.config.population.keep_alive or is_second_stage,
@@ -148,11 +150,13 @@ class Coordinator:
     def _plan_later_exchange(
         self, state: State, client: int, networks: Sequence[str], exchange: Exchange, quorum: int
     ) -> Train:
-        """Return the client's first task again, with the present weights of only `networks`."""
+        """Return the client's first task again, with the weights of only those that are due."""
         first = self._first_tasks[client]
+        due = networks_due(networks, self._averaged_once, exchange)
+        unmoved = {name: first.weights[name] for name in due if name in self._averaged_once}
         return changed(
             first,
-            weights=self._starting_weights(state, client, networks),
+            weights=self._starting_weights(state, client, due) | unmoved,
             round_start_weights=first.weights,
             steering=self._steering(state, client, networks),
             exchange=exchange,
@@ -215,7 +219,7 @@ class Coordinator:
             own_config = with_local_settings(self.config, task.settings)
             learner = self._make_learner(own_config, state.spaces)
         steps, rate = learner.steps_and_rate(network, state.round + 1, report.steps)
-        share = task.exchange.share_of(steps) if task else slice(0, steps)
+        share = task.exchange_for(network).share_of(steps) if task else slice(0, steps)
         start = task.weights[network] if task else state.weights[network]
         weights = start + report.changes[network]
         return Update(report.client, weights, report.steps, share.stop - share.start, rate)
@@ -333,7 +337,9 @@ class Coordinator:
         return self.aggregation.evaluate(self.send, tasks)
 
 
-def exchanges_of(config: Config, learner: Learner) -> list[tuple[list[str], Exchange]]:
+def exchanges_of(
+    config: Config, learner: Learner, averaged_once: Collection[str] = ()
+) -> list[tuple[list[str], Exchange]]:
     """Return a round's exchanges in order, each with the networks that it fits.
 
     `federation.exchanges` shares each fit among so many. Under "two-stage", the actor's come after
@@ -342,8 +348,11 @@ def exchanges_of(config: Config, learner: Learner) -> list[tuple[list[str], Exch
     stages = [list(learner.layouts)]
     if config.federation.order == "two-stage":
         stages = [[name for name in learner.layouts if name != "actor"], ["actor"]]
-    total = config.exchanges
-    return [(networks, Exchange(number, total)) for networks in stages for number in range(total)]
+    exchanges = []
+    for networks in stages:
+        total = 1 if set(networks) <= set(averaged_once) else config.exchanges
+        exchanges += [(networks, Exchange(number, total)) for number in range(total)]
+    return exchanges
 
 
 def _memories(state: State) -> dict[str, Arrays]:

@@ -65,6 +65,11 @@ class PPOLearner(Learner):
     def local_settings(self, memory: Arrays, settings: Mapping[str, float]) -> Metrics:
         return self._pacing(memory).local_settings(settings)
 
+    def averaged_once(self, memory: Arrays) -> tuple[str, ...]:
+        """Return the critic, unless it may have to carry a far reward to every client's states."""
+        is_easy = self.settings.adaptive and Search(self.config, memory).was_needless
+        return ("critic",) if is_easy else ()
+
     def server_rate(self, memory: Arrays, network: str, round_number: int) -> float:
         return self._pacing(memory).actor_share() if network == "actor" else 1.0
 

@@ -16,6 +16,8 @@ BETA_FACTORS = 0.2, 4.0
 STILL = 1e-5  # a KL below this shows that there was nothing to learn from
 # Within a round, the penalty stiffens from the first of these times the target to the second.
 BRAKING = 1.2, 6.0
+FARTHEST = 3  # times the target: the most that a round may move the policy on any client's steps
+STAKES = 0.15, 2.0  # the least and the most that a client's stake multiplies its rate by
 # of the server's rate
 SLOWDOWN = 1.5
 SPEEDUP = 1.2
@@ -153,3 +155,22 @@ def braked_beta(beta: float, kl: float, target: float) -> float:
     """Return the β for an exchange, once the round's earlier ones have moved the policy by `kl`."""
     lowest, highest = BRAKING
     return beta * (min(max(kl / target, lowest), highest) / lowest) ** 2
+
+
+def shortened(received: np.ndarray, fitted: np.ndarray, kl: float, target: float) -> np.ndarray:
+    """Return `fitted`, drawn back towards `received` if its `kl` from that is past the limit.
+
+    The KL grows as the square of a step.
+    """
+    limit = FARTHEST * target
+    if not kl > limit:
+        return fitted
+    return (received + (fitted - received) * (limit / kl) ** 0.5).astype(np.float32)
+
+
+def stake(own_advantage_rms: float, fleets_advantage_rms: float) -> float:
+    """Return the factor for a client's rate that gives it a say in proportion to its advantages.
+
+    Adam's steps are as long for any gradient, so many contented clients would outvote one in need.
+    """
+    return float(np.clip(own_advantage_rms / fleets_advantage_rms, *STAKES))

@@ -73,6 +73,11 @@ class Search:
         strength = float(self._strengths[client if self._is_alone else 0])
         return {DISTURBANCE: strength} if self._is_on and strength > 0 else {}
 
+    @property
+    def was_needless(self) -> bool:
+        """Return whether the first round has shown the fleet's rewards to be easy to find."""
+        return self._is_on and not self._strengths.any()
+
     def next_memory(self, metrics: RoundMetrics) -> Arrays:
         """Return the memory after a round that gave these `metrics`."""
         if not self._is_on:

@@ -1,12 +1,13 @@
 """Fit the critic and the actor to one rollout. The caller says which critic teaches the actor."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from fedrac.core.arrays import Arrays
+from fedrac.core.spaces.actions import BoxActions
 from fedrac.learners.advantages import (
     correlation,
     explained_variance,
@@ -20,7 +21,7 @@ from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.fits import Engine
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.ppo.losses import loss_of
-from fedrac.learners.ppo.pacing import braked_beta
+from fedrac.learners.ppo.pacing import braked_beta, shortened, stake
 from fedrac.learners.ppo.recurrent import RecurrentEngine
 from fedrac.learners.ppo.search import is_last_resort, persistence_in
 from fedrac.learners.protocol import (
@@ -32,6 +33,7 @@ from fedrac.learners.protocol import (
 )
 
 FEWEST_EXCHANGES = 4  # for the start of the last one to show how far the round has come
+MOST_EXCESS = 2  # in halves of an action's range
 
 Values = tuple[np.ndarray, np.ndarray]  # of each step's observation, and of its next one
 
@@ -89,15 +91,38 @@ class PPOUpdate(LocalUpdate):
             self._teacher = critic
             self._taught = self._actor_samples(critic)
         samples, measured = self._taught
+        if self.settings.adaptive:
+            actor, metrics = self._paced_fit(start, samples, steering, exchange)
+        else:
+            actor, metrics = self._actor_fitter(start, samples, steering, exchange)
+        return actor, metrics | measured if exchange.last else {}
+
+    def _paced_fit(
+        self, start: np.ndarray, samples: fits.ActorSamples, steering: Steering, exchange: Exchange
+    ) -> Fit:
+        """Fit the actor as the adaptive learner does: by its stake, and never too far."""
         fitter = self._actor_fitter
-        if self.settings.adaptive and exchange.number:
+        target = self.settings.kl_target_in(self.round.number)
+        shared = {}
+        if exchange.number:
             moved = fitter.measure(start, samples)["kl"]
-            target = self.settings.kl_target_in(self.round.number)
             fitter.beta = braked_beta(fitter.first_beta, moved, target)
             if exchange.total >= FEWEST_EXCHANGES:
-                measured = measured | {"shared_kl": moved}
-        actor, metrics = fitter(start, samples, steering, exchange)
-        return actor, metrics | (measured if exchange.last else {})
+                shared["shared_kl"] = moved
+        fitted = fitter.descend(start, samples, steering, exchange, self._stake)
+        metrics = fitter.measure(fitted, samples)
+        actor = shortened(self.received["actor"], fitted, metrics["kl"], target)
+        if exchange.last and actor is not fitted:
+            metrics = fitter.measure(actor, samples)
+        return actor, metrics | shared
+
+    @property
+    def _stake(self) -> float:
+        _, measured = self._taught
+        fleets = self.round.hyperparameters.get("advantage_scale")
+        if fleets and "advantage_rms" in measured and self.settings.optimizer == "adam":
+            return stake(measured["advantage_rms"], fleets)
+        return 1.0
 
     @cached_property
     def _critic_fitter(self) -> "_Fitter":
@@ -132,12 +157,25 @@ class PPOUpdate(LocalUpdate):
         advantages = self._advantages_by(critic)
         advantages = less_luck(advantages, self._twins)  # without ppo.twins, it changes nothing
         advantages, measured = self._scaled(advantages)
+        if self.settings.adaptive and not self.learner.choices:
+            advantages = advantages + self._pull_into_bounds()
         if self.settings.search:
             measured |= persistence_in(self.steps)
         if (imposed := self.round.rollout.imposed) is not None:
             advantages = np.where(imposed, 0, advantages)  # the policy had no say in those steps
         drawn = self._engines["actor"].inputs, self.steps.raw_actions, advantages.astype(np.float32)
         return fits.ActorSamples(*drawn, *self._old_policy, self._masks), measured
+
+    def _pull_into_bounds(self) -> np.ndarray:
+        """Return a bonus for each action's noise that led back from a mean past the bounds.
+
+        Out there every draw is clipped to the same action, so nothing else could bring it back.
+        """
+        old, _ = self._old_policy
+        means = np.asarray(old.mean)
+        bounded = cast(BoxActions, self.learner.spaces.actions).bounded
+        excess = np.where(bounded, means - means.clip(-1, 1), 0).clip(-MOST_EXCESS, MOST_EXCESS)
+        return -(excess * (self.steps.raw_actions - means)).sum(1)
 
     def _scaled(self, advantages: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
         """Return the advantages on the scale that the loss takes, and any metric of their size."""
@@ -225,10 +263,21 @@ class _Fitter:
     def __call__(
         self, start: np.ndarray, samples: Any, steering: Steering, exchange: Exchange
     ) -> Fit:
-        batches = self._batches[exchange.share_of(len(self._batches))]
-        descent = Descent(batches, self._learning_rate, steering)
-        fitted = self._engine.fit(start, samples, descent, self._context._replace(beta=self.beta))
+        fitted = self.descend(start, samples, steering, exchange)
         return fitted, self.measure(fitted, samples) if exchange.last else {}
+
+    def descend(
+        self,
+        start: np.ndarray,
+        samples: Any,
+        steering: Steering,
+        exchange: Exchange,
+        rate_factor: float = 1.0,
+    ) -> np.ndarray:
+        """Return the weights after this exchange's share of the gradient steps."""
+        batches = self._batches[exchange.share_of(len(self._batches))]
+        descent = Descent(batches, rate_factor * self._learning_rate, steering)
+        return self._engine.fit(start, samples, descent, self._context._replace(beta=self.beta))
 
     def measure(self, weights: np.ndarray, samples: Any) -> dict[str, float]:
         """Return the metrics of `weights`, over the whole rollout."""
