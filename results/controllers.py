@@ -19,7 +19,7 @@ from fedrac.runs.trained import policy_for
 from fedrac.store.folder import RunFolder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SEEDS = (201, 202, 203)  # none was used while the method was developed
+SEEDS = (301, 302, 303)  # none was used while the method was developed
 EPISODES = 10
 
 

@@ -49,6 +49,14 @@ class Constant(Counter):
         return np.full(1, 7, np.float32)
 
 
+class Throttle(Counter):
+    """Pays its action, times `reward`."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.reward * float(action[0]), *rest
+
+
 class Faulty(Counter):
     def __init__(self, fault="none", flag=""):
         super().__init__()

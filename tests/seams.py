@@ -59,3 +59,52 @@ def toy_arguments(name, folder, settings=None):
     env, key, code = TOYS[name]
     (file := folder / "toy.toml").write_text(f'import_path = "{TESTS}"')
     return [file, *flags(SMALL | FLEET | {"population.env": env, key: code} | (settings or {}))]
+
+
+class Telling(fedrac.FedAvg):
+    def loss_values(self, client, memory):
+        return {"told": [self.scope.round, 10 * client]}
+
+
+class Counting(fedrac.Loss):
+    """Counts the rollouts that it has fitted, and learns differently as that grows."""
+
+    def initial_state(self):
+        return {"fits": 0}
+
+    def next_state(self, batch):
+        return {"fits": batch.state["fits"] + 1}
+
+    def actor(self, batch):
+        return super().actor(batch) + batch.state["fits"] * batch.new.entropy().mean()
+
+    def critic(self, batch):
+        return super().critic(batch) + (batch.network(batch.next_observations) ** 2).mean()
+
+    def metrics(self, batch):
+        return {
+            "fits": batch.state["fits"],
+            "told": batch.from_strategy["told"].sum(),
+            "reward": batch.rewards,
+            "advance": batch.next_observations - batch.observations,
+            "terminated": batch.terminated.sum(),
+            "truncated": batch.truncated.sum(),
+        }
+
+
+class Remembering(fedrac.Transform):
+    """Sends half of what it has yet to send."""
+
+    def change(self, change):
+        owed = self.state.get(self.scope.network, 0) + change
+        self.state[self.scope.network] = owed / 2
+        return owed / 2
+
+    def metrics(self, metrics):
+        self.state["reports"] = self.state.get("reports", 0) + 1
+        self.scope.log("reports", self.state["reports"])
+        return metrics
+
+
+def echo():
+    return lambda observation: observation[:1]

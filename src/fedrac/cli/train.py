@@ -54,7 +54,8 @@ def train(
     source: Source,
     order: Annotated[str | None, Option(help="actor-first, critic-first or two-stage.")] = None,
     strategy: Annotated[
-        str | None, Option(help="fedavg, fedprox, scaffold or module:name.")
+        str | None,
+        Option(help="fedavg, fedprox, scaffold, fedkl, fedper, clustered or module:name."),
     ] = None,
     rounds: Annotated[int | None, Option(metavar="N", help="How many rounds.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="The training seed.")] = None,

@@ -20,7 +20,19 @@ from fedrac.config.base import (
 )
 from fedrac.core.errors import nearest
 
-STRATEGIES = ("fedavg", "fedprox", "scaffold")
+STRATEGIES = {
+    "fedavg": "fedrac.federation.server.strategies:FedAvg",
+    "fedprox": "fedrac.federation.server.strategies:FedProx",
+    "scaffold": "fedrac.federation.server.strategies:Scaffold",
+    "fedkl": "fedrac.strategies.fedkl:FedKL",
+    "fedper": "fedrac.strategies.fedper:FedPer",
+    "clustered": "fedrac.strategies.clustered:Clustered",
+}
+STRATEGY_LOSSES = {"fedkl": "fedrac.strategies.fedkl:GlobalPenalty"}
+SERVER_STEP = (
+    *("server_optimizer", "server_learning_rate", "server_momentum"),
+    "server_learning_rate_decay",
+)
 
 Exchanges = Annotated[int, Field(ge=1, le=10_000)]
 
@@ -39,7 +51,7 @@ class Federation(Section):
     learner: Code = "ppo"
     """Or [your own](extending.md#a-learner)."""
     strategy: Code = "fedavg"
-    """Or `"fedprox"`, `"scaffold"` or [your own](extending.md#a-strategy)."""
+    """[Another built-in one](method.md#strategies), or [your own](extending.md#a-strategy)."""
     mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
     """The last two are a study's [references](studies.md#what-is-compared)."""
     statistics: Shared[Literal["shared", "per-client"]] = "shared"
@@ -50,6 +62,8 @@ class Federation(Section):
     """FedProx's μ."""
     exchanges: Shared[Exchanges | None] = None
     """[Averagings in a round](unlike-clients.md#exchanges): 8 where they pay, and otherwise 1."""
+    local_rollouts: Shared[Annotated[int, Field(ge=1, le=1000)]] = 1
+    """[Cycles of collecting and fitting](method.md#local-rollouts) between two averagings."""
     coordinated: Shared[bool | None] = None
     """One β and one scale of advantages for the fleet. It is true with several exchanges."""
     selection: Literal["uniform", "lowest-returns"] | None = None
@@ -130,14 +144,36 @@ class Federation(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _clusters_take_no_server_step(self) -> Self:
+        for name in SERVER_STEP if self.strategy == "clustered" else ():
+            key = f"federation.{name}"
+            if getattr(self, name) not in (FEDERATED_ONLY[key], _INERT.get(key)):
+                raise ValueError(f"strategy 'clustered' averages its models itself: no {key}.")
+        return self
+
+    @model_validator(mode="after")
+    def _local_rollouts_are_not_interrupted(self) -> Self:
+        interruptions = {
+            f"exchanges = {self.exchanges}": (self.exchanges or 1) > 1,
+            "order = 'two-stage'": self.order == "two-stage",
+            "mode = 'pooled'": self.mode == "pooled",
+        }
+        for setting, is_set in interruptions.items():
+            if is_set and self.local_rollouts > 1:
+                raise ValueError(
+                    f"local_rollouts leaves a client alone for several rollouts, and {setting} "
+                    "calls on the coordinator during each. Choose one."
+                )
+        return self
+
 
 # What `alone` and `pooled` do without, and the values that turn it off.
 FEDERATED_ONLY = {
     f"federation.{name}": Federation.model_fields[name].default
     for name in (
         *("strategy", "transform", "aggregator", "exchanges", "coordinated"),
-        *("server_optimizer", "server_learning_rate", "server_momentum"),
-        "server_learning_rate_decay",
+        *SERVER_STEP,
     )
 }
 _INERT = {

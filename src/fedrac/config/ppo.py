@@ -74,6 +74,8 @@ class PPO(Section):
     """For the objective `"clip"`."""
     kl_target: Shared[Positive] = 0.06
     """How far a round should move the policy."""
+    kl_tolerance: Shared[Annotated[float, Field(ge=1, le=100)]] = 1.5
+    """Plain PPO doubles or halves β once the KL misses its target by this factor."""
     initial_beta: Shared[Positive] = 0.7
     """The weight β of the KL penalty in round 1."""
     min_beta: Shared[Positive] = 0.05
@@ -101,7 +103,11 @@ class PPO(Section):
     reward_clip: Shared[Positive | None] = None
     """The largest size of a scaled reward."""
     entropy_bonus: Shared[Amount] = 0.0
-    """The weight of the policy's entropy in the actor's objective."""
+    """The weight of the policy's entropy in the actor's objective, in round 1."""
+    entropy_bonus_decay: Shared[Decay] = 1.0
+    """Multiplies that weight after every `entropy_bonus_period` rounds."""
+    entropy_bonus_period: Shared[Count] = 1
+    """The rounds between two such falls."""
     initial_std: Shared[Annotated[float, Field(ge=1e-6, le=1e6)]] = 0.5
     """The first deviation of a continuous action's noise, in halves of its range."""
     noise_correlation: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.0
@@ -179,6 +185,10 @@ class PPO(Section):
         if self.adaptive:
             return self.kl_target * self._decayed("actor", round_number) ** 0.5
         return self.kl_target
+
+    def entropy_share(self, round_number: int) -> float:
+        """Return the share of `entropy_bonus` that is left in a round, counted from 1."""
+        return self.entropy_bonus_decay ** ((round_number - 1) // self.entropy_bonus_period)
 
     def _decayed(self, network: str, round_number: int) -> float:
         share = self.of(network, "learning_rate_decay") ** (round_number - 1)

@@ -23,7 +23,7 @@ from fedrac.config.base import (
     off_default,
     plain,
 )
-from fedrac.config.federation import Federation
+from fedrac.config.federation import STRATEGY_LOSSES, Federation
 from fedrac.config.layers import Table, overlay
 from fedrac.config.population import Population
 from fedrac.config.ppo import PPO
@@ -47,6 +47,7 @@ PPO_ONLY = (
     "ppo.critic_l2",
     "federation.start",
     "federation.coordinated",
+    "federation.local_rollouts",
 )
 PERCEPTRON_ONLY = ("population.context", "ppo.twins", "federation.start", "diagnostics.every")
 BUILT_IN_LEARNERS_ONLY = (
@@ -156,6 +157,8 @@ def over_preset(preset: Table, *layers: Table) -> Table:
     with suppress(KeyError, TypeError, ValidationError):  # the Config names any fault
         if not any("exchanges" in layer.get("federation", {}) for layer in layers):
             most = min(preset["federation"]["exchanges"], PPO(**merged["ppo"]).most_exchanges)
+            if merged["federation"].get("local_rollouts", 1) > 1:
+                most = 1
             merged["federation"] = merged["federation"] | {"exchanges": most}
     return merged
 
@@ -209,7 +212,9 @@ class Config(Section):
         """
         if self.federation.exchanges:
             return self.federation.exchanges
-        if not self.ppo.adaptive or self.federation.mode != "federated" or self.privacy.epsilon:
+        if self.federation.mode != "federated" or self.federation.local_rollouts > 1:
+            return 1
+        if not self.ppo.adaptive or self.privacy.epsilon:
             return 1
         return max(1, min(MOST_EXCHANGES, self.ppo.most_exchanges // STEPS_IN_AN_EXCHANGE))
 
@@ -229,6 +234,16 @@ class Config(Section):
         """Return whether the fleet has one KL penalty, as it needs with several exchanges."""
         asked = self.federation.coordinated
         return self.exchanges > 1 if asked is None else asked
+
+    @property
+    def loss(self) -> Any:
+        """Return what names the clients' loss: the user's, the strategy's, or None for PPO's."""
+        return self.ppo.loss or STRATEGY_LOSSES.get(self.federation.strategy)
+
+    @property
+    def most_steps(self) -> int:
+        """Return the most steps that a client takes in a round."""
+        return self.federation.local_rollouts * self.ppo.plays * self.ppo.steps
 
     @property
     def references(self) -> list[Reference]:
@@ -283,6 +298,16 @@ class Config(Section):
     def _held_out_clients_have_a_policy(self) -> Self:
         if self.federation.mode == "alone" and self.population.holdout:
             raise ValueError("federation.mode 'alone' has no policy for population.holdout.")
+        return self
+
+    @model_validator(mode="after")
+    def _strategys_loss_applies(self) -> Self:
+        strategy = self.federation.strategy
+        if strategy in STRATEGY_LOSSES and (self.ppo.loss or not self.uses_ppo):
+            raise ValueError(
+                f"federation.strategy '{strategy}' brings a loss for PPO, so it takes no ppo.loss "
+                "and no other learner."
+            )
         return self
 
     @model_validator(mode="after")

@@ -15,6 +15,11 @@ def generator(
     return np.random.default_rng([zlib.crc32(purpose.encode()), round_number, client, seed])
 
 
+def in_rollout(purpose: str, rollout_number: int) -> str:
+    """Return a purpose of its own for each of a round's local rollouts."""
+    return f"{purpose} {rollout_number}" if rollout_number else purpose
+
+
 def reset_seed(seed: int, purpose: str, round_number: int, client: int) -> int:
     """Return a seed for `Env.reset`, small enough for simulators that take a C int."""
     return int(generator(seed, purpose, round_number, client).integers(2**31))

@@ -1,8 +1,12 @@
 """What comes back from a client for a task: a report, or a failure."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
@@ -13,6 +17,7 @@ Ending = Literal["terminated", "truncated", "cut"]  # by its own rules, at its t
 Payloads = dict[int, bytes]  # secure aggregation's keys or masked numbers, by their client
 
 MAX_ANOMALIES = 100
+LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
 
 
 class Anomaly(NamedTuple):
@@ -92,3 +97,14 @@ class Failure:
 
 
 Outcome = Report | Failure
+
+
+def sign_of_divergence(changes: Arrays, metrics: Mapping[str, float]) -> str | None:
+    """Return what shows that a client's training has diverged, in words, or None."""
+    for name, change in changes.items():
+        if not np.abs(change).max(initial=0) < LARGEST_WEIGHT:
+            return f"its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            return f"its {name} is not finite"
+    return None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.core.arrays import Arrays
 from fedrac.core.seeds import generator
 from fedrac.learners.protocol import Combine
 from fedrac.models.networks import Part
@@ -31,6 +32,7 @@ class Scope:
         network: The network's name, such as "actor", in a call about one network.
         client: The client's number, in a call about one client.
         metrics: While aggregating, each reporting client's own, as in `metrics[3]["kl"]`.
+        memories: For a strategy, every network's memory by its name, to read.
         combine: The run's aggregator, from vectors and their sizes to one vector.
     """
 
@@ -43,6 +45,7 @@ class Scope:
     network: str | None = None
     client: int | None = None
     metrics: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    memories: Mapping[str, Arrays] = field(default_factory=dict)
     logged: dict[str, list[float]] = field(default_factory=dict)
 
     @property

@@ -58,24 +58,30 @@ class State:
     own_weights: dict[int, Arrays] = field(default_factory=dict)  # alone, or with personal parts
     own_statistics: dict[int, Statistics] = field(default_factory=dict)  # if kept per client
     personal: Arrays = field(default_factory=dict)  # masks of what counts in `own_weights`
+    has_private_parts: bool = False  # some of those are never uploaded, so never shared
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # the server's, for each network
     history: Arrays = field(default_factory=dict)  # if the selection looks at it
     recent_moments: dict[int, Statistics] = field(default_factory=dict)  # oldest first
     learner_memory: Arrays = field(default_factory=dict)  # such as PPO's KL penalties
-    state_versions: dict[int, int] = field(default_factory=dict)  # as in Train, by client
+    state_versions: dict[int, int] = field(default_factory=dict)  # as in PolicyTask, by client
     imitation: Imitation | None = None  # if the networks began as one
     activation: str = "relu"
     keep_alive: bool = False  # the probe found that new environments replay the same episodes
-    # The actors that a strategy's `starting_weights` gives, by client or under EVERY_CLIENT.
+    # The actors that a strategy's `deployed_weights` gives, by client or under EVERY_CLIENT.
     acting: dict[int, np.ndarray] = field(default_factory=dict)
     # A client's own moments of the readings that it has in other units. The rest are NaN.
     own_units: dict[int, Moments] = field(default_factory=dict)
     shared_units: frozenset[int] = frozenset()  # the clients known to have the fleet's units
 
     @property
+    def memories(self) -> dict[str, Arrays]:
+        """Return the strategy's memory for each network."""
+        return {network: self.memory.get(network, {}) for network in self.weights}
+
+    @property
     def has_one_policy(self) -> bool:
-        """Return False if the clients have trained alone."""
-        return bool(self.personal or not self.own_weights)
+        """Return False if the clients have trained alone, or have kept a part to themselves."""
+        return bool(self.personal or not self.own_weights) and not self.has_private_parts
 
     @property
     def has_client_policies(self) -> bool:

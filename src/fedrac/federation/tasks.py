@@ -25,6 +25,7 @@ LOCAL_SETTINGS = (
     *("steps", "epochs", "critic_epochs", "batch_size"),
     *("learning_rate", "critic_learning_rate"),
 )
+MOST_LOSS_VALUES = 100_000  # that a strategy sends to one client's loss
 LARGEST_MOMENT = 1e35  # within float32, in which moments are used
 
 SomeTask = TypeVar("SomeTask", bound="Task")
@@ -137,6 +138,7 @@ class PolicyTask(Task):
     weights: Arrays
     statistics: Statistics
     context: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the client adds its own
+    state_version: int = field(default=0, kw_only=True)  # how many of its rounds have counted
 
     @property
     def nbytes(self) -> int:
@@ -202,6 +204,7 @@ class RolloutTask(PolicyTask):
     settings: Mapping[str, float] = field(default_factory=dict, kw_only=True)
     hyperparameters: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # a learner's
     keep_alive: bool = field(default=False, kw_only=True)  # the probe found that it must
+    rollout_number: int = field(default=0, kw_only=True)  # the client counts its local rollouts
 
     @property
     def wants_moments(self) -> bool:
@@ -249,7 +252,7 @@ class Collect(RolloutTask):
 
 @dataclass(frozen=True)
 class Train(RolloutTask):
-    """Collect a rollout, and take one exchange's steps on the `networks`."""
+    """Collect each local rollout, and take one exchange's steps on the `networks`."""
 
     kind = "train"
 
@@ -259,7 +262,8 @@ class Train(RolloutTask):
     ends_round: bool = True
     round_start_weights: Arrays = field(default_factory=dict)  # only if the client lost them
     rollout: Rollout | None = None  # all clients' steps, for the pooled learner
-    state_version: int = 0  # of the client's own state: how many of its rounds have counted
+    from_strategy: Arrays = field(default_factory=dict)  # for the loss
+    private_parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by network
     client_state: Arrays = field(default_factory=dict)  # see store/client_states.py
 
     @property
@@ -269,8 +273,13 @@ class Train(RolloutTask):
     @property
     def nbytes(self) -> int:
         corrections = [each.correction for each in self.steering.values()]
-        arrays = [*self.round_start_weights.values(), *corrections]
+        arrays = [*self.round_start_weights.values(), *corrections, *self.from_strategy.values()]
         return super().nbytes + sum(array.nbytes for array in arrays if array is not None)
+
+    @property
+    def place_in_round(self) -> tuple[bool, int]:
+        """Return what sorts a client's tasks of one round by time, in one stage or in two."""
+        return "actor" in self.steering, self.exchange.number
 
     @property
     def wants_moments(self) -> bool:
@@ -282,7 +291,9 @@ class Train(RolloutTask):
         return set(learner_class(config).required_metrics) if ends_the_actors_fit else set()
 
     def most_steps(self, config: Config) -> float:
-        return len(self.rollout.steps.rewards) if self.rollout else super().most_steps(config)
+        if self.rollout:
+            return len(self.rollout.steps.rewards)
+        return config.federation.local_rollouts * super().most_steps(config)
 
     def as_first_sent(self) -> Self:
         return changed(self, round_start_weights={}) if self.round_start_weights else self

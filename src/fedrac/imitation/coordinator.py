@@ -159,7 +159,8 @@ def _fitted(send: Dispatcher, state: State, start: Start, file: Path | None) -> 
         _require_quorum(send.config, start.clients, start.gone)
     actor = _learner_of(start)(config, state.spaces).in_own_units(state.weights["actor"])
     weights = state.weights | {"actor": actor}
-    state = replace(state, weights=weights, round=0, env_steps=steps, optimizer={}, memory={})
+    state = replace(state, weights=weights, round=0, env_steps=steps)
+    state = replace(state, optimizer={}, memory={}, state_versions={})
     return state, record["imitation_error"]
 
 

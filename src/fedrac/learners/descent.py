@@ -18,6 +18,7 @@ class Descent(NamedTuple):
     batches: Any  # sample indices, one minibatch a row
     learning_rate: Any
     steering: Steering
+    anchor: Any = None  # the flat weights that a proximal term pulls towards, if not the start
 
 
 def minibatches(rng: np.random.Generator, samples: int, batch_size: int, epochs: int) -> np.ndarray:
@@ -57,8 +58,9 @@ def descend(
         unpack: Turns flat weights into what `loss` takes.
         project: Is applied to the weights after each step.
     """
-    batches, learning_rate, steering = descent
+    batches, learning_rate, steering, anchor = descent
     start = unpack(received)
+    anchor = start if anchor is None else unpack(anchor)
     correction = None if steering.correction is None else unpack(steering.correction)
 
     def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], None]:
@@ -66,7 +68,7 @@ def descend(
         batch = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), data)
         gradient = jax.grad(loss)(weights, batch)
         if steering.proximal is not None:
-            drift = optax.tree.sub(weights, start)
+            drift = optax.tree.sub(weights, anchor)
             gradient = optax.tree.add_scale(gradient, steering.proximal, drift)
         direction, memory = optimizer.update(gradient, memory)
         if correction is not None:

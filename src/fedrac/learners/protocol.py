@@ -8,7 +8,7 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
-from fedrac.core.seeds import generator
+from fedrac.core.seeds import generator, in_rollout
 from fedrac.core.spaces import Spaces
 from fedrac.models.architectures import network_for
 from fedrac.models.networks import BoundNetwork, Layout, Part
@@ -47,16 +47,19 @@ class Exchange(NamedTuple):
 
 
 class ClientRound(NamedTuple):
-    """All that one client has to learn from in one round.
+    """All that one client has to learn from, for one rollout.
 
     Attributes:
         seed: The run's.
         number: The round in progress, from 1.
         client: The client's number.
-        received: The networks as the round began. Their actor collected the rollout.
+        received: The networks that collected the rollout. For the round's first, the global ones.
         rollout: The client's steps, as the networks see them.
         hyperparameters: What `Learner.hyperparameters` gave at the coordinator.
-        client_state: What `LocalUpdate.client_state` gave in the client's last round that counted.
+        client_state: What `LocalUpdate.client_state` gave after the last rollout that counted.
+        from_strategy: What `FedAvg.loss_values` gave at the coordinator.
+        rollout_number: Which of the round's `federation.local_rollouts` this is, from 0.
+        global_weights: The networks as the round began, if `received` has moved on from them.
     """
 
     seed: int
@@ -66,9 +69,13 @@ class ClientRound(NamedTuple):
     rollout: Rollout
     hyperparameters: Mapping[str, float] = {}
     client_state: Mapping[str, np.ndarray] = {}
+    from_strategy: Mapping[str, np.ndarray] = {}
+    rollout_number: int = 0
+    global_weights: Mapping[str, np.ndarray] = {}
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """Return a new generator, seeded by the run, `purpose`, the round and the client."""
+        """Return a new generator, seeded by the run, `purpose`, the rollout and the client."""
+        purpose = in_rollout(purpose, self.rollout_number)
         return generator(self.seed, purpose, self.number, self.client)
 
 
@@ -204,6 +211,18 @@ class Learner(ABC):
             client: The client's number.
         """
         return {}
+
+    def after_local_rollout(
+        self, hyperparameters: Mapping[str, float], metrics: Metrics, round_number: int
+    ) -> Metrics:
+        """Return the hyperparameters for a client's next local rollout. It runs on the client.
+
+        Args:
+            hyperparameters: Those of the rollout that it has just learned from.
+            metrics: What the fits to that rollout measured.
+            round_number: The round in progress, from 1.
+        """
+        return dict(hyperparameters)
 
     def local_settings(self, memory: Arrays, settings: Mapping[str, float]) -> Metrics:
         """Return a client's own settings, given the `settings` that the strategy chose for it."""

@@ -26,6 +26,12 @@ def learner_for(config: Config, spaces: Spaces) -> Learner:
     return learner_class(config)(config, spaces)
 
 
+def keeps_client_state(config: Config) -> bool:
+    """Return whether a client may have a state: its learner's, its loss's or its transform's."""
+    has_own_code = bool(config.loss or config.federation.transform)
+    return has_own_code or learner_class(config).keeps_client_state
+
+
 def policy_of(
     config: Config, spaces: Spaces, actor: np.ndarray, statistics: Statistics, rounds_done: int
 ) -> Policy:

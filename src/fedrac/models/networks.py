@@ -6,7 +6,7 @@ unpacks into a `BoundNetwork`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -201,3 +201,11 @@ class Normaliser(NamedTuple):
 def too_fine_for_float32(mean: np.ndarray, deviation: np.ndarray) -> bool:
     """Return whether any reading varies so little, for its size, that float32 blurs it."""
     return bool((abs(mean) > LARGEST_FLOAT32_OFFSET * deviation).any())
+
+
+def mask_of(parts: Mapping[str, Part], names: Iterable[str]) -> np.ndarray:
+    """Return which weights of a flat network with these `parts` belong to the named ones."""
+    mask = np.zeros(max(part.span.stop for part in parts.values()), bool)
+    for name in names:
+        mask[parts[name].span] = True
+    return mask

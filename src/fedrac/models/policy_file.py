@@ -17,6 +17,7 @@ from fedrac.models.policy import Policy
 POLICY_FILE = "policy.safetensors"
 LAST_FILE = "last.safetensors"  # in an ended run whose POLICY_FILE is its best policy
 SHARED_FILE = "shared.safetensors"  # in place of both, where each client has a policy of its own
+CHECKPOINT_FILE = "checkpoint.safetensors"
 FORMAT_VERSION = 3  # version 1 had no activation, context or masks, and 2 had only perceptrons
 
 
@@ -54,10 +55,12 @@ def save_policy(policy: Policy, path: Path, private: bool = False) -> None:
 
 def policy_file_in(folder: Path, last: bool = False) -> Path:
     """Return the file of a folder's best policy, or of its last one."""
-    if (folder / SHARED_FILE).is_file() and not (folder / POLICY_FILE).exists():
+    has_shared = (folder / SHARED_FILE).is_file()
+    if not (folder / POLICY_FILE).exists() and (has_shared or (folder / CHECKPOINT_FILE).is_file()):
+        for_others = f" For a client that never trained, take {folder / SHARED_FILE}."
         raise BadInput(
             f"Each client of {folder} has a policy of its own. Choose one with --client NAME, or "
-            f"in Python with client=. For a client that never trained, take {folder / SHARED_FILE}."
+            f"in Python with client=.{for_others if has_shared else ''}"
         )
     has_other_last = last and (folder / LAST_FILE).is_file()
     return folder / (LAST_FILE if has_other_last else POLICY_FILE)

@@ -37,6 +37,7 @@ from fedrac.runs.loop import coordinator_for, run_rounds
 from fedrac.runs.train import choose_backend
 from fedrac.runs.trained import is_standalone, open_trained
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
+from fedrac.store.client_states import with_client_states
 from fedrac.store.folder import RunFolder, locked, policy_in
 from fedrac.store.ownership import refuse_foreign_files_on_resume
 from fedrac.store.personal import Choice, PersonalFolder, Personalisation, Summary
@@ -168,7 +169,8 @@ class _Job:
             if state.round == config.federation.rounds:
                 return state
             with self.open_backend(config, self.clients) as backend:
-                coordinator = coordinator_for(config, self.clients, backend)
+                stateful = with_client_states(config, backend, run.path)
+                coordinator = coordinator_for(config, self.clients, stateful)
                 return run_rounds(coordinator, run, state, None, self.progress, warnings)
 
     def settle(self, record: Personalisation, tuned: State, apart: Collection[int]) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedrac.config import Config
+from fedrac.core.arrays import prefixed
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
 from fedrac.core.files import check_format, damaged, write_atomic
@@ -229,7 +230,8 @@ def task_digest(task: PolicyTask) -> bytes:
         facts += [task.ends_round, task.averaged_once, sorted(task.hyperparameters.items())]
     if isinstance(task, Score):
         facts.append(task.fresh)
-    return _digest(facts, (task.weights[n] for n in sorted(task.weights)), task.statistics)
+    arrays = task.weights | prefixed("loss", task.from_strategy if isinstance(task, Train) else {})
+    return _digest(facts, (arrays[name] for name in sorted(arrays)), task.statistics)
 
 
 def report_digest(report: Report) -> bytes:

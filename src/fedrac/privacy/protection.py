@@ -2,13 +2,17 @@
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, import_extra
+from fedrac.core.plugins import name_of
 from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.availability import Availability
-from fedrac.federation.server.strategies import overrides
+from fedrac.federation.server.strategy_checks import overrides
 from fedrac.privacy.differential import PrivateAggregation
 from fedrac.privacy.state import PrivacyState
 
-ONE_BY_ONE = ("select_participants", "starting_weights", "personal_parts", "aggregate")
+ONE_BY_ONE = (
+    *("select_participants", "starting_weights", "deployed_weights"),
+    *("personal_parts", "private_parts", "aggregate"),
+)
 
 
 def aggregation_for(
@@ -25,7 +29,8 @@ def aggregation_for(
         return Aggregation()
     if own := [method for method in ONE_BY_ONE if overrides(config, method)]:
         raise BadInput(
-            f"{config.privacy.name} does not work with a strategy that has its own {own[0]}(), "
+            f"{config.privacy.name} does not work with the strategy "
+            f"{name_of(config.federation.strategy)}, which has its own {own[0]}(), "
             "as that deals with the clients one by one."
         )
     if config.privacy.epsilon:

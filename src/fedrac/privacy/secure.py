@@ -15,8 +15,8 @@ from fedrac.core.seeds import generator
 from fedrac.federation.outcomes import Failure, FailureCode, Payloads, Report
 from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.availability import Availability
-from fedrac.federation.server.coordinator import exchanges_of
 from fedrac.federation.server.dispatch import Dispatcher, Results, Send, plan_to_act, results_of
+from fedrac.federation.server.planning import exchanges_of
 from fedrac.federation.server.records import left_out
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Calibrate, PolicyTask, Sum, Task, Train

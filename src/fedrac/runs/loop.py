@@ -227,7 +227,10 @@ def _state_from(coordinator: Coordinator, start_from: str) -> State:
         raise BadInput(f"start_from takes a run's folder, which {start_from} is not.")
     trained = RunFolder(checkpoint.parent).read_state(config, checkpoint)
     if not trained.has_one_policy:
-        raise BadInput(f"start_from: {start_from} ran in mode 'alone', so it has no one policy.")
+        raise BadInput(
+            f"start_from: {start_from} ran in mode 'alone' or with private parts, "
+            "so it has no one policy."
+        )
     fresh = initial_state(coordinator.send)
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)

@@ -160,14 +160,14 @@ def _open_run(
     folder: RunFolder, overrides: dict[str, Any], checkpoint: Path
 ) -> tuple[Config, list[Params], State]:
     config, clients = reopen(folder, overrides | UNUSED)
-    state = folder.read_state(config, checkpoint)
+    state = _whole_state(folder, config, checkpoint)
     if told := overrides.get("site.context"):
         own_context(state.spaces.told.names, config.population.kwargs | clients[0], told)
     if any(key.startswith("population") and key not in SAME_CLIENTS for key in overrides):
         if not state.has_one_policy:
             raise BadInput(
-                "A personalisation, or a run in mode 'alone', has no policy for other clients "
-                "than its own."
+                "A personalisation, or a run in mode 'alone' or with private parts, "
+                "has no policy for other clients than its own."
             )
         state = state.without_clients()
         own = folder.read_config(UNUSED).population
@@ -177,6 +177,17 @@ def _open_run(
             _warn_of_met_clients(config, clients, [own.kwargs | fleet.clients[c] for c in trained])
         config = with_values(config, {"population.holdout": 0.0})  # it was a share of the others
     return config, clients, state
+
+
+def _whole_state(folder: RunFolder, config: Config, checkpoint: Path) -> State:
+    """Return a checkpoint's state, or raise BadInput if parts of its policies are at the sites."""
+    state = folder.read_state(config, checkpoint)
+    if state.has_private_parts and folder.read_config(UNUSED).population.env is None:
+        raise BadInput(
+            f"The sites of {folder.path} never uploaded their private parts. "
+            "Take each site's policy from its own folder."
+        )
+    return state
 
 
 def _warn_of_met_clients(config: Config, clients: list[Params], trained: list[Params]) -> None:
@@ -228,7 +239,7 @@ def policy_for(
     code = {"network.module": network} if network else {}
     config, clients = reopen(folder, UNUSED | code)
     number = client_number(config, clients, client)
-    policy = policy_in(config, folder.read_state(config, checkpoint), number)
+    policy = policy_in(config, _whole_state(folder, config, checkpoint), number)
     if policy.needs and is_served(path):  # only the site knows its context
         return policy
     return with_context(policy, context_of(config, policy.needs, clients[number]))

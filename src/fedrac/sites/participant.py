@@ -31,6 +31,7 @@ from fedrac.population.context import check_context, context_of, describe_contex
 from fedrac.sites import wire
 from fedrac.sites.descriptions import encode_spaces
 from fedrac.sites.handout import decode_imitation
+from fedrac.sites.private_parts import PrivateParts
 from fedrac.sites.protocol import Malformed
 from fedrac.sites.settings import Limits, check_limits, decode_settings
 from fedrac.sites.site_store import Output, SiteStore
@@ -105,7 +106,9 @@ class Participant:
             )
         check_limits(config, self.spaces, self._limits)
         check_cap(config, self.spaces)
-        self.sizes = learner_for(config, self.spaces).sizes
+        learner = learner_for(config, self.spaces)
+        self.sizes = learner.sizes
+        self._private = PrivateParts(Path(config.site.folder or ""), learner.layouts)
         described = encode_spaces(self.spaces).decode()
         membership = SiteRecord(coordinator=coordinator, site=client, spaces=described)
         self.store = SiteStore(config, self.spaces, membership, owner.out)
@@ -122,10 +125,11 @@ class Participant:
         task, start = self._decode(best, imitation) if best else (None, None)
         if task is not None and not isinstance(task, PolicyTask):
             raise RunFailed("The coordinator's best policy comes without its networks.")
-        self.store.keep_final(policy, task, start)
+        self.store.keep_final(policy, task, start, is_whole=not self._private.exist)
 
     def run(self, task: Task) -> Outcome:
-        self.store.record(task, outcome := self._run(task))
+        outcome = self._private.withheld(task, self._run(task))
+        self.store.record(task, outcome)
         if isinstance(outcome, Failure):
             if outcome.code != FailureCode.FORGOT:
                 cause = with_flags(outcome.cause)
@@ -153,7 +157,7 @@ class Participant:
     def _decode(self, body: bytes, imitation: str) -> tuple[Task, Imitation | None]:
         try:
             task = wire.decode_task(body, self.client, self.spaces, self.sizes)
-            return task, decode_imitation(imitation)
+            return self._private.put_into(task), decode_imitation(imitation)
         except Malformed as error:
             raise RunFailed(f"The coordinator's task is refused: {error}.") from None
 

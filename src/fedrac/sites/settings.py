@@ -25,10 +25,11 @@ from fedrac.config.base import (
     values_of,
     with_values,
 )
+from fedrac.config.federation import STRATEGY_LOSSES
 from fedrac.config.layers import nested
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
-from fedrac.federation.server.strategies import overrides
+from fedrac.federation.server.strategy_checks import overrides
 from fedrac.learners.registry import learner_for
 from fedrac.population.context import describe_context
 from fedrac.sites import protocol, wire
@@ -144,6 +145,7 @@ class _Message(Section):
     code: list[str] = Field(default_factory=list)  # keys of CLIENT_CODE, never their values
     options: dict[str, bool | int | float] = Field(default_factory=dict)
     requirements: Requirements = Requirements()
+    strategy: str = "fedavg"  # only a built-in one that brings a loss
     continues: bool = False  # another run's start from the controller, so it imitates none
 
 
@@ -165,6 +167,8 @@ def encode_settings(config: Config, client: int) -> bytes:
     message = {"client": client, "settings": tagged_values(config, Tag.SHARED)}
     if code := list(off_default(config, CLIENT_CODE)):
         message |= {"code": code, "options": config.federation.options}
+    if config.federation.strategy in STRATEGY_LOSSES:
+        message["strategy"] = config.federation.strategy
     if requirements := requirements_of(config.population):
         message["requirements"] = requirements
     if config.start_from and config.federation.start == "controller":
@@ -190,12 +194,14 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
         message = _Message.model_validate_json(body)
         if foreign := sorted(message.settings.keys() - set(shared_keys())):
             raise BadInput(f"'{foreign[0]}' is not a coordinator's to set.")
+        if message.strategy not in ("fedavg", *STRATEGY_LOSSES):
+            raise ValueError
         if not CLIENT_CODE.keys() >= set(message.code):
             raise ValueError
         own_code = off_default(own, CLIENT_CODE)
         asked = "references" in own.evaluation.model_fields_set  # a real machine is no toy
         allowed = {"evaluation.references": own.evaluation.references if asked else ["controller"]}
-        options = {"federation.options": message.options}
+        options = {"federation.options": message.options, "federation.strategy": message.strategy}
         table = nested(message.settings | own_code | allowed | options)
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
         config = Config(**table | {"population": population, "import_path": own.import_path})
@@ -245,6 +251,7 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
     learner = learner_for(config, spaces)
     units = spaces.input_size + learner.hidden_units + spaces.actions.outputs
     yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
+    yield "steps in all local rollouts", config.most_steps, "steps"
     yield "activations", steps * units, "activations"
     yield "weights", sum(learner.sizes.values()), "weights"
 

@@ -169,7 +169,11 @@ class SiteStore:
         self._metrics.add(task.round, entries)
 
     def keep_final(
-        self, policy: bytes, best: PolicyTask | None = None, imitation: Imitation | None = None
+        self,
+        policy: bytes,
+        best: PolicyTask | None = None,
+        imitation: Imitation | None = None,
+        is_whole: bool = True,
     ) -> None:
         """Keep the policy with which the run has ended.
 
@@ -177,20 +181,27 @@ class SiteStore:
             policy: This site's policy file, from the coordinator.
             best: The networks behind it, if the run has a best policy. If not, it is the last.
             imitation: How the run began from a controller, if it did.
+            is_whole: False if the file lacks the site's private parts, which the networks have.
         """
         final = last = self._checked(policy)
         self.spaces = replace(self.spaces, masked=final.spaces.masked)
         if self._last:
             self._last = replace(self._last, spaces=self.spaces)
             self._save_state(self._last, self.folder.checkpoint)
+        kept = self._last
         if best:
             last = policy_in(self.config, self._last) if self._last else final
-            self._save_state(self._state_in(best, imitation), self.folder.best_checkpoint)
+            kept = self._state_in(best, imitation)
+            self._save_state(kept, self.folder.best_checkpoint)
         else:
             self._forget_best()
+        if kept and not is_whole:
+            final = policy_in(self.config, kept)
+            last = last if best else final
         last_file = self._save_policy(last, self.folder.path / LAST_POLICY)
         final_file = self._save_policy(final, self.folder.policy)
-        if not (self._context or self.config.site.max_noise or self.config.population.wrappers):
+        is_adapted = self._context or self.config.site.max_noise or self.config.population.wrappers
+        if is_whole and not is_adapted:
             final_file = policy  # so that a checksum shows it to be the coordinator's
             write_atomic(self.folder.policy, policy, private=True)
         if best:

@@ -28,6 +28,7 @@ from fedrac.federation.outcomes import (
     Report,
 )
 from fedrac.federation.tasks import (
+    MOST_LOSS_VALUES,
     Calibrate,
     Demonstrate,
     Diagnose,
@@ -78,6 +79,7 @@ class _TaskFacts(Section):
     settings: dict[str, int | float] = Field(default_factory=dict)
     exchange: _Exchange | None = None
     averaged_once: tuple[str, ...] = ()
+    private_parts: dict[str, list[str]] = Field(default_factory=dict)
     ends_round: bool = True
     state_version: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     player: Player = "policy"
@@ -118,6 +120,7 @@ def encode_task(task: Task) -> bytes:
             arrays[f"corrections/{name}"] = steering.correction
     if isinstance(task, Train):
         arrays |= prefixed("round_start_weights", task.round_start_weights)
+        arrays |= prefixed("from_strategy", task.from_strategy)
     return _encode(_TaskFacts.model_validate(facts), arrays)
 
 
@@ -141,6 +144,7 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
         "steering": {n: Steering(mu, corrections.get(n)) for n, mu in facts.proximal.items()},
         "exchange": exchange,
         "round_start_weights": under("round_start_weights", arrays),
+        "from_strategy": under("from_strategy", arrays),
         "actions": _actions(arrays),
     }
     kind = POLICY_TASKS[facts.kind]
@@ -241,7 +245,8 @@ def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
-    return ENVELOPE_BYTES + COPIES_IN_A_TASK * (4 * sum(sizes.values()) + _moment_bytes(spaces))
+    networks = COPIES_IN_A_TASK * (4 * sum(sizes.values()) + _moment_bytes(spaces))
+    return ENVELOPE_BYTES + networks + 4 * MOST_LOSS_VALUES
 
 
 def most_report_bytes(task: Task) -> int:

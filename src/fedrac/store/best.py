@@ -48,7 +48,8 @@ def read_best_evaluation(folder: RunFolder) -> Evaluation | None:
 
 def hand_over(folder: RunFolder, config: Config, last: State) -> None:
     """Make the best policy the folder's policy, and keep the last one beside it."""
-    if not (mode_of(config).has_policy and folder.best_checkpoint.is_file()):
+    has_policy = mode_of(config).has_policy and not last.has_private_parts
+    if not (has_policy and folder.best_checkpoint.is_file()):
         return
     best = policy_in(config, folder.read_state(config, folder.best_checkpoint))
     if has_client_policies(config, last):

@@ -57,6 +57,8 @@ def save_checkpoint(state: State, path: Path, private: bool = False, notes: Any 
         "networks": list(state.weights),
         "shared_units": sorted(state.shared_units),
     }
+    if state.has_private_parts:
+        facts["has_private_parts"] = True
     if state.imitation:
         facts["imitation"] = state.imitation._asdict()
     if notes:
@@ -83,6 +85,7 @@ def load_checkpoint(path: Path) -> State:
             own_weights={int(c): own for c, own in _grouped("own_weights", arrays).items()},
             own_statistics=_statistics("own_statistics", arrays),
             personal=under("personal", arrays),
+            has_private_parts=facts.get("has_private_parts", False),
             optimizer=_grouped("optimizer", arrays),
             history=under("history", arrays),
             recent_moments={client: recent_moments[client] for client in facts["recent_moments"]},

@@ -4,6 +4,8 @@ A task names the version that the coordinator has committed, and its report brin
 each client has two files, which it writes in alternation. If a round does not count, or is lost in
 a kill, the version that it began from is still there.
 
+Between a round's exchanges, the state so far is held in memory.
+
 A real site never sends its state. A simulated client's travels between a worker and this folder.
 """
 
@@ -18,7 +20,7 @@ from fedrac.core.arrays import Arrays, load_arrays, save_arrays, stored_version
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Outcome, Report
 from fedrac.federation.tasks import Backend, Task, Train
-from fedrac.learners.registry import learner_class
+from fedrac.learners.registry import keeps_client_state
 
 log = logging.getLogger("fedrac")
 
@@ -27,9 +29,9 @@ CLIENT_STATES_FOLDER = "client-states"
 
 
 def with_client_states(config: Config, backend: Backend, folder: Path) -> Backend:
-    """Return `backend`, with its clients' states kept in `folder` if the learner has any."""
+    """Return `backend`, with its clients' states kept in `folder` if they may have any."""
     is_served = config.population.env is None  # each site then keeps its own
-    if is_served or not learner_class(config).keeps_client_state:
+    if is_served or not keeps_client_state(config):
         return backend
     return _ClientStates(backend, folder / CLIENT_STATES_FOLDER, is_site=bool(config.site.folder))
 
@@ -41,22 +43,38 @@ class _ClientStates:
         self._backend = backend
         self._folder = folder
         self._is_site = is_site
+        self._round = 0
+        self._so_far: dict[int, dict[tuple[bool, int], Arrays]] = {}  # by client and place in it
 
     def __call__(self, tasks: Sequence[Task]) -> list[Outcome]:
         asked = {task.client: task for task in tasks}
         outcomes = []
         for outcome in self._backend([self._with_state(task) for task in tasks]):
             task = asked[outcome.client]
-            if isinstance(outcome, Report) and isinstance(task, Train) and task.ends_round:
-                self._write(task.client, task.state_version + 1, outcome.client_state)
+            if isinstance(outcome, Report):
+                if isinstance(task, Train):
+                    self._keep(task, outcome.client_state)
                 outcome = replace(outcome, client_state={})
             outcomes.append(outcome)
         return outcomes
 
+    def _keep(self, task: Train, state: Arrays) -> None:
+        if task.ends_round:
+            self._write(task.client, task.state_version + 1, state)
+        else:
+            self._so_far.setdefault(task.client, {})[task.place_in_round] = state
+
     def _with_state(self, task: Task) -> Task:
-        if not (isinstance(task, Train) and task.state_version):
+        if not isinstance(task, Train):
             return task
-        return replace(task, client_state=self._read(task.client, task.state_version))
+        if task.round != self._round:
+            self._round = task.round
+            self._so_far = {}
+        state = self._read(task.client, task.state_version) if task.state_version else {}
+        so_far = self._so_far.get(task.client, {})
+        if earlier := [place for place in so_far if place < task.place_in_round]:
+            state |= so_far[max(earlier)]
+        return replace(task, client_state=state)
 
     def _read(self, client: int, version: int) -> Arrays:
         """Return a stored state. A site that has lost it begins again, as with a new computer."""

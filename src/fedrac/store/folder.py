@@ -23,7 +23,13 @@ from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import EVERY_CLIENT, Imitation, State
 from fedrac.learners.registry import learner_for, policy_of
 from fedrac.models.policy import Policy
-from fedrac.models.policy_file import LAST_FILE, POLICY_FILE, SHARED_FILE, save_policy
+from fedrac.models.policy_file import (
+    CHECKPOINT_FILE,
+    LAST_FILE,
+    POLICY_FILE,
+    SHARED_FILE,
+    save_policy,
+)
 from fedrac.population.clients import Params
 from fedrac.population.table import MAX_BYTES
 from fedrac.store.checkpoint import load_checkpoint, save_checkpoint
@@ -82,7 +88,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.toml"
         self.clients = path / "clients.json"
-        self.checkpoint = path / "checkpoint.safetensors"
+        self.checkpoint = path / CHECKPOINT_FILE
         self.start = path / "start.safetensors"  # while a start from the controller is under way
         self.policy = path / POLICY_FILE
         self.last_policy = path / LAST_FILE
@@ -179,7 +185,9 @@ class RunFolder:
         save_checkpoint(state, self.checkpoint, self.is_private)
         if not mode_of(config).has_policy:
             return
-        if has_client_policies(config, state):
+        if state.has_private_parts:
+            outdated = [self.policy, self.best_policy, self.last_policy]
+        elif has_client_policies(config, state):
             save_policy(policy_in(config, state), self.shared_policy)
             outdated = [self.policy, self.best_policy, self.last_policy]
         else:

@@ -34,12 +34,13 @@ COMMAND_LOCK = ".command.lock"
 WORKER_LOCK = ".worker.lock"
 SUPERSEDED_FILE = "superseded.jsonl"
 LAST_POLICY = "last.safetensors"
+PRIVATE_PARTS_FOLDER = "private-parts"
 EARLIER_POLICIES = "earlier-policy*.safetensors"
 SITE_FILES = (  # all that `join` writes in a site's folder, as patterns
     *(MEMBERSHIP_FILE, "config.toml", "clients.json", metrics.METRICS_FILE, SUPERSEDED_FILE),
     *("policy.safetensors", "best.safetensors", LAST_POLICY, EARLIER_POLICIES),
     *("checkpoint.safetensors", "best-checkpoint.safetensors"),
-    *("sum-group.json", "sum-pending.safetensors", CLIENT_STATES_FOLDER),
+    *("sum-group.json", "sum-pending.safetensors", CLIENT_STATES_FOLDER, PRIVATE_PARTS_FOLDER),
 )
 
 

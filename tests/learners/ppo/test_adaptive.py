@@ -12,18 +12,21 @@ from helpers import (
 )
 
 import fedrac
+from fedrac.backends.local import make_host
 from fedrac.config import PPO, load_config
 from fedrac.core.moments import Statistics
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.noise import capped
 from fedrac.federation.scope import weighted_mean
 from fedrac.federation.tasks import Train
-from fedrac.learners.ppo.pacing import adapted_beta, braked_beta
+from fedrac.learners.ppo.learner import PPOLearner
+from fedrac.learners.ppo.pacing import adapted_beta, braked_beta, shortened, stake
 from fedrac.learners.ppo.search import next_strength
 from fedrac.learners.protocol import RoundMetrics
 from fedrac.learners.registry import learner_for, policy_of
 from fedrac.presets import preset_names
 from fedrac.rollouts.simulator import open_simulator
+from fedrac.runs.loop import coordinator_for, first_state
 from fedrac.runs.resolve import resolve
 
 CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
@@ -76,6 +79,82 @@ def test_beta_moves_in_proportion_to_the_miss(kl, expected):
 @pytest.mark.parametrize(("kl", "expected"), [(0, 1), (0.12, 1), (0.24, 4), (10, 25)])
 def test_the_penalty_stiffens_once_a_round_is_past_its_target(kl, expected):
     assert braked_beta(1, kl, 0.1) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("kl", "share"), [(0, 1), (0.3, 1), (1.2, 0.5)])
+def test_a_step_past_the_limit_is_shortened(kl, share):
+    received, fitted = np.float32([1, 1]), np.float32([3, -3])
+    np.testing.assert_allclose(shortened(received, fitted, kl, 0.1), [1 + 2 * share, 1 - 4 * share])
+
+
+@pytest.mark.parametrize(("own", "factor"), [(0, 0.15), (0.1, 0.5), (0.2, 1), (5, 2)])
+def test_a_clients_say_follows_its_advantages(own, factor):
+    assert stake(own, 0.2) == pytest.approx(factor)
+
+
+def test_a_vast_rate_moves_no_client_far(tmp_path):
+    settings = {"ppo.learning_rate": 0.1, "ppo.actor_hidden": [], "ppo.initial_beta": 0.05}
+    metrics = train_here(small_on("probes:Gauge", settings), tmp_path).metrics
+    assert 0.1 < max(line["kl"] for line in metrics) < 0.3  # the limit is 0.18, to second order
+
+
+def test_a_mean_is_held_near_the_bounds(tmp_path):
+    """The best action is the bound itself. Past it, every draw would earn the same."""
+    settings = {"federation.rounds": 30, "ppo.learning_rate": 0.03, "evaluation.every": 0}
+    policy = train_here(small_on("probes:Throttle", settings), tmp_path).policy
+    mean = policy.network(policy.normalise(np.float32([[1], [3]])))
+    assert mean.min() > 0.9 and mean.max() < 1.3
+
+
+EASY = {"federation.exchanges": 4, "evaluation.every": 0, "federation.rounds": 2}
+
+
+@pytest.mark.parametrize(("env", "uploads"), [("probes:Gauge", 1), (CAR, 4)])
+def test_the_critic_is_averaged_once_unless_a_reward_was_searched_for(env, uploads, tmp_path):
+    run = train_here(small_on(env, EASY | {"ppo.steps": 1024}), tmp_path)
+    first, second = (line["bytes_up"] for line in run.metrics)
+    assert first - second == 3 * (4 - uploads) * arrays(tmp_path)["critic"].nbytes
+    assert "explained_variance" in run.metrics[1]
+
+
+def test_the_orders_share_a_critic_that_is_averaged_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(PPOLearner, "averaged_once", lambda *_: ("critic",))
+    found = []
+    for order in "actor-first", "critic-first", "two-stage":
+        settings = EASY | {"federation.order": order, "federation.rounds": 1}
+        found.append(arrays(train_here(small_on("Pendulum-v1", settings), tmp_path / order).folder))
+    whole = train_here(
+        small_on("Pendulum-v1", settings | {"federation.exchanges": 1}), tmp_path / "1"
+    )
+    assert {each["critic"].tobytes() for each in found} == {
+        arrays(whole.folder)["critic"].tobytes()
+    }
+    assert len({each["actor"].tobytes() for each in found}) == 3
+
+
+@pytest.mark.parametrize("order", ["actor-first", "critic-first", "two-stage"])
+def test_a_lost_process_fits_that_critic_again(order):
+    settings = EASY | {"federation.order": order, "federation.strategy": "scaffold"}
+    config, clients = resolve(small_on("probes:Gauge", settings))
+    host = make_host(config, clients)
+    states = []
+    for host_for_a_task in (lambda: host, lambda: make_host(config, clients)):
+        coordinator = coordinator_for(
+            config, clients, lambda tasks, make=host_for_a_task: [make()(task) for task in tasks]
+        )
+        state, _ = coordinator.run_round(first_state(coordinator))
+        states.append(coordinator.run_round(state)[0])
+    for network in "actor", "critic":
+        np.testing.assert_array_equal(*(state.weights[network] for state in states))
+
+
+def test_masks_sum_that_critic_too(tmp_path):
+    everyone = EASY | {"population.clients": 3, "federation.selection": "uniform"}
+    for masked in False, True:
+        settings = everyone | {"privacy.secure_aggregation": masked}
+        train_here(small_on("probes:Gauge", settings), tmp_path / str(masked))
+    plain, summed = (arrays(tmp_path / name)["critic"] for name in ("False", "True"))
+    np.testing.assert_allclose(summed, plain, atol=1e-4)
 
 
 def test_a_strategy_that_selects_is_not_in_the_defaults_way(tmp_path, no_workers):

@@ -16,7 +16,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import is_built_in
 from fedrac.core.runtime import spare_bytes
-from fedrac.core.seeds import generator, reset_seed
+from fedrac.core.seeds import generator, in_rollout, reset_seed
 from fedrac.core.spaces import Spaces
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.tasks import (
@@ -121,12 +121,12 @@ class Environments:
         Only training moves on an environment that is kept alive.
         """
         key = task.round, task.client
-        if key in self._held:
+        if key in self._held and not task.rollout_number:
             return self._held[key]
         ppo = with_local_settings(self.config, task.settings).ppo
         whose = (task.round, task.client)
-        rng = generator(self.config.seed, "action noise", *whose)
-        seed = reset_seed(self.config.seed, "rollout", *whose)
+        rng = generator(self.config.seed, in_rollout("action noise", task.rollout_number), *whose)
+        seed = reset_seed(self.config.seed, in_rollout("rollout", task.rollout_number), *whose)
 
         def collect(simulator: Simulator, steps: int) -> Rollout:
             noise = policy.noise(rng, steps, ppo.noise_correlation)
@@ -150,7 +150,7 @@ class Environments:
         if self.config.population.envs_per_client > 1 and self._shares_state(task):
             rollout = rollout.with_warning(ONE_COPY)
         is_needed_again = not task.ends_round or self.config.diagnostics.due(task.round)
-        if isinstance(task, Train) and is_needed_again:
+        if isinstance(task, Train) and is_needed_again and not task.rollout_number:
             self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
             self._held[key] = rollout
         return rollout
@@ -276,7 +276,7 @@ def check_memory(config: Config, spaces: Spaces) -> None:
     federation = config.federation
     steps = config.ppo.steps
     rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1
-    rollouts *= config.ppo.plays
+    rollouts *= federation.local_rollouts * config.ppo.plays
     for_a_step = BYTES_FOR_A_NUMBER * rollouts * (spaces.input_size + spaces.actions.outputs)
     if steps * for_a_step > (spare := spare_bytes()):
         raise BadInput(

@@ -1,32 +1,39 @@
 """A user's own change to what leaves a client, such as clipping or compression."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.plugins import blaming, load_subclass, name_of
 from fedrac.core.seeds import borrowed_global_generators
 from fedrac.federation.outcomes import Report
 from fedrac.federation.scope import Scope
-from fedrac.federation.tasks import PolicyTask
+from fedrac.federation.tasks import PolicyTask, Train
 from fedrac.learners.registry import learner_for
+
+STATE = "transform"  # the prefix of its arrays in a client's state
 
 
 class Transform:
     """Subclass this to change what a client sends, and override any of its methods.
 
-    It runs on the client, and is made anew for each report, so it can keep no lasting state.
+    It runs on the client, and is made anew for each report, so only `state` lasts.
 
     Attributes:
         config: The run's settings.
         scope: The round, the client, the network and its layout, the options, a generator,
             and `log`.
+        state: The client's own arrays by name, which the methods may change. It is empty at first,
+            stays with the client, and is committed with the round.
     """
 
     scope = Scope()
+    state: Arrays
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -83,6 +90,8 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
         borrowed_global_generators(*scope.occasion),
     ):
         transform = kind(config)
+        stored = task.client_state if isinstance(task, Train) else {}
+        transform.state = deepcopy(under(STATE, stored))
         changes = {}
         for network, change in report.changes.items():
             transform.scope = replace(scope, network=network)
@@ -94,7 +103,11 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
         )
         actions = report.actions and _moments(transform, "actions", report.actions)
         metrics = {str(n): float(x) for n, x in transform.metrics(dict(report.metrics)).items()}
+        state = {name: np.asarray(array) for name, array in transform.state.items()}
+        if any(array.dtype.kind not in "biuf" for array in state.values()):
+            raise TypeError("Its state should hold only numbers, and arrays of them.")
     metrics |= scope.logged_under("transform")
+    report = replace(report, client_state=report.client_state | prefixed(STATE, state))
     return replace(report, changes=changes, statistics=statistics, actions=actions, metrics=metrics)
 
 

@@ -8,12 +8,14 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.federation.client.environments import Environments, Work
+from fedrac.federation.client.noise import capped
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
-from fedrac.federation.client.transform import transformed
-from fedrac.federation.outcomes import Report
+from fedrac.federation.client.transform import STATE, transformed
+from fedrac.federation.outcomes import Report, sign_of_divergence
 from fedrac.federation.tasks import Calibrate, Collect, PolicyTask, Train
 from fedrac.learners.protocol import ClientRound, Fit, LocalUpdate, Metrics
-from fedrac.learners.registry import learner_class, learner_for
+from fedrac.learners.registry import keeps_client_state, learner_for
+from fedrac.rollouts.trajectory import Rollout
 
 
 class Forgotten(Exception):
@@ -33,8 +35,10 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
         The networks' changes, the metrics and, if the task wants them, the rollout's moments.
     """
     work = _work_for(config, environments, task)
-    steps = work.rollout.steps
     changes, measured = fit_networks(config, work, task)
+    if config.federation.local_rollouts > 1:
+        work, changes, measured = _go_on_alone(config, environments, task, work, changes, measured)
+    steps = work.rollout.steps
     metrics = work.metrics | measured
     report = task.answer(steps=len(steps.rewards), changes=changes, metrics=metrics)
     if task.wants_moments:
@@ -70,6 +74,53 @@ def fit_networks(config: Config, work: Work, task: PolicyTask) -> tuple[Arrays, 
     return changes, metrics
 
 
+def _go_on_alone(
+    config: Config,
+    environments: Environments,
+    task: Train,
+    work: Work,
+    changes: Arrays,
+    measured: Metrics,
+) -> tuple[Work, Arrays, Metrics]:
+    """Take the round's other local rollouts, each with the networks that the last one left.
+
+    Args:
+        config: The run's settings.
+        environments: Collects the client's steps.
+        task: The round's, with the global networks.
+        work: That of the first rollout.
+        changes: What the fits to it changed.
+        measured: Their metrics.
+
+    Returns:
+        The last work with the steps of all rollouts, the whole changes, and the last fits' metrics.
+    """
+    learner = learner_for(config, task.spaces)
+    rollouts = [work.rollout]
+    local = task
+    for number in range(1, config.federation.local_rollouts):
+        if sign_of_divergence(changes, measured):  # such a policy must not act
+            break
+        local = replace(
+            local,
+            weights={name: task.weights[name] + change for name, change in changes.items()},
+            hyperparameters=learner.after_local_rollout(
+                local.hyperparameters, measured, task.round
+            ),
+            client_state=_client_state(config, work.update),
+            rollout_number=number,
+        )
+        local = capped(config, local)
+        work = _new_work(config, environments, local, global_weights=task.weights)
+        further, measured = fit_networks(config, work, local)
+        changes = {
+            name: local.weights[name] - task.weights[name] + x for name, x in further.items()
+        }
+        rollouts.append(work.rollout)
+    joined = Rollout.joined(rollouts)
+    return replace(work, rollout=joined, metrics=joined.metrics), changes, measured
+
+
 def _fit(work: Work, task: PolicyTask, network: str, teachers: Arrays) -> Fit:
     """Take this exchange's steps on a network. One that is averaged once is fitted only once."""
     if network in work.whole_fits:
@@ -94,30 +145,38 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
         if key not in environments.work:
             raise Forgotten
         return environments.work[key]
-    first = replace(task, weights=received)
-    policy = policy_from(config, first, task.round - 1)
-    rollout = task.rollout or environments.rollout(first, policy)
-    samples = scaled(config, task, policy, rollout)
-    this_round = ClientRound(
-        config.seed,
-        task.round,
-        task.client,
-        received,
-        samples,
-        task.hyperparameters,
-        task.client_state,
-    )
-    update = learner_for(config, policy.spaces).begin_update(this_round)
-    work = Work(received, rollout, rollout.metrics, update)
+    work = _new_work(config, environments, replace(task, weights=received), global_weights={})
     if not task.exchange.last:
         environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}
         environments.work[key] = work
     return work
 
 
+def _new_work(
+    config: Config, environments: Environments, task: Train, global_weights: Arrays
+) -> Work:
+    """Collect a rollout with the task's networks, and begin the learner's update on it."""
+    policy = policy_from(config, task, task.round - 1)
+    rollout = task.rollout or environments.rollout(task, policy)
+    this_round = ClientRound(
+        config.seed,
+        task.round,
+        task.client,
+        task.weights,
+        scaled(config, task, policy, rollout),
+        task.hyperparameters,
+        {name: x for name, x in task.client_state.items() if not name.startswith(f"{STATE}/")},
+        task.from_strategy,
+        task.rollout_number,
+        global_weights,
+    )
+    update = learner_for(config, policy.spaces).begin_update(this_round)
+    return Work(task.weights, rollout, rollout.metrics, update)
+
+
 def _client_state(config: Config, update: LocalUpdate) -> Arrays:
     state = update.client_state()
-    if state and not learner_class(config).keeps_client_state:
+    if state and not keeps_client_state(config):
         raise BadInput("The learner has a client_state(), so set its keeps_client_state = True.")
     return state
 

@@ -4,7 +4,7 @@
 `federation/client/update.py`.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.core.arrays import Arrays
 from fedrac.core.copying import changed
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
@@ -27,12 +26,15 @@ from fedrac.federation.server.dispatch import Dispatcher, Results, plan_to_act
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.server.optimizers import aggregator_of, optimizer_of
 from fedrac.federation.server.participation import Quorum, blank_history, extended
+from fedrac.federation.server.planning import RoundPlan
 from fedrac.federation.server.records import Record, round_record
-from fedrac.federation.server.strategies import FedAvg, Update, load_strategy, overrides
+from fedrac.federation.server.strategies import FedAvg, Update
+from fedrac.federation.server.strategy_checks import load_strategy, overrides
 from fedrac.federation.state import EVERY_CLIENT, State
-from fedrac.federation.tasks import Evaluate, Task, Train, networks_due, with_local_settings
-from fedrac.learners.protocol import Exchange, Learner, Metrics, RoundMetrics, Steering
-from fedrac.learners.registry import learner_for
+from fedrac.federation.tasks import Evaluate, Task, Train, with_local_settings
+from fedrac.learners.protocol import Learner, Metrics, RoundMetrics
+from fedrac.learners.registry import keeps_client_state, learner_for
+from fedrac.models.networks import mask_of
 from fedrac.population.clients import Params, with_substitutes
 
 
@@ -66,14 +68,18 @@ class Coordinator:
         self._mode = mode_of(config)
         self._strategy = load_strategy(config)
         self._anomaly_filter = AnomalyFilter(send, aggregation.leaves_out_odd)
-        self._has_own_starts = overrides(config, "starting_weights")
+        deploying = "starting_weights", "deployed_weights"
+        self._deploys = any(overrides(config, method) for method in deploying)
+        # A real site may have a state through a transform of its own, unknown to the coordinator.
+        may_have_states = config.population.env is None or keeps_client_state(config)
+        self._counts_states = may_have_states and config.federation.mode != "pooled"
         selects = overrides(config, "select_participants")
         self._keeps_history = selects or config.selection != "uniform"
 
     def run_round(self, state: State) -> tuple[State, Record]:
         """Run one round: select clients, send them the networks, and aggregate what they return.
 
-        In the paper a round is one exchange. `exchanges_of` says when it has more.
+        In the paper a round is one exchange. `planning.py` says when it has more.
 
         Args:
             state: The state after the previous round.
@@ -89,9 +95,12 @@ class Coordinator:
 
         all_results = []
         metrics: dict[int, Metrics] = {}
-        for networks, exchange in exchanges_of(self.config, self._learner, self._averaged_once):
+        for networks, exchange in self._plan.exchanges:
             self._scope = changed(self._scope, exchange=exchange.number)
-            tasks = [self._plan(state, c, networks, exchange, quorum.needed) for c in clients]
+            tasks = [
+                self._plan.task_for(state, client, networks, exchange, quorum.needed)
+                for client in clients
+            ]
             results = self._train(state, tasks)
             quorum.require(results)
             reports = self.aggregation.release(state, results, networks, exchange)
@@ -107,82 +116,15 @@ class Coordinator:
     def _begin_round(self, state: State) -> None:
         self._learner = self._make_learner(self.config, state.spaces)
         self._scope = self._scope_after(state)
-        self._averaged_once = self._learner.averaged_once(state.learner_memory)
-        self._first_tasks: dict[int, Train] = {}  # of the networks that are being fitted
+        self._plan = RoundPlan(self.config, self._learner, self._ask, state)
 
     def _select(self, state: State) -> list[int]:
         """Return the strategy's clients. Absent ones stay only where too few are present."""
         history = state.history or blank_history(state.clients)
-        chosen = self._ask("clients").select_participants(history, _memories(state))
+        chosen = self._ask("clients").select_participants(history, state.memories)
         rng = generator(self.config.seed, "substitutes", state.round + 1)
         numbers = list(map(int, chosen))
         return sorted(with_substitutes(self.config.population, numbers, rng, self.absent))
-
-    def _plan(
-        self, state: State, client: int, networks: Sequence[str], exchange: Exchange, quorum: int
-    ) -> Train:
-        """Return the task that asks `client` to fit `networks` to its own steps."""
-        if exchange.number:
-            return self._plan_later_exchange(state, client, networks, exchange, quorum)
-        weights = self._starting_weights(state, client, list(self._learner.layouts))
-        steering = self._steering(state, client, networks)
-        settings = self._ask("settings", client=client).local_settings(client, _memories(state))
-        is_second_stage = client in self._first_tasks
-        self._first_tasks[client] = Train(
-            state.round + 1,
-            client,
-            state.spaces,
-            weights,
-            state.statistics_of(client),
-            steering=steering,
-            hyperparameters=self._learner.hyperparameters(state.learner_memory, client),
-            settings=self._learner.local_settings(state.learner_memory, settings),
-            exchange=exchange,
-            averaged_once=self._averaged_once,
-            ends_round=exchange.last and "actor" in networks,
-            quorum=quorum,
-            pinned=self.config.population.keep_alive or is_second_stage,
-            keep_alive=state.keep_alive,
-            state_version=state.state_versions.get(client, 0),
-        )
-        return self._first_tasks[client]
-
-    def _plan_later_exchange(
-        self, state: State, client: int, networks: Sequence[str], exchange: Exchange, quorum: int
-    ) -> Train:
-        """Return the client's first task again, with the weights of only those that are due."""
-        first = self._first_tasks[client]
-        due = networks_due(networks, self._averaged_once, exchange)
-        unmoved = {name: first.weights[name] for name in due if name in self._averaged_once}
-        return changed(
-            first,
-            weights=self._starting_weights(state, client, due) | unmoved,
-            round_start_weights=first.weights,
-            steering=self._steering(state, client, networks),
-            exchange=exchange,
-            ends_round=exchange.last and "actor" in networks,
-            quorum=quorum,
-            pinned=True,  # to the worker that holds its rollout
-        )
-
-    def _starting_weights(self, state: State, client: int, networks: Sequence[str]) -> Arrays:
-        """Return what `client` starts from. Under FedAvg, that is the global networks."""
-        present = state.weights_of(client)
-        memory = _memories(state)
-        weights = {}
-        for network in networks:
-            strategy = self._ask("start", client=client, network=network)
-            weights[network] = strategy.starting_weights(present[network], client, memory[network])
-        return weights
-
-    def _steering(self, state: State, client: int, networks: Sequence[str]) -> dict[str, Steering]:
-        """Return how `client` is to bend its steps on each network. Under FedAvg, not at all."""
-        memory = _memories(state)
-        steering = {}
-        for network in networks:
-            strategy = self._ask("steer", client=client, network=network)
-            steering[network] = strategy.steer(state.weights[network], client, memory[network])
-        return steering
 
     def _train(self, state: State, tasks: Sequence[Task]) -> Results:
         """Send `tasks` to the clients, and return what comes of them.
@@ -206,8 +148,10 @@ class Coordinator:
                 continue
             strategy = self._ask("aggregate", network=network, metrics=metrics)
             old = state.weights[network]
-            aggregate, memory = strategy.aggregate(old, updates, _memories(state)[network])
+            uploaded = self._as_uploaded(network, old, updates)
+            aggregate, memory = strategy.aggregate(old, uploaded, state.memories[network])
             state = changed(state, memory=state.memory | {network: memory})
+            self._scope = changed(self._scope, memories=state.memories)
             state = self._step(state, network, np.asarray(aggregate, np.float64))
             state = self._keep_personal_parts(state, network, updates)
         return state
@@ -218,11 +162,13 @@ class Coordinator:
         if task and task.settings:
             own_config = with_local_settings(self.config, task.settings)
             learner = self._make_learner(own_config, state.spaces)
-        steps, rate = learner.steps_and_rate(network, state.round + 1, report.steps)
+        rollouts = self.config.federation.local_rollouts
+        steps, rate = learner.steps_and_rate(network, state.round + 1, report.steps // rollouts)
         share = task.exchange_for(network).share_of(steps) if task else slice(0, steps)
         start = task.weights[network] if task else state.weights[network]
         weights = start + report.changes[network]
-        return Update(report.client, weights, report.steps, share.stop - share.start, rate)
+        gradient_steps = rollouts * (share.stop - share.start)
+        return Update(report.client, weights, report.steps, gradient_steps, rate)
 
     def _step(self, state: State, network: str, aggregate: np.ndarray) -> State:
         """Return `state` after the server's optimiser has moved a network towards `aggregate`."""
@@ -243,15 +189,22 @@ class Coordinator:
             optimizer=state.optimizer | {network: moments},
         )
 
+    def _as_uploaded(self, network: str, old: np.ndarray, updates: list[Update]) -> list[Update]:
+        """Return `updates` without their private parts, which no real site would have sent."""
+        if network not in self._plan.private_parts:
+            return updates
+        private = mask_of(self._learner.layouts[network], self._plan.private_parts[network])
+        return [each._replace(weights=np.where(private, old, each.weights)) for each in updates]
+
     def _keep_personal_parts(self, state: State, network: str, updates: list[Update]) -> State:
         """Return `state` with each client's own weights, if the strategy keeps any parts apart."""
-        mask = np.zeros(state.weights[network].size, bool)
-        for name in self._ask("personal", network=network).personal_parts():
-            mask[self._learner.layouts[network][name].span] = True
-        if not (mask.any() or network in state.personal):
+        names = [*self._ask("personal", network=network).personal_parts()]
+        names += self._plan.private_parts.get(network, ())
+        if not (names or network in state.personal):
             return state
         state = _with_own_weights(state, network, updates)
-        return replace(state, personal=state.personal | {network: mask})
+        masks = state.personal | {network: mask_of(self._learner.layouts[network], names)}
+        return replace(state, personal=masks, has_private_parts=bool(self._plan.private_parts))
 
     def _adapt_learner(self, state: State, metrics: dict[int, Metrics], steps: list[int]) -> State:
         """Return `state` with the learner's next memory, such as PPO's β."""
@@ -264,7 +217,7 @@ class Coordinator:
     def _end_round(self, state: State, all_results: Sequence[Results]) -> State:
         """Count the round, and take in the moments from what came of its exchanges."""
         rollout_reports = all_results[-1].rollout_reports
-        if self._learner.keeps_client_state:
+        if self._counts_states:
             counted = {c: state.state_versions.get(c, 0) + 1 for c in all_results[-1].clients}
             state = replace(state, state_versions=state.state_versions | counted)
         if self._keeps_history:
@@ -278,19 +231,19 @@ class Coordinator:
         state = self.aggregation.note_action_masks(state, rollout_reports)
         new_steps = sum(report.steps for report in rollout_reports)
         state = replace(state, round=state.round + 1, env_steps=state.env_steps + new_steps)
-        if self._has_own_starts:
-            state = replace(state, acting=self._starting_actors(state))
+        if self._deploys:
+            state = replace(state, acting=self._deployed_actors(state))
         return state
 
-    def _starting_actors(self, state: State) -> dict[int, np.ndarray]:
-        """Return the actors that the strategy would hand out next, as `State.acting` holds them."""
+    def _deployed_actors(self, state: State) -> dict[int, np.ndarray]:
+        """Return the actors that the strategy has the clients keep, for `State.acting`."""
         scope = replace(self._scope_after(state), purpose="start", network="actor")
-        memory = _memories(state)["actor"]
+        memory = state.memories["actor"]
         actors = {}
         for client in range(state.clients):
             self._strategy.scope = replace(scope, client=client)
             present = state.weights_of(client)["actor"]
-            actors[client] = self._strategy.starting_weights(present, client, memory)
+            actors[client] = self._strategy.deployed_weights(present, client, memory)
         if all(np.array_equal(actor, actors[0]) for actor in actors.values()):
             return {EVERY_CLIENT: actors[0]}
         return actors
@@ -310,7 +263,9 @@ class Coordinator:
 
     def _scope_after(self, state: State) -> Scope:
         combine = aggregator_of(self.config.federation)
-        return Scope(self.config, state.round + 1, self._learner.layouts, combine)
+        return Scope(
+            self.config, state.round + 1, self._learner.layouts, combine, memories=state.memories
+        )
 
     @property
     def clients(self) -> Sequence[Params]:
@@ -335,29 +290,6 @@ class Coordinator:
         """Have `clients`, or all, play an evaluation. Return the reports and the failures."""
         tasks = plan_to_act(Evaluate, state, clients or self.members)
         return self.aggregation.evaluate(self.send, tasks)
-
-
-def exchanges_of(
-    config: Config, learner: Learner, averaged_once: Collection[str] = ()
-) -> list[tuple[list[str], Exchange]]:
-    """Return a round's exchanges in order, each with the networks that it fits.
-
-    `federation.exchanges` shares each fit among so many. Under "two-stage", the actor's come after
-    those of the other networks, so that it learns from their aggregate.
-    """
-    stages = [list(learner.layouts)]
-    if config.federation.order == "two-stage":
-        stages = [[name for name in learner.layouts if name != "actor"], ["actor"]]
-    exchanges = []
-    for networks in stages:
-        total = 1 if set(networks) <= set(averaged_once) else config.exchanges
-        exchanges += [(networks, Exchange(number, total)) for number in range(total)]
-    return exchanges
-
-
-def _memories(state: State) -> dict[str, Arrays]:
-    """Return the strategy's memory for each network."""
-    return {network: state.memory.get(network, {}) for network in state.weights}
 
 
 def _with_own_weights(state: State, network: str, updates: Sequence[Update]) -> State:

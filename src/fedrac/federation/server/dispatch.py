@@ -4,16 +4,13 @@ Nothing unscreened may reach the model. The log says who failed, and why.
 """
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
-from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
+from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report, sign_of_divergence
 from fedrac.federation.state import State
 from fedrac.federation.tasks import (
     Backend,
@@ -36,8 +33,6 @@ RECORDED = (Train, Collect, Sum, Evaluate)  # the metrics list the failures of t
 
 Acting = TypeVar("Acting", bound=PolicyTask)
 Send = Callable[[Sequence[Task]], tuple[list[Report], list[Failure]]]
-
-LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
 
 
 class Results(NamedTuple):
@@ -162,7 +157,8 @@ def plan_to_act(
     for client in clients:
         weights = {"actor": state.actor_of(client)}
         statistics = state.statistics_of(client)
-        tasks.append(kind(state.round, client, state.spaces, weights, statistics, **fields))
+        own: dict[str, Any] = {"state_version": state.state_versions.get(client, 0)} | fields
+        tasks.append(kind(state.round, client, state.spaces, weights, statistics, **own))
     return tasks
 
 
@@ -205,7 +201,7 @@ def failure_in(task: Task | None, report: Report, config: Config) -> Failure | N
     if task is None or (report.kind, report.round) != (task.kind, task.round):
         answered = f"a task to {report.kind} in round {report.round}"
         return Failure(report.client, f"its report is stale: it answers {answered}")
-    if sign := _sign_of_divergence(report):
+    if sign := sign_of_divergence(report.changes, report.metrics):
         return diverged(report.client, sign)
     if task.step:  # the client has screened what is under the mask
         fault = None if report.payloads else "its report is not a part of a masked sum"
@@ -217,13 +213,3 @@ def failure_in(task: Task | None, report: Report, config: Config) -> Failure | N
 def diverged(client: int, sign: str) -> Failure:
     """Return the failure of a client whose training has diverged, as `sign` shows."""
     return Failure(client, f"training diverged: {sign}", code=FailureCode.DIVERGED)
-
-
-def _sign_of_divergence(report: Report) -> str | None:
-    for name, change in report.changes.items():
-        if not np.abs(change).max(initial=0) < LARGEST_WEIGHT:
-            return f"its {name}'s weights are not finite, or past {LARGEST_WEIGHT:g}"
-    for name, value in report.metrics.items():
-        if not math.isfinite(value):
-            return f"its {name} is not finite"
-    return None

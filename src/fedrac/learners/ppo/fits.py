@@ -4,6 +4,7 @@ Only shapes and the kind of update are static. Rates, β and μ are arguments, s
 compiles once for a run, and runs that differ only in seed or order share the result.
 """
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -31,6 +32,15 @@ class FitPlan(NamedTuple):
     choices: tuple[int, ...]
 
 
+class Transitions(NamedTuple):
+    """What followed each step. It is None throughout for PPO's own loss, which reads none of it."""
+
+    rewards: Any = None
+    next_observations: Any = None
+    terminated: Any = None
+    truncated: Any = None
+
+
 class ActorSamples(NamedTuple):
     """The steps that the actor learns from, with a row for each."""
 
@@ -40,6 +50,7 @@ class ActorSamples(NamedTuple):
     old: Any  # the Distribution that drew them
     old_log_probs: Any
     masks: Any = None
+    transitions: Transitions = Transitions()
 
 
 class CriticSamples(NamedTuple):
@@ -49,6 +60,7 @@ class CriticSamples(NamedTuple):
     targets: Any
     twins: Any = None  # their observations. A value is then less this share of its twin's
     twin_weights: Any = None
+    transitions: Transitions = Transitions()
 
 
 class LossContext(NamedTuple):
@@ -58,6 +70,9 @@ class LossContext(NamedTuple):
     round: Any
     seed: Any
     beta: Any = 0.0
+    entropy_share: Any = 1.0
+    from_strategy: Mapping[str, Any] = {}
+    state: Mapping[str, Any] = {}
 
 
 class Engine:
@@ -152,22 +167,51 @@ def measure(
     return logged | {"kl": batch.old.kl(batch.new).mean(), "entropy": batch.new.entropy().mean()}
 
 
+@partial(jax.jit, static_argnums=0)
+def next_state(
+    plan: FitPlan, fitted: jax.Array, samples: ActorSamples, context: LossContext
+) -> dict[str, jax.Array]:
+    """Return the state that the loss keeps for a client, after the actor was `fitted`."""
+    batch: Any = _batch(plan, plan.layout.unpack(fitted), jnp.arange(1), samples, context)
+    with blaming(f"The loss {type(plan.loss).__name__}: next_state()"):
+        state = {name: jnp.asarray(x) for name, x in plan.loss.next_state(batch).items()}
+        if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, context.state):
+            raise TypeError("It should return the names and the shapes of initial_state().")
+    return state
+
+
 def _batch(
     plan: FitPlan, network: BoundNetwork, rows: jax.Array, samples: Any, context: LossContext
 ) -> ActorBatch | CriticBatch:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(context.seed), rows[0]), rows[-1])
     observations = samples.observations
     received = plan.layout.unpack(context.received)
-    common = _observations_in(samples), network, received, context.round, key
+    common = samples.transitions._asdict() | {
+        "observations": _observations_in(samples),
+        "network": network,
+        "received": received,
+        "round": context.round,
+        "key": key,
+        "from_strategy": context.from_strategy,
+        "state": context.state,
+    }
     if isinstance(samples, CriticSamples):
         values = batch_outputs(network, observations)[:, 0]
         if samples.twins is not None:
             values -= samples.twin_weights * batch_outputs(network, samples.twins)[:, 0]
-        return CriticBatch(*common, values, samples.targets)
+        return CriticBatch(**common, values=values, targets=samples.targets)
     new = distribution(network, observations, plan.choices, samples.masks)
     log_ratio = new.log_prob(samples.raw_actions) - samples.old_log_probs
     return ActorBatch(
-        *common, samples.raw_actions, samples.advantages, samples.old, new, log_ratio, context.beta
+        **common,
+        actions=samples.raw_actions,
+        advantages=samples.advantages,
+        old=samples.old,
+        new=new,
+        log_ratio=log_ratio,
+        global_policy=distribution(received, observations, plan.choices, samples.masks),
+        beta=context.beta,
+        entropy_bonus=plan.loss.entropy_bonus * context.entropy_share,
     )
 
 

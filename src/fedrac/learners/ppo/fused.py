@@ -49,7 +49,7 @@ class FusedEngine(fits.Engine):
     def fit(
         self, start: np.ndarray, samples: Any, descent: Descent, context: fits.LossContext
     ) -> np.ndarray:
-        batches, learning_rate, (proximal, correction) = descent
+        batches, learning_rate, (proximal, correction), anchor = descent
         plan = self.plan
         if samples is not self._samples:
             self._samples = samples
@@ -58,10 +58,10 @@ class FusedEngine(fits.Engine):
             self._decay = _decay(plan)
         loss = plan.loss
         limits = plan.max_gradient_norm, loss.clip_range, math.log(loss.max_ratio)
-        numbers = kernel.Numbers(
-            learning_rate, proximal or 0, context.beta, loss.entropy_bonus, *limits
-        )
-        vectors = start, self._decay, 0 if correction is None else correction
+        bonus = loss.entropy_bonus * context.entropy_share
+        numbers = kernel.Numbers(learning_rate, proximal or 0, context.beta, bonus, *limits)
+        anchor = start if anchor is None else anchor
+        vectors = start, anchor, self._decay, 0 if correction is None else correction
         return kernel.fit(self._shape, self._table, batches, numbers, *vectors)
 
     def measure(

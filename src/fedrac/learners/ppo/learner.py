@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
-from fedrac.learners.ppo.pacing import KLController
+from fedrac.learners.ppo.pacing import BETA_FACTOR, KLController, adapted_beta
 from fedrac.learners.ppo.search import PERSISTENCES, Search
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate, Metrics, RoundMetrics
 from fedrac.models.networks import BoundNetwork
@@ -19,7 +19,7 @@ class PPOLearner(Learner):
     """The two networks of the paper's experiments. They share no weights."""
 
     metrics: ClassVar = {
-        "actor": ("kl", "shared_kl", "entropy", "advantage_rms", *PERSISTENCES),
+        "actor": ("kl", "shared_kl", "entropy", "advantage_rms", BETA_FACTOR, *PERSISTENCES),
         "critic": ("critic_loss", "explained_variance", "advantage_correlation"),
     }
     required_metrics = ("kl",)
@@ -61,6 +61,14 @@ class PPOLearner(Learner):
     def hyperparameters(self, memory: Arrays, client: int) -> Metrics:
         search = Search(self.config, memory)
         return self._pacing(memory).hyperparameters(client) | search.hyperparameters(client)
+
+    def after_local_rollout(
+        self, hyperparameters: Mapping[str, float], metrics: Metrics, round_number: int
+    ) -> Metrics:
+        beta = hyperparameters.get("beta", self.settings.initial_beta)
+        adapted = adapted_beta(self.settings, beta, metrics["kl"], round_number)
+        factor = hyperparameters.get(BETA_FACTOR, 1.0) * adapted / beta
+        return {**hyperparameters, "beta": adapted, BETA_FACTOR: factor}
 
     def local_settings(self, memory: Arrays, settings: Mapping[str, float]) -> Metrics:
         return self._pacing(memory).local_settings(settings)

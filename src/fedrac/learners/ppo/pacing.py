@@ -9,7 +9,6 @@ from fedrac.config import PPO, Config
 from fedrac.core.arrays import Arrays
 from fedrac.learners.protocol import Metrics, RoundMetrics
 
-KL_TOLERANCE = 1.5
 # An adaptive β follows the KL over its target, to this power, and within these factors a round.
 BETA_POWER = 0.3
 BETA_FACTORS = 0.2, 4.0
@@ -29,6 +28,7 @@ CHOICES_STIFFNESS = 4  # of the penalty: one lucky step can make an imitation's 
 IMITATION_SPEEDUP = 3  # its hidden layers have formed, and need longer steps than the last one
 
 STEP_SCALE = "step_scale"
+BETA_FACTOR = "beta_factor"  # the β of a client's last local rollout, over the one that it was sent
 
 
 class KLController:
@@ -96,12 +96,14 @@ class KLController:
         """Adapt the fleet's β to the aggregate of the KLs, or each client's to its own KL."""
         if self._has_one_beta:
             kl = metrics.aggregate("shared_kl") or metrics.aggregate("kl")
-            return np.array([adapted_beta(self._ppo, self._beta_of(0), kl, metrics.number)])
+            beta = self._beta_of(0) * (metrics.aggregate(BETA_FACTOR) or 1)
+            return np.array([adapted_beta(self._ppo, beta, kl, metrics.number)])
         betas = np.full(self._config.population.clients or 1, self._ppo.initial_beta)
         known = self._memory.get("betas", ())
         betas[: len(known)] = known
         for client, own in metrics.by_client.items():
-            betas[client] = adapted_beta(self._ppo, betas[client], own["kl"], metrics.number)
+            beta = betas[client] * own.get(BETA_FACTOR, 1)
+            betas[client] = adapted_beta(self._ppo, beta, own["kl"], metrics.number)
         return betas
 
     def _next_fleet_pace(self, metrics: RoundMetrics) -> Arrays:
@@ -111,7 +113,7 @@ class KLController:
         adaptive learner's clients brake by themselves, which is enough under a plain average.
         """
         needs_pacing = not self._ppo.adaptive or self._config.federation.server_optimizer != "sgd"
-        if needs_pacing and metrics.aggregate("kl") > self._ppo.kl_target * KL_TOLERANCE:
+        if needs_pacing and metrics.aggregate("kl") > self._ppo.kl_target * self._ppo.kl_tolerance:
             share = max(SLOWEST, self._rate_share / SLOWDOWN)
         else:
             share = min(1.0, self._rate_share * SPEEDUP)
@@ -144,9 +146,9 @@ def adapted_beta(ppo: PPO, beta: float, kl: float, round_number: int = 1) -> flo
     target = ppo.kl_target_in(round_number)
     if ppo.adaptive:
         beta *= float(np.clip((kl / target) ** BETA_POWER, *BETA_FACTORS)) if kl > STILL else 1
-    elif kl > target * KL_TOLERANCE:
+    elif kl > target * ppo.kl_tolerance:
         beta *= 2
-    elif kl < target / KL_TOLERANCE:
+    elif kl < target / ppo.kl_tolerance:
         beta /= 2
     return min(max(beta, ppo.min_beta), ppo.max_beta)
 

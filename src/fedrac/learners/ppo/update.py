@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput
+from fedrac.core.plugins import blaming
 from fedrac.core.spaces.actions import BoxActions
 from fedrac.learners.advantages import (
     correlation,
@@ -16,12 +18,12 @@ from fedrac.learners.advantages import (
     standardised,
     twin_weight,
 )
-from fedrac.learners.descent import Descent
 from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.fits import Engine
+from fedrac.learners.ppo.fitter import Fitter
 from fedrac.learners.ppo.learner import PPOLearner
-from fedrac.learners.ppo.losses import loss_of
-from fedrac.learners.ppo.pacing import braked_beta, shortened, stake
+from fedrac.learners.ppo.losses import Loss, loss_of
+from fedrac.learners.ppo.pacing import BETA_FACTOR, braked_beta, shortened, stake
 from fedrac.learners.ppo.recurrent import RecurrentEngine
 from fedrac.learners.ppo.search import is_last_resort, persistence_in
 from fedrac.learners.protocol import (
@@ -53,6 +55,8 @@ class PPOUpdate(LocalUpdate):
         self.steps = this_round.rollout.steps
         self._masks = this_round.rollout.masks
         self._twins = this_round.rollout.twins
+        self._loss = loss_of(learner.config)
+        self._loss_state = self._stored_loss_state()
         self._engines = {name: self._engine(name) for name in ("actor", "critic")}
         self._received_values = self._values(self.received["critic"])
         self._received_advantages = self._advantages(self._received_values)
@@ -95,7 +99,22 @@ class PPOUpdate(LocalUpdate):
             actor, metrics = self._paced_fit(start, samples, steering, exchange)
         else:
             actor, metrics = self._actor_fitter(start, samples, steering, exchange)
+        self._fitted_actor = actor
         return actor, metrics | measured if exchange.last else {}
+
+    def client_state(self) -> Arrays:
+        """Return the state that a user's loss keeps. PPO's own has none."""
+        if not self._loss_state:
+            return {}
+        samples, _ = self._taught
+        return self._actor_fitter.next_loss_state(self._fitted_actor, samples)
+
+    def _stored_loss_state(self) -> Arrays:
+        with blaming(f"The loss {type(self._loss).__name__}: initial_state()"):
+            initial = {name: np.asarray(x) for name, x in self._loss.initial_state().items()}
+        if initial and self.learner.config.federation.mode == "pooled":
+            raise BadInput("The loss keeps a client state, which federation.mode 'pooled' cannot.")
+        return {name: self.round.client_state.get(name, x) for name, x in initial.items()}
 
     def _paced_fit(
         self, start: np.ndarray, samples: fits.ActorSamples, steering: Steering, exchange: Exchange
@@ -125,12 +144,12 @@ class PPOUpdate(LocalUpdate):
         return 1.0
 
     @cached_property
-    def _critic_fitter(self) -> "_Fitter":
-        return _Fitter(self, self._engines["critic"])
+    def _critic_fitter(self) -> Fitter:
+        return Fitter(self._engines["critic"], self.settings, self.round, self._loss_state)
 
     @cached_property
-    def _actor_fitter(self) -> "_Fitter":
-        return _Fitter(self, self._engines["actor"])
+    def _actor_fitter(self) -> Fitter:
+        return Fitter(self._engines["actor"], self.settings, self.round, self._loss_state)
 
     def _engine(self, network: str) -> Engine:
         learner = self.learner
@@ -138,7 +157,7 @@ class PPOUpdate(LocalUpdate):
         plan = fits.FitPlan(
             network,
             getattr(learner, network),
-            loss_of(learner.config),
+            self._loss,
             ppo.of(network, "optimizer"),
             ppo.max_gradient_norm,
             learner.choices,
@@ -159,12 +178,16 @@ class PPOUpdate(LocalUpdate):
         advantages, measured = self._scaled(advantages)
         if self.settings.adaptive and not self.learner.choices:
             advantages = advantages + self._pull_into_bounds()
+        if factor := self.round.hyperparameters.get(BETA_FACTOR):
+            measured[BETA_FACTOR] = factor
         if self.settings.search:
             measured |= persistence_in(self.steps)
         if (imposed := self.round.rollout.imposed) is not None:
             advantages = np.where(imposed, 0, advantages)  # the policy had no say in those steps
         drawn = self._engines["actor"].inputs, self.steps.raw_actions, advantages.astype(np.float32)
-        return fits.ActorSamples(*drawn, *self._old_policy, self._masks), measured
+        return fits.ActorSamples(
+            *drawn, *self._old_policy, self._masks, self._transitions
+        ), measured
 
     def _pull_into_bounds(self) -> np.ndarray:
         """Return a bonus for each action's noise that led back from a mean past the bounds.
@@ -217,10 +240,18 @@ class PPOUpdate(LocalUpdate):
         targets = self._targets
         twins = self._twins
         if twins is None:
-            return fits.CriticSamples(observations, targets)
+            return fits.CriticSamples(observations, targets, transitions=self._transitions)
         weights = np.full_like(targets, twin_weight(targets - self._received_values[0], twins))
         paired = targets - weights * targets[twins], self.steps.observations[twins], weights
-        return fits.CriticSamples(observations, *jax.device_put(paired))
+        samples = fits.CriticSamples(observations, *jax.device_put(paired))
+        return samples._replace(transitions=self._transitions)
+
+    @cached_property
+    def _transitions(self) -> fits.Transitions:
+        if type(self._loss) is Loss:
+            return fits.Transitions()
+        fields = (getattr(self.steps, name) for name in fits.Transitions._fields)
+        return jax.device_put(fits.Transitions(*fields))
 
     @cached_property
     def _old_policy(self) -> tuple[Any, Any]:
@@ -242,44 +273,3 @@ class PPOUpdate(LocalUpdate):
         ends = steps.terminated | steps.truncated
         next_values[ends] = self._engines["critic"].values_after(critic, ends)
         return values, next_values
-
-
-class _Fitter:
-    """One network's minibatches for the round, of which each exchange takes its share."""
-
-    def __init__(self, update: PPOUpdate, engine: Engine) -> None:
-        self._engine = engine
-        network = engine.plan.network
-        ppo = update.settings
-        this_round = update.round
-        rng = this_round.rng(f"{network} shuffles")
-        self._batches = engine.minibatches(rng, ppo.batch_size, ppo.of(network, "epochs"))
-        self._learning_rate = ppo.rate(network, this_round.number)
-        seed = rng.integers(2**32, dtype=np.uint32)
-        self.first_beta = this_round.hyperparameters.get("beta", ppo.initial_beta)
-        self.beta = self.first_beta
-        self._context = fits.LossContext(update.received[network], this_round.number, seed)
-
-    def __call__(
-        self, start: np.ndarray, samples: Any, steering: Steering, exchange: Exchange
-    ) -> Fit:
-        fitted = self.descend(start, samples, steering, exchange)
-        return fitted, self.measure(fitted, samples) if exchange.last else {}
-
-    def descend(
-        self,
-        start: np.ndarray,
-        samples: Any,
-        steering: Steering,
-        exchange: Exchange,
-        rate_factor: float = 1.0,
-    ) -> np.ndarray:
-        """Return the weights after this exchange's share of the gradient steps."""
-        batches = self._batches[exchange.share_of(len(self._batches))]
-        descent = Descent(batches, rate_factor * self._learning_rate, steering)
-        return self._engine.fit(start, samples, descent, self._context._replace(beta=self.beta))
-
-    def measure(self, weights: np.ndarray, samples: Any) -> dict[str, float]:
-        """Return the metrics of `weights`, over the whole rollout."""
-        metrics = self._engine.measure(weights, samples, self._context._replace(beta=self.beta))
-        return {name: float(value) for name, value in metrics.items()}

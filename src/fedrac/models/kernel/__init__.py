@@ -34,18 +34,17 @@ def fit(
             The last row has no share, and fills a minibatch's last chunk.
         batches: [steps, samples]
         numbers: Those that may change without a compile.
-        vectors: The starting weights, each one's decay, and what joins each step's direction.
+        vectors: The starting weights, those that a proximal term pulls towards, each one's decay,
+            and what joins each step's direction.
     """
     if spare := -batches.shape[1] % shape.chunk:
         batches = np.pad(batches, [(0, 0), (0, spare)], constant_values=len(table) - 1)
     memory = _aligned(shape.floats)
-    start, decay, correction = vectors
     flat = memory[: len(VECTORS) * shape.padded].reshape(len(VECTORS), -1)
     flat[:] = 0
-    weights = flat[:, : len(start)]
-    weights[:2] = start
-    weights[2] = decay
-    weights[3] = correction
+    weights = flat[:, : len(vectors[0])]
+    for row, vector in enumerate(vectors):
+        weights[row] = vector
     rows = np.ascontiguousarray(batches, np.int32)
     bound(write_kernel, shape, memory, table, rows, np.array(numbers, np.float32))()
     return weights[0].copy()
