@@ -14,8 +14,9 @@ TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models test
 SITE_TESTS ?= $(patsubst %,tests/sites/test_%.py,faults fleet guards machines networks real_sites)
 NEWEST := 3.15
 FLOWER := flwr==1.42.0
-# For the tests, with what it imports. It pins gymnasium<1.4, so it is installed with --no-deps.
-GYMNAX := gymnax==1.1.0 flax==0.12.8 seaborn==0.13.2 pandas==3.1.2
+# For the tests, with what they import. gymnax pins gymnasium<1.4, and Flax would bring much else.
+WITHOUT_DEPS := gymnax==1.1.0 seaborn==0.13.2 pandas==3.1.2 flax==0.12.8 treescope==0.1.11 \
+	equinox==0.13.8 jaxtyping==0.3.11 wadler-lindig==0.1.8
 
 .PHONY: run test docs lint lowest newest flower bench pins
 
@@ -64,7 +65,7 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python $(INSTALL) --no-deps $(GYMNAX)
+	$(BIN)/python $(INSTALL) --no-deps $(WITHOUT_DEPS)
 	@touch $@ .venv/.core
 
 .venv-lowest/.ready: pyproject.toml .ci/lower_bounds.py

@@ -107,11 +107,11 @@ class Spaced(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        assert action.dtype == self.action_space.dtype
+        assert getattr(action, "dtype", None) == self.action_space.dtype  # None for a Tuple
         self.steps += 1
         return (
             self.observation_space.sample(),
-            float(np.tanh(np.sum(action))),
+            float(np.tanh(np.sum(action[0] if isinstance(action, tuple) else action))),
             self.steps == 8,
             False,
             {},

@@ -33,7 +33,8 @@ def example(tmp_path, monkeypatch):
 
 
 def test_every_example_is_tested_here():
-    assert list(EXAMPLES) == ["choice", "own_critic", "two_penalties", "liar", "elman", "reinforce"]
+    on_seams = ["choice", "own_critic", "two_penalties", "liar"]
+    assert list(EXAMPLES) == [*on_seams, "elman", "residual", "reinforce"]
 
 
 def test_power_of_choice_tries_all_and_then_takes_the_worst(example):
@@ -80,3 +81,8 @@ def test_the_recurrent_network_acts_on_what_it_saw_before(example):
 def test_reinforce_remembers_its_baseline(example):
     metrics = example("reinforce", {"federation.clients_per_round": 4}).metrics
     assert metrics[0]["baseline"] == 0 and metrics[1]["baseline"] < 0
+
+
+def test_a_flax_module(example):
+    metrics = example("residual").metrics
+    assert all(line["kl"] > 0 and not line["left_out"] for line in metrics)

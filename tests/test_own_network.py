@@ -7,7 +7,7 @@ from seams import Cue, toy
 from toy_network import Elman
 
 import fedrac
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 
 pytestmark = pytest.mark.usefixtures("no_workers")
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import layout_of, small, small_on, train_here
 
 import fedrac
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 from fedrac.models.passes import batch_outputs
 from fedrac.rollouts.actors import fastest_actor
 

@@ -15,7 +15,7 @@ from scipy import special
 import fedrac
 from fedrac.core.arrays import load_arrays, save_arrays
 from fedrac.core.spaces.observations import flatten
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 from fedrac.models.policy_file import FORMAT_VERSION
 from fedrac.rollouts.actors import fastest_actor
 from fedrac.rollouts.describe import describe
@@ -135,7 +135,10 @@ def test_correlated_noise_is_still_standard_normal():
 
 @pytest.mark.parametrize(
     ("observations", "actions", "name"),
-    [(spaces.Sequence(BINARY), BINARY, "Sequence observations"), (VECTOR, NESTED, "Dict actions")],
+    [
+        (spaces.Sequence(BINARY), BINARY, "Sequence observations"),
+        (VECTOR, spaces.Tuple([spaces.Text(3)]), "Text actions"),
+    ],
 )
 def test_other_spaces_are_refused_by_name(observations, actions, name, tmp_path):
     with pytest.raises(fedrac.BadInput, match=name):

@@ -8,7 +8,7 @@ from helpers import arrays, assert_same_arrays, small_on, train_here
 from probes import Gauge
 
 import fedrac
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 from fedrac.rollouts.describe import needs_float64
 
 CLOCK = 1.76e9

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fedrac
 from fedrac.backends.local import inline
 from fedrac.core.spaces.context import EDGE, Context
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 from fedrac.models.policy_file import save_policy
 from fedrac.population.context import describe_context
 from fedrac.runs.loop import coordinator_for, first_state

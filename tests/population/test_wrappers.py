@@ -9,7 +9,7 @@ from helpers import resume_here, small, small_on, train_here
 import fedrac
 from fedrac.backends.dask.bundle import Bundle
 from fedrac.config import load_config
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 from fedrac.population.factory import make_env
 from fedrac.sites.settings import decode_settings, encode_settings
 from fedrac.study.identity import contents_of

@@ -13,7 +13,7 @@ from helpers import arrays, assert_same_arrays, random_policy, resume_here, smal
 from tanks import Switch
 
 import fedrac
-from fedrac.models.export import export_onnx
+from fedrac.models.export.onnx import export_onnx
 from fedrac.rollouts.describe import describe
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.trajectory import BadStep

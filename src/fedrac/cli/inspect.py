@@ -69,30 +69,40 @@ def evaluate(
 
 def export(
     folder: Folder,
-    onnx: Annotated[Path, Option(metavar="FILE", help="Where to write the model.")],
+    onnx: Annotated[Path | None, Option(metavar="FILE", help="Write an ONNX model here.")] = None,
+    c: Annotated[Path | None, Option("--c", metavar="FILE", help="Write a C header here.")] = None,
     client: Client = None,
     context: Context = None,
     best: Best = False,
     last: Last = False,
 ) -> None:
-    """Write the policy as an ONNX model, with its normalisation and action bounds.
+    """Write the policy as an ONNX model or a C header, with its normalisation and bounds.
 
     With --client it is that client's own policy, with its context built in.
     """
-    from fedrac.models.export import export_onnx
+    from fedrac.models.export.c_header import export_c
+    from fedrac.models.export.onnx import export_onnx
     from fedrac.report.verdicts import cautions_before_deploying
     from fedrac.runs.trained import evaluation_of, find_client, policy_for
     from fedrac.store.folder import RunFolder
 
-    if onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors":
+    if not (onnx or c):
+        raise BadInput("Say what to write: --onnx FILE, --c FILE, or both.")
+    if onnx and (onnx.is_dir() or not onnx.parent.is_dir() or onnx.suffix == ".safetensors"):
         raise BadInput(f"{onnx} should be an .onnx file, in a folder that exists.")
+    if c and (c.is_dir() or not c.parent.is_dir() or c.suffix not in (".h", ".hpp")):
+        raise BadInput(f"{c} should be an .h file, in a folder that exists.")
     policy = policy_for(folder, client, best, last)
-    export_onnx(policy.given(**context_in(context)) if context else policy, onnx)
+    policy = policy.given(**context_in(context)) if context else policy
+    if c:
+        export_c(policy, c)
+    if onnx:
+        export_onnx(policy, onnx)
     if evaluation := evaluation_of(folder, best, last):
         number = None if client is None else find_client(RunFolder(folder), client)
         for caution in cautions_before_deploying(evaluation, number):
             print(f"Warning: {escape_controls(caution)}", file=sys.stderr)
-    print(onnx)
+    print(*filter(None, [onnx, c]), sep="\n")
 
 
 def report(

@@ -11,7 +11,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.base import with_values
 from fedrac.core.seeds import generator, reset_seed
-from fedrac.core.spaces.actions import BoxActions
+from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Ending, Report
@@ -56,8 +56,9 @@ class _RandomPolicy(Policy):
         """Return draws that are uniform over choices or bounds, and normal where there are none."""
         actions = self.spaces.actions
         noise = actions.noise(rng, steps, 0.0)
-        if isinstance(actions, BoxActions):
-            noise = np.where(actions.bounded, rng.uniform(-1, 1, noise.shape), noise)
+        if not isinstance(actions, ChoiceActions):
+            numbers = noise[:, : actions.stds]
+            numbers[:] = np.where(actions.bounded, rng.uniform(-1, 1, numbers.shape), numbers)
         return noise.astype(np.float32)
 
 

@@ -17,7 +17,7 @@ from fedrac.config.base import with_values
 from fedrac.config.federation import Federation
 from fedrac.config.sources import to_table
 from fedrac.core.documents import checked
-from fedrac.core.errors import RunFailed
+from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.moments import Moments
 from fedrac.federation.outcomes import Report
 from fedrac.federation.server.aggregation import Aggregation
@@ -94,6 +94,11 @@ def from_controller(send: Dispatcher, begin: Callable[[], State], file: Path | N
 def _demonstrated(send: Dispatcher, state: State) -> tuple[State, Start]:
     """Choose the exploration, and have the controllers demonstrate with it."""
     config = send.config
+    if "parts" in state.spaces.action:
+        raise BadInput(
+            f"federation.start = 'controller' does not work with {state.spaces.action['kind']} "
+            "actions. The policy can still start at random, and be compared with the controller."
+        )
     fitting_in_memory = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
     clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, fitting_in_memory))]
     demonstrate = Demonstrator(send, state)

@@ -55,7 +55,26 @@ class Categorical(NamedTuple):
         return -(_exp(self.log_probs) * self.log_probs).sum((-2, -1))
 
 
-Distribution = Gaussian | Categorical
+class Mixed(NamedTuple):
+    """A batch of distributions over actions that have both numbers and choices."""
+
+    numbers: Gaussian
+    options: Categorical
+
+    def log_prob(self, raw_actions: Any) -> Any:
+        count = self.numbers.mean.shape[-1]
+        of_numbers = self.numbers.log_prob(raw_actions[..., :count])
+        return of_numbers + self.options.log_prob(raw_actions[..., count:])
+
+    def kl(self, new: "Mixed") -> Any:
+        """Return KL(self ‖ new)."""
+        return self.numbers.kl(new.numbers) + self.options.kl(new.options)
+
+    def entropy(self) -> Any:
+        return self.numbers.entropy() + self.options.entropy()
+
+
+Distribution = Gaussian | Categorical | Mixed
 
 
 def distribution(
@@ -77,9 +96,20 @@ def distribution_of(
         masks: The legal options, or None. An illegal one has no probability, and its score gets no
             gradient.
     """
-    xp = _library(outputs)
     if not choices:
-        return Gaussian(outputs, xp.broadcast_to(log_std, outputs.shape))
+        return _gaussian(outputs, log_std)
+    if not (count := len(log_std)):
+        return _categorical(outputs, choices, masks)
+    options = _categorical(outputs[:, count:], choices, masks)
+    return Mixed(_gaussian(outputs[:, :count], log_std), options)
+
+
+def _gaussian(means: Any, log_std: Any) -> Gaussian:
+    return Gaussian(means, _library(means).broadcast_to(log_std, means.shape))
+
+
+def _categorical(outputs: Any, choices: tuple[int, ...], masks: Any) -> Categorical:
+    xp = _library(outputs)
     if masks is not None:
         outputs = xp.where(masks, outputs, IMPOSSIBLE)
     places, real = option_grid(choices)

@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.core.plugins import blaming, load_subclass
+from fedrac.core.plugins import UNNAMED, blaming, load_callable, load_subclass
+from fedrac.models.modules import as_network
 from fedrac.models.networks import Layout, Network
 from fedrac.models.perceptron import Perceptron
 
@@ -25,7 +26,10 @@ def own_network_class(config: Config) -> type[Network] | None:
     """Return the class that `network.module` names, or None."""
     if not config.network.module:
         return None
-    return load_subclass("network.module", config.network.module, Network, config.import_path)  # type: ignore[type-abstract]
+    given = config.network.module
+    if isinstance(given, str) and given != UNNAMED:
+        given = load_callable(given, config.import_path)
+    return load_subclass("network.module", as_network(given), Network, config.import_path)  # type: ignore[type-abstract]
 
 
 @cache

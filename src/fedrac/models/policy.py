@@ -114,7 +114,8 @@ class Policy:
     def noise(self, rng: np.random.Generator, steps: int, correlation: float = 0.0) -> np.ndarray:
         """Return what to add to the network's outputs, step by step, to sample from the policy."""
         noise = self.spaces.actions.noise(rng, steps, correlation)
-        return noise * np.exp(self.log_std) if self.log_std.size else noise
+        noise[:, : self.log_std.size] *= np.exp(self.log_std)
+        return noise
 
     def _has_built_in(self, values: Mapping[str, Any]) -> bool:
         """Compare as text too, since a command line gives 0.5 as "0.5"."""
@@ -128,7 +129,9 @@ class Policy:
                 raise BadInput(UNMASKED)
             return None
         if not isinstance(actions := self.spaces.actions, ChoiceActions):
-            raise BadInput("This policy's actions are continuous, so it takes no mask.")
+            raise BadInput(
+                "This policy's actions are continuous or have parts, so it takes no mask."
+            )
         try:
             legal = flat_mask(actions, mask)
         except ValueError as error:

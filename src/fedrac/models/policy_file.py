@@ -10,6 +10,7 @@ import numpy as np
 from fedrac.core.arrays import Arrays, damaged, load_arrays, prefixed, save_arrays, under
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
+from fedrac.models.modules import as_network
 from fedrac.models.networks import BoundNetwork, Network, Normaliser
 from fedrac.models.perceptron import Perceptron, perceptron_of
 from fedrac.models.policy import Policy
@@ -87,7 +88,7 @@ def load_policy(path: str | os.PathLike[str], network: type[Network] | None = No
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     if network:
-        actor = _with_code(actor, network, path)
+        actor = _with_code(actor, as_network(network), path)
     return Policy(spaces, normaliser, actor, facts.get("given", {}), facts.get("wrappers", []))
 
 

@@ -38,6 +38,15 @@ def mask_reader(env: Any, actions: ChoiceActions) -> Callable[[Any], Mask]:
     return read
 
 
+def refuse_masks(env: Any, info: Any) -> None:
+    """Raise BadInput if an environment whose actions have parts gives a mask, as none is read."""
+    if has_action_masks(env) or (isinstance(info, Mapping) and "action_mask" in info):
+        raise BadInput(
+            "Action masks do not work with Dict or Tuple actions. Use MultiDiscrete actions, or "
+            "set population.action_masks = false to ignore the masks."
+        )
+
+
 def has_action_masks(env: Any) -> bool:
     """Return whether `env` or a wrapper has `action_masks`, in any form."""
     return any(_defines_masks(layer) for layer in _stack(env))

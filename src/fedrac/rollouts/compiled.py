@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import jax
@@ -18,7 +18,7 @@ from gymnasium.envs.functional_jax_env import FunctionalJaxEnv
 
 import fedrac.models.passes  # noqa: F401  # lets a BoundNetwork into compiled code
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import BoxActions, option_grid
+from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
 from fedrac.core.spaces.observations import Description
 from fedrac.envs.functional.dynamics import (
     Dynamics,
@@ -222,7 +222,8 @@ def _flat(space: Description, observation: Any) -> jax.Array:
 
 def _action(spaces: Spaces, scores: jax.Array) -> jax.Array:
     """Turn scores into an action, as `spaces.actions.decode` does."""
-    actions = spaces.actions
+    actions = cast(BoxActions | ChoiceActions, spaces.actions)
+    action: Any
     if isinstance(actions, BoxActions):
         action = (scores * actions.scale + actions.centre).clip(actions.low, actions.high)
         action = jnp.rint(action) if actions.is_integer else action
@@ -244,7 +245,8 @@ def compiled_simulator(env: gym.Env, timeout: float, masks: bool) -> "CompiledSi
             dynamics = getattr(inner, "dynamics", None) or dynamics_of(rules)
             simulator = CompiledSimulator(env, rules, dynamics, limit, timeout)
             is_masked = masks and "action_mask" in dynamics.info_keys
-            if can_flatten(simulator.spaces.observation) and not is_masked:
+            has_parts = "parts" in simulator.spaces.action
+            if can_flatten(simulator.spaces.observation) and not (is_masked or has_parts):
                 return simulator
     return None
 

@@ -69,7 +69,7 @@ class Controlled:
         return result
 
     def step(self, proposal: Any) -> Any:
-        actions = self._simulator.spaces.actions
+        actions: Any = self._simulator.spaces.actions  # one with parts is never disturbed
         tap = self._tap
         tap.outer_mask = self._simulator.mask if self._path.is_direct else None
         own = tap.controllers_action()

@@ -16,7 +16,14 @@ from gymnasium import spaces
 from fedrac.core.errors import BadInput
 from fedrac.core.moments import varies
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import WIDEST_RANGE, WIDEST_REAL_RANGE, BoxActions, ChoiceActions
+from fedrac.core.spaces.actions import (
+    WIDEST_RANGE,
+    WIDEST_REAL_RANGE,
+    BoxActions,
+    ChoiceActions,
+    MixedActions,
+    actions_in,
+)
 from fedrac.core.spaces.observations import Description, flat_size, flatten
 from fedrac.models.networks import too_fine_for_float32
 from fedrac.rollouts.trajectory import BadStep, Misfit
@@ -67,9 +74,8 @@ def _observation(space: gym.Space) -> Description:
         case spaces.Discrete() | spaces.MultiDiscrete():
             return _choices(space)
         case spaces.Dict():
-            keys = [key if isinstance(key, int) else str(key) for key in space.spaces]
             parts = list(map(_observation, space.spaces.values()))
-            return {"kind": "Dict", "keys": keys, "parts": parts}
+            return {"kind": "Dict", "keys": _keys(space), "parts": parts}
         case spaces.Tuple() | spaces.OneOf():
             kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
             return {"kind": kind, "parts": list(map(_observation, space.spaces))}
@@ -82,6 +88,10 @@ def _observation(space: gym.Space) -> Description:
     )
 
 
+def _keys(space: spaces.Dict) -> list[str | int]:
+    return [key if isinstance(key, int) else str(key) for key in space.spaces]
+
+
 def _sorts_sets() -> bool:
     """Older Gymnasiums list a set of characters in another order in each process."""
     usual = spaces.Text(1)
@@ -89,8 +99,10 @@ def _sorts_sets() -> bool:
 
 
 def actions_of(space: gym.Space) -> BoxActions | ChoiceActions:
-    """Return what turns a network's outputs into actions of `space`."""
-    return Spaces({}, describe_actions(space)).actions
+    """Return what turns a network's outputs into actions of a `space` with no parts."""
+    if isinstance(actions := actions_in(describe_actions(space)), MixedActions):
+        raise BadInput(f"The action space has parts: {space!s:.200}.")
+    return actions
 
 
 def describe_actions(space: gym.Space) -> Description:
@@ -107,11 +119,16 @@ def describe_actions(space: gym.Space) -> Description:
                 described["real"] = True
         case spaces.Discrete() | spaces.MultiDiscrete() | spaces.MultiBinary():
             described = _choices(space)
+        case spaces.Dict():
+            parts = list(map(describe_actions, space.spaces.values()))
+            return {"kind": "Dict", "keys": _keys(space), "parts": parts}
+        case spaces.Tuple():
+            return {"kind": "Tuple", "parts": list(map(describe_actions, space.spaces))}
         case _:
             raise BadInput(
                 f"{type(space).__name__} actions are not supported: {space!s:.200}. Wrap the "
-                "environment so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions. "
-                f"If the parts belong to several agents: {ONE_AGENT}"
+                "environment so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions, "
+                "or a Dict or a Tuple of those."
             )
     return described | {"dtype": np.dtype(space.dtype).name}
 

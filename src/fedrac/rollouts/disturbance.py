@@ -38,7 +38,7 @@ def collect_disturbed(
 ) -> Rollout:
     """Take a step for each row of the policy's `noise`, under a disturbance of that `strength`."""
     steps = len(noise)
-    if policy.spaces.actions.choices:
+    if not (numbers := policy.spaces.actions.stds):
         spells = np.cumsum(rng.random(steps) < 1 / rng.choice(MEAN_SPELLS))
         imposed = (rng.random(steps + 1) < MOST_IMPOSED * strength)[spells]
         held = OVERRULING * policy.noise(rng, steps + 1)[spells]
@@ -46,6 +46,8 @@ def collect_disturbed(
         return rollout._replace(imposed=imposed)
     size = max(STRONGEST_PUSH * strength, WEAKEST_PUSH)
     push = size * policy.noise(rng, steps, CORRELATION)
+    push[:, numbers:] = 0  # any choices beside the numbers are left to the policy
     rollout = simulator.collect(policy, noise + push, seed)
-    own_actions = rollout.steps.raw_actions - push
+    own_actions = rollout.steps.raw_actions.copy()
+    own_actions[:, :numbers] -= push[:, :numbers]
     return rollout._replace(steps=rollout.steps._replace(raw_actions=own_actions))

@@ -11,7 +11,7 @@ from fedrac.core.seeds import reset_seed
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import ChoiceActions, masked
 from fedrac.models.policy import Policy
-from fedrac.rollouts.action_masks import Mask, mask_reader, stacked_masks
+from fedrac.rollouts.action_masks import Mask, mask_reader, refuse_masks, stacked_masks
 from fedrac.rollouts.actors import MakeActor, fastest_actor
 from fedrac.rollouts.describe import (
     bad_observation,
@@ -61,6 +61,7 @@ class GymSimulator:
         self.read_mask = (
             mask_reader(env, actions) if masks and isinstance(actions, ChoiceActions) else None
         )
+        self._would_ignore_masks = masks and bool(actions.choices) and not self.read_mask
         self.mask: Mask = None  # for the next action
         self.seeds_every_reset = False  # some environments take a reset without one for a new draw
 
@@ -134,6 +135,8 @@ class GymSimulator:
         self.age = 0
         if self.read_mask:
             self.mask = self.read_mask(result[1])
+        if self._would_ignore_masks:
+            refuse_masks(self.env, result[1])
         return self._checked(result[0], "reset")
 
     def _step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:

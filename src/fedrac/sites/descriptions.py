@@ -85,9 +85,23 @@ class _BoxAction(Section):
 Observation = Annotated[_Array | _Choices | _Text | _Sequence | _Dict, Field(discriminator="kind")]
 
 
+class _TupleAction(Section):
+    kind: Literal["Tuple"]
+    parts: Annotated[list["Action"], Field(min_length=1)]
+
+
+class _DictAction(_Dict):
+    parts: Annotated[list["Action"], Field(min_length=1)]  # type: ignore[assignment]
+
+
+Action = Annotated[
+    _BoxAction | _ChoiceAction | _TupleAction | _DictAction, Field(discriminator="kind")
+]
+
+
 class _Spaces(Section):
     observation: Observation
-    action: Annotated[_BoxAction | _ChoiceAction, Field(discriminator="kind")]
+    action: Action
 
 
 def encode_spaces(spaces: Spaces) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fedrac.core.spaces.actions import BoxActions, ChoiceActions
+from fedrac.core.spaces.actions import Actions, actions_in
 from fedrac.core.spaces.context import Context
 from fedrac.core.spaces.observations import Description, flat_size
 
@@ -36,8 +36,8 @@ class Spaces:
         return self.observation_size + self.told.size
 
     @cached_property
-    def actions(self) -> BoxActions | ChoiceActions:
-        return (BoxActions if self.action["kind"] == "Box" else ChoiceActions)(self.action)
+    def actions(self) -> Actions:
+        return actions_in(self.action)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the cached properties, which would weigh on every task."""

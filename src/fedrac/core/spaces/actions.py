@@ -1,11 +1,12 @@
 """Turn a network's outputs into actions, among the options that a mask allows.
 
-Sampling is the same for both kinds of action: add noise to the outputs, then decode them. The
+Sampling is the same for every kind of action: add noise to the outputs, then decode them. The
 noise is Gaussian for a Box, and Gumbel for choices, where the largest score is a softmax sample.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class BoxActions:
         self.low = np.array([-np.inf if x is None else x for x in space["low"]], exact)
         self.high = np.array([np.inf if x is None else x for x in space["high"]], exact)
         self.outputs = len(self.low)
+        self.stds = self.outputs
         half = self.high / 2 - self.low / 2
         self.bounded = bounded = half < (WIDEST_REAL_RANGE if space.get("real") else WIDEST_RANGE)
         self.scale = np.where(bounded, half, 1).astype(exact)
@@ -71,6 +73,8 @@ class BoxActions:
 class ChoiceActions:
     """Discrete, MultiDiscrete and MultiBinary: independent choices, with one score an option."""
 
+    stds = 0  # how many of the outputs are numbers, each with a noise of its own
+
     def __init__(self, space: Description) -> None:
         self.shape = tuple(space["shape"])
         self.dtype = np.dtype(space["dtype"])
@@ -93,6 +97,97 @@ class ChoiceActions:
     def encode(self, action: Any) -> np.ndarray:
         """Return the options of `action`, counted from 0."""
         return np.ravel(action) - self.starts
+
+
+class Leaf(NamedTuple):
+    """One of the plain spaces within a Dict or a Tuple of actions."""
+
+    path: tuple[str | int, ...]  # the keys and the places that lead to it
+    actions: BoxActions | ChoiceActions
+    span: slice  # of the network's outputs
+
+
+class MixedActions:
+    """A Dict or a Tuple of actions. The outputs hold all of its numbers, and then all options.
+
+    Attributes:
+        leaves: Its plain spaces, in Gymnasium's order.
+        bounded: Whether each number has bounds.
+    """
+
+    def __init__(self, space: Description) -> None:
+        self._space = space
+        found = list(_plain_spaces(space, ()))
+        boxes = [each for _, each in found if isinstance(each, BoxActions)]
+        self.stds = sum(box.outputs for box in boxes)
+        self.bounded = np.array([flag for box in boxes for flag in box.bounded], bool)
+        self.choices = tuple(size for _, each in found for size in each.choices)
+        self.outputs = self.stds + sum(self.choices)
+        self.leaves = []
+        next_free = {BoxActions: 0, ChoiceActions: self.stds}
+        for path, actions in found:
+            start = next_free[type(actions)]
+            next_free[type(actions)] += actions.outputs
+            self.leaves.append(Leaf(path, actions, slice(start, start + actions.outputs)))
+
+    def noise(self, rng: np.random.Generator, steps: int, correlation: float) -> np.ndarray:
+        noise = np.empty((steps, self.outputs), np.float32)
+        for _, actions, span in self.leaves:
+            noise[:, span] = actions.noise(rng, steps, correlation)
+        return noise
+
+    def raw_actions(self, scores: np.ndarray) -> np.ndarray:
+        """Return the numbers as they were drawn, and then the winning option of each choice."""
+        numbers = scores[..., : self.stds]
+        if not self.choices:
+            return numbers
+        options = scores[..., self.stds :][..., option_grid(self.choices)[0]].argmax(-1)
+        return np.concatenate([numbers, options], -1, dtype=np.float32) if self.stds else options
+
+    def decode(self, scores: np.ndarray) -> Any:
+        """Return the environment's action for the network's outputs. A batch gives a list."""
+        if scores.ndim > 1:
+            return [self.decode(row) for row in scores]
+        plain = (actions.decode(scores[span]) for _, actions, span in self.leaves)
+        return _nested(self._space, plain)
+
+
+Actions = BoxActions | ChoiceActions | MixedActions
+
+
+def actions_in(space: Description) -> Actions:
+    """Return what turns a network's outputs into actions of the described `space`."""
+    return MixedActions(space) if "parts" in space else _plain_actions(space)
+
+
+def leaves_of(actions: Actions) -> list[Leaf]:
+    """Return the plain spaces within `actions`. One that is plain itself has an empty path."""
+    if isinstance(actions, MixedActions):
+        return actions.leaves
+    return [Leaf((), actions, slice(0, actions.outputs))]
+
+
+def _plain_actions(space: Description) -> BoxActions | ChoiceActions:
+    return BoxActions(space) if space["kind"] == "Box" else ChoiceActions(space)
+
+
+def _plain_spaces(
+    space: Description, path: tuple[str | int, ...]
+) -> Iterator[tuple[tuple[str | int, ...], BoxActions | ChoiceActions]]:
+    if "parts" not in space:
+        yield path, _plain_actions(space)
+        return
+    keys = space.get("keys", range(len(space["parts"])))
+    for key, part in zip(keys, space["parts"], strict=True):
+        yield from _plain_spaces(part, (*path, key))
+
+
+def _nested(space: Description, plain: Iterator[Any]) -> Any:
+    """Return the next of the `plain` actions, in the dicts and the tuples of `space`."""
+    if "parts" not in space:
+        return next(plain)
+    parts = [_nested(part, plain) for part in space["parts"]]
+    return dict(zip(space["keys"], parts, strict=True)) if "keys" in space else tuple(parts)
 
 
 @lru_cache

@@ -64,7 +64,7 @@ def _initial_weights(config: Config, learner: Learner) -> Arrays:
             raise ValueError(f"It should return flat float32 vectors of sizes {learner.sizes}.")
     actor = learner.acting_network(weights["actor"], 0)
     actions = learner.spaces.actions
-    needed = actions.outputs, 0 if actions.choices else actions.outputs
+    needed = actions.outputs, actions.stds
     if (actor.architecture.outputs, actor.log_std.size) != needed:
         raise BadInput(
             f"{name} has an actor that does not fit the actions. "

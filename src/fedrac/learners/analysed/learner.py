@@ -98,7 +98,7 @@ def _shrink(size: int, limit: float) -> np.ndarray:
 def _check(config: Config, spaces: Spaces, tabular: bool) -> None:
     analysis = config.analysis
     outputs = spaces.actions.outputs
-    if len(spaces.actions.choices) > 1:
+    if len(spaces.actions.choices) > 1 or "parts" in spaces.action:
         raise BadInput(
             f"The analysed learner takes Box or Discrete actions, not {spaces.action['kind']}."
         )

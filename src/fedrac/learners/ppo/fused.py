@@ -22,12 +22,13 @@ class FusedEngine(fits.Engine):
 
     @staticmethod
     def covers(plan: fits.FitPlan) -> bool:
-        """Return whether the network is a small perceptron, and has the built-in loss."""
+        """Return whether it is a small perceptron, with one kind of action and PPO's loss."""
         if not isinstance(plan.layout.network, Perceptron):
             return False
         widths = plan.layout.network.widths
         is_small = max(widths) <= MOST_UNITS and widths[-1] <= MOST_OUTPUTS
-        return is_small and type(plan.loss) is Loss
+        is_mixed = plan.choices and plan.layout.stds
+        return is_small and not is_mixed and type(plan.loss) is Loss
 
     def __init__(self, plan: fits.FitPlan, steps: Trajectory) -> None:
         super().__init__(plan, steps)

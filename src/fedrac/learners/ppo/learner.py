@@ -29,8 +29,7 @@ class PPOLearner(Learner):
         self.settings = settings = config.ppo
         actions = spaces.actions
         self.choices = actions.choices
-        stds = 0 if actions.choices else actions.outputs
-        self.actor = self.layout_for(actions.outputs, settings.actor_hidden, stds)
+        self.actor = self.layout_for(actions.outputs, settings.actor_hidden, actions.stds)
         self.critic = self.layout_for(1, settings.critic_hidden)
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)

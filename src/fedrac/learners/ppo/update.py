@@ -9,7 +9,7 @@ import numpy as np
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import blaming
-from fedrac.core.spaces.actions import BoxActions
+from fedrac.core.spaces.actions import BoxActions, MixedActions
 from fedrac.learners.advantages import (
     correlation,
     explained_variance,
@@ -176,7 +176,7 @@ class PPOUpdate(LocalUpdate):
         advantages = self._advantages_by(critic)
         advantages = less_luck(advantages, self._twins)  # without ppo.twins, it changes nothing
         advantages, measured = self._scaled(advantages)
-        if self.settings.adaptive and not self.learner.choices:
+        if self.settings.adaptive and self.learner.actor.stds:
             advantages = advantages + self._pull_into_bounds()
         if factor := self.round.hyperparameters.get(BETA_FACTOR):
             measured[BETA_FACTOR] = factor
@@ -195,10 +195,11 @@ class PPOUpdate(LocalUpdate):
         Out there every draw is clipped to the same action, so nothing else could bring it back.
         """
         old, _ = self._old_policy
-        means = np.asarray(old.mean)
-        bounded = cast(BoxActions, self.learner.spaces.actions).bounded
+        means = np.asarray(old.numbers.mean if self.learner.choices else old.mean)
+        noise = self.steps.raw_actions[:, : means.shape[1]] - means
+        bounded = cast(BoxActions | MixedActions, self.learner.spaces.actions).bounded
         excess = np.where(bounded, means - means.clip(-1, 1), 0).clip(-MOST_EXCESS, MOST_EXCESS)
-        return -(excess * (self.steps.raw_actions - means)).sum(1)
+        return -(excess * noise).sum(1)
 
     def _scaled(self, advantages: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
         """Return the advantages on the scale that the loss takes, and any metric of their size."""

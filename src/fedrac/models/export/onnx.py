@@ -9,7 +9,7 @@ import numpy as np
 
 from fedrac.core.errors import import_extra
 from fedrac.core.files import write_atomic
-from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
+from fedrac.core.spaces.actions import BoxActions, ChoiceActions, leaves_of, option_grid
 from fedrac.core.spaces.context import LIMIT, SMALLEST, Category, Context
 from fedrac.core.spaces.observations import column_names
 from fedrac.core.version import __version__
@@ -91,18 +91,28 @@ def export_onnx(policy: Policy, path: Path) -> None:
         graph.then("Gemm", weights, biases, transB=1)
     if policy.spaces.masked:
         _mask(graph, actions.outputs)
+    scores = graph.last
+    for keys, plain, span in leaves_of(actions):
+        graph.last = scores
+        if keys:
+            graph.then("Gather", np.arange(span.start, span.stop, dtype=np.int64), axis=1)
+        _give_action(graph, plain, ".".join(map(str, ["actions", *keys])))
+    _validate(graph, policy)
+    model = graph.model()
+    graph.onnx.helper.set_model_props(model, _metadata(policy))
+    graph.onnx.checker.check_model(model, full_check=True)
+    write_atomic(path, model.SerializeToString(), private=bool(policy.context))
+
+
+def _give_action(graph: _Graph, actions: BoxActions | ChoiceActions, name: str) -> None:
+    """Turn the last node's scores into valid actions, as the output `name`."""
     if isinstance(actions, BoxActions):
         _bound(graph, actions)
     else:
         _choose(graph, actions)
     graph.cast(actions.dtype)
     graph.then("Reshape", np.array([-1, *actions.shape], np.int64))
-    graph.give("actions", actions.dtype, actions.shape)
-    _validate(graph, policy)
-    model = graph.model()
-    graph.onnx.helper.set_model_props(model, _metadata(policy))
-    graph.onnx.checker.check_model(model, full_check=True)
-    write_atomic(path, model.SerializeToString(), private=bool(policy.context))
+    graph.give(name, actions.dtype, actions.shape)
 
 
 def _validate(graph: _Graph, policy: Policy) -> None:
