@@ -24,7 +24,7 @@ def report_of(task, value, episodes=2):
     samples = value + np.tile([[-1.0, -1.0], [1.0, 1.0]], (STEPS // 2, 1))
     return task.answer(
         steps=STEPS,
-        changes={name: np.ones_like(task.weights[name]) for name in task.steering},
+        changes={name: np.ones_like(task.weights[name]) for name in task.networks},
         statistics=Statistics(Moments.of(samples), Moments.of(samples[:, 0])),
         metrics={"return": float(value), "episodes": float(episodes), "kl": 0.01},
         returns=(float(value),) * episodes if task.kind in ("evaluate", "score") else (),

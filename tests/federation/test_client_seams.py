@@ -33,6 +33,7 @@ def test_their_states_last_and_survive_a_resume(settings, rollouts, reports, tmp
     run = resume_here(tmp_path / "parts", rounds=3)
     assert [line["loss/fits"] for line in run.metrics] == [n * rollouts - 1 for n in (1, 2, 3)]
     assert [line["transform/reports"] for line in run.metrics] == [n * reports for n in (1, 2, 3)]
+    assert (run.folder / "client-states").stat().st_mode & 0o077 == 0
     assert_same_arrays(run.folder, train_here(stateful(settings), tmp_path / "whole").folder)
 
 

@@ -42,7 +42,7 @@ def answer(config, task):
         while not out.with_name("gate").exists():
             time.sleep(0.02)
     step = 1000 if fault and fault != "doubled" else 1  # so that any harm to the model shows
-    changes = {name: np.full_like(task.weights[name], step) for name in task.steering}
+    changes = {name: np.full_like(task.weights[name], step) for name in task.networks}
     samples = np.ones((config.ppo.steps, 2))
     statistics = Statistics(Moments.of(samples), Moments.of(samples[:, 0]))
     metrics = {"return": 1e300 if fault == "vast" else 1.0, "kl": 0.01}

@@ -33,7 +33,7 @@ def stand_in(config, clients):
         return task.answer(
             steps=len(samples),
             changes={
-                name: np.full_like(task.weights[name], 2**task.client) for name in task.steering
+                name: np.full_like(task.weights[name], 2**task.client) for name in task.networks
             },
             statistics=Statistics(Moments.of(samples), Moments.of(samples[:, 0])),
             metrics={"return": float(task.client), "kl": 0.01},

@@ -92,7 +92,7 @@ class _ClientStates:
         file = self._file(client, version)
         if os.path.lexists(file) and not stored_version(file):
             raise BadInput(f"fedrac did not write {file}, and would overwrite it. Move it away.")
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(0o700, exist_ok=True)  # even its files' names show who took part
         facts = {"version": version}
         save_arrays(file, arrays, "client state", FORMAT_VERSION, facts, private=True)
 

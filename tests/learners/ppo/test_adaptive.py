@@ -57,7 +57,7 @@ def test_exchanges_and_selection_give_way_where_they_must(settings, expected):
     assert (federation.exchanges, federation.selection) == expected
 
 
-@pytest.mark.parametrize("source", sorted(set(preset_names()) - {"unlike-cars"}))
+@pytest.mark.parametrize("source", sorted(set(preset_names()) - {"unlike-cars", "unlike-cheetahs"}))
 def test_the_papers_presets_keep_plain_ppo(source):
     ppo = load_config(source).ppo
     assert (ppo.adaptive, ppo.search, ppo.critic_gain, ppo.min_beta) == (False, False, 1, 1e-4)

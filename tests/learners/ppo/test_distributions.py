@@ -65,6 +65,7 @@ def test_actor_loss_when_the_mean_moves_from_0_to_1(objective, draw, advantage, 
     new, raw_actions = Gaussian(ONE, 0 * ONE), draw * ONE
     log_ratio = new.log_prob(raw_actions) - old.log_prob(raw_actions)
     batch = SimpleNamespace(old=old, new=new, log_ratio=log_ratio, advantages=advantage, beta=3)
+    batch.entropy_bonus = bonus
     loss = Loss(
         objective, clip_range=0.2, max_ratio=10, entropy_bonus=bonus, critic_l2=0, options={}
     )
