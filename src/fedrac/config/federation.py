@@ -1,6 +1,7 @@
 """The settings of a round: who takes part, and what the coordinator makes of their updates."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -30,8 +31,10 @@ STRATEGIES = {
 }
 STRATEGY_LOSSES = {"fedkl": "fedrac.strategies.fedkl:GlobalPenalty"}
 SERVER_STEP = (
-    *("server_optimizer", "server_learning_rate", "server_momentum"),
-    "server_learning_rate_decay",
+    "federation.server_optimizer",
+    "federation.server_learning_rate",
+    "federation.server_momentum",
+    "federation.server_learning_rate_decay",
 )
 
 Exchanges = Annotated[int, Field(ge=1, le=10_000)]
@@ -122,9 +125,8 @@ class Federation(Section):
             raise ValueError(
                 f"mode '{self.mode}' averages nothing, so it takes no strategy and no second stage."
             )
-        for key, default in FEDERATED_ONLY.items():
-            if getattr(self, key.removeprefix("federation.")) not in (default, _INERT.get(key)):
-                raise ValueError(f"mode '{self.mode}' averages nothing, so it takes no {key}.")
+        if key := self._first_in_use(FEDERATED_ONLY):
+            raise ValueError(f"mode '{self.mode}' averages nothing, so it takes no {key}.")
         if self.mode == "pooled" and self.statistics != "shared":
             raise ValueError("mode 'pooled' has one learner, so its statistics are shared.")
         return self
@@ -146,10 +148,8 @@ class Federation(Section):
 
     @model_validator(mode="after")
     def _clusters_take_no_server_step(self) -> Self:
-        for name in SERVER_STEP if self.strategy == "clustered" else ():
-            key = f"federation.{name}"
-            if getattr(self, name) not in (FEDERATED_ONLY[key], _INERT.get(key)):
-                raise ValueError(f"strategy 'clustered' averages its models itself: no {key}.")
+        if self.strategy == "clustered" and (key := self._first_in_use(SERVER_STEP)):
+            raise ValueError(f"strategy 'clustered' averages its models itself: no {key}.")
         return self
 
     @model_validator(mode="after")
@@ -167,13 +167,21 @@ class Federation(Section):
                 )
         return self
 
+    def _first_in_use(self, keys: Iterable[str]) -> str | None:
+        """Return the first of these keys of FEDERATED_ONLY whose value has any effect, or None."""
+        for key in keys:
+            value = getattr(self, key.removeprefix("federation."))
+            if value not in (FEDERATED_ONLY[key], _INERT.get(key)):
+                return key
+        return None
+
 
 # What `alone` and `pooled` do without, and the values that turn it off.
 FEDERATED_ONLY = {
-    f"federation.{name}": Federation.model_fields[name].default
-    for name in (
-        *("strategy", "transform", "aggregator", "exchanges", "coordinated"),
-        *SERVER_STEP,
+    key: Federation.model_fields[key.removeprefix("federation.")].default
+    for key in (
+        *("federation.strategy", "federation.transform", "federation.aggregator"),
+        *("federation.exchanges", "federation.coordinated", *SERVER_STEP),
     )
 }
 _INERT = {

@@ -241,11 +241,6 @@ class Config(Section):
         return self.ppo.loss or STRATEGY_LOSSES.get(self.federation.strategy)
 
     @property
-    def most_steps(self) -> int:
-        """Return the most steps that a client takes in a round."""
-        return self.federation.local_rollouts * self.ppo.plays * self.ppo.steps
-
-    @property
     def references(self) -> list[Reference]:
         """Return those of evaluation.references that this run can score."""
         if self.privacy.secure_aggregation:  # a comparison pairs each client's own episodes

@@ -251,7 +251,7 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
     learner = learner_for(config, spaces)
     units = spaces.input_size + learner.hidden_units + spaces.actions.outputs
     yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
-    yield "steps in all local rollouts", config.most_steps, "steps"
+    yield "steps in all local rollouts", config.federation.local_rollouts * steps, "steps"
     yield "activations", steps * units, "activations"
     yield "weights", sum(learner.sizes.values()), "weights"
 
