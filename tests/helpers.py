@@ -55,9 +55,9 @@ def resume_here(folder, rounds=None):
     return carry_on(Path(folder), {"federation.rounds": rounds} if rounds else {}, inline)
 
 
-def random_policy(spaces, seed=0):
+def random_policy(spaces, seed=0, memory=0):
     """Untrained, but with actions that depend on what it sees."""
-    config = Config(ppo={"actor_gain": 1})
+    config = Config(ppo={"actor_gain": 1}, network={"memory": memory})
     actor = learner_for(config, spaces).initial_weights(np.random.default_rng(seed))["actor"]
     return policy_of(config, spaces, actor, Statistics.empty(spaces.observation_size), 0)
 

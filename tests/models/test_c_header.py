@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import cli, random_policy, small_on, train_here
+from hidden import Spot
 from probes import Spaced
 
 import fedrac
 from fedrac.models.export.c_header import export_c
 from fedrac.models.networks import Normaliser
-from fedrac.rollouts.describe import describe
+from fedrac.rollouts.describe import describe, with_images
 
 STRICT = ["cc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wdouble-promotion", "-Werror"]
 UNTOUCHED = 12345.0
@@ -43,6 +44,7 @@ def compiled(header, inputs=1, reading=np.float32):
         arrays = [np.array(observation, reading), *map(np.float32, others), action]
         return library.act(*(ctypes.c_void_p(array.ctypes.data) for array in arrays)), action
 
+    act.reset = library.reset
     return act
 
 
@@ -51,8 +53,8 @@ def in_c(policy, folder, **options):
     return compiled(folder / "policy.h", **options)
 
 
-def policy_on(observations, actions, **more):
-    return random_policy(replace(describe(Spaced(observations, actions)), **more))
+def policy_on(observations, actions, memory=0, **more):
+    return random_policy(replace(describe(Spaced(observations, actions)), **more), memory=memory)
 
 
 def numbers_in(action):
@@ -64,7 +66,11 @@ def numbers_in(action):
 
 @pytest.mark.parametrize(
     ("env", "settings"),
-    [("Pendulum-v1", {"ppo.activation": "tanh"}), ("CartPole-v1", {"ppo.actor_hidden": [8, 5, 9]})],
+    [
+        ("Pendulum-v1", {"ppo.activation": "tanh"}),
+        ("CartPole-v1", {"ppo.actor_hidden": [8, 5, 9]}),
+        ("Pendulum-v1", {"network.memory": 16}),
+    ],
 )
 def test_whole_episodes_agree(env, settings, tmp_path):
     run = train_here(small_on(env, settings | {"ppo.actor_gain": 1}), tmp_path / "run")
@@ -75,6 +81,7 @@ def test_whole_episodes_agree(env, settings, tmp_path):
     for seed in range(3):
         observation, _ = env.reset(seed=seed)
         actor = run.policy.start()
+        act.reset()
         ended = False
         while not ended:
             failed, action = act(observation)
@@ -85,7 +92,8 @@ def test_whole_episodes_agree(env, settings, tmp_path):
             ended = terminated or truncated
 
 
-def test_every_kind_of_action_agrees_and_stays_in_its_bounds(tmp_path):
+@pytest.mark.parametrize("memory", [0, 64])
+def test_every_kind_of_action_agrees_and_stays_in_its_bounds(memory, tmp_path):
     low, high = np.array([-np.inf, 3, 0.1, -np.inf]), np.array([np.inf, np.inf, 0.3, -2])
     actions = spaces.Dict(
         gears=spaces.MultiDiscrete([[2, 4]], start=[[5, -1]]),
@@ -93,11 +101,12 @@ def test_every_kind_of_action_agrees_and_stays_in_its_bounds(tmp_path):
         steps=spaces.Box(0, 5, (2,), np.int64),
     )
     observations = spaces.Dict({"*/ #error ??/": VECTOR, "é/*": spaces.Discrete(3)}, seed=0)
-    policy = policy_on(observations, actions)
+    policy = policy_on(observations, actions, memory)
+    actor = policy.start()
     act = in_c(policy, tmp_path)
     for observation in (observations.sample() for _ in range(200)):
         _, action = act(spaces.flatten(observations, observation))
-        np.testing.assert_allclose(action, numbers_in(policy.act(observation)), atol=2e-5)
+        np.testing.assert_allclose(action, numbers_in(actor.act(observation)), atol=2e-5)
         assert (low <= action[2:6]).all() and (action[2:6] <= high).all()
 
 
@@ -127,6 +136,23 @@ def test_a_context_and_a_mask_are_arguments_in_that_order(tmp_path):
     for mask in ([1, 1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 1, 1, np.nan]):
         failed, action = act(seen, [5, 0, -2], mask)
         assert failed and (action == UNTOUCHED).all()
+
+
+def test_memory_takes_a_context_and_a_mask_and_outlasts_a_failed_step(tmp_path):
+    context = [{"name": "tilt", "low": -3.0, "high": -1.0}]
+    policy = policy_on(VECTOR, spaces.MultiDiscrete([4, 3]), 4, context=context, masked=True)
+    act = in_c(policy, tmp_path, inputs=3)
+    actor = policy.given(tilt=-1.5).start()
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        seen, mask = rng.normal(size=3), np.append(rng.permutation([0, 1, 1, 0]), [1, 1, 1])
+        assert act(seen, [-1.5], mask)[1].tolist() == actor.act(seen, mask=mask).tolist()
+        assert act(-seen, [-1.5], [1, 1, 1, 1, 0, 0, 0])[0]
+
+
+def test_images_are_refused(tmp_path):
+    with pytest.raises(fedrac.BadInput, match="no convolutions"):
+        export_c(random_policy(with_images(describe(Spot()), Spot())), tmp_path / "policy.h")
 
 
 def test_a_reading_that_needs_doubles_gets_them(tmp_path, caplog):

@@ -6,6 +6,7 @@ Each trial makes the environment anew and closes it, so that two are never open 
 import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -199,9 +200,10 @@ class _Trials:
 
     def _trace(self, simulator: GymSimulator, seed: int, steps: int) -> list[bytes]:
         """Return all that happens from a reset on, with the same exploration each time."""
+        simulator.use_spaces(replace(simulator.spaces, observation=self.policy.spaces.observation))
         simulator.start_over()
         noise = self.policy.noise(generator(0, "probe"), steps)
-        return [part.tobytes() for part in simulator.collect(self.policy, noise, seed).steps]
+        return simulator.collect(self.policy, noise, seed).as_bytes()
 
 
 def _variants(own: Params, clients: Sequence[Params]) -> dict[str, list[Params]]:

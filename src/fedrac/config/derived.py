@@ -12,7 +12,9 @@ from fedrac.config.layers import Table, parts_of
 from fedrac.config.schema import Config
 from fedrac.core.errors import BadInput
 
-PLAIN = {"federation": {"exchanges": 1, "selection": "uniform"}, "ppo": {"adaptive": False}}
+# What a run had before there were an adaptive learner and convolutions, which came together.
+FIRST_LEARNER = {"ppo": {"adaptive": False}, "network": {"images": False}}
+PLAIN = {"federation": {"exchanges": 1, "selection": "uniform"}, **FIRST_LEARNER}
 MOST_PER_ROUND = "most_clients_per_round"  # what was shrunk to fit, as the preset is not kept
 DERIVABLE = {key for key, field in fields_of(Config).items() if field.default is None}
 

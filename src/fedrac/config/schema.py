@@ -35,11 +35,13 @@ Seconds = Annotated[float, Field(gt=0, le=1e7)]
 
 FORMAT_VERSION = 1
 MAX_EPISODES = 10_000
+MAX_MEMORY = 1024
 STEPS_IN_AN_EXCHANGE = 10  # with fewer gradient steps, clients have not yet drifted apart
 MOST_EXCHANGES = 8
 PPO_ONLY = (
     "population.context",
     "network.module",
+    "network.memory",
     "federation.learner",
     "ppo.activation",
     "ppo.twins",
@@ -49,10 +51,15 @@ PPO_ONLY = (
     "federation.coordinated",
     "federation.local_rollouts",
 )
-PERCEPTRON_ONLY = ("population.context", "ppo.twins", "federation.start", "diagnostics.every")
+BUILT_IN_NETWORKS_ONLY = (
+    "population.context",
+    "ppo.twins",
+    "federation.start",
+    "diagnostics.every",
+)
 BUILT_IN_LEARNERS_ONLY = (
     *("population.context", "ppo.loss", "federation.start"),
-    *("diagnostics.every", "privacy.epsilon"),
+    *("diagnostics.every", "privacy.epsilon", "network.memory"),
 )
 
 Reference = Literal["controller", "untrained", "random"]
@@ -81,8 +88,18 @@ class Site(Section):
 class NetworkSettings(Section):
     """The architecture of the actor and the critic."""
 
+    memory: Common[Shared[Annotated[int, Field(ge=0, le=MAX_MEMORY)]]] = 0
+    """The size of [a recurrent state](networks.md#memory), such as 64. 0 is none."""
+    images: Shared[bool] = True
+    """Give [images](networks.md#images) convolutions. False takes each pixel as a reading."""
     module: Class = None
     """[Your own network](extending.md#a-network)."""
+
+    @model_validator(mode="after")
+    def _is_one_network(self) -> Self:
+        if self.memory and self.module:
+            raise ValueError("memory is the built-in network's. A module keeps its own, or none.")
+        return self
 
 
 class Evaluation(Section):
@@ -264,6 +281,11 @@ class Config(Section):
         return self.analysis.learner == "ppo" and not self.has_own_learner
 
     @property
+    def encodes_images(self) -> bool:
+        """Return whether images get convolutions. A user's code takes pixels as readings."""
+        return self.network.images and self.uses_ppo and not self.network.module
+
+    @property
     def uses_masks(self) -> bool:
         """Return whether action masks count. The analysed learner's theory has none."""
         return self.population.action_masks and self.analysis.learner == "ppo"
@@ -307,8 +329,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _own_network_applies(self) -> Self:
-        if self.network.module and (used := off_default(self, PERCEPTRON_ONLY)):
-            raise ValueError(f"{min(used)} needs the built-in perceptron, not a network.module.")
+        if self.network.module and (used := off_default(self, BUILT_IN_NETWORKS_ONLY)):
+            raise ValueError(f"{min(used)} needs a built-in network, not a network.module.")
+        if self.network.memory and self.diagnostics.every:
+            raise ValueError(
+                "diagnostics.every compares single states, so not with network.memory."
+            )
         return self
 
     @model_validator(mode="after")

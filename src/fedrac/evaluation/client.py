@@ -16,7 +16,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Ending, Report
 from fedrac.federation.tasks import Evaluate, Score
-from fedrac.models.perceptron import silenced
+from fedrac.models.built_in import silenced
 from fedrac.models.policy import Policy
 from fedrac.rollouts.trajectory import Episode, episode_metrics
 

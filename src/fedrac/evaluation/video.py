@@ -20,8 +20,6 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.factory import argument_names
-from fedrac.rollouts.action_wrappers import with_hidden_bounds
-from fedrac.rollouts.describe import describe
 from fedrac.rollouts.simulator import gym_simulator, make_for
 
 MAX_FRAMES = 3000
@@ -65,10 +63,7 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
         env.reset(seed=seed)
         with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
             filmed = _Camera(env, encoder.send)
-            spaces = with_hidden_bounds(describe(env), env)
-            if spaces != policy.spaces:  # it was trained with the bounds that a wrapper declares
-                spaces = describe(env)
-            simulator = gym_simulator(config, filmed, reseed, spaces)
+            simulator = gym_simulator(config, filmed, reseed, policy.spaces)
             simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
         if not (scratch.exists() and scratch.stat().st_size):
             raise OSError("ffmpeg wrote nothing")

@@ -379,7 +379,7 @@ def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config
 def _is_sound(moments: Moments, steps: int) -> bool:
     """Return whether `moments` count `steps` samples, and are finite."""
     sizes = np.append(abs(moments.mean), moments.variance)
-    return bool(moments.count == steps and 0 <= sizes.min() <= sizes.max() < LARGEST_MOMENT)
+    return bool(moments.count == steps and ((sizes >= 0) & (sizes < LARGEST_MOMENT)).all())
 
 
 def _shapes(arrays: Arrays) -> dict[str, tuple[tuple[int, ...], np.dtype]]:

@@ -16,7 +16,7 @@ from fedrac.federation.tasks import Demonstrate, Imitate
 from fedrac.imitation.learner import ImitationLearner
 from fedrac.imitation.update import returns_to_go
 from fedrac.learners.protocol import ClientRound
-from fedrac.models.perceptron import silenced
+from fedrac.models.built_in import silenced
 from fedrac.rollouts.controlled import demonstration
 from fedrac.rollouts.simulator import Simulator
 from fedrac.rollouts.trajectory import Rollout

@@ -99,7 +99,7 @@ def _demonstrated(send: Dispatcher, state: State) -> tuple[State, Start]:
             f"federation.start = 'controller' does not work with {state.spaces.action['kind']} "
             "actions. The policy can still start at random, and be compared with the controller."
         )
-    fitting_in_memory = MOST_NUMBERS // (config.ppo.steps * state.spaces.input_size)
+    fitting_in_memory = MOST_NUMBERS // (config.ppo.steps * state.spaces.step_size)
     clients = calibration_order(send)[: min(MOST_CLIENTS, max(AT_A_TIME, fitting_in_memory))]
     demonstrate = Demonstrator(send, state)
     calm = demonstrate.calmly(clients)
@@ -246,7 +246,7 @@ def _stored(config: Config, file: Path | None) -> tuple[State, Start] | None:
 def _settings_of(config: Config) -> str:
     """Return the settings that a start depends on, as text."""
     table = to_table(with_values(config, {"federation.rounds": 1, "federation.quorum": 0.0}))
-    sections = ("seed", "population", "federation", "ppo")
+    sections = ("seed", "population", "federation", "ppo", "network")
     return json.dumps([table[name] for name in sections], sort_keys=True, default=str)
 
 

@@ -14,6 +14,7 @@ from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
+from fedrac.models.built_in import built_in_of
 from fedrac.models.networks import BoundNetwork
 
 EXCHANGES = 500
@@ -72,7 +73,8 @@ class ImitationLearner(Learner):
         critic = self.ppo.critic.unpack(weights["critic"])
         still = np.flatnonzero(~statistics.observations.has_scale)
         for network in (actor, critic):
-            network.weights["0/weights"][:, still] = 0
+            for layer, inputs in built_in_of(network, "An imitation").input_columns().items():
+                network.weights[f"{layer}/weights"][:, np.isin(inputs, still)] = 0
         matrix, bias = critic.layers[-1]
         matrix[:] = 0
         bias[:] = value / (statistics.returns.scale if self.config.ppo.normalise_rewards else 1)

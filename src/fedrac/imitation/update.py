@@ -17,7 +17,9 @@ from fedrac.core.spaces.actions import masked, option_grid
 from fedrac.imitation.learner import ImitationLearner
 from fedrac.learners.advantages import twin_weight
 from fedrac.learners.descent import Descent, descend, make_optimizer
-from fedrac.learners.distributions import distribution
+from fedrac.learners.distributions import distribution_of
+from fedrac.learners.inputs import as_sequence, observations_of, rows_of, unrolled, with_states
+from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import ClientRound, Exchange, Fit, LocalUpdate, Steering
 from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.models.passes import batch_outputs
@@ -35,8 +37,9 @@ class Examples(NamedTuple):
     actions: Any  # standardised, or for choices each option's chance: [steps, choices, options]
     masks: Any
     returns: Any  # less the twin's share
-    twins: Any  # their observations
+    twins: Any  # their observations, or None
     twin_weights: Any
+    counts: Any  # 0 for a step that is kept to test the actor, and otherwise 1
 
 
 class ImitationUpdate(LocalUpdate):
@@ -62,10 +65,14 @@ class ImitationUpdate(LocalUpdate):
             twins = rollout.twins
             weight = twin_weight(returns, rollout.twins)
         returns = returns - weight * returns[twins]
-        seen = steps.observations
+        seen = _inputs(learner, rollout)
+        paired = None if rollout.twins is None else rows_of(seen, twins)
         self._size = float(np.sqrt(np.mean(returns**2))) or 1.0
+        counts = np.isin(rows, self._seen).astype(np.float32)
         self._examples = jax.device_put(
-            Examples(seen, self._targets, rollout.masks, returns, seen[twins], weight + 0.0 * rows)
+            Examples(
+                seen, self._targets, rollout.masks, returns, paired, weight + 0.0 * rows, counts
+            )
         )
 
     def fit(
@@ -76,10 +83,15 @@ class ImitationUpdate(LocalUpdate):
         steering: Steering,
         exchange: Exchange,
     ) -> Fit:
-        """Return the network less its gradient on one minibatch. The server scales the step."""
+        """Return the network less its gradient on one minibatch. The server scales the step.
+
+        With memory, the minibatch is the whole demonstration, as an integral needs all its past.
+        """
         rng = self._round._replace(number=exchange.number).rng("imitation")
         rows = rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32)
         layout = getattr(self.learner, network)
+        if layout.network.has_memory:
+            rows = np.arange(len(self._targets), dtype=np.int32)[None]
         descent = Descent(rows, 1.0, Steering())
         choices = self.learner.choices
         fitted = _step(network, layout, choices, start, self._examples, descent, self._size)
@@ -95,12 +107,29 @@ class ImitationUpdate(LocalUpdate):
         choices = self.learner.choices
         steps = self.rollout.steps
         masks = self.rollout.masks
-        outputs = self.learner.actor.unpack(actor)(steps.observations[rows])
+        seen = self._examples.observations
+        outputs = np.asarray(_outputs(self.learner.actor, actor, seen))[rows]
         if not choices:
             return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
         outputs = masked(outputs, None if masks is None else masks[rows])
         chosen = outputs[:, option_grid(choices)[0]].argmax(-1)
         return float((chosen != steps.raw_actions[rows]).any(-1).mean())
+
+
+def _inputs(learner: PPOLearner, rollout: Rollout) -> Any:
+    """Return the demonstration as both networks take it. With memory, it is one long sequence."""
+    layout = learner.critic
+    if not layout.network.has_memory:
+        return observations_of(rollout)
+    sequence = as_sequence(rollout, learner.spaces.actions, layout, is_actor=False)
+    # Of these states, one long sequence reads only what no weights bear on.
+    _, states_after = unrolled(layout, np.zeros(layout.size, np.float32), sequence)
+    return with_states(sequence, states_after)
+
+
+@partial(jax.jit, static_argnums=0)
+def _outputs(layout: Layout, weights: jax.Array, observations: Any) -> jax.Array:
+    return batch_outputs(layout.unpack(weights), observations, is_one_sequence=True)
 
 
 def returns_to_go(steps: Trajectory, gamma: float) -> np.ndarray:
@@ -132,15 +161,22 @@ def _step(
     descent: Descent,
     size: float,
 ) -> jax.Array:
+    outputs_of = partial(batch_outputs, is_one_sequence=True)
+
     def actor_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
-        policy: Any = distribution(network, batch.observations, choices, batch.masks)
+        outputs = outputs_of(network, batch.observations)
         if choices:
-            return -(batch.actions * policy.log_probs).sum(-1).mean()
-        return jnp.mean((policy.mean - batch.actions) ** 2)  # of a rule that chatters, its average
+            policy: Any = distribution_of(outputs, network.log_std, choices, batch.masks)
+            errors = -(batch.actions * policy.log_probs).sum(-1)
+        else:
+            errors = (outputs - batch.actions) ** 2  # of a rule that chatters, its average
+        return jnp.average(errors.mean(-1), weights=batch.counts)
 
     def critic_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
-        own, twins = (batch_outputs(network, x)[:, 0] for x in (batch.observations, batch.twins))
-        return jnp.mean(((own - batch.twin_weights * twins - batch.returns) / size) ** 2)
+        errors = outputs_of(network, batch.observations)[:, 0] - batch.returns
+        if batch.twins is not None:
+            errors -= batch.twin_weights * outputs_of(network, batch.twins)[:, 0]
+        return jnp.mean((errors / size) ** 2)
 
     loss = actor_loss if name == "actor" else critic_loss
     sgd = make_optimizer("sgd", MAX_GRADIENT_NORM)

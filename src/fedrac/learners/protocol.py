@@ -174,14 +174,14 @@ class Learner(ABC):
         }
 
     def layout_for(self, outputs: int, hidden: Sequence[int], stds: int = 0) -> Layout:
-        """Return the layout of a network on the observations: a perceptron, or `network.module`.
+        """Return the layout of a network on the observations: a built-in one, or `network.module`.
 
         Args:
             outputs: The number of its outputs.
             hidden: The widths of its hidden layers.
             stds: The number of continuous actions for a Gaussian actor, and otherwise 0.
         """
-        return Layout(network_for(self.config, self.spaces.input_size, outputs, hidden), stds)
+        return Layout(network_for(self.config, self.spaces, outputs, hidden), stds)
 
     @abstractmethod
     def initial_weights(self, rng: np.random.Generator) -> Arrays:

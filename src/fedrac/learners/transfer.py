@@ -8,6 +8,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.context import Category, Number
 from fedrac.learners.registry import learner_for
+from fedrac.models.built_in import built_in_of
 
 POINTS = 17  # at which a number's old input is matched
 
@@ -17,16 +18,17 @@ def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Ar
     if old.context == new.context:
         return weights
     mixing, offset = _change_of_inputs(old, new)
-    layouts = learner_for(config, old).layouts
-    seen = old.observation_size
+    learner = learner_for(config, old)
     carried = {}
     for network, flat in weights.items():
-        matrix = layouts[network]["0/weights"]
-        biases = layouts[network]["0/biases"]
-        for_observation, for_context = np.hsplit(flat[matrix.span].reshape(matrix.shape), [seen])
-        first = np.hstack([for_observation, for_context @ mixing]).ravel()
-        parts = first, flat[biases.span] + for_context @ offset, flat[biases.span.stop :]
-        carried[network] = np.concatenate(parts, dtype=np.float32)
+        bound = getattr(learner, network).unpack(flat)
+        arrays = dict(bound.weights)
+        for layer in built_in_of(bound, "A context").input_columns():
+            matrix = arrays[f"{layer}/weights"]
+            others, for_context = np.hsplit(matrix, [matrix.shape[1] - old.told.size])
+            arrays[f"{layer}/weights"] = np.hstack([others, for_context @ mixing])
+            arrays[f"{layer}/biases"] = arrays[f"{layer}/biases"] + for_context @ offset
+        carried[network] = np.concatenate([*arrays.values(), bound.log_std], None, dtype=np.float32)
     return carried
 
 

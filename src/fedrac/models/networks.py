@@ -7,7 +7,7 @@ unpacks into a `BoundNetwork`.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -36,11 +36,13 @@ class Network(ABC):
         inputs: The size of one normalised observation.
         outputs: The number of actions' means or scores, or 1 for a critic.
         hidden: `ppo.actor_hidden` or `ppo.critic_hidden`.
+        actions: The size of one action, as `after_action` gets it.
     """
 
     inputs: int
     outputs: int
     hidden: tuple[int, ...] = ()
+    actions: int = field(default=0, kw_only=True)
 
     @abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -78,10 +80,26 @@ class Network(ABC):
             resets: [copies], true where an episode begins. There the state must begin afresh.
         """
 
+    def after_action(self, state: Any, actions: Any) -> Any:
+        """Return the state once the step's actions are taken. By default they leave it as it is.
+
+        Args:
+            state: What `apply` returned.
+            actions: [copies, actions]: numbers from −1 to 1, and then a 1 for each chosen option.
+        """
+        return state
+
     @cached_property
     def has_memory(self) -> bool:
         """Return whether the network carries a state from step to step."""
         return bool(self.initial_state(1).size)
+
+
+class WithPixels(NamedTuple):
+    """The inputs of a network that sees images, with a row for each sample."""
+
+    numbers: Any  # as any other network takes them
+    pixels: Any  # uint8
 
 
 @dataclass(frozen=True)
@@ -110,6 +128,11 @@ class BoundNetwork:
         """Return the outputs for one input, or for rows of them."""
         if self.architecture.has_memory:
             raise BadInput(HAS_MEMORY)
+        if isinstance(inputs, WithPixels):
+            count = len(inputs.pixels)
+            return self.apply(self.architecture.initial_state(count), inputs, np.ones(count, bool))[
+                0
+            ]
         rows = inputs.reshape(-1, inputs.shape[-1])
         state = self.architecture.initial_state(len(rows))
         outputs, _ = self.apply(state, rows, np.ones(len(rows), bool))

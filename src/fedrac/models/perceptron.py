@@ -1,6 +1,7 @@
-"""The built-in network: a multilayer perceptron, which has no memory."""
+"""A multilayer perceptron, which is a network by itself and the end of each built-in one."""
 
 import operator
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fedrac.core.errors import BadInput
 from fedrac.models.networks import BoundNetwork, Layers, Network
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
@@ -18,11 +18,31 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 
 @dataclass(frozen=True)
-class Perceptron(Network):
-    """Fully connected layers, with an activation between them."""
+class BuiltIn(Network):
+    """One of fedrac's own networks. Its arrays are pairs, such as "0/weights" and "0/biases".
+
+    Attributes:
+        memory: The number of units that it remembers with, or 0.
+    """
 
     activation: str = "relu"
     hidden_gain: float = field(default=2**0.5, compare=False)  # of the first weights
+    memory: int = 0
+
+    @abstractmethod
+    def input_columns(self) -> dict[str, np.ndarray]:
+        """Return, for each layer that sees the inputs, which input each of its columns follows.
+
+        A column that follows none has −1. The last columns are always the last inputs.
+        """
+
+
+@dataclass(frozen=True)
+class Perceptron(BuiltIn):
+    """Fully connected layers, with an activation between them."""
+
+    def input_columns(self) -> dict[str, np.ndarray]:
+        return {"0": np.arange(self.inputs)}
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -43,7 +63,7 @@ class Perceptron(Network):
         gains = [self.hidden_gain] * len(self.hidden) + [output_gain]
         weights = {}
         for depth, (inputs, outputs) in enumerate(pairwise(self.widths)):
-            weights[f"{depth}/weights"] = gains[depth] * _orthogonal(rng, outputs, inputs)
+            weights[f"{depth}/weights"] = gains[depth] * orthogonal(rng, outputs, inputs)
             weights[f"{depth}/biases"] = np.zeros(outputs)
         return weights
 
@@ -81,37 +101,8 @@ def perceptron_of(layers: Layers, log_std: Any, activation: str = "relu") -> Bou
     return BoundNetwork(architecture, tuple(chain.from_iterable(layers)), log_std)
 
 
-def perceptron_in(network: BoundNetwork, purpose: str) -> Perceptron:
-    """Return the architecture of `network`, or raise BadInput if it is no perceptron.
-
-    Args:
-        network: Any network.
-        purpose: What needs a perceptron, as the subject of a sentence.
-    """
-    if not isinstance(network.architecture, Perceptron):
-        raise BadInput(f"{purpose} needs the built-in perceptron, and not a network.module.")
-    return network.architecture
-
-
-def with_last_inputs(network: BoundNetwork, values: Any) -> BoundNetwork:
-    """Return the perceptron of the other inputs, with these `values` in its first biases."""
-    activation = perceptron_in(network, "A context").activation
-    (weights, biases), *deeper = network.layers
-    others = weights.shape[1] - len(values)
-    first = weights[:, :others].copy(), biases + (weights[:, others:] * values).sum(1)
-    return perceptron_of([first, *deeper], network.log_std, activation)
-
-
-def silenced(network: BoundNetwork) -> BoundNetwork:
-    """Return a perceptron with the inputs and outputs of `network`, whose outputs are all zero."""
-    architecture = network.architecture
-    if not isinstance(architecture, Perceptron):
-        architecture = Perceptron(architecture.inputs, architecture.outputs)
-    zeros = tuple(np.zeros(shape, np.float32) for shape in architecture.shapes().values())
-    return BoundNetwork(architecture, zeros, np.zeros_like(network.log_std))
-
-
-def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+def orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+    """Return a random matrix whose rows, or whose columns if those are fewer, are orthonormal."""
     basis, triangle = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
     basis *= np.sign(np.diag(triangle))  # QR's own choice of signs is not uniform
     return basis if rows >= columns else basis.T

@@ -3,16 +3,24 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import ChoiceActions, flat_mask, leaves_no_option, masked
+from fedrac.core.spaces.actions import (
+    ChoiceActions,
+    action_encoder,
+    flat_mask,
+    leaves_no_option,
+    masked,
+)
+from fedrac.core.spaces.images import pixels_of
 from fedrac.core.spaces.observations import flatten
-from fedrac.models.networks import BoundNetwork, Layers, Normaliser
-from fedrac.models.perceptron import with_last_inputs
+from fedrac.models.built_in import with_last_inputs
+from fedrac.models.networks import HAS_MEMORY, BoundNetwork, Layers, Normaliser, WithPixels
 
 UNMASKED = (
     "This policy was trained with action masks, so it never learned to avoid illegal actions. "
@@ -77,39 +85,13 @@ class Policy:
             mask: The legal actions, as info["action_mask"] or action_masks() gives them. For a
                 batch it has a row for each observation, or is one for all.
         """
-        return self.act_through(self.network, observation, rng, mask)
+        if self.network.architecture.has_memory:
+            raise BadInput(HAS_MEMORY)
+        return self.start().act(observation, rng, mask=mask)
 
     def start(self) -> "EpisodeActor":
         """Return an actor for one episode. It holds the network's memory, if there is any."""
         return EpisodeActor(self)
-
-    def act_through(
-        self,
-        network: Callable[[np.ndarray], np.ndarray],
-        observation: Any,
-        rng: np.random.Generator | None,
-        mask: Any,
-    ) -> Any:
-        """Act as `act` does, with the outputs that `network` gives for normalised observations."""
-        if self.needs:
-            raise BadInput(
-                f"This policy needs its context before it acts: {', '.join(self.needs)}. "
-                "Act with the policy that policy.given(name=value) returns."
-            )
-        try:
-            flat = flatten(self.spaces.observation, observation, self.normalise.mean.dtype)
-        except (IndexError, KeyError, TypeError, ValueError) as error:
-            names = ", ".join(wrapper["name"] for wrapper in self.wrappers)
-            hint = names and f" It was trained with wrappers, which you must apply too: {names}."
-            raise BadInput(f"The observation does not fit the policy: {error!r}{hint}") from error
-        if not np.isfinite(flat).all():
-            raise BadInput("The observation holds NaN or infinity.")
-        scores = network(self.normalise(flat))
-        scores = masked(scores, self._legal(mask, scores.shape))
-        if rng is not None:
-            steps = scores.size // self.spaces.actions.outputs
-            scores = scores + self.noise(rng, steps).reshape(scores.shape)
-        return self.spaces.actions.decode(scores)
 
     def noise(self, rng: np.random.Generator, steps: int, correlation: float = 0.0) -> np.ndarray:
         """Return what to add to the network's outputs, step by step, to sample from the policy."""
@@ -123,27 +105,48 @@ class Policy:
             value in (self.context[name], str(self.context[name])) for name, value in values.items()
         )
 
-    def _legal(self, mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-        if mask is None:
-            if self.spaces.masked:
-                raise BadInput(UNMASKED)
-            return None
-        if not isinstance(actions := self.spaces.actions, ChoiceActions):
-            raise BadInput(
-                "This policy's actions are continuous or have parts, so it takes no mask."
-            )
-        try:
-            legal = flat_mask(actions, mask)
-        except ValueError as error:
-            raise BadInput(f"The mask {error}, and is {mask!r:.100}.") from None
-        if legal.size != actions.outputs and legal.shape != shape:
-            raise BadInput(f"The mask has {len(legal)} rows. Give one for each observation.")
-        if fault := leaves_no_option(actions, legal):
-            raise BadInput(f"The mask {fault}.")
-        return legal if legal.shape == shape else legal.ravel()
-
     def __repr__(self) -> str:
         return f"Policy({self.spaces})"
+
+
+class PlainActor:
+    """Takes any network through consecutive steps on NumPy, and holds its state between them.
+
+    Attributes:
+        state: [copies, size], or None before the first step.
+    """
+
+    def __init__(self, policy: Policy, state: np.ndarray | None = None) -> None:
+        self.state: Any = state
+        self._network = policy.network
+        self._normalise = policy.normalise
+        self._actions = policy.spaces.actions
+
+    def step(self, readings: np.ndarray, resets: Any, pixels: Any = None) -> np.ndarray:
+        """Return the network's outputs, without noise.
+
+        Args:
+            readings: One flat, raw observation, or a row for each copy of an environment.
+            resets: Whether an episode begins with each observation.
+            pixels: The bytes of any images, in as many rows.
+        """
+        numbers = np.atleast_2d(self._normalise(readings))
+        inputs = numbers if pixels is None else WithPixels(numbers, np.atleast_2d(pixels))
+        if self.state is None:
+            self.state = self._network.architecture.initial_state(len(numbers))
+        outputs, self.state = self._network.apply(self.state, inputs, np.atleast_1d(resets))
+        return np.asarray(outputs if readings.ndim == 2 else outputs[0], np.float32)
+
+    def took(self, scores: np.ndarray) -> None:
+        """Tell the network the step's action: its outputs, with any noise and mask."""
+        architecture = self._network.architecture
+        if architecture.has_memory:
+            raw_actions = self._actions.raw_actions(np.atleast_2d(scores))
+            self.state = architecture.after_action(self.state, self._encode(raw_actions))
+
+    @cached_property
+    def _encode(self) -> Callable[[Any], Any]:
+        return action_encoder(self._actions)
 
 
 class EpisodeActor:
@@ -156,17 +159,66 @@ class EpisodeActor:
     def act(
         self, observation: Any, rng: np.random.Generator | None = None, *, mask: Any = None
     ) -> Any:
-        """Return the action for the episode's next observation. The arguments are as in `act`."""
-        return self.policy.act_through(self._outputs, observation, rng, mask)
+        """Return the action for the episode's next observation. The arguments are as in `act`.
 
-    def _outputs(self, inputs: np.ndarray) -> np.ndarray:
-        network = self.policy.network
-        rows = np.atleast_2d(inputs)
-        resets = np.full(len(rows), self._state is None)
-        if self._state is None:
-            self._state = network.architecture.initial_state(len(rows))
-        outputs, self._state = network.apply(self._state, rows, resets)
-        return np.asarray(outputs if inputs.ndim == 2 else outputs[0])
+        An observation or a mask that is refused leaves the memory as it was.
+        """
+        policy = self.policy
+        actions = policy.spaces.actions
+        if policy.needs:
+            raise BadInput(
+                f"This policy needs its context before it acts: {', '.join(policy.needs)}. "
+                "Act with the policy that policy.given(name=value) returns."
+            )
+        readings, pixels = self._read(observation)
+        copies = len(np.atleast_2d(readings))
+        if self._state is not None and self._state.size and len(self._state) != copies:
+            raise BadInput(f"This actor remembers {len(self._state)} episodes, and not {copies}.")
+        actor = PlainActor(policy, self._state)
+        scores = actor.step(readings, np.full(copies, self._state is None), pixels)
+        scores = masked(scores, self._legal(mask, scores.shape))
+        if rng is not None:
+            scores = scores + policy.noise(rng, copies).reshape(scores.shape)
+        actor.took(scores)
+        self._state = actor.state
+        return actions.decode(scores)
+
+    def _read(self, observation: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return an observation's flat readings, and the pixels of any images."""
+        policy = self.policy
+        spaces = policy.spaces
+        try:
+            readings = flatten(spaces.observation, observation, policy.normalise.mean.dtype)
+            pixels = pixels_of(spaces.images, observation) if spaces.images else None
+            if pixels is not None:
+                readings = readings.reshape(*pixels.shape[:-1], spaces.observation_size)
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            names = ", ".join(wrapper["name"] for wrapper in policy.wrappers)
+            hint = names and f" It was trained with wrappers, which you must apply too: {names}."
+            raise BadInput(f"The observation does not fit the policy: {error!r}{hint}") from error
+        if not np.isfinite(readings).all():
+            raise BadInput("The observation holds NaN or infinity.")
+        return readings, pixels
+
+    def _legal(self, mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+        spaces = self.policy.spaces
+        if mask is None:
+            if spaces.masked:
+                raise BadInput(UNMASKED)
+            return None
+        if not isinstance(actions := spaces.actions, ChoiceActions):
+            raise BadInput(
+                "This policy's actions are continuous or have parts, so it takes no mask."
+            )
+        try:
+            legal = flat_mask(actions, mask)
+        except ValueError as error:
+            raise BadInput(f"The mask {error}, and is {mask!r:.100}.") from None
+        if legal.size != actions.outputs and legal.shape != shape:
+            raise BadInput(f"The mask has {len(legal)} rows. Give one for each observation.")
+        if fault := leaves_no_option(actions, legal):
+            raise BadInput(f"The mask {fault}.")
+        return legal if legal.shape == shape else legal.ravel()
 
 
 def with_context(policy: Policy, values: Mapping[str, Any]) -> Policy:

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
-
 from fedrac.core.arrays import Arrays, damaged, load_arrays, prefixed, save_arrays, under
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
+from fedrac.models.built_in import built_in_network
 from fedrac.models.modules import as_network
 from fedrac.models.networks import BoundNetwork, Network, Normaliser
-from fedrac.models.perceptron import Perceptron, perceptron_of
+from fedrac.models.perceptron import ACTIVATIONS, BuiltIn
 from fedrac.models.policy import Policy
 
 POLICY_FILE = "policy.safetensors"
@@ -83,7 +82,7 @@ def load_policy(path: str | os.PathLike[str], network: type[Network] | None = No
         normaliser = Normaliser(**under("observation", arrays))
         if normaliser.mean.size != spaces.observation_size:
             raise ValueError("its statistics do not fit its spaces")
-        read = _own_network if "network" in facts else _perceptron
+        read = _own_network if "network" in facts else _built_in
         actor = read(under("actor", arrays), facts, spaces)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
@@ -93,25 +92,36 @@ def load_policy(path: str | os.PathLike[str], network: type[Network] | None = No
 
 
 def _facts_of(network: Network) -> dict[str, Any]:
-    if isinstance(network, Perceptron):
-        return {"layers": len(network.hidden) + 1, "activation": network.activation}
+    if isinstance(network, BuiltIn):
+        facts = {"layers": len(network.hidden) + 1, "activation": network.activation}
+        return facts | ({"memory": network.memory} if network.memory else {})
     name = network.name if isinstance(network, _NetworkWithoutCode) else type(network).__name__
     return {"network": name, "hidden": network.hidden, "parts": list(network.shapes())}
 
 
-def _perceptron(arrays: Arrays, facts: dict[str, Any], spaces: Spaces) -> BoundNetwork:
-    depths = range(facts["layers"])
-    layers = [(arrays[f"{depth}/weights"], arrays[f"{depth}/biases"]) for depth in depths]
-    network = perceptron_of(layers, arrays["log_std"], facts.get("activation", "relu"))
-    if network(np.zeros(spaces.input_size)).size != spaces.actions.outputs:
+def _built_in(arrays: Arrays, facts: dict[str, Any], spaces: Spaces) -> BoundNetwork:
+    hidden = tuple(len(arrays[f"{depth}/biases"]) for depth in range(facts["layers"] - 1))
+    activation = facts.get("activation", "relu")
+    if activation not in ACTIVATIONS:
+        raise ValueError("its activation is unknown")
+    outputs = spaces.actions.outputs
+    memory = facts.get("memory", 0)
+    architecture = built_in_network(spaces, outputs, hidden, memory, activation=activation)
+    shapes = architecture.shapes()
+    if any(arrays[name].shape != shape for name, shape in shapes.items()):
         raise ValueError("its network does not fit its spaces")
-    return network
+    return BoundNetwork(architecture, tuple(arrays[name] for name in shapes), arrays["log_std"])
 
 
 def _own_network(arrays: Arrays, facts: dict[str, Any], spaces: Spaces) -> BoundNetwork:
     shapes = {name: arrays[name].shape for name in facts["parts"]}
     architecture = _NetworkWithoutCode(
-        spaces.input_size, spaces.actions.outputs, tuple(facts["hidden"]), facts["network"], shapes
+        spaces.input_size,
+        spaces.actions.outputs,
+        tuple(facts["hidden"]),
+        facts["network"],
+        shapes,
+        actions=spaces.actions.outputs,
     )
     return BoundNetwork(architecture, tuple(arrays[name] for name in shapes), arrays["log_std"])
 
@@ -120,10 +130,12 @@ def _with_code(stored: BoundNetwork, kind: type[Network], path: Path) -> BoundNe
     """Return `stored` with the user's class as its architecture, if their arrays are the same."""
     described = stored.architecture
     if not isinstance(described, _NetworkWithoutCode):
-        raise BadInput(f"{path} has the built-in perceptron, so leave network= out.")
+        raise BadInput(f"{path} has a built-in network, so leave network= out.")
     if not (isinstance(kind, type) and issubclass(kind, Network)):
         raise BadInput(f"network= takes the class {described.name} itself, not {kind!r:.80}.")
-    architecture = kind(described.inputs, described.outputs, described.hidden)
+    architecture = kind(
+        described.inputs, described.outputs, described.hidden, actions=described.actions
+    )
     if list(architecture.shapes().items()) != list(described.shapes().items()):
         raise BadInput(
             f"{kind.__name__} has other weights than {path}, which {described.name} trained."

@@ -18,7 +18,7 @@ from gymnasium.envs.functional_jax_env import FunctionalJaxEnv
 
 import fedrac.models.passes  # noqa: F401  # lets a BoundNetwork into compiled code
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import BoxActions, ChoiceActions, option_grid
+from fedrac.core.spaces.actions import BoxActions, ChoiceActions, action_encoder, option_grid
 from fedrac.core.spaces.observations import Description
 from fedrac.envs.functional.dynamics import (
     Dynamics,
@@ -40,6 +40,7 @@ from fedrac.rollouts.trajectory import (
     Rollout,
     Scorekeeper,
     Trajectory,
+    resumed_with,
     side_by_side,
     tally_of,
 )
@@ -75,6 +76,7 @@ class EnvState(NamedTuple):
     age: Any
     state: Any
     observation: Any
+    memory: Any = None  # the network's state
 
 
 class Step(NamedTuple):
@@ -120,7 +122,8 @@ def collect(
             episode = old.episode + 1
             key = jax.random.fold_in(old.first_key, episode) if fixed.seeds_every_reset else old.key
             fresh = _begin(fixed, rules, key, jax.tree.map(lambda s: s[episode + offset], starts))
-            return _typed_as(old, fresh._replace(first_key=old.first_key, episode=episode))
+            kept = {"first_key": old.first_key, "episode": episode, "memory": old.memory}
+            return _typed_as(old, fresh._replace(**kept))
 
         return jax.lax.scan(advance, env_state, (noise, jnp.arange(len(noise))))
 
@@ -169,7 +172,8 @@ def _step(
     fixed: Fixed, rules: Rules, actor: ActingWeights, env_state: EnvState, noise: Any
 ) -> tuple[EnvState, Step]:
     network, (mean, scale, limit) = actor
-    scores = network(((env_state.observation - mean) / scale).clip(-limit, limit)) + noise
+    inputs = ((env_state.observation - mean) / scale).clip(-limit, limit)
+    scores, memory = _act(fixed.spaces, network, env_state, inputs, noise)
     used, kept = next_keys(env_state.key)
     state, seen, reward, terminated, info = rules.step(
         used, env_state.state, _action(fixed.spaces, scores)
@@ -181,12 +185,27 @@ def _step(
     reward = _shaped(reward, (), "a reward").astype(jnp.float32)
     terminated = _shaped(terminated, (), "a termination").astype(bool)
     step = Step(scores, reward, after, terminated, late, tally)
-    return env_state._replace(key=kept, age=age, state=state, observation=after), step
+    moved = env_state._replace(key=kept, age=age, state=state, observation=after, memory=memory)
+    return moved, step
+
+
+def _act(
+    spaces: Spaces, network: BoundNetwork, env_state: EnvState, inputs: Any, noise: Any
+) -> tuple[Any, Any]:
+    """Return the network's outputs with their noise, and its state once that action is taken."""
+    if not network.architecture.has_memory:
+        return network(inputs) + noise, None
+    outputs, memory = network.apply(env_state.memory, inputs[None], env_state.age[None] == 0)
+    scores = outputs + noise
+    taken = action_encoder(spaces.actions)(spaces.actions.raw_actions(scores))
+    return scores[0], network.architecture.after_action(memory, taken)
 
 
 def _settled(fixed: Fixed, rules: Rules, actor: ActingWeights, env_state: EnvState) -> EnvState:
     """Return the state with the types that a step leaves, as `initial` may give 0 for a float."""
     noise = jnp.zeros(fixed.spaces.actions.outputs)
+    if (architecture := actor[0].architecture).has_memory:
+        env_state = env_state._replace(memory=architecture.initial_state(1))
     return _typed_as(
         jax.eval_shape(partial(_step, fixed, rules, actor), env_state, noise)[0], env_state
     )
@@ -279,6 +298,7 @@ class CompiledSimulator:
             self._env_states = np.array([key_of(seed) for seed in seeds])
             self._rngs = [np.random.default_rng(seed) for seed in seeds]
             self._keepers = [Scorekeeper() for _ in seeds]
+        before = self._env_states
         counts = np.array(list(map(len, noises)), np.int32)
         padded = side_by_side(noises)
         draw = self._draw_starts
@@ -295,7 +315,9 @@ class CompiledSimulator:
             steps = Trajectory(seen, self.spaces.actions.raw_actions(step.scores), *step[1:5])
             tallies = map(partial(_tally, step.tally), steps.ends)
             episodes = self._keepers[copy].episodes(steps, tallies)
-            rollouts.append(Rollout(steps, episodes))
+            is_under_way = not is_first and before.memory is not None and before.age[copy] > 0
+            resumed = resumed_with(np.asarray(before.memory)[copy] if is_under_way else None)
+            rollouts.append(Rollout(steps, episodes, resumed=resumed))
             if draw:  # as if it had drawn only those that it used
                 self._rngs[copy].bit_generator.state = states[copy]
                 draw(self._rngs[copy], len(episodes) + is_first)

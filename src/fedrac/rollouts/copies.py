@@ -26,6 +26,7 @@ from fedrac.rollouts.trajectory import (
     Rollout,
     Scorekeeper,
     Trajectory,
+    resumed_with,
     side_by_side,
     tally_of,
 )
@@ -116,7 +117,9 @@ class Copies:
                 still_alive()
                 self.members.append(another(self._config, self._client, self._params))
                 self.members[-1].seeds_every_reset = self.seeds_every_reset
-        return Lockstep(self.members).collect_each if is_plain else partial(_in_turn, self.members)
+        if is_plain and not self.spaces.images:
+            return Lockstep(self.members).collect_each
+        return partial(_in_turn, self.members)
 
 
 def _first_episode(
@@ -145,6 +148,8 @@ class Lockstep:
         self._keepers = [Scorekeeper() for _ in copies]
         self._asks = False  # whether the copies have action_masks, which shows after a reset
         self._seen: np.ndarray | None = None  # where the last call stopped
+        self._states: np.ndarray | None = None  # the network's, there
+        self._resets: np.ndarray | bool = True  # whether an episode begins there
 
     def collect_each(
         self, policy: Policy, noises: Sequence[np.ndarray], seeds: Sequence[int]
@@ -157,6 +162,9 @@ class Lockstep:
         precision = policy.normalise.mean.dtype
         scores = side_by_side(noises)
         record = _Record(counts, self.spaces.observation_size)
+        record.resets[0] = self._resets
+        first_states = self._states
+        actor.state = first_states
         steps = [copy.env.step for copy in copies]
         may_mask = bool(copies[0].read_mask)
         seed_global_generators(seeds[0])
@@ -170,17 +178,32 @@ class Lockstep:
             record.seen[0] = list(fresh) if self._seen is None else self._seen
             self._asks = may_mask and has_action_masks(copies[0].env)
             for t, row in enumerate(scores):
+                if t == len(scores) - 1:
+                    before = actor.state
                 row += actor.step(record.seen[t].astype(precision), record.resets[t])
                 if may_mask:
                     record.masks.append(stacked_masks([copy.mask for copy in copies]))
                     row[:] = masked(row, record.masks[-1])
+                actor.took(row)
                 stepping = steps if t < counts[-1] else steps[: counts.count(counts[0])]
                 results = list(map(take, stepping, actions.decode(row)))
                 has_masks = may_mask and self._has_masks(results)
                 if has_masks or not self._took_at_once(record, t, results):
                     self._take_each(record, t, results, seeds)
         self._seen = record.seen[counts, range(len(copies))]
-        return record.rollouts(actions.raw_actions(scores), precision, self._keepers)
+        self._resets = record.resets[counts, range(len(copies))]
+        self._states = actor.state
+        if before is not None:  # some copies sat the last step out
+            self._states = np.where(np.equal(counts, counts[0])[:, None], actor.state, before)
+        rollouts = record.rollouts(actions.raw_actions(scores), precision, self._keepers)
+        if first_states is None:
+            return rollouts
+        return [
+            rollout if is_reset else rollout._replace(resumed=resumed_with(state))
+            for rollout, state, is_reset in zip(
+                rollouts, first_states, record.resets[0], strict=True
+            )
+        ]
 
     def _has_masks(self, results: list[Any]) -> bool:
         """Return whether a copy has a mask now, or had one that must be cleared."""
@@ -226,7 +249,6 @@ class _Record:
         self.rewards = np.zeros(shape)
         self.ends = np.zeros((2, *shape), bool)
         self.resets = np.zeros(self.seen.shape[:2], bool)
-        self.resets[0] = True
         self.masks: list[Any] = []
         self.endings: list[dict[int, Any]] = [{} for _ in counts]  # last observations and tallies
 
@@ -277,10 +299,10 @@ def _trace(
     simulator.env = _Interrupted(env, meanwhile)  # type: ignore[assignment]
     simulator.start_over()
     try:  # a step at a time, as the other copy's step ends the watchdog's watch
-        stretches = [simulator.collect(policy, [row], SEED).steps for row in noise]
+        stretches = [simulator.collect(policy, [row], SEED) for row in noise]
     finally:
         simulator.env = env
-    return [part.tobytes() for steps in stretches for part in steps]
+    return [part for stretch in stretches for part in stretch.as_bytes()]
 
 
 class _Interrupted:

@@ -24,6 +24,7 @@ from fedrac.core.spaces.actions import (
     MixedActions,
     actions_in,
 )
+from fedrac.core.spaces.images import is_image
 from fedrac.core.spaces.observations import Description, flat_size, flatten
 from fedrac.models.networks import too_fine_for_float32
 from fedrac.rollouts.trajectory import BadStep, Misfit
@@ -52,6 +53,20 @@ def describe(env: gym.Env) -> Spaces:
     described = Spaces(_observation(env.observation_space), describe_actions(env.action_space))
     if not (described.observation_size and described.actions.outputs):
         raise BadInput(f"The environment has an empty space: {described}.")
+    return described
+
+
+def with_images(described: Spaces, env: gym.Env) -> Spaces:
+    """Return the environment's `described` spaces, in which each Box that is an image says so."""
+    return replace(described, observation=_marked(env.observation_space, described.observation))
+
+
+def _marked(space: gym.Space, described: Description) -> Description:
+    if isinstance(space, spaces.Box) and is_image(space.shape, space.dtype):
+        return described | {"kind": "Image"}
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.values() if isinstance(space, spaces.Dict) else space
+        return described | {"parts": list(map(_marked, parts, described["parts"]))}
     return described
 
 
@@ -165,6 +180,8 @@ def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 def flattener(space: gym.Space, description: Description) -> Callable[[Any], np.ndarray]:
     """Return a quick `flatten` for one observation. That gives a copy, in the readings' dtype."""
     match space:
+        case spaces.Box() if description["kind"] == "Image":
+            return lambda observation: np.zeros(0, np.float32)
         case spaces.Box() | spaces.MultiBinary():
             size = math.prod(space.shape)
             return lambda observation: np.array(observation).reshape(size)

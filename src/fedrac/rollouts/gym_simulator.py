@@ -10,6 +10,7 @@ import numpy as np
 from fedrac.core.seeds import reset_seed
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import ChoiceActions, masked
+from fedrac.core.spaces.images import pixels_of
 from fedrac.models.policy import Policy
 from fedrac.rollouts.action_masks import Mask, mask_reader, refuse_masks, stacked_masks
 from fedrac.rollouts.actors import MakeActor, fastest_actor
@@ -22,7 +23,7 @@ from fedrac.rollouts.describe import (
     needs_float64,
 )
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory, tally_of
+from fedrac.rollouts.trajectory import BadStep, Episode, Rollout, Trajectory, resumed_with, tally_of
 from fedrac.rollouts.watchdog import watch
 
 
@@ -51,9 +52,9 @@ class GymSimulator:
         self.timeout = timeout
         self.reseed = reseed
         self.make_actor = make_actor
-        self.spaces = spaces or describe(env)
-        self.flatten = flattener(env.observation_space, self.spaces.observation)
-        self._ones = np.ones(self.spaces.observation_size, np.float32)
+        self.use_spaces(spaces or describe(env))
+        self._state: np.ndarray | None = None  # the network's, as the last `collect` left it
+        self._pixels: np.ndarray | None = None  # of the latest observation
         self._observation: np.ndarray | None = None  # None until the first reset
         self._total = 0.0
         self.age = 0
@@ -65,6 +66,12 @@ class GymSimulator:
         self.mask: Mask = None  # for the next action
         self.seeds_every_reset = False  # some environments take a reset without one for a new draw
 
+    def use_spaces(self, spaces: Spaces) -> None:
+        """Read observations and give actions as these spaces say."""
+        self.spaces = spaces
+        self.flatten = flattener(self.env.observation_space, spaces.observation)
+        self._ones = np.ones(spaces.observation_size, np.float32)
+
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         """Take a step for each row of `noise`. A second call carries on from the first."""
         actor = self.make_actor(policy, None)
@@ -73,25 +80,40 @@ class GymSimulator:
         rows: list[tuple[Any, ...]] = []
         episodes = []
         masks = []
+        pixels = []
+        last_pixels: dict[int, Any] = {}
+        is_under_way = self._observation is not None and self.age
+        first_state = self._state if is_under_way else None
+        actor.state = first_state
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
             observation = self.reset(seed) if self._observation is None else self._observation
             for jitter in noise:
                 still_alive()
-                is_first = not (rows and self.age)
-                scores = actor.step(observation.astype(precision, copy=False), is_first) + jitter
+                readings = observation.astype(precision, copy=False)
+                scores = masked(
+                    actor.step(readings, not self.age, self._pixels) + jitter, self.mask
+                )
+                actor.took(scores)
                 masks.append(self.mask)
-                scores = masked(scores, self.mask)
+                pixels.append(self._pixels)
                 after, reward, terminated, truncated, info = self._step(decode(scores))
                 rows.append((observation, scores, reward, after, terminated, truncated))
                 observation = after
                 if terminated or truncated:
                     episodes.append(Episode(self._total, tally_of(info), self.age, terminated))
+                    last_pixels[len(rows) - 1] = self._pixels
                     observation = self.reset(self.later_seed(seed, len(episodes)))
         self._observation = observation
+        self._state = actor.state
         steps = _stacked(rows, precision)
         steps = steps._replace(raw_actions=self.spaces.actions.raw_actions(steps.raw_actions))
-        return Rollout(steps, episodes, masks=stacked_masks(masks))
+        resumed = resumed_with(first_state)
+        rollout = Rollout(steps, episodes, masks=stacked_masks(masks), resumed=resumed)
+        if not self.spaces.images:
+            return rollout
+        last_pixels.setdefault(len(rows) - 1, self._pixels)
+        return rollout._replace(pixels=np.array(pixels), last_pixels=last_pixels)
 
     def play(
         self, policy: Policy, seed: int, max_steps: int, rng: np.random.Generator | None
@@ -105,10 +127,12 @@ class GymSimulator:
             observation = self.reset(seed)
             for _ in range(max_steps):
                 still_alive()
-                scores = actor.step(observation.astype(precision, copy=False), not self.age)
+                readings = observation.astype(precision, copy=False)
+                scores = actor.step(readings, not self.age, self._pixels)
                 if rng:
                     scores = scores + policy.noise(rng, 1)[0]
                 scores = masked(scores, self.mask)
+                actor.took(scores)
                 observation, _, terminated, truncated, info = self._step(decode(scores))
                 if terminated or truncated:
                     return Episode(self._total, tally_of(info), self.age, terminated)
@@ -164,6 +188,10 @@ class GymSimulator:
         try:
             flat = self.flatten(observation)
             finite = math.isfinite(flat.astype(np.float32, copy=False).dot(self._ones))
+            if self.spaces.images:
+                self._pixels = pixels_of(self.spaces.images, observation).reshape(
+                    self.spaces.pixels
+                )
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise bad_observation(observation, self.env.observation_space, method) from error
         if not finite:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fedrac.rollouts.trajectory import Trajectory
+from fedrac.rollouts.trajectory import Rollout
 
 MOST_SEARCHED = 50_000  # of the objects that an environment holds
 
@@ -118,10 +118,13 @@ class Replays:
         self._last: dict[int, tuple[int, list[int]]] = {}
         self._coincidences: defaultdict[int, float] = defaultdict(float)
 
-    def add(self, client: int, seed: int, steps: Trajectory) -> None:
+    def add(self, client: int, seed: int, rollout: Rollout) -> None:
         """Compare the starts of a new environment's episodes with those under the last seed."""
-        ends = np.flatnonzero(steps.terminated | steps.truncated)[:-1][: COMPARED_STARTS - 1]
-        starts = [hash(steps.observations[step].tobytes()) for step in (0, *(ends + 1))]
+        steps = rollout.steps
+        played = len(steps.rewards) // (1 if rollout.twins is None else 2)
+        firsts = steps.resets[:played].nonzero()[0][:COMPARED_STARTS]
+        seen = [steps.observations] + ([] if rollout.pixels is None else [rollout.pixels])
+        starts = [hash(tuple(part[step].tobytes() for part in seen)) for step in firsts]
         last_seed, before = self._last.get(client, (seed, []))
         self._last[client] = seed, starts
         if seed != last_seed:

@@ -21,7 +21,7 @@ from fedrac.rollouts import hardware_guard
 from fedrac.rollouts.action_masks import has_action_masks
 from fedrac.rollouts.action_wrappers import with_hidden_bounds
 from fedrac.rollouts.actors import actor_maker
-from fedrac.rollouts.describe import check_kind, describe
+from fedrac.rollouts.describe import check_kind, describe, with_images
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
@@ -47,7 +47,7 @@ class Simulator(Protocol):
         """Take a step for each row of `noise`, from a reset with `seed`.
 
         The noise is added to the network's outputs. A second call carries on from the first,
-        but a network's memory begins afresh in each.
+        and so does the network's memory.
         """
 
     def play(
@@ -65,25 +65,25 @@ def open_simulator(
     """Make a client's environment, on a fast path only if that plays the same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
-    has_fast_paths = population.fast_paths and not config.network.module  # they run perceptrons
-    is_bare = has_fast_paths and not population.wrappers
+    has_fast_paths = population.fast_paths and not config.network.module
+    is_perceptron = has_fast_paths and not config.network.memory
     env, reseed = make_for(config, client, arguments, on_bare)
     try:
         check_kind(env)
-        if is_bare and _is_plain_walker(config, arguments):
+        if is_perceptron and not population.wrappers and _is_plain_walker(config, arguments):
             from fedrac.rollouts.walkers import RULES, Walker
 
             return Walker(env, RULES[str(population.env)])
-        if has_fast_paths and _may_be_in_jax(env):
+        spaces = with_images(describe(env), env) if config.encodes_images else describe(env)
+        if has_fast_paths and _may_be_in_jax(env) and not spaces.images:
             from fedrac.rollouts.compiled import compiled_simulator
 
             if compiled := compiled_simulator(env, population.timeout, config.uses_masks):
                 return compiled
         if (mdp := own_mdp(env)) and not (config.uses_masks and has_action_masks(env)):
-            kind = SolvedSimulator if has_fast_paths else TabularSimulator
+            kind = SolvedSimulator if is_perceptron else TabularSimulator
             return kind(env, mdp, config.ppo.gamma, population.timeout, actor_maker(config))
-        spaces = with_hidden_bounds(describe(env), env)
-        return gym_simulator(config, env, reseed, spaces)
+        return gym_simulator(config, env, reseed, with_hidden_bounds(spaces, env))
     except BadInput:
         with suppress(Exception), watch(population.timeout):
             env.close()

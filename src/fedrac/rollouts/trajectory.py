@@ -1,7 +1,7 @@
 """What environments hand to learners. Only the simulated `pooled` reference sends it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -70,6 +70,10 @@ class Rollout(NamedTuple):
     breaks: Sequence[int] = ()  # steps after which another copy's follow
     warnings: tuple[str, ...] = ()
     imposed: np.ndarray | None = None  # whether a disturbance chose each step's action
+    taken: np.ndarray | None = None  # the raw actions that the environment got, if they were others
+    resumed: Mapping[int, np.ndarray] = {}  # the actor's state, where it took an episode up again
+    pixels: np.ndarray | None = None  # [steps, bytes] of any images
+    last_pixels: Mapping[int, np.ndarray] = {}  # those after each step at which a stretch ends
 
     @classmethod
     def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
@@ -83,9 +87,30 @@ class Rollout(NamedTuple):
         ]
         masks = _joined_masks(rollouts)
         joined = cls(steps, episodes, rollouts[0].mdp, context, masks, _joined(twins))
-        imposed = _joined([each.imposed for each in rollouts])
-        warnings = rollouts[0].warnings
-        return joined._replace(breaks=firsts[1:-1] - 1, warnings=warnings, imposed=imposed)
+        return joined._replace(
+            breaks=firsts[1:-1] - 1,
+            warnings=rollouts[0].warnings,
+            imposed=_joined([each.imposed for each in rollouts]),
+            taken=np.concatenate([each.actions_taken for each in rollouts]),
+            resumed=_renumbered([each.resumed for each in rollouts], firsts),
+            pixels=_joined([each.pixels for each in rollouts]),
+            last_pixels=_renumbered([each.last_pixels for each in rollouts], firsts),
+        )
+
+    @property
+    def actions_taken(self) -> np.ndarray:
+        """Return the raw actions that the environment got, with any disturbance."""
+        return self.steps.raw_actions if self.taken is None else self.taken
+
+    def scored_as(self, raw_actions: np.ndarray) -> "Rollout":
+        """Return the rollout in which a learner takes these for the policy's own draws."""
+        steps = self.steps._replace(raw_actions=raw_actions)
+        return self._replace(steps=steps, taken=self.actions_taken)
+
+    def as_bytes(self) -> list[bytes]:
+        """Return all that was seen, done and earned, so that two rollouts can be compared."""
+        pixels = [] if self.pixels is None else [self.pixels, *self.last_pixels.values()]
+        return [part.tobytes() for part in (*self.steps, *pixels)]
 
     def with_warning(self, warning: str) -> "Rollout":
         return self._replace(warnings=(*self.warnings, warning))
@@ -103,6 +128,14 @@ class Rollout(NamedTuple):
 def _joined(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
     present = [part for part in parts if part is not None]
     return np.concatenate(present) if present else None
+
+
+def _renumbered(
+    parts: Sequence[Mapping[int, np.ndarray]], firsts: np.ndarray
+) -> dict[int, np.ndarray]:
+    """Join arrays that are known by their steps, in rollouts that begin at the steps `firsts`."""
+    pairs = zip(firsts.tolist(), parts, strict=False)
+    return {first + step: array for first, part in pairs for step, array in part.items()}
 
 
 def _joined_masks(rollouts: Sequence[Rollout]) -> np.ndarray | None:
@@ -175,3 +208,8 @@ def side_by_side(noises: Sequence[np.ndarray]) -> np.ndarray:
     for copy, noise in enumerate(noises):
         rows[: len(noise), copy] = noise
     return rows
+
+
+def resumed_with(state: Any) -> dict[int, np.ndarray]:
+    """Return a Rollout's `resumed`, for an actor that had this `state` at the first step."""
+    return {0: np.ravel(state)} if state is not None and state.size else {}

@@ -234,7 +234,9 @@ def _state_from(coordinator: Coordinator, start_from: str) -> State:
     fresh = initial_state(coordinator.send)
     if trained.spaces != fresh.spaces:
         difference = trained.spaces.contrast(fresh.spaces)
-        raise BadInput(f"start_from: {start_from} does not fit, because {difference}.")
+        is_pixelwise = fresh.spaces.images and not trained.spaces.images
+        cure = " If it took pixels as readings, set network.images = false." if is_pixelwise else ""
+        raise BadInput(f"start_from: {start_from} does not fit, because {difference}.{cure}")
     weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
     weights = transferred(config, weights, trained.spaces, fresh.spaces)
     return replace(

@@ -144,10 +144,14 @@ def _without_environments(config: Config, folder: RunFolder) -> Config:
 
 
 def _with_stored_learner(config: Config, folder: RunFolder) -> Config:
-    """Take over plain PPO from a run that has it, unless the command now asks for the other."""
-    is_open = "adaptive" not in config.ppo.model_fields_set
-    if is_open and _has_begun(folder) and not folder.read_config().ppo.adaptive:
-        return with_values(config, {"ppo": PPO(**plain(config.ppo), adaptive=False)})
+    """Take over plain PPO, and pixels as readings, from a run that has them, unless told not to."""
+    if not _has_begun(folder):
+        return config
+    stored = folder.read_config()
+    if "adaptive" not in config.ppo.model_fields_set and not stored.ppo.adaptive:
+        config = with_values(config, {"ppo": PPO(**plain(config.ppo), adaptive=False)})
+    if "images" not in config.network.model_fields_set and not stored.network.images:
+        config = with_values(config, {"network.images": False})
     return config
 
 

@@ -19,8 +19,8 @@ from fedrac.core.plugins import UNNAMED
 from fedrac.core.seeds import generator
 from fedrac.federation.state import State
 from fedrac.learners.registry import learner_for
+from fedrac.models.built_in import built_in_of
 from fedrac.models.networks import Network
-from fedrac.models.perceptron import perceptron_in
 from fedrac.models.policy import Policy, with_context
 from fedrac.models.policy_file import POLICY_FILE, load_policy, policy_file_in
 from fedrac.population.clients import Params, client_name, trainable
@@ -86,13 +86,14 @@ def standalone(
 
 
 def _settings_for(policy: Policy) -> dict[str, Any]:
-    perceptron = perceptron_in(policy.network, "A policy file without its run's folder")
+    network = built_in_of(policy.network, "A policy file without its run's folder")
     return {
         "population": {"clients": 1},
         "evaluation": {"references": ["controller"]},  # nothing random runs on a machine unasked
+        "network": {"memory": network.memory, "images": bool(policy.spaces.images)},
         "ppo": {
-            "actor_hidden": list(perceptron.hidden),
-            "activation": perceptron.activation,
+            "actor_hidden": list(network.hidden),
+            "activation": network.activation,
             "observation_clip": min(float(policy.normalise.limit), SETTLED),
         },
     }

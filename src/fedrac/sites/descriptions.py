@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from fedrac.config.base import Section
 from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.images import is_image
 from fedrac.sites.protocol import Malformed
 
 MAX_SIZE = 1_000_000  # of a flat observation, and of the actor's output
@@ -22,6 +23,17 @@ Parts = Annotated[list["Observation"], Field(min_length=1)]
 class _Array(Section):
     kind: Literal["Box", "MultiBinary"]
     shape: Shape
+
+
+class _Image(Section):
+    kind: Literal["Image"]
+    shape: Shape
+
+    @model_validator(mode="after")
+    def _is_a_grid(self) -> Self:
+        if not is_image(tuple(self.shape), np.uint8):
+            raise ValueError("no image has this shape")
+        return self
 
 
 class _Choices(Section):
@@ -82,7 +94,9 @@ class _BoxAction(Section):
         return self
 
 
-Observation = Annotated[_Array | _Choices | _Text | _Sequence | _Dict, Field(discriminator="kind")]
+Observation = Annotated[
+    _Array | _Image | _Choices | _Text | _Sequence | _Dict, Field(discriminator="kind")
+]
 
 
 class _TupleAction(Section):
@@ -114,6 +128,7 @@ def decode_spaces(body: bytes) -> Spaces:
         spaces = Spaces(**_Spaces.model_validate_json(body).model_dump(exclude_none=True))
     except ValueError:
         raise Malformed("they are not a description of Gymnasium spaces") from None
-    if not all(0 < size <= MAX_SIZE for size in (spaces.observation_size, spaces.actions.outputs)):
+    sizes = spaces.observation_size + spaces.pixels, spaces.actions.outputs
+    if not all(0 < size <= MAX_SIZE for size in sizes):
         raise Malformed(f"one is empty, or has more than {MAX_SIZE:,} numbers")
     return spaces

@@ -249,7 +249,7 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
         if name in Limits.model_fields and isinstance(value, int):
             yield key, value, name
     learner = learner_for(config, spaces)
-    units = spaces.input_size + learner.hidden_units + spaces.actions.outputs
+    units = spaces.step_size + learner.hidden_units
     yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
     yield "steps in all local rollouts", config.federation.local_rollouts * steps, "steps"
     yield "activations", steps * units, "activations"

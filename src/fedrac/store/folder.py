@@ -206,7 +206,7 @@ class RunFolder:
             raise BadInput(
                 f"The networks in {checkpoint} do not fit the settings. "
                 "Use the hidden layers and the activation that it was trained with, and any "
-                "network.module or federation.learner."
+                "network.memory, network.module or federation.learner."
             )
         return state
 

@@ -123,8 +123,10 @@ def _play(config: Config, client: int, params: Params) -> str:
         policy = policy_of(small, spaces, actor, Statistics.empty(spaces.observation_size), 0)
         rng = np.random.default_rng(0)
         episode = simulator.play(policy, 0, config.evaluation.max_steps, rng)
-        steps = simulator.collect(policy, policy.noise(rng, OBSERVED_STEPS), 1).steps
-    parts = [episode.total, episode.length or 0], steps.observations, steps.rewards
+        rollout = simulator.collect(policy, policy.noise(rng, OBSERVED_STEPS), 1)
+    steps = rollout.steps
+    pixels = () if rollout.pixels is None else rollout.pixels
+    parts = [episode.total, episode.length or 0], steps.observations, steps.rewards, pixels
     # Single precision hides most of what two CPUs round differently.
     numbers = b"".join(np.asarray(part, np.float32).tobytes() for part in parts)
     return hashlib.sha256(numbers).hexdigest()[:12]

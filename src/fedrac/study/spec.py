@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedrac.config import Config, Source, load_config
 from fedrac.config.base import Positive, Section, explained, plain
+from fedrac.config.derived import FIRST_LEARNER
 from fedrac.config.layers import KWARGS, Table, merge_tables, nested
 from fedrac.config.sources import anchored, build_config, is_from_before_adaptive, read_settings
 from fedrac.core.errors import BadInput, nearest
@@ -165,10 +166,9 @@ def with_stored_learner(spec: Spec, runs: Path) -> Spec:
     """Return `spec`, with plain PPO by default if the folder `runs` began when that was so."""
     if not any(map(is_from_before_adaptive, runs.glob("*/config.toml"))):
         return spec
-    below = {"ppo": {"adaptive": False}}
     if isinstance(spec.settings, Config):
-        return replace(spec, settings=Config(**merge_tables(below, plain(spec.settings))))
-    return replace(spec, settings=merge_tables(below, spec.settings))
+        return replace(spec, settings=Config(**merge_tables(FIRST_LEARNER, plain(spec.settings))))
+    return replace(spec, settings=merge_tables(FIRST_LEARNER, spec.settings))
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "", kept_whole: tuple[str, ...] = ()) -> Table:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedrac.core.spaces.actions import Actions, actions_in
 from fedrac.core.spaces.context import Context
+from fedrac.core.spaces.images import Image, images_in
 from fedrac.core.spaces.observations import Description, flat_size
 
 
@@ -24,7 +25,17 @@ class Spaces:
 
     @cached_property
     def observation_size(self) -> int:
+        """Return how many readings an observation has. An image's pixels are none of them."""
         return flat_size(self.observation)
+
+    @cached_property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(images_in(self.observation))
+
+    @property
+    def pixels(self) -> int:
+        """Return how many bytes an observation's images have."""
+        return sum(image.size for image in self.images)
 
     @cached_property
     def told(self) -> Context:
@@ -34,6 +45,11 @@ class Spaces:
     def input_size(self) -> int:
         """Return how many inputs a network takes: an observation, and then any context."""
         return self.observation_size + self.told.size
+
+    @property
+    def step_size(self) -> int:
+        """Return how many numbers a step takes up, where four pixels are as large as one."""
+        return self.input_size + self.actions.outputs + self.pixels // 4
 
     @cached_property
     def actions(self) -> Actions:

@@ -4,7 +4,7 @@ Sampling is the same for every kind of action: add noise to the outputs, then de
 noise is Gaussian for a Box, and Gumbel for choices, where the largest score is a softmax sample.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from fedrac.core.spaces.observations import Description
 # Bounds this far from their centre stand for "unbounded", unless a space says that they are "real".
 WIDEST_RANGE = 1e9
 WIDEST_REAL_RANGE = 1e18  # past any physical unit, and short of the largest int64
+LARGEST_INPUT = 5.0  # at which an action without bounds is clipped, where a network sees it
 
 
 class BoxActions:
@@ -142,7 +143,10 @@ class MixedActions:
         if not self.choices:
             return numbers
         options = scores[..., self.stds :][..., option_grid(self.choices)[0]].argmax(-1)
-        return np.concatenate([numbers, options], -1, dtype=np.float32) if self.stds else options
+        if not self.stds:
+            return options
+        xp: Any = scores.__array_namespace__()
+        return xp.concatenate([numbers, options], axis=-1, dtype=np.float32)
 
     def decode(self, scores: np.ndarray) -> Any:
         """Return the environment's action for the network's outputs. A batch gives a list."""
@@ -165,6 +169,32 @@ def leaves_of(actions: Actions) -> list[Leaf]:
     if isinstance(actions, MixedActions):
         return actions.leaves
     return [Leaf((), actions, slice(0, actions.outputs))]
+
+
+def input_limits(actions: Actions) -> np.ndarray:
+    """Return the size at which each of an action's numbers is clipped, where a network sees it."""
+    bounded = np.zeros(0, bool) if isinstance(actions, ChoiceActions) else actions.bounded
+    return np.where(bounded, 1, LARGEST_INPUT).astype(np.float32)
+
+
+def action_encoder(actions: Actions) -> Callable[[Any], Any]:
+    """Return a function from rows of raw actions, NumPy's or JAX's, to a network's inputs.
+
+    Those are the numbers within their bounds, and then a 1 for each option that was chosen.
+    """
+    limits = input_limits(actions)
+    choice_of_option = actions.stds + np.repeat(np.arange(len(actions.choices)), actions.choices)
+    options = np.array([option for size in actions.choices for option in range(size)])
+
+    def encode(raw_actions: Any) -> Any:
+        xp = raw_actions.__array_namespace__()
+        numbers = xp.minimum(xp.maximum(raw_actions[:, : actions.stds], -limits), limits)
+        if not actions.choices:
+            return numbers
+        chosen = raw_actions[:, choice_of_option] == options
+        return xp.concatenate([numbers, chosen], 1).astype(np.float32)
+
+    return encode
 
 
 def _plain_actions(space: Description) -> BoxActions | ChoiceActions:

@@ -22,6 +22,8 @@ def flat_size(space: Description) -> int:
             return 1 + max(map(flat_size, space["parts"]))
         case "Text":
             return int(space["length"])
+        case "Image":  # its pixels are kept apart
+            return 0
     raise ValueError(f"unknown kind of space: {space['kind']}")
 
 
@@ -30,6 +32,8 @@ def column_names(space: Description, name: str = "observation") -> list[str]:
     if space["kind"] in ("Dict", "Tuple"):
         parts = zip(space.get("keys", range(len(space["parts"]))), space["parts"], strict=True)
         return [each for key, part in parts for each in column_names(part, f"{name}[{key!r}]")]
+    if space["kind"] == "Image":
+        return []
     shape = space.get("shape", [flat_size(space)])
     cells = [f"{name}{list(index) or ''}" for index in np.ndindex(*shape)]
     if "sizes" not in space:
@@ -44,6 +48,8 @@ def flatten(space: Description, observation: Any, dtype: Any = np.float32) -> np
     A batch is a list of observations, or stacked as Gymnasium's vector environments stack them.
     An array of another shape will do, if it has as many numbers.
     """
+    if not flat_size(space):
+        return np.zeros(0, dtype)
     match space["kind"]:
         case "Box" | "MultiBinary":
             return _rows(space, observation).astype(dtype)

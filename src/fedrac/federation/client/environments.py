@@ -29,17 +29,18 @@ from fedrac.federation.tasks import (
 )
 from fedrac.learners.protocol import Fit, LocalUpdate
 from fedrac.mdp import MDP
+from fedrac.models.convolution import encoded_size
 from fedrac.models.policy import Policy
 from fedrac.population.clients import Params
 from fedrac.population.factory import returning_home
 from fedrac.rollouts.controlled import open_controlled
 from fedrac.rollouts.copies import Copies, Sharing, sharing_of
 from fedrac.rollouts.describe import describes
-from fedrac.rollouts.disturbance import DISTURBANCE, collect_disturbed
+from fedrac.rollouts.disturbance import DISTURBANCE, collect_disturbed, with_fresh_noise
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import REPLAYS, Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
-from fedrac.rollouts.trajectory import Rollout, Trajectory
+from fedrac.rollouts.trajectory import Rollout
 from fedrac.rollouts.twins import twinned
 from fedrac.rollouts.wrappers import has_users_code, notify
 
@@ -57,6 +58,7 @@ ONE_COPY = (
 
 
 BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scaled, and XLA's copies
+BYTES_FOR_A_PIXEL = 4  # at most
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Environments:
             self._is_users[task.client] = has_users_code(getattr(simulator, "env", simulator))
         if isinstance(task, PolicyTask) and simulator.spaces != task.spaces:
             if isinstance(simulator, GymSimulator) and describes(task.spaces, simulator.env):
-                simulator.spaces = task.spaces
+                simulator.use_spaces(task.spaces)
                 return simulator
             simulator.close()
             difference = simulator.spaces.contrast(task.spaces)
@@ -131,8 +133,13 @@ class Environments:
         def collect(simulator: Simulator, steps: int) -> Rollout:
             noise = policy.noise(rng, steps, ppo.noise_correlation)
             if strength := task.hyperparameters.get(DISTURBANCE):
-                return collect_disturbed(simulator, policy, noise, seed, strength, rng)
-            return simulator.collect(policy, noise, seed)
+                rollout = collect_disturbed(simulator, policy, noise, seed, strength, rng)
+            else:
+                rollout = simulator.collect(policy, noise, seed)
+            numbers = policy.spaces.actions.stds
+            if ppo.noise_correlation and numbers and policy.network.architecture.has_memory:
+                return with_fresh_noise(rollout, noise[:, :numbers], ppo.noise_correlation)
+            return rollout
 
         self.demonstrations.clear()
         is_kept = self.config.population.keep_alive or task.client in self.kept_alive
@@ -192,10 +199,7 @@ class Environments:
         if not isinstance(task, TRAINING):
             return rollout
         if self.config.site.folder:  # elsewhere the probe finds this out, before round 1
-            played = len(rollout.steps.rewards) // (1 if rollout.twins is None else 2)
-            self._replays.add(
-                task.client, seed, Trajectory(*(part[:played] for part in rollout.steps))
-            )
+            self._replays.add(task.client, seed, rollout)
             if self._replays.is_replaying(task.client):
                 self._keep_alive(task, "ignored-seed", REPLAYS)
         if rollout.episodes or rollout.mdp:
@@ -277,10 +281,14 @@ def check_memory(config: Config, spaces: Spaces) -> None:
     steps = config.ppo.steps
     rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1
     rollouts *= federation.local_rollouts * config.ppo.plays
-    for_a_step = BYTES_FOR_A_NUMBER * rollouts * (spaces.input_size + spaces.actions.outputs)
+    numbers = spaces.input_size + spaces.actions.outputs
+    units = config.network.memory + encoded_size(spaces.images)
+    for_a_step = BYTES_FOR_A_NUMBER * (numbers + units) + BYTES_FOR_A_PIXEL * spaces.pixels
+    for_a_step *= rollouts
     if steps * for_a_step > (spare := spare_bytes()):
         raise BadInput(
-            f"Learning from {steps:,} steps of {spaces.observation_size:,} numbers takes about "
+            f"Learning from {steps:,} steps of {spaces.observation_size + spaces.pixels:,} numbers "
+            "takes about "
             f"{steps * for_a_step / 1e9:.2g} GB of memory, and a worker can have "
             f"{spare / 1e9:.2g} GB. Set ppo.steps to {spare // for_a_step:,} or fewer, "
             "or use smaller observations."

@@ -12,6 +12,7 @@ from fedrac.core.moments import Statistics
 from fedrac.core.plugins import blaming
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
+from fedrac.core.spaces.images import MAX_PIXELS
 from fedrac.federation.outcomes import Report
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.state import State
@@ -92,9 +93,18 @@ def _check_sizes(config: Config, spaces: Spaces, weights: int) -> None:
             f"The networks would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
             "Use smaller observations or hidden layers."
         )
-    numbers = config.ppo.steps * (spaces.input_size + spaces.actions.outputs)
+    if spaces.pixels > MAX_PIXELS:
+        raise BadInput(
+            f"An observation's images have {spaces.pixels:,} bytes, and the limit is "
+            f"{MAX_PIXELS:,}. Shrink them, as Gymnasium's wrapper ResizeObservation does."
+        )
+    if spaces.images and config.diagnostics.every:
+        raise BadInput(
+            "diagnostics.every does not work with images, unless network.images = false."
+        )
+    numbers = config.ppo.steps * (spaces.step_size + config.network.memory)
     if numbers > MAX_ROLLOUT_NUMBERS:
         raise BadInput(
             f"A rollout would hold {numbers:,} numbers, and the limit is {MAX_ROLLOUT_NUMBERS:,}. "
-            "Use smaller observations or fewer ppo.steps."
+            "Use smaller observations, less network.memory or fewer ppo.steps."
         )

@@ -60,7 +60,7 @@ class Pooled(Federated):
         learned = run([learning])
         steps = rollout.steps
         up = 4 * (steps.observations.size + steps.raw_actions.size + steps.rewards.size)
-        up += 0 if rollout.masks is None else rollout.masks.nbytes
+        up += sum(part.nbytes for part in (rollout.masks, rollout.pixels) if part is not None)
         down = len(tasks) * learning.weights["actor"].nbytes
         rollout_reports = collected.reports if learned.reports else []
         failures = collected.failures + learned.failures

@@ -15,10 +15,11 @@ import numpy as np
 from fedrac.core.plugins import blaming
 from fedrac.learners.descent import Descent, descend, make_optimizer, minibatches
 from fedrac.learners.distributions import distribution
+from fedrac.learners.inputs import next_observations_of, observations_of
 from fedrac.learners.ppo.losses import ActorBatch, CriticBatch, Loss, squared_error
 from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.models.passes import Sequences, batch_outputs
-from fedrac.rollouts.trajectory import Trajectory
+from fedrac.rollouts.trajectory import Rollout
 
 
 class FitPlan(NamedTuple):
@@ -85,21 +86,22 @@ class Engine:
         inputs: The observations, as the samples of `fit` hold them.
     """
 
-    def __init__(self, plan: FitPlan, steps: Trajectory) -> None:
+    def __init__(self, plan: FitPlan, rollout: Rollout) -> None:
         self.plan = plan
-        self.steps = steps
+        self.rollout = rollout
+        self.steps = rollout.steps
 
     @cached_property
     def inputs(self) -> Any:
-        return jax.device_put(self.steps.observations)
+        return jax.device_put(observations_of(self.rollout))
 
     def values(self, critic: np.ndarray) -> np.ndarray:
         """Return the value that `critic` gives to each observation."""
         return np.asarray(state_values(self.plan.layout, critic, self.inputs))
 
     def values_after(self, critic: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Return the value of the next observation at each step where `ends` is true."""
-        return self.plan.layout.unpack(critic)(self.steps.next_observations[ends])[:, 0]
+        """Return the value of the next observation at each of the numbered steps `ends`."""
+        return self.plan.layout.unpack(critic)(next_observations_of(self.rollout, ends))[:, 0]
 
     def old_policy(self, actor: np.ndarray, masks: Any) -> tuple[Any, Any]:
         """Return the distribution that the raw actions came from, and their log probabilities."""
@@ -149,7 +151,7 @@ def fit(
                 raise TypeError(f"It should return one number, such as a mean, not {value!r:.60}.")
             return jnp.asarray(value, jnp.float32)
 
-    numbered = jnp.arange(len(_observations_in(samples))), samples
+    numbered = jnp.arange(len(jax.tree.leaves(samples)[0])), samples
     optimizer = make_optimizer(plan.optimizer, plan.max_gradient_norm)
     return descend(objective, start, numbered, descent, optimizer, plan.layout.unpack)
 

@@ -11,7 +11,7 @@ from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.losses import Loss
 from fedrac.models import kernel
 from fedrac.models.perceptron import Perceptron
-from fedrac.rollouts.trajectory import Trajectory
+from fedrac.rollouts.trajectory import Rollout
 
 MOST_UNITS = 400  # in a layer. Wider ones outgrow the caches, and XLA is then as fast
 MOST_OUTPUTS = 32  # each has instructions of its own
@@ -30,11 +30,11 @@ class FusedEngine(fits.Engine):
         is_mixed = plan.choices and plan.layout.stds
         return is_small and not is_mixed and type(plan.loss) is Loss
 
-    def __init__(self, plan: fits.FitPlan, steps: Trajectory) -> None:
-        super().__init__(plan, steps)
+    def __init__(self, plan: fits.FitPlan, rollout: Rollout) -> None:
+        super().__init__(plan, rollout)
         assert isinstance(plan.layout.network, Perceptron)
         self._perceptron = plan.layout.network
-        self.inputs = steps.observations
+        self.inputs = rollout.steps.observations
         self._samples: Any = None  # exchanges share them, and what is made of them
         self._valued: tuple[Any, Any] = None, None
 

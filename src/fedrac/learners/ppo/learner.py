@@ -12,6 +12,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.ppo.pacing import BETA_FACTOR, KLController, adapted_beta
 from fedrac.learners.ppo.search import PERSISTENCES, Search
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate, Metrics, RoundMetrics
+from fedrac.models.convolution import encoded_size
 from fedrac.models.networks import BoundNetwork
 
 
@@ -33,6 +34,7 @@ class PPOLearner(Learner):
         self.critic = self.layout_for(1, settings.critic_hidden)
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
+        self.hidden_units += 2 * (config.network.memory + encoded_size(spaces.images))
 
     def initial_weights(self, rng: np.random.Generator) -> Arrays:
         ppo = self.settings

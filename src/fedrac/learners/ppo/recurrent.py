@@ -1,30 +1,33 @@
 """Fit a network that has memory, on short sequences of a rollout's steps."""
 
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import jax
 import numpy as np
 
+from fedrac.core.spaces.actions import Actions
+from fedrac.learners.inputs import as_sequence, next_observations_of, unrolled, with_states
 from fedrac.learners.ppo.fits import Engine, FitPlan
-from fedrac.models.networks import Layout
-from fedrac.models.passes import SEQUENCE_LENGTH, Sequences, unroll
-from fedrac.rollouts.trajectory import Trajectory
+from fedrac.models.passes import SEQUENCE_LENGTH, Sequences
+from fedrac.rollouts.trajectory import Rollout
 
 
 class RecurrentEngine(Engine):
     """An Engine whose sequences start from the states that the `received` weights had there."""
 
-    def __init__(self, plan: FitPlan, steps: Trajectory, received: np.ndarray) -> None:
-        super().__init__(plan, steps)
+    def __init__(
+        self, plan: FitPlan, rollout: Rollout, actions: Actions, received: np.ndarray
+    ) -> None:
+        super().__init__(plan, rollout)
+        sequence = as_sequence(rollout, actions, plan.layout, plan.network == "actor")
+        self._sequence = jax.device_put(sequence)
         self._received = received
         self._unrolled_weights: np.ndarray | None = None
 
     @cached_property
     def inputs(self) -> Sequences:
-        _, after = self._unrolled(self._received)
-        before = np.concatenate([self.plan.layout.network.initial_state(1), after[:-1]])
-        return jax.device_put(Sequences(self.steps.observations, self.steps.resets, before))
+        _, states_after = self._unrolled(self._received)
+        return with_states(self._sequence, states_after)
 
     def values(self, critic: np.ndarray) -> np.ndarray:
         outputs, _ = self._unrolled(critic)
@@ -32,8 +35,8 @@ class RecurrentEngine(Engine):
 
     def values_after(self, critic: np.ndarray, ends: np.ndarray) -> np.ndarray:
         _, states = self._unrolled(critic)
-        last_seen = self.steps.next_observations[ends]
-        no_resets = np.zeros(len(last_seen), bool)
+        last_seen = next_observations_of(self.rollout, ends)
+        no_resets = np.zeros(len(ends), bool)
         outputs, _ = self.plan.layout.unpack(critic).apply(states[ends], last_seen, no_resets)
         return np.asarray(outputs)[:, 0]
 
@@ -57,14 +60,7 @@ class RecurrentEngine(Engine):
         The same weights are asked about several times in a row, so the last result is kept.
         """
         if weights is not self._unrolled_weights:
-            steps = self.steps
-            outputs, states = _unroll(self.plan.layout, weights, steps.observations, steps.resets)
+            outputs, states = unrolled(self.plan.layout, weights, self._sequence)
             self._unrolled_weights = weights
-            self._last_unrolled = np.asarray(outputs)[:, 0], np.asarray(states)[:, 0]
+            self._last_unrolled = np.asarray(outputs), np.asarray(states)
         return self._last_unrolled
-
-
-@partial(jax.jit, static_argnums=0)
-def _unroll(layout: Layout, weights: Any, observations: Any, resets: Any) -> tuple[Any, Any]:
-    state = layout.network.initial_state(1)
-    return unroll(layout.unpack(weights), state, observations[:, None], resets[:, None])

@@ -18,6 +18,7 @@ from fedrac.learners.advantages import (
     standardised,
     twin_weight,
 )
+from fedrac.learners.inputs import next_observations_of, rows_of
 from fedrac.learners.ppo import fits
 from fedrac.learners.ppo.fits import Engine
 from fedrac.learners.ppo.fitter import Fitter
@@ -154,6 +155,7 @@ class PPOUpdate(LocalUpdate):
     def _engine(self, network: str) -> Engine:
         learner = self.learner
         ppo = self.settings
+        rollout = self.round.rollout
         plan = fits.FitPlan(
             network,
             getattr(learner, network),
@@ -163,14 +165,14 @@ class PPOUpdate(LocalUpdate):
             learner.choices,
         )
         if plan.layout.network.has_memory:
-            return RecurrentEngine(plan, self.steps, self.received[network])
+            return RecurrentEngine(plan, rollout, learner.spaces.actions, self.received[network])
         is_paired = network == "critic" and self._twins is not None
         if ppo.fused and not is_paired:
             from fedrac.learners.ppo.fused import FusedEngine  # imports llvmlite
 
             if FusedEngine.covers(plan):
-                return FusedEngine(plan, self.steps)
-        return Engine(plan, self.steps)
+                return FusedEngine(plan, rollout)
+        return Engine(plan, rollout)
 
     def _actor_samples(self, critic: np.ndarray) -> tuple[fits.ActorSamples, dict[str, float]]:
         advantages = self._advantages_by(critic)
@@ -243,7 +245,7 @@ class PPOUpdate(LocalUpdate):
         if twins is None:
             return fits.CriticSamples(observations, targets, transitions=self._transitions)
         weights = np.full_like(targets, twin_weight(targets - self._received_values[0], twins))
-        paired = targets - weights * targets[twins], self.steps.observations[twins], weights
+        paired = targets - weights * targets[twins], rows_of(observations, twins), weights
         samples = fits.CriticSamples(observations, *jax.device_put(paired))
         return samples._replace(transitions=self._transitions)
 
@@ -251,8 +253,10 @@ class PPOUpdate(LocalUpdate):
     def _transitions(self) -> fits.Transitions:
         if type(self._loss) is Loss:
             return fits.Transitions()
-        fields = (getattr(self.steps, name) for name in fits.Transitions._fields)
-        return jax.device_put(fits.Transitions(*fields))
+        steps = self.steps
+        following = next_observations_of(self.round.rollout, np.arange(len(steps.rewards)))
+        ends = steps.terminated, steps.truncated
+        return jax.device_put(fits.Transitions(steps.rewards, following, *ends))
 
     @cached_property
     def _old_policy(self) -> tuple[Any, Any]:
@@ -271,6 +275,6 @@ class PPOUpdate(LocalUpdate):
         values = self._engines["critic"].values(critic)
         # Within an episode, a step's next observation is the next step's own.
         next_values = np.roll(values, -1)
-        ends = steps.terminated | steps.truncated
+        ends = steps.ends
         next_values[ends] = self._engines["critic"].values_after(critic, ends)
         return values, next_values

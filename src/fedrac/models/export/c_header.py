@@ -12,11 +12,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedrac.core.errors import BadInput
 from fedrac.core.files import write_atomic
-from fedrac.core.spaces.actions import BoxActions, leaves_of
+from fedrac.core.spaces.actions import BoxActions, input_limits, leaves_of
 from fedrac.core.spaces.context import LIMIT, ROUNDING, Category, Number
 from fedrac.core.spaces.observations import column_names
 from fedrac.core.version import __version__
-from fedrac.models.perceptron import perceptron_in
+from fedrac.models.built_in import built_in_of
+from fedrac.models.memory import CHANGE_GAIN, CHANGE_SIZE, Recurrent
 from fedrac.models.policy import Policy
 
 log = logging.getLogger("fedrac")
@@ -34,7 +35,10 @@ def export_c(policy: Policy, path: Path) -> None:
             f"The header's names begin with its file's, and '{path.stem}' cannot begin a name in "
             "C. Use letters, digits and underscores, with a letter first."
         )
-    perceptron = perceptron_in(policy.network, "A C header")
+    network = built_in_of(policy.network, "A C header")
+    if policy.spaces.images:
+        raise BadInput("A C header has no convolutions for this policy's images. Export ONNX.")
+    cell = network if isinstance(network, Recurrent) else None
     is_double = policy.normalise.mean.dtype == np.float64
     if is_double:
         log.warning(
@@ -54,7 +58,12 @@ def export_c(policy: Policy, path: Path) -> None:
         version=__version__,
         name=prefix,
         policy=policy,
-        perceptron=perceptron,
+        perceptron=cell.head if cell else network,
+        layers=policy.layers[-1 - len(network.hidden) :],
+        cell=cell,
+        change_gain=CHANGE_GAIN,
+        change_size=CHANGE_SIZE,
+        limits=input_limits(policy.spaces.actions),
         reading="double" if is_double else "float",
         readings=column_names(policy.spaces.observation)[:MOST_LISTED],
         context=[_parameter(each) for each in told],
