@@ -13,7 +13,9 @@ from fedrac.models.export.c_header import export_c
 POLICIES = {
     "Pendulum": ("Pendulum-v1", {}),
     "Pendulum, with tanh": ("Pendulum-v1", {"ppo.activation": "tanh"}),
+    "Pendulum, with 64 units of memory": ("Pendulum-v1", {"network.memory": 64}),
     "Half Cheetah": ("HalfCheetah-v5", {}),
+    "Half Cheetah, with 64": ("HalfCheetah-v5", {"network.memory": 64}),
 }
 COMPILE = [
     *("arm-none-eabi-gcc", "-std=c99", "-Os", "-Wall", "-Wextra", "-Wdouble-promotion", "-Werror"),

@@ -16,6 +16,7 @@ from fedrac.config import load_config
 from fedrac.core.runtime import XLA_FLAGS
 
 CARS, PENDULUMS = "mountain-cars", HERE / "pendulums.toml"
+CAR = "fedrac.envs.mountain_car:ShiftedMountainCar"
 EIGHT = "population.envs_per_client=8"
 # On the peers' terms: a compiled Pendulum, and PPO's clipped ratio under Adam.
 IN_JAX = "population.env=gymnax.environments.classic_control.pendulum:Pendulum"
@@ -119,6 +120,18 @@ def sb3(options):
     compare(f"{CARS}, from launch to the end of round 1", launches)
 
 
+def memory(options):
+    header("With 64 units of memory, a round on one core", "Measured", "Ratio")
+    for name, env in (("Pendulum-v1", "Pendulum-v1"), ("The compiled cars", CAR)):
+        task = HERE / "stock.toml", 12, f"population.env={env}"
+        rivals = {"memory": steady(*task, "network.memory=64"), "perceptron": steady(*task)}
+        compare(name, dict(zip(rivals, take_turns(rivals.values(), 10, 2), strict=True)))
+    theirs = Program(options.peers, HERE / "peers/recurrent_loop.py", 4)
+    ours = steady(HERE / "stock.toml", 4, "population.env=Pendulum-v1", "network.memory=64")
+    times = take_turns([theirs, ours], 2, 2)
+    compare("Pendulum-v1", dict(zip(("RecurrentPPO", "fedrac"), times, strict=True)))
+
+
 def seconds_to(goal, program):
     """From launch to the end of the first evaluation that reaches it."""
     program.may_finish = False
@@ -210,7 +223,7 @@ def evaluations(options):
 
 
 def main():
-    parts = floors, compiled_peers, sb3, goals, workers, scaling, evaluations
+    parts = floors, compiled_peers, sb3, memory, goals, workers, scaling, evaluations
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

@@ -185,7 +185,7 @@ def test_a_run_resumes_to_the_same_bits_and_is_personalised(tmp_path):
     train_here(remembering(Drift, {"federation.rounds": 1}), tmp_path / "parts")
     resume_here(tmp_path / "parts", 3)
     assert_same_arrays(tmp_path / "whole", tmp_path / "parts")
-    fedrac.personalise(whole.folder, tmp_path / "own", rounds=1, episodes=2)
+    fedrac.personalise(whole.folder, tmp_path / "own", rounds=1, episodes=6)
     assert fedrac.load_policy(tmp_path / "own", client=0).network.architecture.memory == 8
 
 

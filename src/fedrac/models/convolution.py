@@ -19,6 +19,7 @@ LARGEST_FINE_GRID = 10  # on a larger one, the window moves by two cells
 WINDOW = 3
 LEAST_DEVIATION = 0.1  # of an image's pixels, so that a blank one is divided by something
 PIXEL_LIMIT = 5.0  # in deviations
+FEATURE_SIZE = 0.25  # Adam moves all of their hundreds of weights at once, so they are kept small
 SUMMARIES = 2  # an image's mean and deviation, which standardising would otherwise lose
 
 
@@ -149,7 +150,7 @@ class Convolutional(BuiltIn):
             for layer in layers:
                 grids = layer.windows(grids) @ weights[f"{layer.name}/weights"].T
                 grids = (grids + weights[f"{layer.name}/biases"]).clip(0)
-            parts += [grids.reshape(len(grids), -1), *summaries]
+            parts += [FEATURE_SIZE * part for part in (grids.reshape(len(grids), -1), *summaries)]
             start += image.size
         return parts[-1].__array_namespace__().concatenate([*parts, numbers[:, self.readings :]], 1)
 

@@ -9,6 +9,7 @@ from fedrac.core.spaces.actions import Actions, input_limits, option_grid
 from fedrac.core.spaces.images import Image
 from fedrac.models.convolution import (
     CHANNELS,
+    FEATURE_SIZE,
     LEAST_DEVIATION,
     PIXEL_LIMIT,
     Convolution,
@@ -41,7 +42,8 @@ def add_encoders(graph: Graph, network: Convolutional, weights: Weights) -> list
         for layer in layers:
             _convolve(graph, layer, weights)
         graph.then("Transpose", perm=[0, 2, 3, 1])
-        features += [graph.then("Flatten"), *summaries]
+        graph.joined([graph.then("Flatten"), *summaries])
+        features.append(graph.then("Mul", _number(FEATURE_SIZE)))
         start += image.size
     return features
 

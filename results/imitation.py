@@ -1,0 +1,25 @@
+"""Imitate the motors' PI controller with and without memory, and print results/imitation.csv.
+
+Usage: python results/imitation.py FOLDER    It needs gym-electric-motor installed.
+"""
+
+import sys
+from pathlib import Path
+
+import fedrac
+from fedrac.store.checkpoint import load_checkpoint
+
+MOTORS = Path(__file__).parents[1] / "examples/motors/motors.toml"
+SEEDS = (301, 302, 303)
+
+print("memory,seed,explained,imitation,controller")
+for memory in (64, 0):
+    for seed in SEEDS:
+        folder = Path(sys.argv[1], f"{memory}-{seed}")
+        settings = {"network.memory": memory, "evaluation.every": 0}
+        fedrac.train(
+            MOTORS, folder, rounds=1, seed=seed, settings=settings, workers=1, progress=False
+        )
+        found = load_checkpoint(folder / "checkpoint.safetensors").imitation
+        returns = f"{found.own_return:.4f},{found.controller_return:.4f}"
+        print(f"{memory},{seed},{1 - found.error:.4f},{returns}", flush=True)
