@@ -32,7 +32,7 @@ def print_study(study):
         )
 
 
-for study in "fleet-tasks", "other-tasks", "fleet-cars":
+for study in "fleet-tasks", "other-tasks", "fleet-cars", "networks":
     print(f"\n{study}: last return, worst client, first evaluation, best evaluation, MB")
     print_study(study)
 print("\nOn cars that it never met")

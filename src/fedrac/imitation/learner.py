@@ -16,6 +16,7 @@ from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
 from fedrac.models.built_in import built_in_of
 from fedrac.models.networks import BoundNetwork
+from fedrac.models.perceptron import THE_PAST
 
 EXCHANGES = 500
 RATE = 0.02  # Adam's, at its highest
@@ -66,7 +67,8 @@ class ImitationLearner(Learner):
         """Return first `weights` with no preference that the data would leave standing.
 
         PPO would take such a preference for a signal. So the critic is flat, at the usual `value`,
-        and a reading that has never varied in `statistics` has no effect.
+        and a reading that has never varied in `statistics` has no effect. Nor has the past, until the
+        demonstrations show that it matters.
         """
         weights = {name: flat.copy() for name, flat in weights.items()}
         actor = self.ppo.actor.unpack(weights["actor"])  # these two are views of `weights`
@@ -74,7 +76,7 @@ class ImitationLearner(Learner):
         still = np.flatnonzero(~statistics.observations.has_scale)
         for network in (actor, critic):
             for layer, inputs in built_in_of(network, "An imitation").input_columns().items():
-                network.weights[f"{layer}/weights"][:, np.isin(inputs, still)] = 0
+                network.weights[f"{layer}/weights"][:, np.isin(inputs, [*still, THE_PAST])] = 0
         matrix, bias = critic.layers[-1]
         matrix[:] = 0
         bias[:] = value / (statistics.returns.scale if self.config.ppo.normalise_rewards else 1)

@@ -117,11 +117,15 @@ class ImitationUpdate(LocalUpdate):
 
 
 def _inputs(learner: PPOLearner, rollout: Rollout) -> Any:
-    """Return the demonstration as both networks take it. With memory, it is one long sequence."""
+    """Return the demonstration as both networks take it. With memory, it is one long sequence.
+
+    Its last actions are hidden. A copy of those would fit well, and yet steer badly.
+    """
     layout = learner.critic
     if not layout.network.has_memory:
         return observations_of(rollout)
     sequence = as_sequence(rollout, learner.spaces.actions, layout, is_actor=False)
+    sequence = sequence._replace(actions=np.zeros_like(sequence.actions))
     # Of these states, one long sequence reads only what no weights bear on.
     _, states_after = unrolled(layout, np.zeros(layout.size, np.float32), sequence)
     return with_states(sequence, states_after)

@@ -11,7 +11,7 @@ import numpy as np
 from fedrac.core.spaces.images import Image
 from fedrac.models.memory import Recurrent
 from fedrac.models.networks import WithPixels
-from fedrac.models.perceptron import BuiltIn, Perceptron, orthogonal
+from fedrac.models.perceptron import NO_INPUT, BuiltIn, Perceptron, orthogonal
 
 CHANNELS = 16
 LARGEST_GRID = 16  # cells a side. A larger image is first cut into patches
@@ -107,10 +107,10 @@ class Convolutional(BuiltIn):
         return Perceptron(*sizes)
 
     def input_columns(self) -> dict[str, np.ndarray]:
-        features = np.full(self.core.inputs - self.inputs, -1)
+        features = np.full(self.core.inputs - self.inputs, NO_INPUT)
         own = np.insert(np.arange(self.inputs), self.readings, features)
         columns = self.core.input_columns()
-        return {layer: np.where(cores < 0, -1, own[cores]) for layer, cores in columns.items()}
+        return {layer: np.where(cores < 0, cores, own[cores]) for layer, cores in columns.items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedrac.models.perceptron import BuiltIn, Perceptron, orthogonal
+from fedrac.models.perceptron import THE_PAST, BuiltIn, Perceptron, orthogonal
 
 CHANGE_GAIN = 10.0  # a reading moves by about a tenth of its deviation in a step
 LONGEST_SPAN = 200  # steps. The units' first spans are spread from 2 to this
@@ -58,9 +58,8 @@ class Recurrent(BuiltIn):
         return Perceptron(inputs, self.outputs, self.hidden, self.activation, self.hidden_gain)
 
     def input_columns(self) -> dict[str, np.ndarray]:
-        step = np.append(np.arange(self.readings), np.full(self.actions, -1))
-        features = np.concatenate([np.tile(step, self.recent_steps), [-1], np.arange(self.inputs)])
-        return {"memory": features, "0": np.append(np.full(self.memory, -1), features)}
+        features = np.append(np.full(self.features - self.inputs, THE_PAST), np.arange(self.inputs))
+        return {"memory": features, "0": np.append(np.full(self.memory, THE_PAST), features)}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shapes. The cell's rows are each unit's gate, and then each one's content."""

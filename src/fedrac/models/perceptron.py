@@ -11,6 +11,8 @@ import numpy as np
 
 from fedrac.models.networks import BoundNetwork, Layers, Network
 
+NO_INPUT = -1
+THE_PAST = -2
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "relu": lambda units: units.clip(0),
     "tanh": lambda units: units.__array_namespace__().tanh(units),
@@ -33,7 +35,8 @@ class BuiltIn(Network):
     def input_columns(self) -> dict[str, np.ndarray]:
         """Return, for each layer that sees the inputs, which input each of its columns follows.
 
-        A column that follows none has −1. The last columns are always the last inputs.
+        That is the input's number, THE_PAST for what a memory gives, or NO_INPUT for an image's
+        feature. The last columns are always the last inputs.
         """
 
 

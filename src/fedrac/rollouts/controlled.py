@@ -229,7 +229,6 @@ def demonstration(
     actions = simulator.spaces.actions
     noise = silent.noise(rng, steps)
     raw_actions: list[np.ndarray] = []
-    taken: list[np.ndarray] = []
     if isinstance(actions, BoxActions):
         pushes = noise * np.array(exploration)
     else:
@@ -238,14 +237,12 @@ def demonstration(
     def disturb(own: Any, proposal: Any) -> Any:
         push = pushes[len(raw_actions)]
         raw_actions.append(actions.encode(own))
-        action = own
-        if push.any() and isinstance(actions, BoxActions):
-            action = actions.decode(raw_actions[-1] + push).astype(own.dtype)
-        elif push.any():
-            action = np.where(push.reshape(own.shape), proposal, own)[()]
-        taken.append(actions.encode(action))
-        return action
+        if not push.any():
+            return own
+        if isinstance(actions, BoxActions):
+            return actions.decode(raw_actions[-1] + push).astype(own.dtype)
+        return np.where(push.reshape(own.shape), proposal, own)[()]
 
     simulator.env.disturb = disturb
     rollout: Rollout = simulator.collect(silent, noise, seed)
-    return rollout._replace(taken=np.array(taken), resumed={}).scored_as(np.array(raw_actions))
+    return rollout._replace(steps=rollout.steps._replace(raw_actions=np.array(raw_actions)))
