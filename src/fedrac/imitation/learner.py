@@ -67,8 +67,8 @@ class ImitationLearner(Learner):
         """Return first `weights` with no preference that the data would leave standing.
 
         PPO would take such a preference for a signal. So the critic is flat, at the usual `value`,
-        and a reading that has never varied in `statistics` has no effect. Nor has the past, until the
-        demonstrations show that it matters.
+        and a reading that has never varied in `statistics` has no effect. Nor has the past, until
+        the demonstrations show that it matters.
         """
         weights = {name: flat.copy() for name, flat in weights.items()}
         actor = self.ppo.actor.unpack(weights["actor"])  # these two are views of `weights`
