@@ -29,6 +29,7 @@ MOST_IMPOSED = 0.5  # of the steps
 MEAN_SPELLS = 6, 6, 24  # steps. Each rollout draws one, as machines differ in how fast they swing
 OVERRULING = 1e4  # times a draw of noise, this outweighs any score
 SPELLS_PUSH = 3.0  # in deviations of the policy's own noise
+WEAKEST_SPELLS = 0.4  # of their full strength, for the same margin as WEAKEST_PUSH
 
 
 def collect_disturbed(
@@ -47,7 +48,7 @@ def collect_disturbed(
         overruled = np.where(imposed[:, None], OVERRULING * held, noise)
         return simulator.collect(policy, overruled, seed)._replace(imposed=imposed)
     if policy.network.architecture.has_memory:
-        imposed, held = _spells(policy, steps, strength, rng)
+        imposed, held = _spells(policy, steps, max(strength, WEAKEST_SPELLS), rng)
         push = SPELLS_PUSH * np.sign(held) * imposed[:, None]
         push[:, : actions.stds] *= np.exp(policy.log_std)
         return _pushed(simulator, policy, noise, push, seed)._replace(imposed=imposed)
