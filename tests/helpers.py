@@ -36,6 +36,20 @@ SMALL = {
 }
 
 
+SMALL_SAC = {key: value for key, value in SMALL.items() if not key.startswith("ppo.")} | {
+    "federation.learner": "sac",
+    "sac.steps": 17,
+    "sac.updates": 40,
+    "sac.actor_hidden": [8],
+    "sac.critic_hidden": [16],
+}
+
+
+def small_sac(env, settings=None):
+    chosen = SMALL_SAC | {"population.env": env} | (settings or {})
+    return build_config({"import_path": str(TESTS)}, chosen)
+
+
 def small(settings=None, preset="mountain-cars"):
     return load_config(preset, SMALL | (settings or {}))
 

@@ -120,11 +120,10 @@ class InFloat64(Replaying):
     ("settings", "words"),
     [
         ({"federation.order": "two-stage"}, "two-stage"),
-        ({"federation.mode": "pooled", "federation.strategy": "fedavg"}, "pooled"),
         ({"privacy.epsilon": 4.0}, r"privacy\.epsilon does not work"),
         ({"diagnostics.every": 1}, r"diagnostics\.every does not work"),
         ({"federation.start": "controller"}, r"federation\.start does not work"),
-        ({"federation.learner": "sac"}, "unknown learner 'sac'"),
+        ({"federation.learner": "td3"}, "unknown learner 'td3'"),
         ({"federation.learner": GivesOneNumber}, "in the shape of start"),
         ({"federation.learner": Unannounced}, "keeps_client_state = True"),
         ({"population.env": "CartPole-v1"}, "need outputs=2 and stds=0"),

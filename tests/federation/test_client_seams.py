@@ -76,7 +76,6 @@ class Boundless(Telling):
         ({"ppo.loss": Growing}, "the names and the shapes of initial_state"),
         ({"federation.transform": Wordy}, "should hold only numbers"),
         ({"federation.strategy": Boundless}, r"loss_values\(\) should return a dict of finite"),
-        ({"ppo.loss": Growing, "federation.mode": "pooled"}, "keeps a client state"),
     ],
 )
 def test_mistakes_are_named(settings, message, tmp_path):

@@ -3,7 +3,8 @@
 import shutil
 
 import pytest
-from helpers import TESTS, assert_same_arrays, train_here
+from helpers import TESTS, assert_same_arrays, small_sac, train_here
+from safetensors.numpy import load_file
 from seams import TOYS, toy, toy_arguments
 
 import fedrac
@@ -52,3 +53,15 @@ def test_a_site_needs_the_runs_learner_and_goes_on_if_it_loses_its_state(world, 
     world.site_here(0, own, out).result(200)
     assert [line["remembered"] for line in run.result(200).metrics] == [128, 256, 128, 256]
     assert "begins with an empty one" in caplog.text
+
+
+def test_sac_finishes_each_episode_at_a_machine_and_keeps_its_buffer_there(world):
+    one = {"population.clients": 1, "federation.clients_per_round": 1}
+    run = world.serve_config(small_sac("tanks:Tank", one))
+    own = {"population.env": "tanks:Tank", "site.max_noise": 0.01}
+    world.site_here(0, own, world.folder / "own.safetensors").result(200)
+    metrics = run.result(200).metrics
+    assert [line["buffer_steps"] for line in metrics] == [20, 40, 60]
+    assert not (world.run / "client-states").exists()
+    kept = load_file(world.folder / "own-site-0/client-states/0-odd.safetensors")
+    assert kept["buffer/actions"][:20].std() < 0.03

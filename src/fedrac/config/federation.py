@@ -21,6 +21,7 @@ from fedrac.config.base import (
 )
 from fedrac.core.errors import nearest
 
+LEARNERS = ("ppo", "sac")
 STRATEGIES = {
     "fedavg": "fedrac.federation.server.strategies:FedAvg",
     "fedprox": "fedrac.federation.server.strategies:FedProx",
@@ -46,13 +47,13 @@ class Federation(Section):
     rounds: Common[Shared[Count]] = 100
     """How many rounds to train for."""
     clients_per_round: Common[Shared[Clients | None]] = None
-    """6, or all clients if they are fewer."""
+    """6, or all clients if they are fewer. Under SAC it is 32."""
     start: Common[Shared[Literal["random", "controller"]]] = "random"
     """Whether to [imitate the controller](controllers.md#starting-from-it) before round 1."""
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
     """Which critic [teaches the actor](method.md#a-round)."""
-    learner: Code = "ppo"
-    """Or [your own](extending.md#a-learner)."""
+    learner: Common[Code] = "ppo"
+    """Or [`"sac"`](sac.md), which needs far fewer steps, or [your own](extending.md#a-learner)."""
     strategy: Code = "fedavg"
     """[Another built-in one](method.md#strategies), or [your own](extending.md#a-strategy)."""
     mode: Shared[Literal["federated", "alone", "pooled"]] = "federated"
@@ -100,11 +101,12 @@ class Federation(Section):
 
     @field_validator("learner")
     @classmethod
-    def _is_ppo_or_a_class(cls, learner: Any) -> Any:
-        if not (learner == "ppo" or names_a_class(learner)):
+    def _is_built_in_or_a_class(cls, learner: Any) -> Any:
+        if not (learner in LEARNERS or names_a_class(learner)):
             raise ValueError(
-                f'unknown learner {learner!r:.80}. Give "ppo", or your own as "module:Name". '
-                'The learner of the paper\'s proofs is analysis.learner = "analysed".'
+                f'unknown learner {learner!r:.80}. Give "ppo", "sac", or your own as '
+                '"module:Name". The learner of the paper\'s proofs is '
+                'analysis.learner = "analysed".'
             )
         return learner
 

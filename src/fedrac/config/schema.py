@@ -23,11 +23,13 @@ from fedrac.config.base import (
     off_default,
     plain,
 )
-from fedrac.config.federation import STRATEGY_LOSSES, Federation
+from fedrac.config.conflicts import conflicts_in
+from fedrac.config.federation import LEARNERS, STRATEGY_LOSSES, Federation
 from fedrac.config.layers import Table, overlay
 from fedrac.config.population import Population
 from fedrac.config.ppo import PPO
-from fedrac.config.privacy import Privacy, conflicts, yielding_to_privacy
+from fedrac.config.privacy import Privacy, yielding_to_privacy
+from fedrac.config.sac import SAC
 from fedrac.presets import preset_text
 
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
@@ -38,29 +40,6 @@ MAX_EPISODES = 10_000
 MAX_MEMORY = 1024
 STEPS_IN_AN_EXCHANGE = 10  # with fewer gradient steps, clients have not yet drifted apart
 MOST_EXCHANGES = 8
-PPO_ONLY = (
-    "population.context",
-    "network.module",
-    "network.memory",
-    "federation.learner",
-    "ppo.activation",
-    "ppo.twins",
-    "ppo.loss",
-    "ppo.critic_l2",
-    "federation.start",
-    "federation.coordinated",
-    "federation.local_rollouts",
-)
-BUILT_IN_NETWORKS_ONLY = (
-    "population.context",
-    "ppo.twins",
-    "federation.start",
-    "diagnostics.every",
-)
-BUILT_IN_LEARNERS_ONLY = (
-    *("population.context", "ppo.loss", "federation.start"),
-    *("diagnostics.every", "privacy.epsilon", "network.memory"),
-)
 
 Reference = Literal["controller", "untrained", "random"]
 STOPS = ("evaluation.target", "evaluation.patience", "evaluation.max_minutes")
@@ -170,6 +149,8 @@ class Diagnostics(Section):
 
 def over_preset(preset: Table, *layers: Table) -> Table:
     """Lay `layers` over a preset, whose own selection and exchanges give way where they must."""
+    if any(_table_in(layer, "federation").get("learner") == "sac" for layer in layers):
+        preset = {name: value for name, value in preset.items() if name != "ppo"}
     merged = reduce(overlay, layers, yielding_to_privacy(preset, *layers))
     with suppress(KeyError, TypeError, ValidationError):  # the Config names any fault
         if not any("exchanges" in layer.get("federation", {}) for layer in layers):
@@ -178,6 +159,11 @@ def over_preset(preset: Table, *layers: Table) -> Table:
                 most = 1
             merged["federation"] = merged["federation"] | {"exchanges": most}
     return merged
+
+
+def _table_in(layer: Table, name: str) -> Table:
+    table = layer.get(name)
+    return table if isinstance(table, dict) else {}  # the Config names any other
 
 
 def _plain_unless_ppo(table: Table) -> Table:
@@ -204,6 +190,7 @@ class Config(Section):
     population: Population = Population()
     federation: Federation = Federation()
     ppo: PPO = PPO()
+    sac: SAC = SAC()
     network: NetworkSettings = NetworkSettings()
     evaluation: Evaluation = Evaluation()
     analysis: Analysis = Analysis()
@@ -273,12 +260,21 @@ class Config(Section):
     @property
     def has_own_learner(self) -> bool:
         """Return whether `federation.learner` names the user's own class."""
-        return bool(self.federation.learner != "ppo")
+        return self.federation.learner not in LEARNERS
 
     @property
     def uses_ppo(self) -> bool:
         """Return whether the learner is the built-in PPO."""
-        return self.analysis.learner == "ppo" and not self.has_own_learner
+        return self.analysis.learner == self.federation.learner == "ppo"
+
+    @property
+    def uses_sac(self) -> bool:
+        """Return whether the learner is the soft actor-critic."""
+        return bool(self.federation.learner == "sac")
+
+    def steps_in(self, round_number: int) -> int:
+        """Return how many steps a client's rollout has in a round, without any twins."""
+        return self.sac.steps_in(round_number) if self.uses_sac else self.ppo.steps
 
     @property
     def encodes_images(self) -> bool:
@@ -291,72 +287,7 @@ class Config(Section):
         return self.population.action_masks and self.analysis.learner == "ppo"
 
     @model_validator(mode="after")
-    def _nothing_undoes_privacy(self) -> Self:
-        if self.privacy.name and (conflict := next(conflicts(self), None)):
-            raise ValueError(f"{self.privacy.name} does not work with {conflict}.")
-        return self
-
-    @model_validator(mode="after")
-    def _pooling_has_no_home(self) -> Self:
-        if self.federation.mode == "pooled" and self.population.keep_alive:
-            raise ValueError("federation.mode 'pooled' does not work with population.keep_alive.")
-        return self
-
-    @model_validator(mode="after")
-    def _each_exchange_has_a_step(self) -> Self:
-        if self.exchanges > (fewest := self.ppo.most_exchanges):
-            raise ValueError(
-                f"federation.exchanges is {self.federation.exchanges}, but a round has only "
-                f"{fewest} gradient steps to share among them: epochs × steps / batch_size."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _held_out_clients_have_a_policy(self) -> Self:
-        if self.federation.mode == "alone" and self.population.holdout:
-            raise ValueError("federation.mode 'alone' has no policy for population.holdout.")
-        return self
-
-    @model_validator(mode="after")
-    def _strategys_loss_applies(self) -> Self:
-        strategy = self.federation.strategy
-        if strategy in STRATEGY_LOSSES and (self.ppo.loss or not self.uses_ppo):
-            raise ValueError(
-                f"federation.strategy '{strategy}' brings a loss for PPO, so it takes no ppo.loss "
-                "and no other learner."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _own_network_applies(self) -> Self:
-        if self.network.module and (used := off_default(self, BUILT_IN_NETWORKS_ONLY)):
-            raise ValueError(f"{min(used)} needs a built-in network, not a network.module.")
-        if self.network.memory and self.diagnostics.every:
-            raise ValueError(
-                "diagnostics.every compares single states, so not with network.memory."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _own_learner_applies(self) -> Self:
-        if self.has_own_learner and (used := off_default(self, BUILT_IN_LEARNERS_ONLY)):
-            raise ValueError(f"{min(used)} does not work with a federation.learner of your own.")
-        return self
-
-    @model_validator(mode="after")
-    def _analysis_applies(self) -> Self:
-        if self.analysis.learner == "analysed" and self.start_from:
-            raise ValueError(
-                "The analysed learner's schedule begins at a uniform policy: no start_from."
-            )
-        used = list(off_default(self, PPO_ONLY))
-        if self.exchanges > 1:
-            used.append("federation.exchanges")
-        if self.analysis.learner == "analysed" and used:
-            raise ValueError(f"{min(used)} is for PPO, and the analysed learner does not take it.")
-        exact = (self.analysis.learner, self.analysis.critic) == ("analysed", "exact")
-        if exact and self.federation.mode == "pooled":
-            raise ValueError(
-                "federation.mode 'pooled' learns from samples: analysis.critic cannot be exact."
-            )
+    def _settings_work_together(self) -> Self:
+        if conflict := next(conflicts_in(self), None):
+            raise ValueError(conflict)
         return self

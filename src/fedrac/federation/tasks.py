@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.config.sac import SAC
 from fedrac.core.arrays import Arrays
 from fedrac.core.copying import changed
 from fedrac.core.errors import BadInput, nearest
@@ -16,7 +17,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Outcome, Payloads, Report
 from fedrac.learners.protocol import Exchange, Steering
 from fedrac.learners.registry import learner_class
-from fedrac.rollouts.trajectory import Rollout
+from fedrac.rollouts.trajectory import LONGEST_EPISODE, Rollout
 
 Player = Literal["policy", "controller", "untrained", "random"]
 Step = Literal["advertise", "mask"]  # of secure aggregation
@@ -205,6 +206,7 @@ class RolloutTask(PolicyTask):
     hyperparameters: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # a learner's
     keep_alive: bool = field(default=False, kw_only=True)  # the probe found that it must
     rollout_number: int = field(default=0, kw_only=True)  # the client counts its local rollouts
+    client_state: Arrays = field(default_factory=dict, kw_only=True)  # see store/client_states.py
 
     @property
     def wants_moments(self) -> bool:
@@ -220,7 +222,9 @@ class RolloutTask(PolicyTask):
 
     def most_steps(self, config: Config) -> float:
         """Return the largest number of steps that a report may count."""
-        return config.ppo.plays * self.settings.get("steps", config.ppo.steps)
+        steps = self.settings.get("steps", config.steps_in(self.round))
+        may_finish = learner_class(config).carries_episodes_on
+        return config.ppo.plays * steps + (LONGEST_EPISODE if may_finish else 0)
 
     def _fault_in_moments(self, report: Report) -> str | None:
         received = report.statistics
@@ -264,7 +268,6 @@ class Train(RolloutTask):
     rollout: Rollout | None = None  # all clients' steps, for the pooled learner
     from_strategy: Arrays = field(default_factory=dict)  # for the loss
     private_parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by network
-    client_state: Arrays = field(default_factory=dict)  # see store/client_states.py
 
     @property
     def occasion(self) -> str:
@@ -372,8 +375,14 @@ def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config
     if unknown := [name for name in settings if name not in LOCAL_SETTINGS]:
         hint = nearest(unknown[0], LOCAL_SETTINGS)
         raise BadInput(f"'{unknown[0]}' cannot differ between clients. {hint}")
+    if config.uses_sac:
+        return config.model_copy(update={"sac": _own_sac(config, settings)})
     ppo = dict(config.ppo) | {"critic_learning_rate": config.ppo.rate("critic", 1)} | dict(settings)
     return config.model_copy(update={"ppo": Config(ppo=ppo).ppo})
+
+
+def _own_sac(config: Config, settings: Mapping[str, float]) -> SAC:
+    return Config(federation={"learner": "sac"}, sac=dict(config.sac) | dict(settings)).sac
 
 
 def _is_sound(moments: Moments, steps: int) -> bool:

@@ -8,10 +8,11 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
+from fedrac.core.moments import Moments
 from fedrac.core.seeds import generator, in_rollout
 from fedrac.core.spaces import Spaces
 from fedrac.models.architectures import network_for
-from fedrac.models.networks import BoundNetwork, Layout, Part
+from fedrac.models.networks import BoundNetwork, Layout, Normaliser, Part
 from fedrac.rollouts.trajectory import Rollout
 
 Metrics = dict[str, float]
@@ -46,6 +47,20 @@ class Exchange(NamedTuple):
         return slice(steps * self.number // self.total, steps * (self.number + 1) // self.total)
 
 
+class Raw(NamedTuple):
+    """A rollout as the environment gave it, for a learner that keeps steps while the scales change.
+
+    Attributes:
+        rollout: The client's steps.
+        normalise: Turns raw readings into those that the networks now see.
+        rewards: The fleet's moments of what sets the rewards' scale.
+    """
+
+    rollout: Rollout
+    normalise: Normaliser
+    rewards: Moments
+
+
 class ClientRound(NamedTuple):
     """All that one client has to learn from, for one rollout.
 
@@ -60,6 +75,8 @@ class ClientRound(NamedTuple):
         from_strategy: What `FedAvg.loss_values` gave at the coordinator.
         rollout_number: Which of the round's `federation.local_rollouts` this is, from 0.
         global_weights: The networks as the round began, if `received` has moved on from them.
+        raw: The same rollout, unscaled.
+        steering: Each network's, for a learner that fits them all together.
     """
 
     seed: int
@@ -72,6 +89,8 @@ class ClientRound(NamedTuple):
     from_strategy: Mapping[str, np.ndarray] = {}
     rollout_number: int = 0
     global_weights: Mapping[str, np.ndarray] = {}
+    raw: Raw | None = None
+    steering: Mapping[str, Steering] = {}
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Return a new generator, seeded by the run, `purpose`, the rollout and the client."""
@@ -150,6 +169,8 @@ class Learner(ABC):
             One that ends in "_rms" is summed as a square.
         required_metrics: Those without which a report on the actor is left out.
         keeps_client_state: Whether `LocalUpdate.client_state` is to be stored.
+        carries_episodes_on: Whether a rollout goes on from where the client's last one stopped.
+            It needs a client state.
         normalises: Whether the networks see standardised observations.
         hidden_units: How many all the networks have, for a site's limit on memory.
     """
@@ -158,6 +179,7 @@ class Learner(ABC):
     metrics: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     required_metrics: ClassVar[tuple[str, ...]] = ()
     keeps_client_state: ClassVar[bool] = False
+    carries_episodes_on: ClassVar[bool] = False
     hidden_units = 0
 
     def __init__(self, config: Config, spaces: Spaces) -> None:

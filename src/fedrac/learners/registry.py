@@ -9,6 +9,7 @@ from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import Learner
+from fedrac.learners.sac.learner import SACLearner
 from fedrac.models.networks import Normaliser
 from fedrac.models.policy import Policy
 
@@ -18,6 +19,8 @@ def learner_class(config: Config) -> type[Learner]:
     if config.has_own_learner:
         given = config.federation.learner
         return load_subclass("federation.learner", given, Learner, config.import_path)  # type: ignore[type-abstract]
+    if config.uses_sac:
+        return SACLearner
     return AnalysedLearner if config.analysis.learner == "analysed" else PPOLearner
 
 

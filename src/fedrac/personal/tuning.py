@@ -11,6 +11,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.base import fields_of, plain, values_of, with_values
 from fedrac.config.derived import underived
+from fedrac.config.sac import MOST_STEPS
 from fedrac.config.schema import STOPS
 from fedrac.config.sources import build_config, to_table
 from fedrac.core.arrays import Arrays
@@ -27,15 +28,20 @@ from fedrac.store.personal import Choice
 MAX_WEIGHTS = 250_000_000  # of all clients together, which are in memory at once
 EPISODES = 20
 RATE = 3e-4  # low, as one client's rollout is noisier than a round's
-KEPT_SECTIONS = ("import_path", "population", "ppo", "network", "evaluation", "site")
-CHANGEABLE = ("seed", "ppo.", "federation.order", "federation.options")
+KEPT_SECTIONS = ("import_path", "population", "ppo", "sac", "network", "evaluation", "site")
+CHANGEABLE = ("seed", "ppo.", "sac.", "federation.order", "federation.options")
 MAY_CHANGE_MIDWAY = (
     *("federation.rounds", "evaluation.", "population.timeout"),
     *("import_path", "population.table", "site.folder"),  # paths may move
 )
 OF_THE_POLICY = (
     *("ppo.actor_hidden", "ppo.critic_hidden", "ppo.activation"),
-    *("ppo.normalise_observations", "ppo.observation_clip"),
+    *(
+        "sac.actor_hidden",
+        "sac.critic_hidden",
+        "ppo.normalise_observations",
+        "ppo.observation_clip",
+    ),
 )
 
 
@@ -47,18 +53,23 @@ def tuning_config(
         raise BadInput(
             "This run's environments are at its sites. There, run: fedrac personalise site-ID"
         )
-    if not trained.uses_ppo:
-        raise BadInput("Fine-tuning goes on with PPO, and this run had another learner.")
+    if not (trained.uses_ppo or trained.uses_sac):
+        raise BadInput("Fine-tuning goes on with PPO or SAC, and this run had another learner.")
     if fixed := changes.keys() & set(OF_THE_POLICY):
         raise BadInput(f"{min(fixed)} is a part of the trained policy, so it cannot change.")
-    if "ppo.initial_std" in changes:
+    if noise := changes.keys() & {"ppo.initial_std", "sac.initial_std"}:
         raise BadInput(
-            "ppo.initial_std has no effect here: fine-tuning goes on with the policy's own noise. "
+            f"{min(noise)} has no effect here: fine-tuning goes on with the policy's own noise. "
             "To cap that, set site.max_noise."
         )
     table = {key: value for key, value in plain(underived(trained)).items() if key in KEPT_SECTIONS}
-    table["federation"] = {"order": "critic-first", "options": trained.federation.options}
-    table |= {"seed": trained.seed, "ppo": table.get("ppo", {}) | _learner(trained)}
+    table |= {"seed": trained.seed, "federation": {"options": trained.federation.options}}
+    if trained.uses_sac:
+        table["federation"]["learner"] = "sac"
+        table["sac"] = table.get("sac", {}) | _gentle_sac(trained)
+    else:
+        table["federation"]["order"] = "critic-first"
+        table["ppo"] = table.get("ppo", {}) | _learner(trained)
     alone = {"federation.mode": "alone", "federation.rounds": rounds, "federation.quorum": 0}
     alone |= {"federation.clients_per_round": len(clients), "population.holdout": 0}
     alone |= {"evaluation.every": 0, "evaluation.seed": None} | dict.fromkeys(STOPS)
@@ -66,6 +77,16 @@ def tuning_config(
     # No episode is one that the run has trained on, or has chosen its best policy by.
     unmet = reset_seed(config.seed, "personalise", 0, 0)
     return resolve(with_values(config, {"seed": unmet}), clients)[0]
+
+
+def _gentle_sac(trained: Config) -> dict[str, Any]:
+    """Return what fine-tuning changes in [sac]. Its buffer begins empty, and is soon overfitted."""
+    sac = trained.sac
+    return {
+        "steps": sac.steps or MOST_STEPS,
+        "updates": max(2, sac.updates // 4),
+        "learning_rate": min(RATE, sac.learning_rate),
+    }
 
 
 def _learner(trained: Config) -> dict[str, Any]:
@@ -131,7 +152,7 @@ def with_gentle_steps(config: Config, state: State) -> State:
 
     Neither a policy file nor a site's folder of version 0.1 says how its run began.
     """
-    if state.imitation:
+    if state.imitation or config.uses_sac:
         return state
     has_choices = bool(state.spaces.actions.choices)
     if has_choices and config.federation.start != "controller":

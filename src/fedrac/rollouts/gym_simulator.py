@@ -55,7 +55,7 @@ class GymSimulator:
         self.use_spaces(spaces or describe(env))
         self._state: np.ndarray | None = None  # the network's, as the last `collect` left it
         self._pixels: np.ndarray | None = None  # of the latest observation
-        self._observation: np.ndarray | None = None  # None until the first reset
+        self.observation: np.ndarray | None = None  # None until the first reset
         self._total = 0.0
         self.age = 0
         actions = self.spaces.actions
@@ -82,12 +82,12 @@ class GymSimulator:
         masks = []
         pixels = []
         last_pixels: dict[int, Any] = {}
-        is_under_way = self._observation is not None and self.age
+        is_under_way = self.observation is not None and self.age
         first_state = self._state if is_under_way else None
         actor.state = first_state
         seed_global_generators(seed)
         with watch(self.timeout) as still_alive:
-            observation = self.reset(seed) if self._observation is None else self._observation
+            observation = self.reset(seed) if self.observation is None else self.observation
             for jitter in noise:
                 still_alive()
                 readings = observation.astype(precision, copy=False)
@@ -104,7 +104,7 @@ class GymSimulator:
                     episodes.append(Episode(self._total, tally_of(info), self.age, terminated))
                     last_pixels[len(rows) - 1] = self._pixels
                     observation = self.reset(self.later_seed(seed, len(episodes)))
-        self._observation = observation
+        self.observation = observation
         self._state = actor.state
         steps = _stacked(rows, precision)
         steps = steps._replace(raw_actions=self.spaces.actions.raw_actions(steps.raw_actions))
@@ -138,9 +138,14 @@ class GymSimulator:
                     return Episode(self._total, tally_of(info), self.age, terminated)
         return Episode(self._total, {"cut": 1}, self.age)
 
+    def begin(self, seed: int) -> None:
+        """Reset, so that the next `collect` goes on from this episode's first observation."""
+        with watch(self.timeout):
+            self.observation = self.reset(seed)
+
     def start_over(self) -> None:
         """Make the next `collect` begin with a reset."""
-        self._observation = None
+        self.observation = None
 
     def close(self) -> None:
         with watch(self.timeout):

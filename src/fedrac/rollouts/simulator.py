@@ -65,7 +65,8 @@ def open_simulator(
     """Make a client's environment, on a fast path only if that plays the same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
-    has_fast_paths = population.fast_paths and not config.network.module
+    # SAC's time goes into its updates, and it must be able to stop and go on in any episode.
+    has_fast_paths = population.fast_paths and not (config.network.module or config.uses_sac)
     is_perceptron = has_fast_paths and not config.network.memory
     env, reseed = make_for(config, client, arguments, on_bare)
     try:

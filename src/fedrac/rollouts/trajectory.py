@@ -11,6 +11,7 @@ import numpy as np
 from fedrac.mdp import MDP
 
 LEGAL_ACTIONS = "legal_actions"  # the metric that only a rollout with masks has
+LONGEST_EPISODE = 10_000  # steps that are noted, or that are taken to finish one: see ongoing.py
 RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
 
 

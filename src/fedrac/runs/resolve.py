@@ -27,6 +27,7 @@ from fedrac.store.folder import Fleet, RunFolder, origin_of
 from fedrac.store.migrations import with_its_action_masks
 
 DEFAULT_CLIENTS_PER_ROUND = 6
+SAC_CLIENTS_PER_ROUND = 32  # where steps are dear, no machine should idle
 
 
 log = logging.getLogger("fedrac")
@@ -80,7 +81,8 @@ def _most_per_round(config: Config, clients: int) -> int | None:
     """Return the default size of a round, which shrinks to fit, or None if the user set one."""
     asked = config.federation.clients_per_round
     if asked is None:
-        return config.derived.get(MOST_PER_ROUND, DEFAULT_CLIENTS_PER_ROUND)
+        usual = SAC_CLIENTS_PER_ROUND if config.uses_sac else DEFAULT_CLIENTS_PER_ROUND
+        return config.derived.get(MOST_PER_ROUND, usual)
     presets = Config(preset=config.preset).federation.clients_per_round
     if config.preset and asked == (presets or DEFAULT_CLIENTS_PER_ROUND):
         return asked

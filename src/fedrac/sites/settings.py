@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -25,7 +25,7 @@ from fedrac.config.base import (
     values_of,
     with_values,
 )
-from fedrac.config.federation import STRATEGY_LOSSES
+from fedrac.config.federation import LEARNERS, STRATEGY_LOSSES
 from fedrac.config.layers import nested
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
@@ -137,6 +137,8 @@ class Limits(Section):
     steps: Limit = 100_000
     epochs: Limit = 100
     episodes: Limit = 100
+    updates: Limit = 10_000
+    buffer: Limit = 1_000_000
 
 
 class _Message(Section):
@@ -145,6 +147,7 @@ class _Message(Section):
     code: list[str] = Field(default_factory=list)  # keys of CLIENT_CODE, never their values
     options: dict[str, bool | int | float] = Field(default_factory=dict)
     requirements: Requirements = Requirements()
+    learner: Literal["ppo", "sac"] = "ppo"
     strategy: str = "fedavg"  # only a built-in one that brings a loss
     continues: bool = False  # another run's start from the controller, so it imitates none
 
@@ -165,7 +168,9 @@ def shared_keys() -> list[str]:
 def encode_settings(config: Config, client: int) -> bytes:
     """Return the message that tells a site its number and the run's settings."""
     message = {"client": client, "settings": tagged_values(config, Tag.SHARED)}
-    if code := list(off_default(config, CLIENT_CODE)):
+    if config.uses_sac:
+        message["learner"] = "sac"
+    if code := list(_code_in(config)):
         message |= {"code": code, "options": config.federation.options}
     if config.federation.strategy in STRATEGY_LOSSES:
         message["strategy"] = config.federation.strategy
@@ -176,9 +181,14 @@ def encode_settings(config: Config, client: int) -> bytes:
     return json.dumps(plain(message)).encode()
 
 
+def _code_in(config: Config) -> dict[str, Any]:
+    """Return those settings of CLIENT_CODE that name the user's own code."""
+    return {key: x for key, x in off_default(config, CLIENT_CODE).items() if x not in LEARNERS}
+
+
 def check_options(config: Config) -> None:
     """Refuse text in federation.options, as it could name a file to a site's own code."""
-    if not off_default(config, CLIENT_CODE):
+    if not _code_in(config):
         return
     for name, value in config.federation.options.items():
         if not isinstance(value, int | float):
@@ -198,11 +208,17 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
             raise ValueError
         if not CLIENT_CODE.keys() >= set(message.code):
             raise ValueError
-        own_code = off_default(own, CLIENT_CODE)
+        own_code = _code_in(own)
         asked = "references" in own.evaluation.model_fields_set  # a real machine is no toy
         allowed = {"evaluation.references": own.evaluation.references if asked else ["controller"]}
         options = {"federation.options": message.options, "federation.strategy": message.strategy}
-        table = nested(message.settings | own_code | allowed | options)
+        table = nested(
+            message.settings
+            | {"federation.learner": message.learner}
+            | own_code
+            | allowed
+            | options
+        )
         population = own.population.model_dump(exclude_unset=True) | table.get("population", {})
         config = Config(**table | {"population": population, "import_path": own.import_path})
         if config.population.context_ranges.keys() != set(config.population.context):
@@ -250,9 +266,11 @@ def _demands(config: Config, spaces: Spaces) -> Iterator[tuple[str, int, str]]:
             yield key, value, name
     learner = learner_for(config, spaces)
     units = spaces.step_size + learner.hidden_units
-    yield "steps with their twins", (steps := config.ppo.plays * config.ppo.steps), "steps"
+    steps = config.ppo.plays * config.steps_in(config.federation.rounds)
+    yield "steps with their twins", steps, "steps"
     yield "steps in all local rollouts", config.federation.local_rollouts * steps, "steps"
-    yield "activations", steps * units, "activations"
+    samples = config.sac.updates * config.sac.batch_size if config.uses_sac else steps
+    yield "activations", samples * units, "activations"
     yield "weights", sum(learner.sizes.values()), "weights"
 
 

@@ -19,13 +19,14 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays, load_arrays, save_arrays, stored_version
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Outcome, Report
-from fedrac.federation.tasks import Backend, Task, Train
+from fedrac.federation.tasks import Backend, Collect, Task, Train
 from fedrac.learners.registry import keeps_client_state
 
 log = logging.getLogger("fedrac")
 
 FORMAT_VERSION = 1
 CLIENT_STATES_FOLDER = "client-states"
+POOLED = "pooled"  # owns the state of the one learner in that mode
 
 
 def with_client_states(config: Config, backend: Backend, folder: Path) -> Backend:
@@ -52,31 +53,35 @@ class _ClientStates:
         for outcome in self._backend([self._with_state(task) for task in tasks]):
             task = asked[outcome.client]
             if isinstance(outcome, Report):
-                if isinstance(task, Train):
+                if isinstance(task, Train | Collect):
                     self._keep(task, outcome.client_state)
                 outcome = replace(outcome, client_state={})
             outcomes.append(outcome)
         return outcomes
 
-    def _keep(self, task: Train, state: Arrays) -> None:
-        if task.ends_round:
-            self._write(task.client, task.state_version + 1, state)
+    def _keep(self, task: Train | Collect, state: Arrays) -> None:
+        owner, version = _owner_and_version(task)
+        if isinstance(task, Collect) or task.ends_round or owner == POOLED:
+            self._write(owner, version + 1, state)
         else:
             self._so_far.setdefault(task.client, {})[task.place_in_round] = state
 
     def _with_state(self, task: Task) -> Task:
-        if not isinstance(task, Train):
+        if not isinstance(task, Train | Collect):
             return task
+        owner, version = _owner_and_version(task)
+        state = self._read(owner, version) if version else {}
+        if isinstance(task, Collect):
+            return replace(task, client_state=state)
         if task.round != self._round:
             self._round = task.round
             self._so_far = {}
-        state = self._read(task.client, task.state_version) if task.state_version else {}
         so_far = self._so_far.get(task.client, {})
         if earlier := [place for place in so_far if place < task.place_in_round]:
             state |= so_far[max(earlier)]
         return replace(task, client_state=state)
 
-    def _read(self, client: int, version: int) -> Arrays:
+    def _read(self, client: int | str, version: int) -> Arrays:
         """Return a stored state. A site that has lost it begins again, as with a new computer."""
         file = self._file(client, version)
         if file.is_file():
@@ -88,7 +93,7 @@ class _ClientStates:
         log.warning(f"This site's state is not in {file}, so it begins with an empty one.")
         return {}
 
-    def _write(self, client: int, version: int, arrays: Arrays) -> None:
+    def _write(self, client: int | str, version: int, arrays: Arrays) -> None:
         file = self._file(client, version)
         if os.path.lexists(file) and not stored_version(file):
             raise BadInput(f"fedrac did not write {file}, and would overwrite it. Move it away.")
@@ -96,5 +101,11 @@ class _ClientStates:
         facts = {"version": version}
         save_arrays(file, arrays, "client state", FORMAT_VERSION, facts, private=True)
 
-    def _file(self, client: int, version: int) -> Path:
+    def _file(self, client: int | str, version: int) -> Path:
         return self._folder / f"{client}-{'odd' if version % 2 else 'even'}.safetensors"
+
+
+def _owner_and_version(task: Train | Collect) -> tuple[int | str, int]:
+    if isinstance(task, Train) and task.rollout:
+        return POOLED, task.round - 1
+    return task.client, task.state_version

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
+from fedrac.config.sac import SAC
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
 from fedrac.core.files import check_format, write_atomic
@@ -128,6 +129,14 @@ class Arm(BaseModel):
     rounds: int
     settings: dict[str, Any]  # dotted, without the seed
     runs: list[str]  # a folder's name for each seed
+
+    @property
+    def steps_of_a_client(self) -> int:
+        """Return the steps of a client that takes part in every round."""
+        if self.settings.get("federation.learner") != "sac":
+            return int(self.rounds * self.settings["ppo.steps"])
+        sac = SAC(steps=self.settings.get("sac.steps"))
+        return sum(map(sac.steps_in, range(1, self.rounds + 1)))
 
 
 class Manifest(BaseModel):

@@ -1,7 +1,7 @@
 """A user's own network and learner on a cluster, through a kill of the coordinator."""
 
 import pytest
-from helpers import assert_same_arrays, cli, train_here
+from helpers import assert_same_arrays, cli, small_sac, train_here
 from seams import TOYS, toy, toy_arguments
 
 import fedrac
@@ -17,3 +17,9 @@ def test_they_give_what_one_process_gives(name, cluster, tmp_path, monkeypatch):
     assert killed.returncode == -9, killed.stderr
     fedrac.resume(there, scheduler=cluster.client, progress=False)
     assert_same_arrays(there, train_here(toy(name), tmp_path / "here").folder)
+
+
+def test_sac_gives_what_one_process_gives(cluster, tmp_path):
+    config = small_sac("hidden:Drift")
+    there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
+    assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)

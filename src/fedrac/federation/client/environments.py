@@ -6,13 +6,13 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.checks import Check, refusal
-from fedrac.core.arrays import Arrays
+from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import is_built_in
 from fedrac.core.runtime import spare_bytes
@@ -28,6 +28,7 @@ from fedrac.federation.tasks import (
     with_local_settings,
 )
 from fedrac.learners.protocol import Fit, LocalUpdate
+from fedrac.learners.registry import learner_class
 from fedrac.mdp import MDP
 from fedrac.models.convolution import encoded_size
 from fedrac.models.policy import Policy
@@ -38,6 +39,7 @@ from fedrac.rollouts.copies import Copies, Sharing, sharing_of
 from fedrac.rollouts.describe import describes
 from fedrac.rollouts.disturbance import DISTURBANCE, collect_disturbed, with_fresh_noise
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.ongoing import EPISODE, Ongoing, to_an_episodes_end
 from fedrac.rollouts.randomness import REPLAYS, Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
 from fedrac.rollouts.trajectory import Rollout
@@ -142,13 +144,15 @@ class Environments:
             return rollout
 
         self.demonstrations.clear()
+        if isinstance(task, TRAINING) and learner_class(self.config).carries_episodes_on:
+            return self._finished(self._carried_on(task, policy, rng, seed), task)
         is_kept = self.config.population.keep_alive or task.client in self.kept_alive
         if task.keep_alive and not is_kept:
             is_kept = self._keep_alive(task, "ignored-seed", REPLAYS)
         if isinstance(task, TRAINING) and is_kept:
             self._check_memory(task)
-            with self._living(task) as simulator:
-                rollout = self._finished(collect(simulator, ppo.steps), task)
+            with self._living(task, self.open_copies) as simulator:
+                rollout = self._finished(collect(simulator, self._steps_of(task)), task)
         else:
             rollout = self.afresh(task, collect, self.open_copies)
             rollout = self._checked_for_repeats(task, rollout, seed)
@@ -176,15 +180,19 @@ class Environments:
             make: Opens a simulator for `task`.
         """
         self._check_memory(task)
-        ppo = with_local_settings(self.config, task.settings).ppo
+        length = self._steps_of(task)
 
         def finished(simulator: Simulator, steps: int) -> Rollout:
             return self._finished(collect(simulator, steps), task)
 
-        if ppo.twins and not self.config.population.keep_alive:
-            return twinned(partial(make, task), finished, ppo.steps)
+        if self.config.ppo.twins and not self.config.population.keep_alive:
+            return twinned(partial(make, task), finished, length)
         with closing(make(task)) as simulator:
-            return finished(simulator, ppo.steps)
+            return finished(simulator, length)
+
+    def notes_on_episode(self, client: int) -> Arrays:
+        """Return what the client's state must hold for its episode to go on, if it has one."""
+        return prefixed(EPISODE, getattr(self._alive.get(client), "notes", {}))
 
     def close(self) -> None:
         while self._alive:
@@ -193,6 +201,27 @@ class Environments:
                 with suppress(OSError):
                     os.chdir(self._directories[client])
                 simulator.close()
+
+    def _steps_of(self, task: Task) -> int:
+        return with_local_settings(self.config, task.settings).steps_in(task.round)
+
+    def _carried_on(
+        self, task: RolloutTask, policy: Policy, rng: np.random.Generator, seed: int
+    ) -> Rollout:
+        """Return steps that go on from the client's last, or whole episodes where none can wait."""
+        is_machine = bool(self.config.site.folder)
+        steps = self._steps_of(task)
+        may_wait = self.config.population.keep_alive or not (
+            is_machine or self._shares_state(task, even_if_declared=True)
+        )
+        if not may_wait:
+            with closing(self.open(task)) as simulator:
+                return to_an_episodes_end(cast(GymSimulator, simulator), policy, steps, rng, seed)
+        self.kept_alive.add(task.client)
+        with self._living(task, lambda _: Ongoing(cast(GymSimulator, self.open(task)))) as ongoing:
+            if not is_machine:  # no seed brings a machine back
+                ongoing.go_to(under(EPISODE, task.client_state), policy)
+            return ongoing.collect(policy, policy.noise(rng, steps), seed)
 
     def _checked_for_repeats(self, task: PolicyTask, rollout: Rollout, seed: int) -> Rollout:
         """Keep the environment alive from now on, if new ones only ever show their beginning."""
@@ -259,9 +288,9 @@ class Environments:
         return rollout._replace(context=np.tile(inputs, (len(steps.rewards), 1)))
 
     @contextmanager
-    def _living(self, task: PolicyTask) -> Iterator[Simulator]:
+    def _living(self, task: PolicyTask, make: Callable[[PolicyTask], Any]) -> Iterator[Any]:
         kept = self._alive.pop(task.client, None)
-        simulator = kept or self.open_copies(task)
+        simulator = kept or make(task)
         try:
             if kept:
                 os.chdir(self._directories[task.client])
@@ -278,7 +307,7 @@ class Environments:
 def check_memory(config: Config, spaces: Spaces) -> None:
     """Raise BadInput if a round's rollouts would not fit in the memory that is free."""
     federation = config.federation
-    steps = config.ppo.steps
+    steps = config.steps_in(config.federation.rounds)
     rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1
     rollouts *= federation.local_rollouts * config.ppo.plays
     numbers = spaces.input_size + spaces.actions.outputs

@@ -21,14 +21,18 @@ from fedrac.federation.tasks import (
     Train,
 )
 from fedrac.learners.registry import learner_for
+from fedrac.models.policy import Policy
 from fedrac.rollouts.disturbance import DISTURBANCE
 
 CAPPED = "The policy asks for more noise than --max-noise allows, so it explores with less here."
 
 
 def check_cap(config: Config, spaces: Spaces) -> None:
-    if config.site.max_noise and (spaces.actions.choices or not config.uses_ppo):
-        raise BadInput("--max-noise is for PPO with continuous actions, which this run is not.")
+    is_built_in = config.uses_ppo or config.uses_sac
+    if config.site.max_noise and (spaces.actions.choices or not is_built_in):
+        raise BadInput(
+            "--max-noise is for PPO or SAC with continuous actions, which this run is not."
+        )
 
 
 def capped(config: Config, task: SomeTask) -> SomeTask:
@@ -41,6 +45,8 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
     if not (cap and isinstance(task, PolicyTask)):
         return task
     check_cap(config, task.spaces)
+    if config.uses_sac and isinstance(task, Train):  # it learns off-policy: see `with_capped_noise`
+        return task
     span = learner_for(config, task.spaces).layouts["actor"]["log_std"].span
 
     def narrowed(weights: Arrays) -> Arrays:
@@ -58,6 +64,14 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
     if isinstance(task, Demonstrate | Imitate):
         changes["exploration"] = tuple(min(each, cap) for each in task.exploration)
     return replace(task, **changes)
+
+
+def with_capped_noise(config: Config, policy: Policy) -> Policy:
+    """Return `policy` with its noise cut to any cap of the site's."""
+    if not config.site.max_noise:
+        return policy
+    log_std = np.minimum(policy.log_std, np.float32(math.log(config.site.max_noise)))
+    return replace(policy, network=replace(policy.network, log_std=log_std))
 
 
 def with_cap_warning(report: Report, asked: Task, run: Task) -> Report:

@@ -72,6 +72,8 @@ def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Re
     rewards = winsorised_rewards(steps.rewards, steps.terminated, task.statistics.returns)
     earnings = _earnings(config, steps._replace(rewards=rewards))
     ppo = config.ppo
+    if config.uses_sac:  # a joint can rest for the whole of so short a rollout
+        odd = [each for each in odd if each.kind != "tiny"]
     anomalies = odd if ppo.normalise_observations else []
     anomalies += (
         reward_anomalies(earnings, task.statistics.returns) if ppo.normalise_rewards else []
@@ -87,7 +89,7 @@ def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Re
 
 def _earnings(config: Config, steps: Trajectory) -> np.ndarray:
     """Return the rewards or the discounted returns: whichever sets the rewards' scale."""
-    per_step = config.ppo.reward_scale == "per-step"
+    per_step = config.uses_sac or config.ppo.reward_scale == "per-step"
     return steps.rewards if per_step else discounted_returns(steps, config.ppo.gamma)
 
 

@@ -8,12 +8,12 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.federation.client.environments import Environments, Work
-from fedrac.federation.client.noise import capped
+from fedrac.federation.client.noise import capped, with_capped_noise
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import STATE, transformed
 from fedrac.federation.outcomes import Report, sign_of_divergence
 from fedrac.federation.tasks import Calibrate, Collect, PolicyTask, Train
-from fedrac.learners.protocol import ClientRound, Fit, LocalUpdate, Metrics
+from fedrac.learners.protocol import ClientRound, Fit, Metrics, Raw
 from fedrac.learners.registry import keeps_client_state, learner_for
 from fedrac.rollouts.trajectory import Rollout
 
@@ -44,8 +44,8 @@ def local_update(config: Config, environments: Environments, task: Train) -> Rep
     if task.wants_moments:
         report = replace(report, warnings=work.rollout.warnings)
         report = with_moments(config, task, steps, report)
-    if task.ends_round:
-        report = replace(report, client_state=_client_state(config, work.update))
+    if task.ends_round or task.rollout:
+        report = replace(report, client_state=_client_state(config, environments, task, work))
     return transformed(config, task, report)
 
 
@@ -107,7 +107,7 @@ def _go_on_alone(
             hyperparameters=learner.after_local_rollout(
                 local.hyperparameters, measured, task.round
             ),
-            client_state=_client_state(config, work.update),
+            client_state=_client_state(config, environments, task, work),
             rollout_number=number,
         )
         local = capped(config, local)
@@ -156,7 +156,7 @@ def _new_work(
     config: Config, environments: Environments, task: Train, global_weights: Arrays
 ) -> Work:
     """Collect a rollout with the task's networks, and begin the learner's update on it."""
-    policy = policy_from(config, task, task.round - 1)
+    policy = with_capped_noise(config, policy_from(config, task, task.round - 1))
     rollout = task.rollout or environments.rollout(task, policy)
     this_round = ClientRound(
         config.seed,
@@ -169,16 +169,18 @@ def _new_work(
         task.from_strategy,
         task.rollout_number,
         global_weights,
+        Raw(rollout, policy.normalise, task.statistics.returns),
+        task.steering,
     )
     update = learner_for(config, policy.spaces).begin_update(this_round)
     return Work(task.weights, rollout, rollout.metrics, update)
 
 
-def _client_state(config: Config, update: LocalUpdate) -> Arrays:
-    state = update.client_state()
+def _client_state(config: Config, environments: Environments, task: Train, work: Work) -> Arrays:
+    state = work.update.client_state()
     if state and not keeps_client_state(config):
         raise BadInput("The learner has a client_state(), so set its keeps_client_state = True.")
-    return state
+    return state if task.rollout else state | environments.notes_on_episode(task.client)
 
 
 def calibrate(config: Config, environments: Environments, task: Calibrate) -> Report:
@@ -194,5 +196,6 @@ def collect(config: Config, environments: Environments, task: Collect) -> Report
     metrics = rollout.metrics
     steps = rollout.steps
     report = task.answer(steps=len(steps.rewards), metrics=metrics, rollout=rollout)
-    report = replace(report, warnings=rollout.warnings)
+    notes = environments.notes_on_episode(task.client)
+    report = replace(report, warnings=rollout.warnings, client_state=notes)
     return with_moments(config, task, steps, report)

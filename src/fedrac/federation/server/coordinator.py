@@ -71,8 +71,7 @@ class Coordinator:
         deploying = "starting_weights", "deployed_weights"
         self._deploys = any(overrides(config, method) for method in deploying)
         # A real site may have a state through a transform of its own, unknown to the coordinator.
-        may_have_states = config.population.env is None or keeps_client_state(config)
-        self._counts_states = may_have_states and config.federation.mode != "pooled"
+        self._counts_states = config.population.env is None or keeps_client_state(config)
         selects = overrides(config, "select_participants")
         self._keeps_history = selects or config.selection != "uniform"
 

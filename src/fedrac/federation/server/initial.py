@@ -56,8 +56,6 @@ def _initial_weights(config: Config, learner: Learner) -> Arrays:
             f"{name} cannot take federation.order = 'two-stage', which needs a second network "
             "and no client state."
         )
-    if federation.mode == "pooled" and learner.keeps_client_state:
-        raise BadInput(f"{name} keeps a client state, which federation.mode = 'pooled' cannot.")
     with blaming(f"{name}: initial_weights()"):
         weights = learner.initial_weights(generator(config.seed, "weights"))
         found = {network: (flat.shape, flat.dtype) for network, flat in weights.items()}
@@ -102,7 +100,7 @@ def _check_sizes(config: Config, spaces: Spaces, weights: int) -> None:
         raise BadInput(
             "diagnostics.every does not work with images, unless network.images = false."
         )
-    numbers = config.ppo.steps * (spaces.step_size + config.network.memory)
+    numbers = config.steps_in(config.federation.rounds) * (spaces.step_size + config.network.memory)
     if numbers > MAX_ROLLOUT_NUMBERS:
         raise BadInput(
             f"A rollout would hold {numbers:,} numbers, and the limit is {MAX_ROLLOUT_NUMBERS:,}. "

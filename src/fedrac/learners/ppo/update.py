@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from fedrac.core.arrays import Arrays
-from fedrac.core.errors import BadInput
 from fedrac.core.plugins import blaming
 from fedrac.core.spaces.actions import BoxActions, MixedActions
 from fedrac.learners.advantages import (
@@ -113,8 +112,6 @@ class PPOUpdate(LocalUpdate):
     def _stored_loss_state(self) -> Arrays:
         with blaming(f"The loss {type(self._loss).__name__}: initial_state()"):
             initial = {name: np.asarray(x) for name, x in self._loss.initial_state().items()}
-        if initial and self.learner.config.federation.mode == "pooled":
-            raise BadInput("The loss keeps a client state, which federation.mode 'pooled' cannot.")
         return {name: self.round.client_state.get(name, x) for name, x in initial.items()}
 
     def _paced_fit(

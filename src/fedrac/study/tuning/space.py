@@ -77,6 +77,12 @@ def check_tunable(config: Config, tuning: Tuning) -> None:
 
 def default_space(config: Config) -> Space:
     """Return ranges for the settings that most often decide whether this run learns."""
+    if config.uses_sac:
+        return {
+            "sac.learning_rate": Draw(log_uniform=[2e-4, 3e-3]),
+            "sac.gamma": Draw(values=[0.9, 0.95, 0.99, 0.997]),
+            "sac.target_entropy": Draw(uniform=[-2, 0]),
+        }
     ppo = config.ppo
     federation = config.federation
     rate = ppo.learning_rate or 0.001

@@ -1,0 +1,1 @@
+"""The soft actor-critic: each client learns from its own replay buffer."""

@@ -1,0 +1,90 @@
+"""A client's replay buffer: its latest raw steps, which are scaled only as they are drawn."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedrac.core.arrays import Arrays
+from fedrac.core.errors import BadInput
+from fedrac.core.spaces import Spaces
+from fedrac.rollouts.trajectory import Rollout
+
+MAX_BYTES = 1_000_000_000  # of one client's buffer
+
+
+class Drawn(NamedTuple):
+    """Steps that were drawn from a buffer, each with what followed it. Rows are samples."""
+
+    observations: np.ndarray
+    context: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray  # the discounted sum, up to `later_observations`
+    later_observations: np.ndarray
+    discounts: np.ndarray  # of the value there: 0 after a termination
+
+
+class Buffer(NamedTuple):
+    """Consecutive steps, the oldest first. Its arrays are the client's state."""
+
+    observations: np.ndarray
+    context: np.ndarray  # the same in every row, except for the pooled learner
+    actions: np.ndarray  # as the environment got them, with −1 and 1 for their bounds
+    rewards: np.ndarray
+    next_observations: np.ndarray
+    terminated: np.ndarray
+    is_last: np.ndarray  # whether the next row is not the next step
+
+    @classmethod
+    def of(cls, rollout: Rollout, limits: np.ndarray) -> Self:
+        """Return a raw rollout's steps, with each action clipped at ± its `limits`."""
+        steps = rollout.steps
+        no_context = np.zeros((len(steps.rewards), 0), np.float32)
+        return cls(
+            steps.observations,
+            no_context if rollout.context is None else rollout.context,
+            rollout.actions_taken.clip(-limits, limits).astype(np.float32),
+            steps.rewards.astype(np.float32),
+            steps.next_observations,
+            steps.terminated,
+            steps.terminated | steps.truncated,
+        )
+
+    def after(self, stored: Mapping[str, np.ndarray], capacity: int) -> Self:
+        """Return the latest `capacity` steps of any `stored` buffer and then of this one."""
+        arrays = self._asdict().items()
+        joined = (np.concatenate([stored.get(name, new[:0]), new]) for name, new in arrays)
+        return type(self)(*(array[-capacity:] for array in joined))
+
+    def to_arrays(self) -> Arrays:
+        return self._asdict()
+
+    def draw(self, rng: np.random.Generator, count: int, lookahead: int, gamma: float) -> Drawn:
+        """Return `count` random steps, each with the rewards of up to `lookahead` steps."""
+        first = rng.integers(len(self.rewards), size=count)
+        last = first
+        rewards = self.rewards[first].astype(np.float64)
+        discounts = np.full(count, gamma)
+        for _ in range(lookahead - 1):
+            goes_on = ~self.is_last[last]
+            last = last + goes_on
+            rewards += goes_on * discounts * self.rewards[last]
+            discounts[goes_on] *= gamma
+        discounts[self.terminated[last]] = 0
+        before = self.observations[first], self.context[first], self.actions[first]
+        return Drawn(*before, rewards, self.next_observations[last], discounts)
+
+
+def bytes_for_a_step(spaces: Spaces) -> int:
+    """Return a step's size in a buffer, if its readings are float32."""
+    return 4 * (spaces.observation_size + spaces.input_size + spaces.actions.outputs + 1) + 2
+
+
+def check_size(capacity: int, spaces: Spaces) -> None:
+    """Raise BadInput if a full buffer would be too large."""
+    each = bytes_for_a_step(spaces)
+    if capacity * each > MAX_BYTES:
+        raise BadInput(
+            f"A client's buffer would take {capacity * each / 1e9:.2g} GB, and the limit is "
+            f"{MAX_BYTES / 1e9:g}. Set sac.buffer to {MAX_BYTES // each:,} or fewer."
+        )
