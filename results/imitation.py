@@ -10,16 +10,13 @@ import fedrac
 from fedrac.store.checkpoint import load_checkpoint
 
 MOTORS = Path(__file__).parents[1] / "examples/motors/motors.toml"
-SEEDS = (301, 302, 303)
+RUNS = ((64, 301), (64, 302), (64, 303), (0, 301))  # the memory, and the seed
 
 print("memory,seed,explained,imitation,controller")
-for memory in (64, 0):
-    for seed in SEEDS:
-        folder = Path(sys.argv[1], f"{memory}-{seed}")
-        settings = {"network.memory": memory, "evaluation.every": 0}
-        fedrac.train(
-            MOTORS, folder, rounds=1, seed=seed, settings=settings, workers=1, progress=False
-        )
-        found = load_checkpoint(folder / "checkpoint.safetensors").imitation
-        returns = f"{found.own_return:.4f},{found.controller_return:.4f}"
-        print(f"{memory},{seed},{1 - found.error:.4f},{returns}", flush=True)
+for memory, seed in RUNS:
+    folder = Path(sys.argv[1], f"{memory}-{seed}")
+    settings = {"network.memory": memory, "evaluation.every": 0}
+    fedrac.train(MOTORS, folder, rounds=1, seed=seed, settings=settings, workers=1, progress=False)
+    found = load_checkpoint(folder / "checkpoint.safetensors").imitation
+    returns = f"{found.own_return:.4f},{found.controller_return:.4f}"
+    print(f"{memory},{seed},{1 - found.error:.4f},{returns}", flush=True)

@@ -10,7 +10,7 @@ ARMS = {
     "figure-1": 18,
     "figure-2": 8,
     "figure-3": 24,
-    "fleet-cars": 4,
+    "fleet-cars": 5,
     "fleet-tasks": 7,
     "private-cars": 4,
     "theory": 50,

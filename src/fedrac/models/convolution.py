@@ -14,6 +14,7 @@ from fedrac.models.networks import WithPixels
 from fedrac.models.perceptron import NO_INPUT, BuiltIn, Perceptron, orthogonal
 
 CHANNELS = 16
+AT_A_TIME = 128  # images are encoded, so that a whole rollout's pixels are never floats at once
 LARGEST_GRID = 16  # cells a side. A larger image is first cut into patches
 LARGEST_FINE_GRID = 10  # on a larger one, the window moves by two cells
 WINDOW = 3
@@ -135,7 +136,11 @@ class Convolutional(BuiltIn):
     def apply(
         self, weights: Mapping[str, Any], state: Any, inputs: Any, resets: Any
     ) -> tuple[Any, Any]:
-        return self.core.apply(weights, state, self.encode(weights, inputs), resets)
+        numbers, pixels = inputs
+        parts = (slice(row, row + AT_A_TIME) for row in range(0, len(pixels), AT_A_TIME))
+        encoded = [self.encode(weights, WithPixels(numbers[part], pixels[part])) for part in parts]
+        features = encoded[0].__array_namespace__().concatenate(encoded)
+        return self.core.apply(weights, state, features, resets)
 
     def after_action(self, state: Any, actions: Any) -> Any:
         return self.core.after_action(state, actions)

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedrac.models.convolution import Convolutional
+from fedrac.models.convolution import AT_A_TIME, Convolutional
 from fedrac.models.memory import Recurrent
 from fedrac.models.networks import BoundNetwork, WithPixels
 from fedrac.models.perceptron import Perceptron, forward
 
 FEW_INPUTS = 3
 SEQUENCE_LENGTH = 16  # the steps through which a gradient flows back
-IMAGES_AT_A_TIME = 128  # so that a whole rollout's pixels are never floats at once
 
 jax.tree_util.register_dataclass(BoundNetwork, ["arrays", "log_std"], ["architecture"])
 
@@ -59,13 +58,13 @@ def _encoded(network: BoundNetwork, inputs: Any) -> tuple[BoundNetwork, Any]:
         return network, inputs
 
     def encode(seen: WithPixels) -> jax.Array:
-        if len(seen.pixels) <= IMAGES_AT_A_TIME:
+        if len(seen.pixels) <= AT_A_TIME:
             return architecture.encode(network.weights, seen)
 
         def one(row: jax.Array) -> jax.Array:
             return encode(jax.tree.map(lambda rows: rows[row, None], seen))[0]
 
-        return jax.lax.map(one, jnp.arange(len(seen.pixels)), batch_size=IMAGES_AT_A_TIME)
+        return jax.lax.map(one, jnp.arange(len(seen.pixels)), batch_size=AT_A_TIME)
 
     arrays = tuple(network.weights[name] for name in architecture.core.shapes())
     core = BoundNetwork(architecture.core, arrays, network.log_std)

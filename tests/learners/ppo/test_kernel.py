@@ -14,7 +14,7 @@ from fedrac.learners.ppo.losses import Loss
 from fedrac.learners.protocol import Steering
 from fedrac.models import kernel
 from fedrac.models.kernel import compiling
-from fedrac.rollouts.trajectory import Trajectory
+from fedrac.rollouts.trajectory import Rollout, Trajectory
 
 SAMPLES, BETA = 300, 0.7
 LOSS = Loss("kl", clip_range=0.1, max_ratio=1.3, entropy_bonus=0.05, critic_l2=0.02, options={})
@@ -65,7 +65,7 @@ class Case:
 
     def fused(self):
         assert FusedEngine.covers(self.learner)
-        engine = FusedEngine(self.learner, self.steps)
+        engine = FusedEngine(self.learner, Rollout(self.steps, []))
         return lambda: engine.fit(self.start, self.samples, self.descent, self.occasion)
 
     def check(self):

@@ -33,6 +33,7 @@ from fedrac.learners.protocol import (
     LocalUpdate,
     Steering,
 )
+from fedrac.rollouts.trajectory import Rollout
 
 FEWEST_EXCHANGES = 4  # for the start of the last one to show how far the round has come
 MOST_EXCESS = 2  # in halves of an action's range
@@ -57,7 +58,9 @@ class PPOUpdate(LocalUpdate):
         self._twins = this_round.rollout.twins
         self._loss = loss_of(learner.config)
         self._loss_state = self._stored_loss_state()
-        self._engines = {name: self._engine(name) for name in ("actor", "critic")}
+        pixels = jax.device_put(this_round.rollout.pixels)  # once, for both networks
+        rollout = this_round.rollout._replace(pixels=pixels)
+        self._engines = {name: self._engine(name, rollout) for name in ("actor", "critic")}
         self._received_values = self._values(self.received["critic"])
         self._received_advantages = self._advantages(self._received_values)
         # Exchanges with the same critic share the actor's samples.
@@ -149,10 +152,9 @@ class PPOUpdate(LocalUpdate):
     def _actor_fitter(self) -> Fitter:
         return Fitter(self._engines["actor"], self.settings, self.round, self._loss_state)
 
-    def _engine(self, network: str) -> Engine:
+    def _engine(self, network: str, rollout: Rollout) -> Engine:
         learner = self.learner
         ppo = self.settings
-        rollout = self.round.rollout
         plan = fits.FitPlan(
             network,
             getattr(learner, network),
