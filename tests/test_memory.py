@@ -172,7 +172,7 @@ def test_a_search_takes_its_actions_over_as_it_could_cancel_a_push():
 
 
 def test_it_imitates_an_integral_that_it_is_not_shown(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrac.imitation.learner.EXCHANGES", 150)
+    monkeypatch.setattr("fedrac.imitation.learner.EXCHANGES", 250)
     start = {"population.controller": pi, "federation.start": "controller", "ppo.steps": 256}
     start |= {"federation.rounds": 1, "ppo.actor_hidden": [16], "population.clients": 3}
     run = train_here(remembering(Drift, start), tmp_path)
