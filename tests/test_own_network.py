@@ -106,9 +106,9 @@ def test_what_needs_a_perceptron_is_refused_by_name(key, value):
 
 
 def test_and_so_are_onnx_and_a_policy_file_alone(run, tmp_path):
-    with pytest.raises(fedrac.BadInput, match="ONNX model needs the built-in perceptron"):
+    with pytest.raises(fedrac.BadInput, match="ONNX model needs a built-in network"):
         export_onnx(run.policy, tmp_path / "policy.onnx")
-    with pytest.raises(fedrac.BadInput, match="needs the built-in perceptron"):
+    with pytest.raises(fedrac.BadInput, match="needs a built-in network"):
         fedrac.evaluate(run.folder / "policy.safetensors", settings={"population.env": Cue})
 
 

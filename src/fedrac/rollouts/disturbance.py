@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.models.policy import Policy
 from fedrac.rollouts.trajectory import Rollout
 
@@ -43,7 +42,7 @@ def collect_disturbed(
     """Take a step for each row of the policy's `noise`, under a disturbance of that `strength`."""
     steps = len(noise)
     actions = policy.spaces.actions
-    if isinstance(actions, ChoiceActions):
+    if not actions.stds:
         imposed, held = _spells(policy, steps, strength, rng)
         overruled = np.where(imposed[:, None], OVERRULING * held, noise)
         return simulator.collect(policy, overruled, seed)._replace(imposed=imposed)

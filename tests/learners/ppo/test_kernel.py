@@ -75,7 +75,7 @@ class Case:
         for _ in range(2):  # nothing is left over from the first call
             ours = fused() - self.start
             np.testing.assert_allclose(ours, moved, atol=1e-3 * abs(moved).max())
-        both = [kind(self.learner, self.steps) for kind in (FusedEngine, fits.Engine)]
+        both = [kind(self.learner, Rollout(self.steps, [])) for kind in (FusedEngine, fits.Engine)]
         ours, theirs = (e.measure(np.asarray(plain), self.samples, occasion) for e in both)
         assert ours == pytest.approx({name: float(x) for name, x in theirs.items()}, rel=1e-3)
         if self.network == "actor":
