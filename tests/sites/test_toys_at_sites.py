@@ -3,7 +3,8 @@
 import shutil
 
 import pytest
-from helpers import TESTS, assert_same_arrays, small_sac, train_here
+from helpers import TESTS, assert_same_arrays, small_on, small_sac, train_here
+from hidden import Spot
 from safetensors.numpy import load_file
 from seams import TOYS, toy, toy_arguments
 
@@ -65,3 +66,13 @@ def test_sac_finishes_each_episode_at_a_machine_and_keeps_its_buffer_there(world
     assert not (world.run / "client-states").exists()
     kept = load_file(world.folder / "own-site-0/client-states/0-odd.safetensors")
     assert kept["buffer/actions"][:20].std() < 0.03
+
+
+def test_memory_and_images_give_what_a_simulation_gives(world):
+    one = {"population.clients": 1, "federation.clients_per_round": 1, "network.memory": 8}
+    config = small_on("hidden:Spot", one | {"evaluation.references": []})
+    run = world.serve_config(config)
+    own = {"population.env": "hidden:Spot"}
+    taken = world.site_here(0, own, world.folder / "own.safetensors").result(200)
+    assert_same_arrays(run.result(200).folder, train_here(config, world.folder / "local").folder)
+    assert fedrac.load_policy(taken).start().act(Spot().reset(seed=0)[0]) in (0, 1)
