@@ -7,6 +7,7 @@ import sys
 
 import gymnasium as gym
 import torch
+from averaging import federate
 from sb3_contrib import RecurrentPPO
 
 CLIENTS, STEPS = 6, 1024
@@ -20,15 +21,7 @@ def main(rounds):
         RecurrentPPO("MlpLstmPolicy", gym.make("Pendulum-v1"), seed=seed, device="cpu", **settings)
         for seed in range(CLIENTS)
     ]
-    weights = {name: tensor.clone() for name, tensor in clients[0].policy.state_dict().items()}
-    for _ in range(rounds):
-        for client in clients:
-            client.policy.load_state_dict(weights)
-            client.learn(STEPS)
-        trained = [client.policy.state_dict() for client in clients]
-        weights = {name: torch.stack([own[name] for own in trained]).mean(0) for name in weights}
-        print("round", flush=True)
-        sys.stdin.readline()
+    federate(clients, STEPS, rounds)
 
 
 main(int(sys.argv[1]))

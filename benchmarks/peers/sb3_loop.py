@@ -8,6 +8,7 @@ import sys
 
 import gymnasium as gym
 import torch
+from averaging import federate
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
@@ -44,15 +45,7 @@ def main(task, rounds, copies=1):
     torch.set_num_threads(1)
     # SB3 gives a client's copies consecutive seeds.
     clients = [make_client(*TASKS[task], copies, client * copies) for client in range(CLIENTS)]
-    weights = {name: tensor.clone() for name, tensor in clients[0].policy.state_dict().items()}
-    for _ in range(rounds):
-        for client in clients:
-            client.policy.load_state_dict(weights)
-            client.learn(STEPS)
-        trained = [client.policy.state_dict() for client in clients]
-        weights = {name: torch.stack([own[name] for own in trained]).mean(0) for name in weights}
-        print("round", flush=True)
-        sys.stdin.readline()
+    federate(clients, STEPS, rounds)
 
 
 main(sys.argv[1], *map(int, sys.argv[2:]))

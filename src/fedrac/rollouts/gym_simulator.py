@@ -91,9 +91,8 @@ class GymSimulator:
             for jitter in noise:
                 still_alive()
                 readings = observation.astype(precision, copy=False)
-                scores = masked(
-                    actor.step(readings, not self.age, self._pixels) + jitter, self.mask
-                )
+                scores = actor.step(readings, not self.age, self._pixels) + jitter
+                scores = masked(scores, self.mask)
                 actor.took(scores)
                 masks.append(self.mask)
                 pixels.append(self._pixels)
@@ -194,9 +193,8 @@ class GymSimulator:
             flat = self.flatten(observation)
             finite = math.isfinite(flat.astype(np.float32, copy=False).dot(self._ones))
             if self.spaces.images:
-                self._pixels = pixels_of(self.spaces.images, observation).reshape(
-                    self.spaces.pixels
-                )
+                pixels = pixels_of(self.spaces.images, observation)
+                self._pixels = pixels.reshape(self.spaces.pixels)
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise bad_observation(observation, self.env.observation_space, method) from error
         if not finite:

@@ -317,8 +317,7 @@ def check_memory(config: Config, spaces: Spaces) -> None:
     if steps * for_a_step > (spare := spare_bytes()):
         raise BadInput(
             f"Learning from {steps:,} steps of {spaces.observation_size + spaces.pixels:,} numbers "
-            "takes about "
-            f"{steps * for_a_step / 1e9:.2g} GB of memory, and a worker can have "
+            f"takes about {steps * for_a_step / 1e9:.2g} GB of memory, and a worker can have "
             f"{spare / 1e9:.2g} GB. Set ppo.steps to {spare // for_a_step:,} or fewer, "
             "or use smaller observations."
         )
