@@ -15,7 +15,7 @@ SITE_TESTS ?= $(patsubst %,tests/sites/test_%.py,faults fleet guards machines ne
 NEWEST := 3.15
 FLOWER := flwr==1.42.0
 # For the tests, with what they import. gymnax pins gymnasium<1.4, and Flax would bring much else.
-WITHOUT_DEPS := gymnax==1.1.0 seaborn==0.13.2 pandas==3.1.2 flax==0.12.8 treescope==0.1.11 \
+WITHOUT_DEPS := gymnax==1.1.0 seaborn==0.13.2 flax==0.12.8 treescope==0.1.11 \
 	equinox==0.13.8 jaxtyping==0.3.11 wadler-lindig==0.1.8
 
 .PHONY: run test docs lint lowest newest flower bench pins

@@ -18,11 +18,12 @@ from fedrac.federation.tasks import (
     Evaluate,
     Imitate,
     Probe,
+    ReadLog,
     Score,
     Task,
     Train,
 )
-from fedrac.imitation.client import demonstrate, imitate
+from fedrac.imitation.client import demonstrate, describe_log, imitate
 from fedrac.population.clients import Params
 
 HANDLERS: dict[type[Task], Handler] = {
@@ -33,6 +34,7 @@ HANDLERS: dict[type[Task], Handler] = {
     Describe: describe_client,
     Probe: probe,
     Demonstrate: demonstrate,
+    ReadLog: describe_log,
     Imitate: imitate,
     Evaluate: score,
     Score: score,

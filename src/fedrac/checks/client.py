@@ -21,6 +21,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Describe, PolicyTask, Probe
+from fedrac.logs.reading import check_log, read_log
 from fedrac.population.arguments import check_arguments, environment_arguments
 from fedrac.population.clients import Params, trainable
 from fedrac.population.controller import controller_maker, controllers_arguments
@@ -62,15 +63,18 @@ OWN_SEED = (
 
 
 def describe_client(config: Config, environments: Environments, task: Describe) -> Report:
-    """Report the environment's spaces, or raise BadInput if it or the controller is unusable."""
+    """Report the environment's spaces, or raise BadInput if what the client has is unusable."""
     check_arguments(config, environments.clients[task.client])
     if config.population.controller:  # so that one which cannot be made is refused at once
         controller_maker(config, environments.clients[task.client])()
-    elif config.federation.start == "controller" and not config.start_from:
+    elif config.starts_from == "controller" and not config.site.folder:
         raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
         refuse_known_normalisers(config, getattr(simulator, "env", None))
-        return task.answer(spaces=simulator.spaces)
+        spaces = simulator.spaces
+    look_at = read_log if config.site.folder else check_log  # a site's owner is there as it joins
+    look_at(config, task.client, environments.clients[task.client], spaces)
+    return task.answer(spaces=spaces)
 
 
 def probe(config: Config, environments: Environments, task: Probe) -> Report:
@@ -79,12 +83,16 @@ def probe(config: Config, environments: Environments, task: Probe) -> Report:
     The report is `kept_alive` if every client's environment has to be.
     """
     trials = _Trials(config, task, environments.clients[task.client])
+    if task.only_repeats:
+        unrepeatable = () if trials.repeats() else (UNREPEATABLE,)
+        return task.answer(warnings=unrepeatable, trial_steps=trials.steps)
     warnings = tuple(trials.seed_warnings())
     if "unused-argument" not in config.population.allow:
         others = trainable(config.population, range(len(environments.clients)))
         trials.refuse_unused_arguments([environments.clients[client] for client in others])
         trials.refuse_misspelt_arguments()
-    return task.answer(warnings=warnings, kept_alive=FIRST_EPISODES in warnings)
+    must_live = FIRST_EPISODES in warnings
+    return task.answer(warnings=warnings, kept_alive=must_live, trial_steps=trials.steps)
 
 
 class _Trials:
@@ -94,7 +102,16 @@ class _Trials:
         self.params = params
         self.arguments = environment_arguments(config, params)
         self.policy = policy_from(config, task, 0)
+        self.steps = 0  # taken so far
         self._states: list[dict[Any, bytes]] = []  # as made with the client's own arguments
+
+    def repeats(self) -> bool:
+        """Return whether two new environments give the same steps for one seed."""
+        traces = []
+        for _ in range(2):
+            with self._opened(self.arguments) as simulator:
+                traces.append(self._trace(simulator, SEED, FEW_STEPS))
+        return traces[0] == traces[1]
 
     def seed_warnings(self) -> Iterator[str]:
         allowed = self.config.population.allow
@@ -202,6 +219,7 @@ class _Trials:
         """Return all that happens from a reset on, with the same exploration each time."""
         simulator.use_spaces(replace(simulator.spaces, observation=self.policy.spaces.observation))
         simulator.start_over()
+        self.steps += steps
         noise = self.policy.noise(generator(0, "probe"), steps)
         return simulator.collect(self.policy, noise, seed).as_bytes()
 

@@ -11,6 +11,7 @@ from fedrac.report.verdicts import Evaluation, Finding, privacy_in_words
 from fedrac.store.best import is_out_of_patience, reaches_target, read_best_evaluation
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
+from fedrac.store.steps import read_steps, steps_in_words
 
 SHOWN_CLIENTS = 10
 HEADING = 14  # the width of the first column
@@ -26,14 +27,25 @@ def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
     yield from _returns(evaluation, coverage_of(evaluation))
     yield from _episodes(evaluation)
     yield from _held_out(evaluation, verdicts.leading(verdicts.findings(evaluation, held_out=True)))
-    if imitation := folder.read_imitation(config):
-        yield _line("Start", imitation.in_words())
     if best:
         yield _line("Best policy", verdicts.best_in_words(best))
     if evaluation["round"] != latest["round"] and latest["mean_return"] is not None:
         last = f"Round {latest['round']:,}, which scored {number(latest['mean_return'])}."
         failures = verdicts.failures_in_words(latest)
         yield _line("Last policy", f"{last} {failures or 'Take it with --last.'}")
+
+
+def start_lines(folder: RunFolder, config: Config) -> Iterator[str]:
+    """Yield how well the run's first policy imitated the controller, if it did."""
+    if imitation := folder.read_imitation(config):
+        yield _line("Start", imitation.in_words())
+    if not config.federation.rounds:
+        yield _line("Return", "Unknown, as the policy has not taken a step.")
+
+
+def step_lines(folder: RunFolder, config: Config) -> Iterator[str]:
+    if words := steps_in_words(config, read_steps(folder).values()):
+        yield _line("Steps", words)
 
 
 def stop_lines(folder: RunFolder, config: Config) -> Iterator[str]:

@@ -129,6 +129,17 @@ def join(
         str | None,
         Option(metavar="MODULE:CALLABLE", help="This site's controller, for the policy to beat."),
     ] = None,
+    logs: Annotated[
+        Path | None, Option(metavar="FILE", help="This site's recorded steps. They stay here.")
+    ] = None,
+    logs_settings: Annotated[
+        list[str] | None,
+        Option(
+            "--logs-set",
+            metavar="KEY=VALUE",
+            help="This site's own setting of [logs], such as reward=rules:pay. Repeatable.",
+        ),
+    ] = None,
     score_random: Annotated[
         bool,
         Option("--score-random", help="Also let a random and an untrained policy be scored here."),
@@ -168,7 +179,8 @@ def join(
     own |= {"population.wrappers": wrappers_in(wrappers)}
     own |= {"ppo.loss": loss, "federation.transform": transform}
     own |= {"federation.learner": learner, "network.module": network}
-    own |= {"population.controller": controller}
+    own |= {"population.controller": controller, "logs.path": logs}
+    own |= {f"logs.{name}": value for name, value in overrides(logs_settings).items()}
     own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
     own |= {"privacy.secure_aggregation": bool(require)}
     own |= {"site.folder": folder, "site.max_noise": max_noise}

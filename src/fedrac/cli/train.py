@@ -113,14 +113,17 @@ def check(source: Source, workers: Workers = None, settings: Settings = None) ->
 
 def print_outcome(run: "Run") -> None:
     """Print a finished run's scores, its folder, and the command to try next."""
-    from fedrac.cli.scores import closing_lines, privacy_lines, stop_lines
+    from fedrac.cli.scores import closing_lines, privacy_lines, start_lines, step_lines, stop_lines
     from fedrac.store.folder import RunFolder
 
     folder = RunFolder(run.folder)
     config = folder.read_config()
     scores = () if run.mean_return is None else closing_lines(folder, config)
-    for line in (*scores, *stop_lines(folder, config), *privacy_lines(folder, config)):
+    for line in scores:
         print(line)
+    for lines_of in (start_lines, step_lines, stop_lines, privacy_lines):
+        for line in lines_of(folder, config):
+            print(line)
     print(f"Files         {run.folder}")
     print(f"Next          {folder.command('evaluate' if run.mean_return is None else 'report')}")
 

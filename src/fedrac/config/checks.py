@@ -17,6 +17,7 @@ Check = Literal[
     "total-row",
     "similar-categories",
     "context-range",
+    "missing-logs",
     "early-endings",
     "cut-episodes",
 ]

@@ -26,7 +26,7 @@ BUILT_IN_LEARNERS_ONLY = (
 )
 NOT_WITH_SAC = (
     *("network.memory", "network.module", "population.envs_per_client", "privacy.epsilon"),
-    *("federation.order", "federation.start", "diagnostics.every"),
+    *("federation.order", "diagnostics.every"),
 )
 
 
@@ -37,6 +37,7 @@ def conflicts_in(config: Any) -> Iterator[str]:
             yield f"{config.privacy.name} does not work with {conflict}."
     yield from _of_the_federation(config)
     yield from _of_the_networks(config)
+    yield from _of_the_logs(config)
     if config.has_own_learner and (used := off_default(config, BUILT_IN_LEARNERS_ONLY)):
         yield f"{min(used)} does not work with a federation.learner of your own."
     if config.analysis.learner == "analysed":
@@ -72,6 +73,14 @@ def _of_the_networks(config: Any) -> Iterator[str]:
         yield "diagnostics.every compares single states, so not with network.memory."
 
 
+def _of_the_logs(config: Any) -> Iterator[str]:
+    if not config.federation.rounds and config.starts_from != "logs":
+        yield "federation.rounds should be 1 or more, unless the run starts from logs."
+    has_logs = config.logs.path or config.logs.action
+    if has_logs and config.federation.start != "logs" and not config.uses_sac:
+        yield "logs have no effect without federation.start = 'logs', or the learner 'sac'."
+
+
 def _of_the_analysed_learner(config: Any) -> Iterator[str]:
     if config.start_from:
         yield "The analysed learner's schedule begins at a uniform policy: no start_from."
@@ -90,6 +99,10 @@ def _of_sac(config: Any) -> Iterator[str]:
         used.append("federation.exchanges")
     if config.federation.strategy == "scaffold":
         used.append("federation.strategy 'scaffold'")
+    if config.federation.start == "controller":
+        used.append("federation.start 'controller'")
+    if config.federation.mode == "pooled" and config.logs.path:
+        used.append("logs.path in mode 'pooled'")
     if used:
         yield f"{min(used)} does not work with federation.learner = 'sac'."
     usual = PPO(adaptive=False)

@@ -80,7 +80,7 @@ def over_usual_defaults(config: Config) -> Config:
     """Put them in place of usual defaults that an earlier run's config.toml has spelled out."""
     defaults = _start_defaults(config)
     usual = values_of(Config(ppo={"adaptive": config.ppo.adaptive}), defaults)
-    if config.ppo.steps != usual["ppo.steps"]:  # the user's own, which says nothing of the rest
+    if config.ppo.steps != usual.get("ppo.steps", config.ppo.steps):  # the user's own choice
         del defaults["ppo.steps"], usual["ppo.steps"]
     return with_values(config, defaults) if values_of(config, usual) == usual else config
 
@@ -88,12 +88,18 @@ def over_usual_defaults(config: Config) -> Config:
 def _start_defaults(config: Config) -> dict[str, Any]:
     """Return what changes for a policy that is already good, and explores with little noise."""
     ppo = config.ppo
-    return {
+    for_any_learner: dict[str, Any] = {
+        "ppo.observation_clip": 10.0,  # a controller keeps its readings in a narrow band
+    }
+    if config.federation.start == "logs":  # the machines may be real, so nothing random is scored
+        for_any_learner["evaluation.references"] = ["controller"]
+    if config.uses_sac:
+        return for_any_learner
+    return for_any_learner | {
         "ppo.steps": 2048,  # twins share them, and the imitation gets one rollout of each client
         "ppo.twins": ppo.steps > 1 and not config.population.keep_alive,
         "ppo.min_beta": min(0.25, ppo.max_beta),  # or with nothing to learn, noise fills the KL
         "ppo.initial_beta": 2.0,  # while the critic settles
-        "ppo.observation_clip": 10.0,  # a controller keeps its readings in a narrow band
     }
 
 

@@ -12,8 +12,8 @@ from fedrac.config.base import (
     Clients,
     Code,
     Common,
-    Count,
     Fraction,
+    Period,
     Positive,
     Section,
     Shared,
@@ -44,12 +44,12 @@ Exchanges = Annotated[int, Field(ge=1, le=10_000)]
 class Federation(Section):
     """Who takes part in a round, and what the coordinator makes of their updates."""
 
-    rounds: Common[Shared[Count]] = 100
-    """How many rounds to train for."""
+    rounds: Common[Shared[Period]] = 100
+    """How many rounds to train for. After a start from logs, 0 takes no step at all."""
     clients_per_round: Common[Shared[Clients | None]] = None
     """6, or all clients if they are fewer. Under SAC it is 32."""
-    start: Common[Shared[Literal["random", "controller"]]] = "random"
-    """Whether to [imitate the controller](controllers.md#starting-from-it) before round 1."""
+    start: Common[Shared[Literal["random", "controller", "logs"]]] = "random"
+    """What to [imitate](controllers.md#starting-from-it) before round 1. With `[logs]`, those."""
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
     """Which critic [teaches the actor](method.md#a-round)."""
     learner: Common[Code] = "ppo"
@@ -135,8 +135,8 @@ class Federation(Section):
 
     @model_validator(mode="after")
     def _an_imitation_has_one_scale(self) -> Self:
-        if self.start == "controller" and self.statistics != "shared":
-            raise ValueError("start 'controller' fits one policy, so its statistics are shared.")
+        if self.start != "random" and self.statistics != "shared":
+            raise ValueError(f"start '{self.start}' fits one policy, so its statistics are shared.")
         return self
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from fedrac.config.base import (
     Common,
     Kept,
     PathText,
+    Positive,
     Range,
     Section,
     Seed,
@@ -140,6 +141,8 @@ class Population(Section):
     """The parameters that [the policy is told](unlike-clients.md#context)."""
     holdout: Common[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """The share of clients that is evaluated and never trained on."""
+    step_seconds: Common[Shared[Positive | None]] = None
+    """How long a step takes on a real machine. With it, steps are also counted in days."""
     seed: Shared[Seed] = 0
     """Draws the clients. It is separate, so that every training seed meets the same ones."""
     table_encoding: str | None = None

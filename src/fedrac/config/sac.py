@@ -11,7 +11,7 @@ from fedrac.config.ppo import Hidden
 # Left out, a round's steps grow with the buffer, so that the first ones are soon put to use.
 FEWEST_STEPS = 50
 MOST_STEPS = 250
-GROWTH = 8  # a round adds at most this part of the steps so far
+GROWTH = 16  # a round adds at most this part of the steps so far
 
 # All that SAC reads in [ppo], since any learner does.
 GENERAL_SETTINGS = (
@@ -33,8 +33,6 @@ class SAC(Section):
     """How many of its latest steps a client keeps."""
     gamma: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.99
     """The discount. Rewards count for about 1 / (1 − γ) steps."""
-    lookahead: Shared[Annotated[int, Field(ge=1, le=100)]] = 1
-    """The steps of real rewards in a critic's target."""
     learning_rate: Shared[Amount] = 0.001
     """The actor's."""
     critic_learning_rate: Shared[Amount] = 0.002
@@ -47,7 +45,7 @@ class SAC(Section):
     """The temperature holds the entropy at this, for each number of an action."""
     actor_hidden: Shared[Hidden] = Field(default=[64, 64])
     """The widths of up to 8 hidden layers."""
-    critic_hidden: Shared[Hidden] = Field(default=[128, 128])
+    critic_hidden: Shared[Hidden] = Field(default=[64, 64])
     """The same for each of the two critics."""
 
     def steps_in(self, round_number: int) -> int:

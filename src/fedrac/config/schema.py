@@ -26,6 +26,7 @@ from fedrac.config.base import (
 from fedrac.config.conflicts import conflicts_in
 from fedrac.config.federation import LEARNERS, STRATEGY_LOSSES, Federation
 from fedrac.config.layers import Table, overlay
+from fedrac.config.logs import Logs
 from fedrac.config.population import Population
 from fedrac.config.ppo import PPO
 from fedrac.config.privacy import Privacy, yielding_to_privacy
@@ -175,6 +176,14 @@ def _plain_unless_ppo(table: Table) -> Table:
     return table
 
 
+def _starting_from_any_logs(table: Table) -> Table:
+    """Return `table`, in which a run with logs starts from them unless it says otherwise."""
+    logs = _table_in(table, "logs")
+    if (logs.get("path") or logs.get("action")) and isinstance(table.get("federation", {}), dict):
+        return table | {"federation": {"start": "logs"} | table.get("federation", {})}
+    return table
+
+
 class Config(Section):
     """A run's settings. Sections are dicts, as in a file: `Config(preset="hoppers", ppo={…})`."""
 
@@ -191,6 +200,7 @@ class Config(Section):
     federation: Federation = Federation()
     ppo: PPO = PPO()
     sac: SAC = SAC()
+    logs: Logs = Logs()
     network: NetworkSettings = NetworkSettings()
     evaluation: Evaluation = Evaluation()
     analysis: Analysis = Analysis()
@@ -204,9 +214,20 @@ class Config(Section):
         preset = settings.get("preset")
         below = {} if preset is None else tomllib.loads(preset_text(preset))
         try:
-            super().__init__(**_plain_unless_ppo(over_preset(below, plain(settings))))
+            table = over_preset(below, plain(settings))
+            super().__init__(**_starting_from_any_logs(_plain_unless_ppo(table)))
         except ValidationError as error:
             raise explained(error, Config) from None
+
+    @property
+    def starts_from(self) -> str:
+        """Return where the first networks come from: "run", or as federation.start says."""
+        return "run" if self.start_from else self.federation.start
+
+    @property
+    def imitates(self) -> bool:
+        """Return whether the run begins by imitating a controller, or its logs."""
+        return self.starts_from in ("controller", "logs")
 
     @property
     def exchanges(self) -> int:

@@ -103,20 +103,26 @@ def read_text(
     cure: str = "Save it as plain text, in UTF-8.",
 ) -> tuple[str, str]:
     """Return a user's text file, and its encoding: the one given, or else one of ENCODINGS."""
-    import chardet  # here, so that `load_policy` works without it
-
     raw = read_bytes(path, max_bytes)
-    sample = raw.lstrip(string.ascii_letters.encode())  # or a header "BMI" marks a bitmap
-    sample = sample.replace(b"\x1b", b" ")  # or a colour code in a cell marks a binary file
-    encoding = encoding or chardet.detect(
-        sample, max_bytes=max_bytes, include_encodings=ENCODINGS, compat_names=False
-    ).get("encoding")
+    encoding = encoding or encoding_of(raw)
     if encoding is None:
         raise BadInput(f"{path} is not a text file. {cure}")
     try:
         return io.TextIOWrapper(io.BytesIO(raw), encoding).read(), encoding
     except UnicodeError:
         raise BadInput(f"{path} is not text in {encoding}. {cure}") from None
+
+
+def encoding_of(raw: bytes) -> str | None:
+    """Return which of ENCODINGS the text `raw` has, or None if it is no text."""
+    import chardet  # here, so that `load_policy` works without it
+
+    sample = raw.lstrip(string.ascii_letters.encode())  # or a header "BMI" marks a bitmap
+    sample = sample.replace(b"\x1b", b" ")  # or a colour code in a cell marks a binary file
+    found = chardet.detect(
+        sample, max_bytes=len(raw) + 1, include_encodings=ENCODINGS, compat_names=False
+    )
+    return found.get("encoding")
 
 
 def damaged(path: Path, cause: object) -> BadInput:

@@ -5,20 +5,27 @@ They are the same episodes in every round, and in every run with this seed.
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.base import with_values
+from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.core.spaces.actions import ChoiceActions
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Ending, Report
-from fedrac.federation.tasks import Evaluate, Score
+from fedrac.federation.tasks import Evaluate, Score, Task
 from fedrac.models.built_in import silenced
 from fedrac.models.policy import Policy
+from fedrac.rollouts.controlled import Controlled
+from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.trajectory import Episode, episode_metrics
+
+Seeded = tuple[int, np.random.Generator | None]  # an episode's seed, and any source of noise
 
 
 def score(config: Config, environments: Environments, task: Evaluate | Score) -> Report:
@@ -30,11 +37,49 @@ def score(config: Config, environments: Environments, task: Evaluate | Score) ->
         policy = _RandomPolicy(policy.spaces, policy.normalise, silenced(policy.network))
         config = with_values(config, {"evaluation.sample": True})
     is_fresh = isinstance(task, Score) and task.fresh
+    seeds = list(evaluation_episodes(config, task.client, is_fresh))
+    if task.interleaved and "controller" in config.references:
+        driven = task.as_kind(Score, player="controller")
+        with closing(environments.open(driven)) as simulator:
+            return _by_turns(config, task, cast(GymSimulator, simulator), policy, seeds)
     with closing(environments.open(task)) as simulator:
-        episodes = [
-            simulator.play(policy, seed, config.evaluation.max_steps, rng)
-            for seed, rng in evaluation_episodes(config, task.client, is_fresh)
-        ]
+        most_steps = config.evaluation.max_steps
+        return _report_on(task, [simulator.play(policy, seed, most_steps, r) for seed, r in seeds])
+
+
+def _by_turns(
+    config: Config, task: Task, simulator: GymSimulator, policy: Policy, seeds: list[Seeded]
+) -> Report:
+    """Let the policy and the controller take turns on one machine, so that a drift favours neither.
+
+    Each pair of episodes has one seed, and each player is first in every other pair.
+    """
+    machine = cast(Controlled, simulator.env)
+    episodes: dict[bool, list[Episode]] = {False: [], True: []}  # by whether the controller drove
+    starts: dict[bool, list[bytes]] = {False: [], True: []}
+    warnings: tuple[str, ...] = ()
+    for number, (seed, rng) in enumerate(seeds):
+        for is_on in (True, False) if number % 2 else (False, True):
+            if is_on and warnings:
+                continue
+            machine.is_on = is_on
+            try:
+                episode = simulator.play(policy, seed, config.evaluation.max_steps, rng)
+            except Exception as error:
+                if not is_on or isinstance(error, BadInput):
+                    raise
+                warnings = (f"Its controller is not compared, as that failed: {error}"[:300],)
+                continue
+            episodes[is_on].append(episode)
+            starts[is_on].append(simulator.flatten(machine.start[0]).tobytes())
+    report = _report_on(task, episodes[False])
+    if warnings:
+        return replace(report, warnings=warnings)
+    same_starts = starts[True] == starts[False] and len(set(starts[True])) > 1
+    return replace(report, rival=_report_on(task, episodes[True]), same_starts=same_starts)
+
+
+def _report_on(task: Task, episodes: list[Episode]) -> Report:
     return task.answer(
         metrics=episode_metrics(episodes),
         returns=tuple(episode.total for episode in episodes),
@@ -62,9 +107,7 @@ class _RandomPolicy(Policy):
         return noise.astype(np.float32)
 
 
-def evaluation_episodes(
-    config: Config, client: int, fresh: bool = False
-) -> Iterator[tuple[int, np.random.Generator | None]]:
+def evaluation_episodes(config: Config, client: int, fresh: bool = False) -> Iterator[Seeded]:
     """Yield each episode's seed and, if actions are sampled, their source of noise.
 
     The `fresh` ones are a second set, so that one can choose a policy and the other measure it.

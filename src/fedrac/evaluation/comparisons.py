@@ -4,18 +4,21 @@ Each array has a row for each client, and a column for each episode. The clients
 given: an interval is about these clients, on episodes that they have yet to play.
 """
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.special import fdtrc, stdtrit
+from scipy.special import fdtrc, ndtri, stdtrit
 
 from fedrac.config import Config
+from fedrac.config.schema import MAX_EPISODES
 from fedrac.store.evaluation import Doubt
 from fedrac.store.references import Played
 
 ALPHA = 0.05
+POWER = 0.8
 ROUNDING = 1e-9
 FEWEST_ALIKE = 6  # fewer equal differences may be luck: six fair coins agree 3% of the time
 
@@ -33,6 +36,17 @@ class Difference(NamedTuple):
         if abs(self.mean) > self.margin:
             return "wins" if self.mean > 0 else "loses"
         return "cannot tell" if self.margin else "ties"
+
+    def more_episodes(self, played: int) -> int | None:
+        """Return how many more episodes would show a gap of this size, four times in five.
+
+        It is None if the verdict is in, or if there is no telling.
+        """
+        if self.verdict != "cannot tell" or not (self.mean and math.isfinite(self.margin)):
+            return None
+        widening = 1 + ndtri(POWER) / ndtri(1 - ALPHA / 2)
+        needed = played * (widening * self.margin / self.mean) ** 2
+        return math.ceil(min(needed, MAX_EPISODES + played)) - played
 
 
 def paired(
@@ -53,7 +67,23 @@ def paired(
     margins = np.where(errors > 0, _t(episodes - 1) * errors, margin_if_alike)
     if same_episodes:  # the clients share their luck, so an episode counts once
         errors = _standard_errors(gaps.mean(0, keepdims=True), rounding.max())
-    margin = _margin_of_mean(errors, episodes) if errors.any() else margin_if_alike
+    margin = _margin_of_sum(errors, episodes) / len(errors) if errors.any() else margin_if_alike
+    return Difference(float(means.mean()), margin), list(map(Difference, means, margins))
+
+
+def unpaired(policy: np.ndarray, reference: np.ndarray) -> tuple[Difference, list[Difference]]:
+    """Return policy − reference by Welch's t, for episodes that share no luck."""
+    clients, episodes = policy.shape
+    if episodes < 2:
+        return paired(policy, reference, same_episodes=False)  # only the clients' spread can tell
+    rounding = ROUNDING * abs(policy).max(1)
+    errors = np.stack([_standard_errors(each, rounding) for each in (policy, reference)], 1)
+    if not errors.any():
+        return paired(policy, reference, same_episodes=False)  # there is no luck to allow for
+    means = policy.mean(1) - reference.mean(1)
+    if_alike = 0.0 if episodes >= FEWEST_ALIKE else np.inf
+    margins = [_margin_of_sum(two, episodes) if two.any() else if_alike for two in errors]
+    margin = _margin_of_sum(errors.ravel(), episodes) / clients
     return Difference(float(means.mean()), margin), list(map(Difference, means, margins))
 
 
@@ -86,11 +116,11 @@ def _margin_over_clients(gaps: np.ndarray) -> float:
     return 0.0 if len(gaps) >= FEWEST_ALIKE else np.inf
 
 
-def _margin_of_mean(errors: np.ndarray, episodes: int) -> float:
-    """Return the margin of a mean of independent means, after Welch and Satterthwaite."""
+def _margin_of_sum(errors: np.ndarray, episodes: int) -> float:
+    """Return the margin of a sum of independent means, after Welch and Satterthwaite."""
     shares = errors**2 / (errors**2).sum()
     freedom = (episodes - 1) / (shares**2).sum()
-    return float(_t(freedom) * np.linalg.norm(errors) / len(errors))
+    return float(_t(freedom) * np.linalg.norm(errors))
 
 
 def _t(freedom: float) -> float:

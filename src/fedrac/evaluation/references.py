@@ -26,13 +26,15 @@ class References:
         self.plays = known or {}
         self._asked = {(name, client) for name, plays in self.plays.items() for client in plays}
 
-    def forget(self) -> None:
-        """Have all asked again, so that one that does not answer keeps no old score."""
-        self._asked.clear()
-        self.plays.clear()
+    def complete(self, state: State, reports: Sequence[Report], clients: Sequence[int]) -> bool:
+        """Ask those of `clients` that were never asked. Return whether any of them played.
 
-    def complete(self, state: State, clients: Sequence[int]) -> bool:
-        """Ask those of `clients` that were never asked. Return whether any of them played."""
+        Args:
+            state: The run's.
+            reports: The policy's. A controller that was interleaved with it has played already.
+            clients: Those on which the policy ran.
+        """
+        self._asked |= {("controller", report.client) for report in reports if report.rival}
         brought = False
         for name in reference_names(self.send):
             wanted = _sample(self.send, name).intersection(clients)

@@ -24,13 +24,16 @@ class Scorer:
     All that it knows is in the folder, so a resumed run chooses and stops as it would have.
     """
 
-    def __init__(self, coordinator: Coordinator, folder: RunFolder) -> None:
+    confirms = True  # the verdict comes from the best policy's fresh episodes
+
+    def __init__(self, coordinator: Coordinator, folder: RunFolder, repeats: bool | None) -> None:
+        """Prepare to score. `repeats` is whether a seed brings an episode back, if known."""
         self.coordinator = coordinator
         self.folder = folder
+        self.repeats = repeats
         self.references = References(coordinator.send, read_references(folder, self.config))
         self.latest = folder.read_evaluation()
         self.best = bests.read_best_evaluation(folder)
-        self._is_stopping = False  # before its last round, for a reason that no file holds
 
     @property
     def config(self) -> Config:
@@ -39,7 +42,7 @@ class Scorer:
     def is_due(self, state: State) -> bool:
         every = self.config.evaluation.every
         total = self.config.federation.rounds
-        return bool(every) and (state.round % every == 0 or state.round == total)
+        return bool(every and total) and (state.round % every == 0 or state.round == total)
 
     def score_start(self, state: State) -> None:
         """Evaluate networks that were trained or imitated before round 1: they may be the best."""
@@ -47,10 +50,12 @@ class Scorer:
         if is_trained and not (state.round or self.best) and self.is_due(state):
             self.evaluate(state)
 
-    def evaluate(self, state: State) -> Record:
+    def evaluate(self, state: State, is_stop: bool = False) -> Record:
         """Write evaluation.json, and return the entries for the round's line of metrics."""
         started = perf_counter()
-        reports, failures = self.coordinator.evaluate(state)
+        is_last = is_stop or state.round == self.config.federation.rounds
+        interleaved = is_last and not (self.confirms or self.repeats)
+        reports, failures = self.coordinator.evaluate(state, interleaved=interleaved)
         self._play_references(state, reports, failures)
         self.latest = self._summary(reports, failures) | {"round": state.round}
         self.folder.write_evaluation(self.latest)
@@ -62,9 +67,8 @@ class Scorer:
 
     def score_stop(self, state: State) -> None:
         """Evaluate the policy at which a run is stopped, as its last round's would have been."""
-        self._is_stopping = True
         if self.config.evaluation.every and not self.is_due(state):
-            self.evaluate(state)
+            self.evaluate(state, is_stop=True)
 
     def has_new_best(self, state: State) -> bool:
         latest = self.latest or {}
@@ -86,7 +90,8 @@ class Scorer:
         if not self.best or "confirmed" in self.best:
             return
         state = self.folder.read_state(self.config, self.folder.best_checkpoint)
-        tasks = plan_to_act(Score, state, self.coordinator.members, fresh=True)
+        clients = self.coordinator.members
+        tasks = plan_to_act(Score, state, clients, fresh=True, interleaved=not self.repeats)
         if confirmed := self._confirmation(state, tasks):
             self.best |= {"confirmed": confirmed}
             bests.write_best_evaluation(self.folder, self.best)
@@ -98,23 +103,21 @@ class Scorer:
         reports = [report for report in answers if report.returns]
         if not (tried := tried_clients(reports, failures)):
             return None
-        clients = [c for c in tried if c in self.references.plays.get("controller", {})]
+        has_controller = self.references.plays.get("controller", {})
+        clients = [client for client in tried if client in has_controller and self.repeats]
         references = {"controller": play_reference(send, state, "controller", clients, fresh=True)}
         return summarise(self.config, self.coordinator.clients, reports, failures, references)
 
     def _play_references(
         self, state: State, reports: list[Report], failures: list[Failure]
     ) -> None:
-        # A real site's episodes never repeat, and may drift.
-        replays = self.config.population.env is None and self._is_last(state, reports, failures)
-        if replays:
-            self.references.forget()
-        if self.references.complete(state, tried_clients(reports, failures)) or replays:
+        if self.references.complete(state, reports, tried_clients(reports, failures)):
             write_references(self.folder, self.config, self.references.plays)
 
     def _summary(self, reports: list[Report], failures: list[Failure]) -> Record:
         clients = self.coordinator.clients
-        return summarise(self.config, clients, reports, failures, self.references.plays)
+        plays = self.references.plays
+        return summarise(self.config, clients, reports, failures, plays, self.repeats is not False)
 
     def _record(self, reports: list[Report], summary: Record) -> Record:
         trained = [r for r in reports if r.client not in held_out(self.config.population)]
@@ -138,23 +141,14 @@ class Scorer:
             self.best = self.best | {"unanswered": unanswered}
             bests.write_best_evaluation(self.folder, self.best)
 
-    def _is_last(self, state: State, reports: list[Report], failures: list[Failure]) -> bool:
-        """Return whether the run ends with the evaluation that brought `reports`."""
-        if self._is_stopping or state.round == self.config.federation.rounds:
-            return True
-        evaluation = self._summary(reports, failures)
-        if bests.reaches_target(self.config, evaluation):
-            return True
-        if not (self.best and bests.is_out_of_patience(self.config, state.round, self.best)):
-            return False
-        return bests.is_answered(evaluation, self.best) and not self._improves(evaluation)
-
     def _improves(self, evaluation: Record) -> bool:
         return bests.improves(evaluation, self.best, self.config.population.revoked)
 
 
 class _Private(Scorer):
     """Keeps no best policy under differential privacy, since scores have no noise."""
+
+    confirms = False
 
     def score_start(self, state: State) -> None:
         pass
@@ -187,8 +181,8 @@ class _Masked(Scorer):
         return super()._record(reports, summary) | {"eval_worst": None}
 
 
-def scorer_for(coordinator: Coordinator, folder: RunFolder) -> Scorer:
+def scorer_for(coordinator: Coordinator, folder: RunFolder, repeats: bool | None) -> Scorer:
     """Return the scorer that suits the run's privacy."""
     privacy = coordinator.config.privacy
     kind = _Private if privacy.epsilon else _Masked if privacy.secure_aggregation else Scorer
-    return kind(coordinator, folder)
+    return kind(coordinator, folder, repeats)

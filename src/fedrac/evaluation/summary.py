@@ -17,6 +17,7 @@ from fedrac.evaluation.comparisons import (
     early_shares,
     mean_lengths,
     paired,
+    unpaired,
 )
 from fedrac.evaluation.references import plays_in
 from fedrac.federation.outcomes import Failure, Report
@@ -36,16 +37,31 @@ def summarise(
     reports: Sequence[Report],
     failures: Sequence[Failure],
     references: Mapping[str, Plays],
+    repeats: bool = True,
 ) -> Entry:
-    """Return the figures of the clients that train. Those of the rest are under "held_out"."""
+    """Return the figures of the clients that train. Those of the rest are under "held_out".
+
+    Args:
+        config: The run's settings.
+        clients: Each client's parameters.
+        reports: The policy's episodes, with any of the controller's that were interleaved.
+        failures: The clients that brought none.
+        references: Each one's episodes, where they were played apart.
+        repeats: Whether those had the same luck as the policy's.
+    """
+    is_paired = dict.fromkeys(references, repeats)
+    if rivals := [report.rival for report in reports if report.rival]:
+        apart_and_by_turns = references.get("controller", {}) | plays_in(rivals)
+        references = {**references, "controller": apart_and_by_turns}
+        is_paired["controller"] = all(report.same_starts for report in reports if report.rival)
     apart = held_out(config.population)
     entries = {r.client: _client(config, r, clients[r.client]) for r in reports}
     failed = {failure.client for failure in failures if not failure.absent} - entries.keys()
     trained = [report for report in reports if report.client not in apart]
-    summary = _group(config, trained, failed - apart, references, entries)
+    summary = _group(config, trained, failed - apart, references, is_paired, entries)
     if apart:
         others = [report for report in reports if report.client in apart]
-        summary["held_out"] = _group(config, others, failed & apart, references, entries)
+        summary["held_out"] = _group(config, others, failed & apart, references, is_paired, entries)
     returns = np.array([report.returns for report in reports if report.returns])
     same_episodes = config.evaluation.same_episodes
     summary["clients_differ"] = clients_differ(returns, same_episodes) if returns.size else None
@@ -96,6 +112,7 @@ def _group(
     reports: Sequence[Report],
     failed: set[int],
     references: Mapping[str, Plays],
+    is_paired: Mapping[str, bool],
     entries: Mapping[int, Entry],
 ) -> Entry:
     """Return the figures of these clients together, and add each one's verdicts to its entry."""
@@ -108,10 +125,13 @@ def _group(
         pairs = [Pair(policy[client], reference[client]) for client in both]
         ours = np.array([pair.policy.returns for pair in pairs])
         theirs = np.array([pair.reference.returns for pair in pairs])
-        overall, each = paired(ours, theirs, config.evaluation.same_episodes)
+        if is_paired[name]:
+            overall, each = paired(ours, theirs, config.evaluation.same_episodes)
+        else:
+            overall, each = unpaired(ours, theirs)
         means[name] = float(theirs.mean())
         doubts = doubts_about(config, name, pairs)
-        comparisons[name] = _comparison(overall, pairs, doubts)
+        comparisons[name] = _comparison(overall, pairs, doubts) | {"paired": is_paired[name]}
         if failed:
             comparisons[name] |= _verdict_with_failures(overall, doubts, failed, reference)
         for client, pair, difference in zip(both, pairs, each, strict=True):
@@ -133,6 +153,7 @@ def _comparison(difference: Difference, pairs: Sequence[Pair], doubts: list[Doub
         "verdict": _verdict(difference, doubts),
         "difference": mean,
         "interval": [mean - margin, mean + margin] if math.isfinite(margin) else None,
+        "more_episodes": difference.more_episodes(len(pairs[0].policy.returns)),
         "clients": len(pairs),
         "early_endings": early_shares(pairs),
         "episode_lengths": mean_lengths(pairs),

@@ -41,6 +41,9 @@ class Report:
     returns: tuple[float, ...] = ()  # of each evaluation episode
     endings: tuple[Ending, ...] = ()  # of each of those episodes
     lengths: tuple[int, ...] = ()  # of each, in steps; 0 where a return is worked out, not played
+    rival: "Report | None" = None  # the controller's episodes, if they were interleaved with those
+    same_starts: bool = False  # the seed was seen to give the two the same starts
+    trial_steps: int = 0  # taken beside the task's own, to check the environment
     spaces: Spaces | None = None  # only to describe
     actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
     rollout: Rollout | None = None  # only to collect, which no real site does

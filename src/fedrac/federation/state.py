@@ -9,7 +9,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
-from fedrac.learners.ppo.pacing import STEP_SCALE
+from fedrac.learners.protocol import STEP_SCALE
 
 EVERY_CLIENT = -1  # in place of a client's number
 
@@ -29,6 +29,7 @@ class Imitation(NamedTuple):
     controller_return: float | None
     is_poor: bool
     has_choices: bool
+    logged_steps: int = 0  # of all clients, if it was fitted to logs
 
     def in_words(self) -> str:
         """Return how well the imitation fits, as a sentence or two for the user."""
@@ -37,6 +38,8 @@ class Imitation(NamedTuple):
             if self.has_choices
             else f"explains {max(0, 1 - self.error):.1%} of the controller's variance"
         )
+        if self.logged_steps:
+            fit += f", on the tenth of {self.logged_steps:,} logged steps that was held back"
         if self.own_return is not None and self.controller_return is not None:
             fit += f", and earned {score(self.own_return)} against {score(self.controller_return)}"
         if not self.is_poor:

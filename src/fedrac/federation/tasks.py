@@ -81,6 +81,10 @@ class Task(_Usual):
         """Return the size of the arrays in the task."""
         return 0
 
+    def steps_taken(self, report: Report) -> int:
+        """Return how many new steps the client's environment took for this task."""
+        return sum(report.lengths) + (sum(report.rival.lengths) if report.rival else 0)
+
     def answer(self, **contents: Any) -> Report:
         """Return a report on this task, with these `contents`."""
         return Report(self.kind, self.round, self.client, **contents)
@@ -166,9 +170,25 @@ class Probe(PolicyTask):
 
     kind = "probe"
 
+    only_repeats: bool = False  # find out no more than whether its episodes repeat
+
 
 @dataclass(frozen=True)
-class Evaluate(PolicyTask):
+class EpisodesTask(PolicyTask):
+    """A task that plays whole episodes, and learns nothing."""
+
+    interleaved: bool = field(default=False, kw_only=True)  # any controller plays by turns
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        if rival := report.rival:
+            is_whole = len(rival.returns) == len(report.returns) > 0
+            if not (self.interleaved and is_whole and np.isfinite(rival.returns).all()):
+                return "its controller's returns are not finite, or were not asked for"
+        return super().fault_in(report, config)
+
+
+@dataclass(frozen=True)
+class Evaluate(EpisodesTask):
     """Play the evaluation's episodes with the policy."""
 
     kind = "evaluate"
@@ -182,7 +202,7 @@ class Evaluate(PolicyTask):
 
 
 @dataclass(frozen=True)
-class Score(PolicyTask):
+class Score(EpisodesTask):
     """Play evaluation episodes with any player. A client may decline, with an empty report."""
 
     kind = "score"
@@ -219,6 +239,14 @@ class RolloutTask(PolicyTask):
         if not 0 < report.steps <= self.most_steps(config):
             return f"its report counts {report.steps} steps"
         return self._fault_in_moments(report) if self.wants_moments else None
+
+    def steps_taken(self, report: Report) -> int:
+        return report.steps if self.takes_steps else 0
+
+    @property
+    def takes_steps(self) -> bool:
+        """Return False if the steps are old ones, or are counted with a later task."""
+        return self.ends_round
 
     def most_steps(self, config: Config) -> float:
         """Return the largest number of steps that a report may count."""
@@ -307,6 +335,7 @@ class Diagnose(RolloutTask):
     """Measure the round's networks on the client's own rollout, and report only numbers."""
 
     kind = "diagnose"
+    takes_steps = False
 
     peers: tuple[int, ...] = ()  # the round's other clients
 
@@ -340,6 +369,20 @@ class Demonstrate(RolloutTask):
 
     def required_metrics(self, report: Report, config: Config) -> set[str]:
         return {"mean_reward", "mean_value"}
+
+
+@dataclass(frozen=True)
+class ReadLog(Demonstrate):
+    """Report on the client's log, as on a demonstration. Without a log, the report is empty."""
+
+    kind = "read"
+    takes_steps = False
+
+    def fault_in(self, report: Report, config: Config) -> str | None:
+        return super().fault_in(report, config) if report.steps else None
+
+    def most_steps(self, config: Config) -> float:
+        return config.logs.steps
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,34 @@ from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.client.update import fit_networks
 from fedrac.federation.outcomes import Report
-from fedrac.federation.tasks import Demonstrate, Imitate
+from fedrac.federation.tasks import Demonstrate, Imitate, ReadLog
 from fedrac.imitation.learner import ImitationLearner
 from fedrac.imitation.update import returns_to_go
 from fedrac.learners.protocol import ClientRound
 from fedrac.models.built_in import silenced
 from fedrac.rollouts.controlled import demonstration
 from fedrac.rollouts.simulator import Simulator
-from fedrac.rollouts.trajectory import Rollout
+from fedrac.rollouts.trajectory import BadStep, Rollout
 
 
 def demonstrate(config: Config, environments: Environments, task: Demonstrate) -> Report:
     """Let the controller or its imitation drive, and report only moments and what it earned."""
     rollout = _rollout(config, environments, task)
-    steps = rollout.steps
     if task.player == "controller":
         environments.demonstrations[task.client] = task.exploration, rollout
+    return _described(config, task, rollout)
+
+
+def describe_log(config: Config, environments: Environments, task: ReadLog) -> Report:
+    """Report only the moments of the client's log. No step is taken."""
+    if not (log := environments.log(task)):
+        return task.answer()
+    report = _described(config, task, log)
+    return replace(report, warnings=report.warnings + log.warnings)
+
+
+def _described(config: Config, task: Demonstrate, rollout: Rollout) -> Report:
+    steps = rollout.steps
     metrics = rollout.metrics | {"mean_reward": float(steps.rewards.mean())}
     metrics["mean_value"] = float(returns_to_go(steps, config.ppo.gamma).mean())
     report = task.answer(
@@ -49,7 +61,10 @@ def _work_for(config: Config, environments: Environments, task: Imitate) -> Work
     """Return the client's update. A lost demonstration is collected again, to the same bits."""
     exploration, held = environments.demonstrations.get(task.client, ((), None))
     if held is None or exploration != task.exploration:
-        held = _rollout(config, environments, task)
+        is_logged = config.federation.start == "logs"
+        held = environments.log(task) if is_logged else _rollout(config, environments, task)
+    if held is None:
+        raise BadStep("its log is gone")
     if isinstance(held, Rollout):
         samples = scaled(config, task, policy_from(config, task, 0), held)
         learner = ImitationLearner(config, task.spaces, task.actions, np.array(task.exploration))

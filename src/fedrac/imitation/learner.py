@@ -1,10 +1,11 @@
-"""Imitation as a Learner: PPO's two networks, fitted to a controller's demonstrations.
+"""Imitation as a Learner: the run's own networks, fitted to a controller's demonstrations.
 
 Each of its rounds is one exchange, in which a few clients send a gradient and the server's Adam
 takes the step.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
+from fedrac.learners.registry import learner_for
 from fedrac.models.built_in import built_in_of
 from fedrac.models.networks import BoundNetwork
 from fedrac.models.perceptron import THE_PAST
@@ -26,6 +27,9 @@ WARM_UP = 20  # the exchanges for which the rate rises. It then falls to 0
 class ImitationLearner(Learner):
     """Fits the actor to the controller's standardised actions, and the critic to what they earn.
 
+    SAC's critics are left as they are, since a controller's own actions cannot show what others
+    would earn.
+
     Args:
         config: The run's settings.
         spaces: The clients'.
@@ -37,16 +41,18 @@ class ImitationLearner(Learner):
         self, config: Config, spaces: Spaces, actions: Moments, exploration: np.ndarray
     ) -> None:
         super().__init__(config, spaces)
-        self.ppo = PPOLearner(config, spaces)
-        self.layouts = self.ppo.layouts
+        self.pupil: Any = learner_for(config, spaces)  # PPO or SAC
+        fitted = ["actor"] if self.pupil.replays else ["actor", "critic"]
+        self.layouts = {network: self.pupil.layouts[network] for network in fitted}
+        self.choices = spaces.actions.choices
         self.actions = actions
         self.exploration = exploration
 
     def initial_weights(self, rng: np.random.Generator) -> Arrays:
-        return self.ppo.initial_weights(rng)
+        return self.pupil.initial_weights(rng)
 
     def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
-        return self.ppo.acting_network(self.in_own_units(actor), rounds_done)
+        return self.pupil.acting_network(self.in_own_units(actor), rounds_done)
 
     def begin_update(self, this_round: ClientRound) -> LocalUpdate:
         from fedrac.imitation.update import ImitationUpdate  # only a client imports JAX
@@ -71,25 +77,26 @@ class ImitationLearner(Learner):
         the demonstrations show that it matters.
         """
         weights = {name: flat.copy() for name, flat in weights.items()}
-        actor = self.ppo.actor.unpack(weights["actor"])  # these two are views of `weights`
-        critic = self.ppo.critic.unpack(weights["critic"])
+        views = {name: getattr(self.pupil, name).unpack(weights[name]) for name in self.layouts}
         still = np.flatnonzero(~statistics.observations.has_scale)
-        for network in (actor, critic):
+        for network in views.values():
             for layer, inputs in built_in_of(network, "An imitation").input_columns().items():
                 network.weights[f"{layer}/weights"][:, np.isin(inputs, [*still, THE_PAST])] = 0
-        matrix, bias = critic.layers[-1]
-        matrix[:] = 0
-        bias[:] = value / (statistics.returns.scale if self.config.ppo.normalise_rewards else 1)
-        if not self.ppo.choices:
-            actor.log_std[:] = np.log(self.exploration)
+        if "critic" in views:
+            matrix, bias = views["critic"].layers[-1]
+            matrix[:] = 0
+            bias[:] = value / (statistics.returns.scale if self.config.ppo.normalise_rewards else 1)
         return weights
 
     def in_own_units(self, fitted: np.ndarray) -> np.ndarray:
-        """Return an actor that was fitted to standardised actions, with their scale built in."""
+        """Return an actor that was fitted to standardised actions, with their scale and noise."""
         actor = fitted.copy()
-        if not self.ppo.choices:
-            matrix, biases = self.ppo.actor.unpack(actor).layers[-1]
+        if not self.choices:
+            network = self.pupil.actor.unpack(actor)
+            network.log_std[:] = np.log(self.exploration)
+            matrix, biases = network.layers[-1]
             scale = np.sqrt(self.actions.variance)
-            matrix[:] = matrix * scale[:, None]
-            biases[:] = biases * scale + self.actions.mean
+            means = slice(len(scale))
+            matrix[means] = matrix[means] * scale[:, None]
+            biases[means] = biases[means] * scale + self.actions.mean
         return actor

@@ -19,7 +19,6 @@ from fedrac.learners.advantages import twin_weight
 from fedrac.learners.descent import Descent, descend, make_optimizer
 from fedrac.learners.distributions import distribution_of
 from fedrac.learners.inputs import as_sequence, observations_of, rows_of, unrolled, with_states
-from fedrac.learners.ppo.learner import PPOLearner
 from fedrac.learners.protocol import ClientRound, Exchange, Fit, LocalUpdate, Steering
 from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.models.passes import batch_outputs
@@ -28,6 +27,8 @@ from fedrac.rollouts.trajectory import Rollout, Trajectory
 BATCH_SIZE = 512
 MAX_GRADIENT_NORM = 10.0
 UNSEEN = 13  # one step in so many tests the actor: a prime, so as to fall in step with no cycle
+HELD_BACK = 0.1  # the last part of a log tests it, as a neighbouring step would flatter the fit
+LONGEST_SEQUENCE = 4096  # of a minibatch with memory
 
 
 class Examples(NamedTuple):
@@ -46,34 +47,36 @@ class ImitationUpdate(LocalUpdate):
     """One client's scaled demonstration, whose raw actions are the controller's."""
 
     def __init__(self, imitation: ImitationLearner, this_round: ClientRound) -> None:
-        self.learner = learner = imitation.ppo
+        self.learner = imitation.pupil
+        self.choices = imitation.choices
         self.rollout = rollout = this_round.rollout
         self._round = this_round
         steps = rollout.steps
         actions = imitation.actions
-        if learner.choices:
-            self._targets = _chances(learner.choices, rollout, imitation.exploration)
+        if self.choices:
+            targets = _chances(self.choices, rollout, imitation.exploration)
         else:
-            self._targets = (steps.raw_actions - actions.mean) / np.sqrt(actions.variance)
+            targets = (steps.raw_actions - actions.mean) / np.sqrt(actions.variance)
         rows = np.arange(len(steps.rewards))
-        self._unseen = rows[UNSEEN - 1 :: UNSEEN]
-        self._seen = rows[(rows + 1) % UNSEEN > 0]
-        returns = returns_to_go(steps, learner.settings.gamma)
+        if imitation.config.federation.start == "logs":
+            is_seen = rows < (1 - HELD_BACK) * len(rows)
+        else:
+            is_seen = (rows + 1) % UNSEEN > 0
+        self._seen = rows[is_seen]
+        self._unseen = rows[~is_seen]
+        returns = returns_to_go(steps, imitation.config.ppo.gamma)
         twins = rows
         weight = 0.0
         if rollout.twins is not None:
             twins = rollout.twins
             weight = twin_weight(returns, rollout.twins)
         returns = returns - weight * returns[twins]
-        seen = _inputs(learner, rollout)
+        seen = _inputs(self.learner, rollout)
         paired = None if rollout.twins is None else rows_of(seen, twins)
         self._size = float(np.sqrt(np.mean(returns**2))) or 1.0
-        counts = np.isin(rows, self._seen).astype(np.float32)
-        self._examples = jax.device_put(
-            Examples(
-                seen, self._targets, rollout.masks, returns, paired, weight + 0.0 * rows, counts
-            )
-        )
+        weights = np.full(len(rows), weight)
+        counts = is_seen.astype(np.float32)
+        self._examples = Examples(seen, targets, rollout.masks, returns, paired, weights, counts)
 
     def fit(
         self,
@@ -83,20 +86,27 @@ class ImitationUpdate(LocalUpdate):
         steering: Steering,
         exchange: Exchange,
     ) -> Fit:
-        """Return the network less its gradient on one minibatch. The server scales the step.
-
-        With memory, the minibatch is the whole demonstration, as an integral needs all its past.
-        """
+        """Return the network less its gradient on one minibatch. The server scales the step."""
         rng = self._round._replace(number=exchange.number).rng("imitation")
-        rows = rng.choice(self._seen, (1, BATCH_SIZE)).astype(np.int32)
         layout = getattr(self.learner, network)
         if layout.network.has_memory:
-            rows = np.arange(len(self._targets), dtype=np.int32)[None]
-        descent = Descent(rows, 1.0, Steering())
-        choices = self.learner.choices
-        fitted = _step(network, layout, choices, start, self._examples, descent, self._size)
+            rows = self._sequence(rng)
+        else:
+            rows = rng.choice(self._seen, BATCH_SIZE)
+        batch = rows_of(self._examples, rows)
+        fitted = _step(network, layout, self.choices, start, batch, self._size)
         is_measured = network == "actor" and exchange.last
         return np.asarray(fitted), {"imitation_error": self._error(start)} if is_measured else {}
+
+    def _sequence(self, rng: np.random.Generator) -> np.ndarray:
+        """Return consecutive rows, all of them if they are few. An integral needs all its past."""
+        resets = self.rollout.steps.resets
+        if len(resets) <= LONGEST_SEQUENCE:
+            return np.arange(len(resets))
+        beginnings = np.flatnonzero(resets[self._seen])
+        is_unbroken = len(beginnings) * LONGEST_SEQUENCE < len(self._seen)
+        first = rng.choice(len(self._seen) if is_unbroken else beginnings)
+        return np.take(self._seen, first + np.arange(LONGEST_SEQUENCE), mode="wrap")
 
     def _error(self, actor: np.ndarray) -> float:
         """Return the share of unseen steps with another choice, or the variance left unexplained.
@@ -104,19 +114,22 @@ class ImitationUpdate(LocalUpdate):
         One bad part spoils an action, so the parts that are easy to imitate do not dilute it.
         """
         rows = self._unseen if len(self._unseen) else self._seen
-        choices = self.learner.choices
-        steps = self.rollout.steps
         masks = self.rollout.masks
         seen = self._examples.observations
-        outputs = np.asarray(_outputs(self.learner.actor, actor, seen))[rows]
-        if not choices:
-            return float(np.mean((outputs - self._targets[rows]) ** 2, axis=0).max())
+        layout = self.learner.actor
+        if isinstance(seen, np.ndarray):  # in NumPy, as each log's length would need a compile
+            outputs = layout.unpack(actor)(seen[rows].astype(np.float32))
+        else:
+            outputs = np.asarray(_outputs(layout, actor, seen))[rows]
+        if not self.choices:
+            targets = self._examples.actions[rows]
+            return float(np.mean((outputs[:, : targets.shape[1]] - targets) ** 2, axis=0).max())
         outputs = masked(outputs, None if masks is None else masks[rows])
-        chosen = outputs[:, option_grid(choices)[0]].argmax(-1)
-        return float((chosen != steps.raw_actions[rows]).any(-1).mean())
+        chosen = outputs[:, option_grid(self.choices)[0]].argmax(-1)
+        return float((chosen != self.rollout.steps.raw_actions[rows]).any(-1).mean())
 
 
-def _inputs(learner: PPOLearner, rollout: Rollout) -> Any:
+def _inputs(learner: Any, rollout: Rollout) -> Any:
     """Return the demonstration as both networks take it. With memory, it is one long sequence.
 
     Its last actions are hidden. A copy of those would fit well, and yet steer badly.
@@ -128,7 +141,7 @@ def _inputs(learner: PPOLearner, rollout: Rollout) -> Any:
     sequence = sequence._replace(actions=np.zeros_like(sequence.actions))
     # Of these states, one long sequence reads only what no weights bear on.
     _, states_after = unrolled(layout, np.zeros(layout.size, np.float32), sequence)
-    return with_states(sequence, states_after)
+    return jax.device_get(with_states(sequence, states_after))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -162,7 +175,6 @@ def _step(
     choices: tuple[int, ...],
     start: jax.Array,
     examples: Examples,
-    descent: Descent,
     size: float,
 ) -> jax.Array:
     outputs_of = partial(batch_outputs, is_one_sequence=True)
@@ -173,7 +185,8 @@ def _step(
             policy: Any = distribution_of(outputs, network.log_std, choices, batch.masks)
             errors = -(batch.actions * policy.log_probs).sum(-1)
         else:
-            errors = (outputs - batch.actions) ** 2  # of a rule that chatters, its average
+            means = outputs[:, : batch.actions.shape[1]]
+            errors = (means - batch.actions) ** 2  # of a rule that chatters, its average
         return jnp.average(errors.mean(-1), weights=batch.counts)
 
     def critic_loss(network: BoundNetwork, batch: Examples) -> jax.Array:
@@ -184,4 +197,5 @@ def _step(
 
     loss = actor_loss if name == "actor" else critic_loss
     sgd = make_optimizer("sgd", MAX_GRADIENT_NORM)
+    descent = Descent(jnp.arange(len(examples.counts))[None], 1.0, Steering())
     return descend(loss, start, examples, descent, sgd, layout.unpack)

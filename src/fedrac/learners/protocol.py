@@ -19,6 +19,8 @@ Metrics = dict[str, float]
 Fit = tuple[np.ndarray, Metrics]  # a network's new weights, and what was measured
 Combine = Callable[[Sequence[np.ndarray], Sequence[float]], np.ndarray]  # vectors, their sizes
 
+STEP_SCALE = "step_scale"  # in a learner's memory after an imitation: the size of its small noise
+
 
 class Steering(NamedTuple):
     """How a client bends its gradient steps on one network.
@@ -54,11 +56,13 @@ class Raw(NamedTuple):
         rollout: The client's steps.
         normalise: Turns raw readings into those that the networks now see.
         rewards: The fleet's moments of what sets the rewards' scale.
+        log: The steps that the client had recorded before, for a learner that replays them.
     """
 
     rollout: Rollout
     normalise: Normaliser
     rewards: Moments
+    log: Rollout | None = None
 
 
 class ClientRound(NamedTuple):
@@ -171,6 +175,8 @@ class Learner(ABC):
         keeps_client_state: Whether `LocalUpdate.client_state` is to be stored.
         carries_episodes_on: Whether a rollout goes on from where the client's last one stopped.
             It needs a client state.
+        replays: Whether it learns from old steps too, a client's log among them. Its rollouts are
+            then short, and its rewards are scaled by their own size, not by that of their returns.
         normalises: Whether the networks see standardised observations.
         hidden_units: How many all the networks have, for a site's limit on memory.
     """
@@ -180,6 +186,7 @@ class Learner(ABC):
     required_metrics: ClassVar[tuple[str, ...]] = ()
     keeps_client_state: ClassVar[bool] = False
     carries_episodes_on: ClassVar[bool] = False
+    replays: ClassVar[bool] = False
     hidden_units = 0
 
     def __init__(self, config: Config, spaces: Spaces) -> None:

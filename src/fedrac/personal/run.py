@@ -93,7 +93,7 @@ def personalise(
         raise BadInput(f"It takes {FEWEST_ALIKE} episodes or more to tell a gain from luck.")
     if scheduler and config.site.folder:
         raise BadInput("A site's environment is at the site, so it takes no scheduler.")
-    if is_standalone(path) or trained.federation.start == "controller":
+    if is_standalone(path) or trained.federation.start != "random":
         state = tuning.with_gentle_steps(trained, state)
     start = tuning.starting_state(config, state)
     private = config.is_confidential or RunFolder(path).is_private

@@ -155,7 +155,7 @@ def with_gentle_steps(config: Config, state: State) -> State:
     if state.imitation or config.uses_sac:
         return state
     has_choices = bool(state.spaces.actions.choices)
-    if has_choices and config.federation.start != "controller":
+    if has_choices and config.federation.start == "random":
         return state
     log_std = policy_in(config, state).log_std
     noise = CHOICES_SCALE if has_choices else float(np.exp(log_std).min())

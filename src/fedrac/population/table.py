@@ -111,7 +111,7 @@ def _cells(
     """
     if text.count("\n") > MAX_LINES:
         raise csv.Error(f"it has over {MAX_LINES:,} lines. The limit is {MAX_CLIENTS:,} clients")
-    spellings = {_loosely(name): name for name in known} | {name: name for name in known}
+    spellings = {loosely(name): name for name in known} | {name: name for name in known}
     delimiter, start, header = _find_header(text, spellings)
     headings = header
     for candidate in delimiter if len(header) > 1 else DELIMITERS:  # one heading shows none
@@ -228,13 +228,14 @@ def _column_names(
 def _spelling(cell: str, spellings: dict[str, str]) -> str | None:
     """Return the argument that a header cell names. After a dot, its own spelling counts."""
     parent, dot, part = cell.partition(".")
-    if (name := spellings.get(parent) or spellings.get(_loosely(parent))) and (part or not dot):
+    if (name := spellings.get(parent) or spellings.get(loosely(parent))) and (part or not dot):
         return name + dot + part
     robot = MODEL_PART.fullmatch(cell)
     return f"{robot[1].lower()}.{robot[2]}.{robot[3].lower()}" if robot else None
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
+    """Return a heading in a form that ignores capitals, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.casefold())
 
 

@@ -37,6 +37,7 @@ from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import read_metrics
 from fedrac.store.provenance import read_stages
 from fedrac.store.site import as_a_runs, read_site_record
+from fedrac.store.steps import read_steps, steps_in_words
 from fedrac.store.warnings import read_warnings
 
 LISTED_CLIENTS = 200
@@ -146,6 +147,7 @@ def write_run_report(path: Path) -> Path:
         privacy=privacy_in_words(config, records),
         names=_names(folder, config),
         steps=records[-1].get("env_steps", 0) if records else 0,
+        all_steps=steps_in_words(config, read_steps(folder).values()),
         traffic=_total(records, "bytes_up", "bytes_down"),
         time=duration(_total(records, "seconds", "eval_seconds")),
         evaluation=evaluation,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedrac.config import Config
+from fedrac.config.schema import MAX_EPISODES
 from fedrac.federation.server.records import Record
 from fedrac.report.pages import number
 from fedrac.store.evaluation import failures_in
@@ -175,7 +176,12 @@ def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> s
     if interval is None:
         return f"{scores}, but from too few episodes. Raise evaluation.episodes."
     low, high = (number(end, signed=True) for end in interval)
-    return f"{scores}, a difference of {number(gap, signed=True)} (95% interval {low} to {high})."
+    kind = "interval" if comparison.get("paired", True) else "unpaired interval"
+    figures = f"{scores}, a difference of {number(gap, signed=True)} (95% {kind} {low} to {high})."
+    if not (more := comparison.get("more_episodes")):
+        return figures
+    count = f"{'over' if more >= MAX_EPISODES else 'about'} {more:,}"
+    return f"{figures} To show a gap of that size, raise evaluation.episodes by {count}."
 
 
 def _doubts(comparison: Mapping[str, Any]) -> Iterator[str]:

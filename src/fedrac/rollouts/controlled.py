@@ -53,6 +53,10 @@ class Controlled:
 
     A demonstration sets `disturb`. That gets the controller's action in the policy's terms and the
     policy's proposal, and returns the action to take.
+
+    Attributes:
+        is_on: Whether the controller drives. If not, the policy's actions pass.
+        start: What the latest reset returned.
     """
 
     def __init__(self, simulator: GymSimulator, tap: "_Tap", is_wrapped: bool) -> None:
@@ -61,14 +65,19 @@ class Controlled:
         self._tap = tap
         self._outermost: Any = self.env if is_wrapped else tap
         self.disturb: Callable[[Any, Any], Any] | None = None
+        self.is_on = True
+        self.start: Any = None
 
     def reset(self, seed: int | None = None) -> Any:
         self._tap.choose = None  # any steps that a wrapper takes in its reset are its own
         result = self._outermost.reset(seed=seed)
         self._path = ActionPath(self.env, self._tap.bare)
+        self.start = with_own_observation(result)
         return result
 
     def step(self, proposal: Any) -> Any:
+        if not self.is_on:
+            return self._outermost.step(proposal)
         actions: Any = self._simulator.spaces.actions  # one with parts is never disturbed
         tap = self._tap
         tap.outer_mask = self._simulator.mask if self._path.is_direct else None

@@ -271,25 +271,24 @@ class _Record:
         return rollouts
 
 
-def sharing_of(open_simulator: Callable[[], Simulator], policy: Policy) -> Sharing:
-    """Return whether an environment plays otherwise while a second copy steps too."""
+def sharing_of(open_simulator: Callable[[], Simulator], policy: Policy) -> tuple[Sharing, int]:
+    """Return whether an environment plays otherwise beside a second copy, and the steps taken."""
     noise = policy.noise(generator(0, "probe"), STEPS)
     with suppress(Exception), closing(open_simulator()) as one:  # training names any fault
         if not isinstance(one, GymSimulator):
-            return "none"
+            return "none", 0
         if is_one_per_process(one.env):
-            return "declared"
+            return "declared", 0
         alone = _trace(one, policy, noise, lambda: None)
         if alone != _trace(one, policy, noise, lambda: None):
-            return "none"  # its episodes do not repeat, so nothing can be told
+            return "none", 2 * STEPS  # its episodes do not repeat, so nothing can be told
         with closing(open_simulator()) as other:
             rows = iter(-noise[:, None])
             beside = _trace(
                 one, policy, noise, lambda: other.collect(policy, next(rows), OTHER_SEED)
             )
-        if beside != alone:
-            return "found"
-    return "none"
+        return "none" if beside == alone else "found", 4 * STEPS
+    return "none", 0
 
 
 def _trace(

@@ -1,9 +1,12 @@
 """Try a run's settings and environment for a moment, and keep nothing."""
 
 import logging
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
@@ -11,11 +14,13 @@ from fedrac.backends.local import processes
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.terminal import duration
-from fedrac.evaluation.references import try_controller
+from fedrac.federation.server.dispatch import Dispatcher
+from fedrac.population.clients import count_trained, held_out
 from fedrac.population.maps import check_maps
-from fedrac.runs.loop import coordinator_for, first_state
+from fedrac.runs.loop import coordinator_for, first_state, tried
 from fedrac.runs.resolve import resolve
 from fedrac.store.client_states import with_client_states
+from fedrac.store.steps import steps_in_words
 
 log = logging.getLogger("fedrac")
 
@@ -27,7 +32,6 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
     config, clients = resolve(config)
     check_maps(config, clients)
     rounds = config.federation.rounds
-    every = config.evaluation.every
     per_round = config.federation.clients_per_round
     yield f"Settings     {len(clients)} clients, {per_round} a round, {rounds} rounds"
     with processes(config, clients, workers) as backend, ExitStack() as exits:
@@ -43,34 +47,86 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
             yield f"Spaces       {state.spaces}"
             if state.imitation and not config.start_from:
                 yield f"Start        {state.imitation.in_words()}"
-            try_controller(coordinator.send, state)
+            if not rounds:
+                yield from _warnings(coordinator.send)
+                return
+            state = tried(coordinator.send, state)
+            before = deepcopy(coordinator.send.steps)
             first, _ = coordinator.run_round(state)  # this one compiles
             started = perf_counter()
             _, record = coordinator.run_round(first)
             round_seconds = perf_counter() - started
         except RunFailed as error:
             raise BadInput(str(error)) from error
-        tried = range(0, len(clients), -(-len(clients) // TRIED_CLIENTS))
+        scored = range(0, len(clients), -(-len(clients) // TRIED_CLIENTS))
         # This compiles too. It plays another policy, as no score may enter two masked sums.
-        coordinator.evaluate(state, tried[:per_round])
+        coordinator.evaluate(state, scored[:per_round])
         started = perf_counter()
-        coordinator.evaluate(first, tried)
-        evaluation_seconds = (perf_counter() - started) * len(clients) / len(tried)
+        reports, _ = coordinator.evaluate(first, scored)
+        evaluation_seconds = (perf_counter() - started) * len(clients) / len(scored)
         if failed := coordinator.send.ever_failed:
             raise BadInput(f"These clients fail, as shown above: {sorted(failed)}.")
-    yield f"Environment  two rounds ran, and {len(tried)} clients played their episodes"
-    for warning, about in coordinator.send.warnings.items():
-        noun = "Clients" if len(about) > 1 else "Client"
-        yield f"Warning      {noun} {', '.join(map(str, about))}: {warning}"
+    yield f"Environment  two rounds ran, and {len(scored)} clients played their episodes"
+    yield from _warnings(coordinator.send)
     yield from (f"Warning      {each}" for each in coordinator.aggregation.start_warnings(state))
     if "noise_multiplier" in record:
         budget = f"ε = {config.privacy.epsilon:g} at δ = {config.privacy.delta:g}"
         yield f"Privacy      {budget} takes a noise multiplier of {record['noise_multiplier']:.3g}"
     if config.privacy.secure_aggregation:
         yield "Privacy      secure aggregation: the coordinator got only masked sums"
-    evaluations = -(-rounds // every) + len(config.references) + 1 if every else 0  # 1 confirms
+    evaluations = _evaluations(config)
     seconds = start_seconds + rounds * round_seconds + evaluations * evaluation_seconds
     yield f"Time         about {duration(seconds)} in all, at {round_seconds:.2g} s a round"
+    lengths = {report.client: sum(report.lengths) for report in reports}
+    steps = _expected_steps(
+        config, before, record["env_steps"] - first.env_steps, lengths, evaluations
+    )
+    if words := steps_in_words(config, steps):
+        yield f"Steps        about {words}"
+
+
+def _evaluations(config: Config) -> int:
+    """Return how many sets of episodes a client plays in a run, with those of the references."""
+    if not (every := config.evaluation.every):
+        return 0
+    of_the_start = config.starts_from != "random"
+    confirmations = 1 + ("controller" in config.references)
+    in_training = math.ceil(config.federation.rounds / every)
+    return of_the_start + in_training + len(config.references) + confirmations
+
+
+def _expected_steps(
+    config: Config,
+    before: Mapping[int, Sequence[int]],
+    second_round: int,
+    lengths: Mapping[int, int],
+    evaluations: int,
+) -> Iterator[tuple[float, float, float]]:
+    """Yield each client's steps in the whole run, if its episodes stay as long as they are now.
+
+    Args:
+        config: The run's settings.
+        before: Each client's steps before round 1, by their purpose.
+        second_round: The steps of all clients in that round.
+        lengths: The steps of one evaluation, for the clients that played one.
+        evaluations: How many a client plays in all, with those of the references.
+    """
+    rounds = range(1, config.federation.rounds + 1)
+    population = config.population
+    planned = sum(map(config.steps_in, rounds)) / config.steps_in(2)
+    training = second_round * planned / count_trained(population)
+    apart = held_out(population)
+    usual = fmean(lengths.values()) if lengths else 0
+    for client in range(population.clients or 0):
+        start, _, evaluated = before.get(client, (0, 0, 0))
+        evaluated += evaluations * lengths.get(client, round(usual))
+        yield start, 0 if client in apart else training, evaluated
+
+
+def _warnings(send: Dispatcher) -> Iterator[str]:
+    for warning, about in send.warnings.items():
+        noun = "Clients" if len(about) > 1 else "Client"
+        yield f"Warning      {noun} {', '.join(map(str, about))}: {warning}"
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedrac.backends.local import pool_for, processes
 from fedrac.backends.pool import Crash
+from fedrac.checks.coordinator import episodes_repeat
 from fedrac.config import Config
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.plugins import users_traceback
@@ -70,12 +71,13 @@ def evaluate(
             )
         with processes(config, clients, workers) as backend:
             coordinator = coordinator_for(config, clients, backend)
-            reports, failures = coordinator.evaluate(state)
+            repeats = episodes_repeat(coordinator.send, state)
+            reports, failures = coordinator.evaluate(state, interleaved=not repeats)
             if not trainable(config.population, [report.client for report in reports]):
                 raise RunFailed(f"No client could be evaluated: {failures[0].cause}")
             references = References(coordinator.send)
-            references.complete(state, tried_clients(reports, failures))
-    return summarise(config, clients, reports, failures, references.plays)
+            references.complete(state, reports, tried_clients(reports, failures))
+    return summarise(config, clients, reports, failures, references.plays, repeats is not False)
 
 
 def _record(config: Config, clients: list[Params], state: State, client: int, path: Path) -> None:

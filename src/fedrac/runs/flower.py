@@ -28,11 +28,13 @@ def train_on_nodes(config: Config, path: Path, courier: Courier) -> Run:
             "population.keep_alive needs an environment that stays open between rounds, and "
             "nothing stays alive on a Flower node. Use fedrac serve."
         )
-    if federation.start == "controller" and not config.start_from:
+    if config.imitates:
         raise BadInput(
-            "federation.start = 'controller' takes hundreds of exchanges, and a Flower node would "
-            "run its controller anew for each. Start from a run's policy, with start_from."
+            f"federation.start = '{federation.start}' takes hundreds of exchanges, and a Flower "
+            "node would begin anew in each. Start from a run's policy, with start_from."
         )
+    if config.logs.path or config.logs.action:
+        raise BadInput("A Flower node reads no logs. Use fedrac serve.")
     if config.exchanges > 1 or federation.order == "two-stage" or config.diagnostics.every:
         log.warning(
             "Nothing stays alive on a Flower node, so each further exchange, a second stage and "

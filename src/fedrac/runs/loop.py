@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Self
 
-from fedrac.checks.coordinator import probed
+from fedrac.checks.coordinator import episodes_repeat, probed
 from fedrac.config import Config
 from fedrac.config.base import values_of, with_values
 from fedrac.core.arrays import stored_version
@@ -28,7 +28,7 @@ from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import EVERY_CLIENT, State
 from fedrac.federation.tasks import Backend
-from fedrac.imitation.coordinator import from_controller
+from fedrac.imitation.coordinator import imitated
 from fedrac.learners.transfer import transferred
 from fedrac.population.clients import Params
 from fedrac.privacy.protection import aggregation_for
@@ -38,6 +38,7 @@ from fedrac.store.best import hand_over, starting_checkpoint
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import MetricsLog
 from fedrac.store.provenance import record_stage
+from fedrac.store.steps import StepCounts
 from fedrac.store.warnings import Warnings
 
 log = logging.getLogger("fedrac")
@@ -62,12 +63,15 @@ def coordinator_for(
 class Journal:
     """Appends each round's metrics, and saves a checkpoint whenever one is due."""
 
-    def __init__(self, folder: RunFolder, config: Config, state: State, warnings: Warnings) -> None:
+    def __init__(
+        self, folder: RunFolder, config: Config, state: State, warnings: Warnings, steps: StepCounts
+    ) -> None:
         self.folder = folder
+        self._steps = steps
         self.config = config
         self.state = state
         self._warnings = warnings
-        if state.round < config.federation.rounds:
+        if state.round < max(1, config.federation.rounds):
             record_stage(folder.path, state.round + 1)
         self._log = MetricsLog(folder.path, state.round, folder.is_private)
         self._saved_round = -1
@@ -86,6 +90,7 @@ class Journal:
     def __exit__(self, error_type: object, *_: object) -> None:
         try:
             self.save()
+            self._steps.save()
         except OSError:
             if error_type is None:  # else it would hide the error that stopped the run
                 raise
@@ -99,6 +104,7 @@ class Journal:
         started = monotonic()
         self._log.sync()
         self.folder.write_state(self.config, self.state)
+        self._steps.save()
         forget_sums(self.folder.path, self.state.round)
         self._saved_round = self.state.round
         self._due = monotonic() + min(MOST_SECONDS_UNSAVED, (monotonic() - started) / SAVING_SHARE)
@@ -128,9 +134,13 @@ def run_rounds(
     deadline = monotonic() + 60 * (config.evaluation.max_minutes or math.inf)
     if state is None:
         state = _begin(coordinator, folder, progress)
+    elif config.starts_from == "logs" and not state.round:  # it may have had no rounds before
+        state = tried(coordinator.send, state)
     coordinator.availability.publish(state := with_newcomers(coordinator.config, state))
-    scorer = scorer_for(coordinator, folder)
-    journal = Journal(folder, config, state, warnings)
+    will_score = config.evaluation.every and config.federation.rounds
+    repeats = episodes_repeat(coordinator.send, state) if will_score else None
+    scorer = scorer_for(coordinator, folder, repeats)
+    journal = Journal(folder, config, state, warnings, StepCounts(folder, coordinator.send.steps))
     if stored_version(folder.start):  # the checkpoint has now taken its place
         folder.start.unlink()
     try:
@@ -193,10 +203,9 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
     """Return the state before round 1, once the environment and the controller have been tried."""
     config = coordinator.config
     update_members(coordinator, folder)
-    if progress and config.federation.start == "controller" and not config.start_from:
-        print("Imitating the controller, before round 1", file=sys.stderr, flush=True)
-    state = first_state(coordinator, folder.start)
-    try_controller(coordinator.send, state)
+    if progress and config.imitates:
+        print(f"Imitating the {config.starts_from}, before round 1", file=sys.stderr, flush=True)
+    state = tried(coordinator.send, first_state(coordinator, folder.start))
     for warning in coordinator.aggregation.start_warnings(state):
         log.warning(warning)
     folder.remove_scores()
@@ -215,8 +224,23 @@ def first_state(coordinator: Coordinator, start_file: Path | None = None) -> Sta
     if config.start_from:
         return _state_from(coordinator, config.start_from)
     if config.federation.start == "controller":
-        return from_controller(send, lambda: probed(send, initial_state(send)), start_file)
+        return imitated(send, lambda: probed(send, initial_state(send)), start_file)
+    if config.federation.start == "logs":
+        return imitated(send, lambda: initial_state(send), start_file)
     return coordinator.aggregation.calibrate(send, probed(send, initial_state(send)))
+
+
+def tried(send: Dispatcher, state: State) -> State:
+    """Return `state` once the controller has been tried. A run without rounds takes no step.
+
+    After a start from logs the environment is probed only now, so that it meets no random policy.
+    """
+    if not send.config.federation.rounds:
+        return state
+    if send.config.starts_from == "logs":
+        state = probed(send, state)
+    try_controller(send, state)
+    return state
 
 
 def _state_from(coordinator: Coordinator, start_from: str) -> State:

@@ -42,7 +42,7 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
     """
     is_copied = bool(config.derived) and not clients  # a new run, from another's config.toml
     config = with_text_arguments(underived(config), is_machine=bool(config.site.folder))
-    if config.federation.start == "controller" or (not clients and _continues_imitation(config)):
+    if config.federation.start != "random" or (not clients and _continues_imitation(config)):
         config = with_start_defaults(over_usual_defaults(config) if is_copied else config)
     clients = clients or draw_clients(config)
     check_names(config.population, clients)

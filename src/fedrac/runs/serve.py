@@ -34,10 +34,13 @@ CHANGEABLE = (
     *("population.keep_alive", "population.timeout", "population.fast_paths", "population.allow"),
 )
 KEPT = {  # of the population's settings, those that go into a served run as they are
-    *("seed", "holdout", "context", "action_masks", "allow"),
+    *("seed", "holdout", "context", "action_masks", "allow", "step_seconds"),
     *("keep_alive", "timeout", "fast_paths", "wrappers"),
 }
-LEFT_TO_SITES = ("env", "kwargs", "vary", "maps", "controller", "envs_per_client")
+LEFT_TO_SITES = (
+    *("population.env", "population.kwargs", "population.vary", "population.maps"),
+    *("population.controller", "population.envs_per_client", "logs.path"),
+)
 
 
 def serve(
@@ -86,7 +89,7 @@ def coordinate(
             f"{for_a_site[0]} is each site's own choice, and never travels. "
             f"Leave it out, and let the sites join with --{flag}."
         )
-    set_here = off_default(given, [f"population.{name}" for name in LEFT_TO_SITES])
+    set_here = off_default(given, LEFT_TO_SITES)
     if unused := [key for key, value in set_here.items() if value]:
         _tell(f"Not used, as each site runs one environment of its own: {', '.join(unused)}")
     if not _is_only_invited(folder):
@@ -140,7 +143,7 @@ def _without_environments(config: Config, folder: RunFolder) -> Config:
         **population.model_dump(include=KEPT, exclude_unset=True),
     )
     describe_context(bare, [])  # refuses a bad one before any site is invited
-    return config.model_copy(update={"population": bare})
+    return with_values(config, {"population": bare, "logs.path": None})
 
 
 def _with_stored_learner(config: Config, folder: RunFolder) -> Config:

@@ -50,7 +50,7 @@ def at_sites(
     done = state.round if state else 0
     total = config.federation.rounds
     best = read_best_evaluation(run)
-    is_over = done >= total or stops_early(config, done, best)
+    is_over = (state is not None and done >= total) or stops_early(config, done, best)
     status = StatusFile(folder, total, done, is_over)
     for client in status.finished:
         sessions.sites[client].has_policy = True
@@ -99,6 +99,8 @@ class _Sites(Availability):
 def _join_command(config: Config) -> str:
     """Return the least that a site must type, with the flags that the run holds it to."""
     words = ["fedrac", "join", "FILE", "--env", "ENV"]
+    if config.imitates:
+        words += ["--logs", "FILE"] if config.starts_from == "logs" else ["--controller", "CODE"]
     if config.population.keep_alive:
         words.append("--keep-alive")
     for wrapper in config.population.wrappers:

@@ -32,7 +32,7 @@ from fedrac.sites import wire
 from fedrac.sites.descriptions import encode_spaces
 from fedrac.sites.handout import decode_imitation
 from fedrac.sites.private_parts import PrivateParts
-from fedrac.sites.protocol import Malformed
+from fedrac.sites.protocol import Malformed, printable
 from fedrac.sites.settings import Limits, check_limits, decode_settings
 from fedrac.sites.site_store import Output, SiteStore
 from fedrac.store.client_states import with_client_states
@@ -104,6 +104,9 @@ class Participant:
                 f"The policy is told {show_params(context)}. The coordinator can work that out "
                 "from this site's updates."
             )
+        if config.logs.path and config.logs.columns:
+            columns = printable(", ".join(config.logs.columns))
+            log.warning(f"This site learns from these columns of its log: {columns}.")
         check_limits(config, self.spaces, self._limits)
         check_cap(config, self.spaces)
         learner = learner_for(config, self.spaces)
@@ -142,6 +145,8 @@ class Participant:
         if isinstance(task, Score):
             return f"Scoring '{task.player}'"
         if isinstance(task, Demonstrate | Imitate):
+            if self.config.federation.start == "logs":
+                return "Before round 1, the log"
             return f"Before round 1, the {task.player} with exploration {max(task.exploration):.2g}"
         return f"Round {task.round}/{self.config.federation.rounds}, {task.kind}"
 
@@ -181,6 +186,7 @@ def with_flags(message: str) -> str:
     """Return a message with the flags of `fedrac join` in place of the settings that they give."""
     message = re.sub(r'([Ss])et population\.allow = \["([\w-]+)"\]', r"\1et --allow \2", message)
     message = message.replace("population.keep_alive = true", "--keep-alive")
+    message = message.replace("this client's in logs.path", "this site's with --logs")
     for setting, flag in FLAGS.items():
         message = re.sub(rf"\bpopulation\.{setting}\b", flag, message)
     return message

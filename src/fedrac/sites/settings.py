@@ -18,6 +18,7 @@ from fedrac.config.base import (
     Section,
     Tag,
     explained,
+    names_a_class,
     off_default,
     plain,
     tagged,
@@ -149,6 +150,7 @@ class _Message(Section):
     requirements: Requirements = Requirements()
     learner: Literal["ppo", "sac"] = "ppo"
     strategy: str = "fedavg"  # only a built-in one that brings a loss
+    reward: str | None = None  # the logs' column, and never a function
     continues: bool = False  # another run's start from the controller, so it imitates none
 
 
@@ -176,7 +178,9 @@ def encode_settings(config: Config, client: int) -> bytes:
         message["strategy"] = config.federation.strategy
     if requirements := requirements_of(config.population):
         message["requirements"] = requirements
-    if config.start_from and config.federation.start == "controller":
+    if config.logs.reward_column:
+        message["reward"] = config.logs.reward_column
+    if config.start_from and config.federation.start != "random":
         message["continues"] = True
     return json.dumps(plain(message)).encode()
 
@@ -208,14 +212,18 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
             raise ValueError
         if not CLIENT_CODE.keys() >= set(message.code):
             raise ValueError
+        if names_a_class(message.reward):
+            raise ValueError
         own_code = _code_in(own)
+        own_logs = {f"logs.{name}": x for name, x in plain(own.logs).items() if x}
         asked = "references" in own.evaluation.model_fields_set  # a real machine is no toy
         allowed = {"evaluation.references": own.evaluation.references if asked else ["controller"]}
         options = {"federation.options": message.options, "federation.strategy": message.strategy}
         table = nested(
             message.settings
-            | {"federation.learner": message.learner}
+            | {"federation.learner": message.learner, "logs.reward": message.reward}
             | own_code
+            | own_logs
             | allowed
             | options
         )
@@ -244,7 +252,8 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
             "Name it as module:callable, with --controller."
         )
     own_terms = meet(message.requirements, own.population)
-    own_terms["allow"] = sorted({*config.population.allow, *own.population.allow})
+    excused = ["missing-logs"] if message.continues else []
+    own_terms["allow"] = sorted({*config.population.allow, *own.population.allow, *excused})
     return message.client, with_values(config, {f"population.{k}": x for k, x in own_terms.items()})
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import fields, replace
 from itertools import chain
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -36,6 +36,7 @@ from fedrac.federation.tasks import (
     Imitate,
     Player,
     PolicyTask,
+    ReadLog,
     Score,
     Step,
     Sum,
@@ -60,7 +61,8 @@ RETURNS_BYTES = 52 * MAX_EPISODES  # as JSON, with their endings and lengths
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 SITE_FAILED = "it failed at the site, whose own log says why"
 POLICY_TASKS: dict[str, type[PolicyTask]] = {
-    task.kind: task for task in (Calibrate, Demonstrate, Imitate, Train, Diagnose, Evaluate, Score)
+    task.kind: task
+    for task in (Calibrate, Demonstrate, ReadLog, Imitate, Train, Diagnose, Evaluate, Score)
 }
 
 
@@ -71,7 +73,15 @@ class _Exchange(Section):
 
 class _TaskFacts(Section):
     kind: Literal[
-        "calibrate", "demonstrate", "imitate", "train", "diagnose", "evaluate", "score", "sum"
+        "calibrate",
+        "demonstrate",
+        "read",
+        "imitate",
+        "train",
+        "diagnose",
+        "evaluate",
+        "score",
+        "sum",
     ]
     round: Annotated[int, Field(ge=0, le=1_000_000)]
     hyperparameters: dict[str, float] = Field(default_factory=dict)
@@ -84,21 +94,39 @@ class _TaskFacts(Section):
     state_version: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     player: Player = "policy"
     fresh: bool = False
+    interleaved: bool = False
     exploration: tuple[Annotated[float, Field(ge=0)], ...] = ()
     step: Step | None = None
     generation: Annotated[int, Field(ge=0, le=1_000_000)] = 0
 
 
-class _ReportFacts(Section):
+class _Episodes(Section):
     model_config = ConfigDict(allow_inf_nan=True)  # screening names a divergence
 
+    returns: tuple[float, ...] = ()
+    endings: tuple[Ending, ...] = ()
+    lengths: tuple[Annotated[int, Field(ge=0, le=2**31)], ...] = ()
+
+    @classmethod
+    def of(cls, report: Report) -> Self:
+        return cls(returns=report.returns, endings=report.endings, lengths=report.lengths)
+
+    def put_into(self, report: Report) -> Report:
+        """Return `report` with these episodes, or raise Malformed."""
+        if any(each and len(each) != len(self.returns) for each in (self.endings, self.lengths)):
+            raise Malformed("its episodes' endings or lengths do not match their returns")
+        returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in self.returns)
+        return replace(report, returns=returns, endings=self.endings, lengths=self.lengths)
+
+
+class _ReportFacts(_Episodes):
     failed: bool = False  # all that is said of an error
     forgot: bool = False
     steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     metrics: dict[str, float] = Field(default_factory=dict)
-    returns: tuple[float, ...] = ()
-    endings: tuple[Ending, ...] = ()
-    lengths: tuple[Annotated[int, Field(ge=0, le=2**31)], ...] = ()
+    rival: _Episodes | None = None
+    same_starts: bool = False
+    trial_steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     anomalies: Annotated[tuple[Anomaly, ...], Field(max_length=MAX_ANOMALIES)] = ()
 
 
@@ -187,7 +215,7 @@ def _suits_a_start(task: PolicyTask) -> bool:
     if isinstance(task, Demonstrate):
         return task.player in ("controller", "policy")
     has_actions = task.actions and task.actions.mean.shape == task.actions.variance.shape == shape
-    return bool(has_actions) and "critic" in task.weights
+    return bool(has_actions)
 
 
 def sent_metrics(config: Config) -> list[str]:
@@ -207,9 +235,10 @@ def encode_outcome(outcome: Outcome, config: Config) -> bytes:
     facts = _ReportFacts(
         steps=outcome.steps,
         metrics={name: float(outcome.metrics[name]) for name in names},
-        returns=outcome.returns,
-        endings=outcome.endings,
-        lengths=outcome.lengths,
+        **dict(_Episodes.of(outcome)),
+        rival=_Episodes.of(outcome.rival) if outcome.rival else None,
+        same_starts=outcome.same_starts,
+        trial_steps=outcome.trial_steps,
         anomalies=outcome.anomalies,
     )
     return _encode(facts, _arrays_of(outcome))
@@ -233,14 +262,13 @@ def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
         return task.answer(payloads=_payloads(arrays))
     if not facts.metrics.keys() <= set(sent_metrics(config)):
         raise Malformed("it holds an unknown metric")
-    if any(each and len(each) != len(facts.returns) for each in (facts.endings, facts.lengths)):
-        raise Malformed("its episodes' endings or lengths do not match their returns")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
     changes = under("changes", arrays)
     statistics = _statistics(arrays)
     report = task.answer(steps=facts.steps, changes=changes, statistics=statistics, metrics=metrics)
-    returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in facts.returns)
-    report = replace(report, returns=returns, endings=facts.endings, lengths=facts.lengths)
+    rival = facts.rival.put_into(task.answer()) if facts.rival else None
+    report = replace(facts.put_into(report), rival=rival, same_starts=facts.same_starts)
+    report = replace(report, trial_steps=facts.trial_steps)
     return replace(report, anomalies=facts.anomalies, actions=_actions(arrays))
 
 
@@ -256,7 +284,7 @@ def most_report_bytes(task: Task) -> int:
     if task.step or not isinstance(task, PolicyTask):
         return ENVELOPE_BYTES
     changes = sum(task.weights[name].nbytes for name in task.networks)
-    returns = RETURNS_BYTES if isinstance(task, Evaluate | Score) else 0
+    returns = (1 + task.interleaved) * RETURNS_BYTES if isinstance(task, Evaluate | Score) else 0
     return ENVELOPE_BYTES + changes + returns + _moment_bytes(task.spaces)
 
 

@@ -49,6 +49,8 @@ class _Comparison(_Strict):
     difference: float
     interval: Two | None
     clients: Index
+    paired: bool = True  # the two players had the same luck
+    more_episodes: Index | None = None  # for each client and each player, to reach a verdict
     doubts: list[Doubt] = []  # what keeps the returns from deciding the verdict
     early_endings: Two | None = None  # the policy's share, and the reference's
     episode_lengths: Two | None = None

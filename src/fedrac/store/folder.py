@@ -102,6 +102,7 @@ class RunFolder:
         self.provenance = path / PROVENANCE_FILE
         self.table = path / TABLE_COPY
         self.warnings = path / "warnings.json"
+        self.steps = path / "steps.json"
         self.report = path / "report.html"
 
     @property
@@ -114,7 +115,7 @@ class RunFolder:
     def client_files(self) -> tuple[Path, ...]:
         """Return the files that tell something of single clients."""
         settings = self.config, self.clients, self.table
-        scores = self.evaluation, self.best_evaluation, self.references, self.metrics
+        scores = self.evaluation, self.best_evaluation, self.references, self.metrics, self.steps
         return *settings, *scores, self.checkpoint, self.best_checkpoint, self.warnings, self.report
 
     @property
@@ -142,7 +143,7 @@ class RunFolder:
 
     def remove_scores(self) -> None:
         """Delete the scores of an earlier run in this folder, so that none of them can count."""
-        for file in (self.evaluation, self.references, self.best_evaluation):
+        for file in (self.evaluation, self.references, self.best_evaluation, self.steps):
             file.unlink(missing_ok=True)
 
     def write_config(self, config: Config, private: bool = False) -> None:
@@ -212,8 +213,8 @@ class RunFolder:
 
     def read_imitation(self, config: Config) -> Imitation | None:
         """Return how this run's own start from the controller went, if it had one."""
-        has_one = config.federation.start == "controller" and not config.start_from
-        return self.read_state(config).imitation if has_one and self.checkpoint.exists() else None
+        has_one = config.imitates and self.checkpoint.exists()
+        return self.read_state(config).imitation if has_one else None
 
     def write_evaluation(self, evaluation: dict[str, Any]) -> None:
         write_json(self.evaluation, evaluation, EVALUATION_FORMAT_VERSION, self.is_private)

@@ -21,6 +21,7 @@ from fedrac.store.folder import LOCK_FILE, RunFolder
 from fedrac.store.metrics import CURVES_FOLDER, read_metrics
 from fedrac.store.provenance import read_stages
 from fedrac.store.references import read_stored_references
+from fedrac.store.steps import read_steps
 from fedrac.store.warnings import read_warnings
 
 
@@ -38,7 +39,7 @@ def refuse_foreign_files_on_resume(folder: RunFolder) -> None:
     """
     if not folder.checkpoint.exists():
         refuse_foreign_files(folder)
-    unread = folder.config, folder.last_policy, folder.shared_policy, folder.warnings
+    unread = folder.config, folder.last_policy, folder.shared_policy, folder.warnings, folder.steps
     if files := [file for file in foreign_files(folder) if file in unread]:
         raise _in_the_way(files[0], "Move it away, and resume again.")
 
@@ -54,6 +55,7 @@ def foreign_files(folder: RunFolder) -> Iterator[Path]:
         folder.references: lambda: read_stored_references(folder),
         folder.provenance: lambda: read_stages(folder.path),
         folder.warnings: lambda: read_warnings(folder),
+        folder.steps: lambda: read_steps(folder) is not None,
         folder.metrics: lambda: _is_metrics_log(folder),
         folder.path / CURVES_FOLDER: (folder.path / CURVES_FOLDER).is_dir,
     }

@@ -121,8 +121,9 @@ def variant_of(spec: Spec, place: Place, changes: Table) -> Variant:
     """Return the arm at `place`, with its settings resolved, or raise BadInput."""
     try:
         config, clients = resolve(spec.config(changes))
-        if not config.evaluation.every:
-            raise BadInput("A study compares evaluations, so evaluation.every cannot be 0.")
+        if not (config.evaluation.every and config.federation.rounds):
+            key = "federation.rounds" if config.evaluation.every else "evaluation.every"
+            raise BadInput(f"A study compares evaluations, so {key} cannot be 0.")
         contents = contents_of(config, clients)
     except BadInput as error:
         raise BadInput(in_arm(label(place), error)) from None

@@ -27,6 +27,7 @@ from fedrac.config.sources import to_table
 from fedrac.core.errors import BadInput
 from fedrac.core.files import numbered
 from fedrac.core.plugins import UNNAMED, load_module, users_registration
+from fedrac.logs.reading import log_files
 from fedrac.population.clients import Params
 from fedrac.population.maps import map_files
 from fedrac.store.best import starting_checkpoint
@@ -72,6 +73,7 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
     parts: dict[str, Iterable[Path | str]] = {
         "table": [Path(population.table)] if population.table else [],
         "maps": map(Path, map_files(config, clients)),
+        "logs": log_files(config, clients),
         "start_from": [starting_checkpoint(config.start_from)] if config.start_from else [],
     }
     names = settings_of(config)

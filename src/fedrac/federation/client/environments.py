@@ -29,6 +29,7 @@ from fedrac.federation.tasks import (
 )
 from fedrac.learners.protocol import Fit, LocalUpdate
 from fedrac.learners.registry import learner_class
+from fedrac.logs.reading import read_log
 from fedrac.mdp import MDP
 from fedrac.models.convolution import encoded_size
 from fedrac.models.policy import Policy
@@ -47,6 +48,7 @@ from fedrac.rollouts.twins import twinned
 from fedrac.rollouts.wrappers import has_users_code, notify
 
 TRAINING = (Train, Collect)
+MOST_LOGS = 32  # that a process holds. Any other is read again
 OUTLASTS = "An episode outlasts a whole rollout of ppo.steps, so its end would never be trained on."
 NEVER_TRAINED = f"{OUTLASTS} Set population.keep_alive = true, or raise ppo.steps."
 KEPT_ALIVE = (
@@ -96,6 +98,8 @@ class Environments:
         self._is_users: dict[int, bool] = {}  # whether a client's environment has its own code
         self.kept_alive: set[int] = set()  # the clients that turned out to need it
         self._sharing: Sharing | None = None  # until it has been tried
+        self.trial_steps = 0  # that this took, until a report has counted them
+        self._logs: dict[int, Rollout | None] = {}  # the latest used comes last
         self.mdp = lru_cache(maxsize=64)(self._mdp)
 
     def open(self, task: Task) -> Simulator:
@@ -190,6 +194,18 @@ class Environments:
         with closing(make(task)) as simulator:
             return finished(simulator, length)
 
+    def log(self, task: PolicyTask) -> Rollout | None:
+        """Return the steps that the client has recorded, or None if it has no log."""
+        client = task.client
+        if not self.config.logs.path:
+            return None
+        if client in self._logs:
+            log = self._logs.pop(client)
+        else:
+            log = read_log(self.config, client, self.clients[client], task.spaces)
+        self._logs = dict([*self._logs.items(), (client, log)][-MOST_LOGS:])
+        return log and _with_context(log, task)
+
     def notes_on_episode(self, client: int) -> Arrays:
         """Return what the client's state must hold for its episode to go on, if it has one."""
         return prefixed(EPISODE, getattr(self._alive.get(client), "notes", {}))
@@ -264,7 +280,8 @@ class Environments:
         if "shared-state" in population.allow or is_built_in(population.env):
             return False
         if self._sharing is None:
-            self._sharing = sharing_of(partial(self.open, task), policy_from(self.config, task, 0))
+            policy = policy_from(self.config, task, 0)
+            self._sharing, self.trial_steps = sharing_of(partial(self.open, task), policy)
         return self._sharing == "found" or (self._sharing == "declared" and even_if_declared)
 
     def _mdp(self, client: int) -> MDP | None:
@@ -282,10 +299,7 @@ class Environments:
         if not self.config.ppo.bootstrap_time_limits:
             steps.terminated[:] |= steps.truncated
         steps.truncated[[*rollout.breaks, -1]] = True  # only now, as these ends are no time limit
-        if not task.context:
-            return rollout
-        inputs = task.spaces.told.encode(task.context)
-        return rollout._replace(context=np.tile(inputs, (len(steps.rewards), 1)))
+        return _with_context(rollout, task)
 
     @contextmanager
     def _living(self, task: PolicyTask, make: Callable[[PolicyTask], Any]) -> Iterator[Any]:
@@ -302,6 +316,13 @@ class Environments:
         finally:
             if task.client not in self._alive:
                 simulator.close()
+
+
+def _with_context(rollout: Rollout, task: PolicyTask) -> Rollout:
+    if not task.context:
+        return rollout
+    inputs = task.spaces.told.encode(task.context)
+    return rollout._replace(context=np.tile(inputs, (len(rollout.steps.rewards), 1)))
 
 
 def check_memory(config: Config, spaces: Spaces) -> None:

@@ -76,6 +76,9 @@ class Host:
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             return Failure(task.client, cause, users_traceback(error))
+        if trial_steps := self.environments.trial_steps:
+            self.environments.trial_steps = 0
+            report = replace(report, trial_steps=trial_steps)
         if isinstance(task, PolicyTask) and task.context:
             noticed = task.spaces.told.warnings(task.context)
             return replace(report, warnings=(*report.warnings, *noticed))

@@ -14,7 +14,7 @@ from fedrac.core.moments import WIDEST, Moments, Statistics
 from fedrac.federation.outcomes import MAX_ANOMALIES, Anomaly, Report
 from fedrac.federation.tasks import PolicyTask
 from fedrac.learners.advantages import discounted_returns
-from fedrac.learners.registry import policy_of
+from fedrac.learners.registry import learner_class, policy_of
 from fedrac.models.policy import Policy, with_context
 from fedrac.rollouts.trajectory import Rollout, Trajectory
 
@@ -68,11 +68,14 @@ def reward_scale(config: Config, task: PolicyTask, steps: Trajectory) -> float:
 
 def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Report) -> Report:
     """Return `report` with the moments of `steps`, and any anomalies in those that are used."""
-    observations, odd = observation_moments(steps.observations, task.statistics.observations)
+    replays = learner_class(config).replays
+    is_under_way = replays and task.round > 1
+    shared = task.statistics.observations
+    observations, odd = observation_moments(steps.observations, shared, is_under_way)
     rewards = winsorised_rewards(steps.rewards, steps.terminated, task.statistics.returns)
     earnings = _earnings(config, steps._replace(rewards=rewards))
     ppo = config.ppo
-    if config.uses_sac:  # a joint can rest for the whole of so short a rollout
+    if replays:  # a joint can rest for the whole of so short a rollout
         odd = [each for each in odd if each.kind != "tiny"]
     anomalies = odd if ppo.normalise_observations else []
     anomalies += (
@@ -89,15 +92,17 @@ def with_moments(config: Config, task: PolicyTask, steps: Trajectory, report: Re
 
 def _earnings(config: Config, steps: Trajectory) -> np.ndarray:
     """Return the rewards or the discounted returns: whichever sets the rewards' scale."""
-    per_step = config.uses_sac or config.ppo.reward_scale == "per-step"
+    per_step = learner_class(config).replays or config.ppo.reward_scale == "per-step"
     return steps.rewards if per_step else discounted_returns(steps, config.ppo.gamma)
 
 
-def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, list[Anomaly]]:
+def observation_moments(
+    seen: np.ndarray, shared: Moments, is_under_way: bool = False
+) -> tuple[Moments, list[Anomaly]]:
     """Return the moments of `seen`, with wild readings clipped, and what is odd in them.
 
     A reading is wild if it lies WIDEST times the bulk's width, and as many of the shared
-    deviations, outside the bulk.
+    deviations, outside the bulk. With `is_under_way`, the steps may begin amid an episode.
     """
     moments = Moments.of(seen)
     low = seen.min(0)
@@ -115,7 +120,8 @@ def observation_moments(seen: np.ndarray, shared: Moments) -> tuple[Moments, lis
             moments.variance[reading] = winsorised.var()
         if _glitches(values, deviation).size or _glitches(-values[::-1], deviation).size:
             anomalies.append(Anomaly("glitch", reading))
-        if deviation and _is_far((seen[:, reading] - shared.mean[reading]) / deviation):
+        centred = seen[:, reading] - shared.mean[reading]
+        if deviation and _is_far(centred / deviation, is_under_way):
             anomalies.append(Anomaly("far", reading))
     return moments, anomalies
 
@@ -185,14 +191,14 @@ def _glitches(values: np.ndarray, deviation: float) -> np.ndarray:
     return tail[1:][np.logical_or.accumulate(gaps)]
 
 
-def _is_far(readings: np.ndarray) -> bool:
+def _is_far(readings: np.ndarray, is_under_way: bool) -> bool:
     """Return whether `readings`, in order and in the fleet's deviations, seem to be in other units.
 
     One that begins as the others' do and moves away in small steps is not. A robot that has
     fallen over gives such a reading.
     """
     distance = max(map(abs, _quartiles(np.sort(readings))))
-    begins_near = abs(readings[0]) < WIDEST / 2
+    begins_near = is_under_way or abs(readings[0]) < WIDEST / 2
     has_wandered = begins_near and distance < WIDEST**2 and np.median(abs(np.diff(readings))) < 1
     return distance > WIDEST and not has_wandered
 

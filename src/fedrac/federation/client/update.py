@@ -158,6 +158,9 @@ def _new_work(
     """Collect a rollout with the task's networks, and begin the learner's update on it."""
     policy = with_capped_noise(config, policy_from(config, task, task.round - 1))
     rollout = task.rollout or environments.rollout(task, policy)
+    learner = learner_for(config, policy.spaces)
+    if log := environments.log(task) if learner.replays else None:
+        rollout = rollout._replace(warnings=rollout.warnings + log.warnings)
     this_round = ClientRound(
         config.seed,
         task.round,
@@ -169,11 +172,10 @@ def _new_work(
         task.from_strategy,
         task.rollout_number,
         global_weights,
-        Raw(rollout, policy.normalise, task.statistics.returns),
+        Raw(rollout, policy.normalise, task.statistics.returns, log),
         task.steering,
     )
-    update = learner_for(config, policy.spaces).begin_update(this_round)
-    return Work(task.weights, rollout, rollout.metrics, update)
+    return Work(task.weights, rollout, rollout.metrics, learner.begin_update(this_round))
 
 
 def _client_state(config: Config, environments: Environments, task: Train, work: Work) -> Arrays:

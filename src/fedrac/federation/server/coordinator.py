@@ -284,10 +284,13 @@ class Coordinator:
         self._strategy = load_strategy(config)
 
     def evaluate(
-        self, state: State, clients: Sequence[int] | None = None
+        self, state: State, clients: Sequence[int] | None = None, interleaved: bool = False
     ) -> tuple[list[Report], list[Failure]]:
-        """Have `clients`, or all, play an evaluation. Return the reports and the failures."""
-        tasks = plan_to_act(Evaluate, state, clients or self.members)
+        """Have `clients`, or all, play an evaluation. Return the reports and the failures.
+
+        If it is `interleaved`, a client's controller plays too, by turns with the policy.
+        """
+        tasks = plan_to_act(Evaluate, state, clients or self.members, interleaved=interleaved)
         return self.aggregation.evaluate(self.send, tasks)
 
 

@@ -18,6 +18,7 @@ from fedrac.federation.tasks import (
     Collect,
     Demonstrate,
     Describe,
+    EpisodesTask,
     Evaluate,
     PolicyTask,
     Sum,
@@ -29,6 +30,7 @@ from fedrac.population.clients import Params, listed_name, show_params
 log = logging.getLogger("fedrac")
 
 MOST_NAMED = 3
+PURPOSES = ("start", "training", "evaluation")  # for which a client takes steps
 RECORDED = (Train, Collect, Sum, Evaluate)  # the metrics list the failures of these
 
 Acting = TypeVar("Acting", bound=PolicyTask)
@@ -54,6 +56,7 @@ class Dispatcher:
     """A backend with screening: call it with tasks, and get only sound reports back.
 
     Attributes:
+        steps: For each client, the steps that it has taken for each of PURPOSES.
         ever_failed: The clients that have failed any task.
         warnings: Each warning that was given, and the clients that it was about.
     """
@@ -62,6 +65,7 @@ class Dispatcher:
         self.config = config
         self.clients = clients
         self.backend = backend
+        self.steps: dict[int, list[int]] = {}
         self.ever_failed: set[int] = set()
         self.warnings: dict[str, list[int]] = {}
         self._traced: set[int] = set()
@@ -69,6 +73,7 @@ class Dispatcher:
     def __call__(self, tasks: Sequence[Task]) -> tuple[list[Report], list[Failure]]:
         """Run `tasks`, which are of one kind, and return the sound reports and the failures."""
         reports, failures = screen(tasks, self._outcomes(tasks), self.config)
+        self.count_steps(tasks[0], reports)
         cannot_start = not reports and _is_hopeless(tasks[0], failures)
         for failure in failures:
             is_bad_input = failure.code == FailureCode.BAD_INPUT
@@ -87,6 +92,16 @@ class Dispatcher:
             for warning in report.warnings:
                 self.warn(report.client, warning)
         return reports, failures
+
+    def count_steps(self, task: Task, reports: Sequence[Report]) -> None:
+        """Add the steps of the `reports`, on tasks that are all like `task`, to `steps`."""
+        is_training = isinstance(task, Train | Collect)
+        purpose = "training" if is_training else "start"
+        place = PURPOSES.index("evaluation" if isinstance(task, EpisodesTask) else purpose)
+        for report in reports:
+            taken = self.steps.setdefault(report.client, [0] * len(PURPOSES))
+            taken[place] += task.steps_taken(report)
+            taken[0] += report.trial_steps
 
     def warn(self, client: int, warning: str) -> None:
         """Log a warning, once for each of the first few clients that it is about."""

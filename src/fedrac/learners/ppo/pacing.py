@@ -7,7 +7,7 @@ import numpy as np
 
 from fedrac.config import PPO, Config
 from fedrac.core.arrays import Arrays
-from fedrac.learners.protocol import Metrics, RoundMetrics
+from fedrac.learners.protocol import STEP_SCALE, Metrics, RoundMetrics
 
 # An adaptive β follows the KL over its target, to this power, and within these factors a round.
 BETA_POWER = 0.3
@@ -27,7 +27,6 @@ FAR_ABOVE = 3
 CHOICES_STIFFNESS = 4  # of the penalty: one lucky step can make an imitation's rare choice common
 IMITATION_SPEEDUP = 3  # its hidden layers have formed, and need longer steps than the last one
 
-STEP_SCALE = "step_scale"
 BETA_FACTOR = "beta_factor"  # the β of a client's last local rollout, over the one that it was sent
 
 

@@ -213,7 +213,7 @@ class PPOUpdate(LocalUpdate):
             return standardised(advantages), {}
         own = float(np.sqrt(np.mean(advantages**2)))
         scale = self.round.hyperparameters.get("advantage_scale") or own
-        if self.settings.adaptive or config.federation.start == "controller":
+        if self.settings.adaptive or config.federation.start != "random":
             scale = max(scale, own / 2)  # after a calm round, one surprise would be vast
         return advantages / (scale + 1e-8), {"advantage_rms": own}
 

@@ -13,19 +13,8 @@ from fedrac.rollouts.trajectory import Rollout
 MAX_BYTES = 1_000_000_000  # of one client's buffer
 
 
-class Drawn(NamedTuple):
-    """Steps that were drawn from a buffer, each with what followed it. Rows are samples."""
-
-    observations: np.ndarray
-    context: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray  # the discounted sum, up to `later_observations`
-    later_observations: np.ndarray
-    discounts: np.ndarray  # of the value there: 0 after a termination
-
-
 class Buffer(NamedTuple):
-    """Consecutive steps, the oldest first. Its arrays are the client's state."""
+    """Steps, with the oldest first. Its arrays are the client's state."""
 
     observations: np.ndarray
     context: np.ndarray  # the same in every row, except for the pooled learner
@@ -33,7 +22,6 @@ class Buffer(NamedTuple):
     rewards: np.ndarray
     next_observations: np.ndarray
     terminated: np.ndarray
-    is_last: np.ndarray  # whether the next row is not the next step
 
     @classmethod
     def of(cls, rollout: Rollout, limits: np.ndarray) -> Self:
@@ -47,7 +35,6 @@ class Buffer(NamedTuple):
             steps.rewards.astype(np.float32),
             steps.next_observations,
             steps.terminated,
-            steps.terminated | steps.truncated,
         )
 
     def after(self, stored: Mapping[str, np.ndarray], capacity: int) -> Self:
@@ -59,25 +46,16 @@ class Buffer(NamedTuple):
     def to_arrays(self) -> Arrays:
         return self._asdict()
 
-    def draw(self, rng: np.random.Generator, count: int, lookahead: int, gamma: float) -> Drawn:
-        """Return `count` random steps, each with the rewards of up to `lookahead` steps."""
-        first = rng.integers(len(self.rewards), size=count)
-        last = first
-        rewards = self.rewards[first].astype(np.float64)
-        discounts = np.full(count, gamma)
-        for _ in range(lookahead - 1):
-            goes_on = ~self.is_last[last]
-            last = last + goes_on
-            rewards += goes_on * discounts * self.rewards[last]
-            discounts[goes_on] *= gamma
-        discounts[self.terminated[last]] = 0
-        before = self.observations[first], self.context[first], self.actions[first]
-        return Drawn(*before, rewards, self.next_observations[last], discounts)
+    def draw(self, rng: np.random.Generator, count: int, latest: int | None = None) -> Self:
+        """Return `count` random steps: of all, or of so many of the `latest`."""
+        size = len(self.rewards)
+        rows = rng.integers(size - min(size, latest or size), size, count)
+        return type(self)(*(array[rows] for array in self))
 
 
 def bytes_for_a_step(spaces: Spaces) -> int:
     """Return a step's size in a buffer, if its readings are float32."""
-    return 4 * (spaces.observation_size + spaces.input_size + spaces.actions.outputs + 1) + 2
+    return 4 * (spaces.observation_size + spaces.input_size + spaces.actions.outputs + 1) + 1
 
 
 def check_size(capacity: int, spaces: Spaces) -> None:

@@ -31,9 +31,10 @@ class Batch(NamedTuple):
     observations: Any
     actions: Any
     rewards: Any
-    later_observations: Any
+    next_observations: Any
     discounts: Any
     noise: Any  # standard normal, for an action
+    recent_observations: Any = None  # of the client's latest steps, for `cautious.fit`
 
 
 class Numbers(NamedTuple):
@@ -44,6 +45,7 @@ class Numbers(NamedTuple):
     tau: Any
     target_entropy: Any
     bounded: Any  # a column: whether each number of an action has bounds
+    reach: Any  # for `cautious.fit`
 
 
 class Fitting(NamedTuple):
@@ -82,7 +84,7 @@ def fit(
         numbers: The settings.
     """
     first_actor, first_critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
-    actors_steering, critics_steering = map(_unpacked, layouts, steerings)
+    actors_steering, critics_steering = map(unpacked, layouts, steerings)
 
     def step(carry: Any, pair: Batch) -> tuple[Any, Any]:
         actor, critic, target, log_temperature = carry
@@ -90,7 +92,7 @@ def fit(
 
         def critics_step(critic: Fitting, batch: Batch) -> tuple[Fitting, jax.Array]:
             targets = _targets(actor.network, target, batch, numbers.bounded, temperature)
-            loss, gradient = jax.value_and_grad(_critics_loss)(critic.network, batch, targets)
+            loss, gradient = jax.value_and_grad(critics_loss)(critic.network, batch, targets)
             rate = numbers.critic_learning_rate
             return critic.stepped(gradient, rate, critics_steering, first_critic), loss
 
@@ -111,10 +113,10 @@ def fit(
     (actor, critic, _, log_temperature), (losses, entropies) = jax.lax.scan(step, carry, batches)
     critics_weights = critic.network.weights | {LOG_TEMPERATURE: log_temperature}
     metrics = {"critic_loss": losses.mean(), "entropy": entropies.mean()}
-    return _flat(jax.tree.leaves(actor.network)), _flat(critics_weights.values()), metrics
+    return flat(jax.tree.leaves(actor.network)), flat(critics_weights.values()), metrics
 
 
-def _unpacked(layout: Layout, steering: Steering) -> Steering:
+def unpacked(layout: Layout, steering: Steering) -> Steering:
     """Return `steering`, with any correction in the form of the network's gradient."""
     correction: Any = steering.correction
     correction = None if correction is None else layout.unpack(correction)
@@ -125,13 +127,14 @@ def _targets(
     actor: BoundNetwork, target: BoundNetwork, batch: Batch, bounded: Any, temperature: Any
 ) -> jax.Array:
     """Return the rewards, and the soft value of what follows them, by the lower target critic."""
-    actions, log_probs = sampled(actor, batch.later_observations, batch.noise, bounded)
-    later = jnp.minimum(*_values(target, batch.later_observations, actions))
+    actions, log_probs = sampled(actor, batch.next_observations, batch.noise, bounded)
+    later = jnp.minimum(*values(target, batch.next_observations, actions))
     return batch.rewards + batch.discounts * (later - temperature * log_probs)
 
 
-def _critics_loss(critic: BoundNetwork, batch: Batch, targets: jax.Array) -> jax.Array:
-    one, other = _values(critic, batch.observations, batch.actions)
+def critics_loss(critic: BoundNetwork, batch: Batch, targets: jax.Array) -> jax.Array:
+    """Return the two critics' mean squared error."""
+    one, other = values(critic, batch.observations, batch.actions)
     return jnp.mean((one - targets) ** 2 + (other - targets) ** 2) / 2
 
 
@@ -145,7 +148,7 @@ def _actors_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """Return the loss, and the policy's entropy."""
     actions, log_probs = sampled(actor, observations, noise, bounded)
-    one, other = _values(critic, observations, actions)
+    one, other = values(critic, observations, actions)
     return jnp.mean(temperature * log_probs - (one + other) / 2), -log_probs.mean()
 
 
@@ -166,10 +169,11 @@ def sampled(actor: BoundNetwork, observations: Any, noise: Any, bounded: Any) ->
     return actions, -(noise**2 / 2 + log_std + LOG_TWO_PI / 2 + log_slopes).sum(0)
 
 
-def _values(critic: BoundNetwork, observations: Any, actions: Any) -> list[jax.Array]:
+def values(critic: BoundNetwork, observations: Any, actions: Any) -> list[jax.Array]:
+    """Return each of the two critics' values."""
     assert isinstance(critic.architecture, TwinCritics)
     return critic.architecture.values(critic.weights, jnp.concatenate([observations, actions]))
 
 
-def _flat(arrays: Any) -> jax.Array:
+def flat(arrays: Any) -> jax.Array:
     return jnp.concatenate([array.ravel() for array in arrays])

@@ -9,7 +9,7 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
-from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate
+from fedrac.learners.protocol import STEP_SCALE, ClientRound, Learner, LocalUpdate, Metrics
 from fedrac.learners.sac.buffer import check_size
 from fedrac.learners.sac.critics import TWINS, TwinCritics
 from fedrac.models.networks import BoundNetwork, Layout
@@ -31,6 +31,7 @@ class SACLearner(Learner):
     }
     keeps_client_state = True
     carries_episodes_on = True
+    replays = True
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
         super().__init__(config, spaces)
@@ -69,6 +70,10 @@ class SACLearner(Learner):
         from fedrac.learners.sac.update import SACUpdate  # only a client imports JAX
 
         return SACUpdate(self, this_round)
+
+    def hyperparameters(self, memory: Arrays, client: int) -> Metrics:
+        """Tell the clients of any imitation, after which they go on with caution."""
+        return {STEP_SCALE: float(memory[STEP_SCALE])} if STEP_SCALE in memory else {}
 
     def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
         sac = self.settings

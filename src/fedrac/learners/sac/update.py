@@ -9,15 +9,25 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.spaces.actions import BoxActions
-from fedrac.learners.protocol import ClientRound, Exchange, Fit, LocalUpdate, Steering
-from fedrac.learners.sac import fits
-from fedrac.learners.sac.buffer import Buffer, Drawn
+from fedrac.learners.protocol import STEP_SCALE, ClientRound, Exchange, Fit, LocalUpdate, Steering
+from fedrac.learners.sac import cautious, fits
+from fedrac.learners.sac.buffer import Buffer
 from fedrac.learners.sac.critics import LOG_TEMPERATURE
 from fedrac.learners.sac.learner import SACLearner
 
 BUFFER = "buffer"  # its place in the client's state
 USUAL_REWARD = 0.1  # the root mean square to which rewards are scaled
 MOST_REPEATS = 32  # of `sac.updates`, for a rollout that is as many times the usual length
+STEPS_FOR_A_NUMBER = 25  # in a step, before learning begins. With fewer, the actor runs wild
+MOST_OWN = 0.75  # the share of a minibatch that comes from the buffer, beside a log
+OWN_STEPS = 300  # in the buffer, when it reaches that share
+
+# After an imitation:
+WAITING_STEPS = 100  # of the client's own, from which the critics learn before the actor moves
+RECENT_STEPS = 200  # the actor is fitted where it has lately been, and not where the log was
+FULL_RATE_NOISE = 0.45  # with less noise, the actor's rate is cut in proportion
+CRITICS_SPEEDUP = 2  # they take half as many steps, at twice the rate
+MOST_REACH = 4.0
 
 
 class SACUpdate(LocalUpdate):
@@ -30,9 +40,11 @@ class SACUpdate(LocalUpdate):
         self.round = this_round
         self._raw = this_round.raw
         self._bounded = cast(BoxActions, learner.spaces.actions).bounded
+        self._is_cautious = STEP_SCALE in this_round.hyperparameters
         limits = np.where(self._bounded, 1, np.inf)
         stored = under(BUFFER, dict(this_round.client_state))
         self.buffer = Buffer.of(self._raw.rollout, limits).after(stored, self.settings.buffer)
+        self._log = self._raw.log and Buffer.of(self._raw.log, limits)
 
     def fit(
         self,
@@ -49,47 +61,86 @@ class SACUpdate(LocalUpdate):
 
     @cached_property
     def _fits(self) -> dict[str, Fit]:
-        sac = self.settings
         learner = self.learner
         names = "actor", "critic"
         actor, critic = (self.round.received[name] for name in names)
+        held = {"buffer_steps": float(len(self.buffer.rewards))}
+        has_enough = self._holds(STEPS_FOR_A_NUMBER * learner.spaces.step_size)
+        if not (has_enough or self._log or self._is_cautious):
+            return {"actor": (actor, {}), "critic": (critic, held)}
+        fit = cautious.fit if self._is_cautious else fits.fit
+        layouts = learner.actor, learner.critic
         steerings = tuple(self.round.steering.get(name, Steering()) for name in names)
-        rates = sac.learning_rate, sac.critic_learning_rate
-        numbers = fits.Numbers(*rates, sac.tau, sac.target_entropy, self._bounded[:, None])
         rng = self.round.rng("replay")
         # The pooled learner has more steps to learn from, as has a machine that ends its episode.
-        repeats = round(len(self._raw.rollout.steps.rewards) / sac.steps_in(self.round.number))
+        usual_steps = self.settings.steps_in(self.round.number)
+        repeats = round(len(self._raw.rollout.steps.rewards) / usual_steps)
         for _ in range(min(max(repeats, 1), MOST_REPEATS)):
-            layouts = learner.actor, learner.critic
-            fitted = fits.fit(layouts, (actor, critic), steerings, self._batches(rng), numbers)
+            fitted = fit(layouts, (actor, critic), steerings, self._batches(rng), self._numbers)
             actor, critic, measured = jax.device_get(fitted)
-        of_critics = {
-            "critic_loss": float(measured["critic_loss"]),
-            "temperature": math.exp(learner.critic.unpack(critic).weights[LOG_TEMPERATURE]),
-            "buffer_steps": float(len(self.buffer.rewards)),
-        }
+        of_critics = held | {"critic_loss": float(measured["critic_loss"])}
+        if not self._is_cautious:
+            log_temperature = learner.critic.unpack(critic).weights[LOG_TEMPERATURE]
+            of_critics["temperature"] = math.exp(log_temperature)
         entropy = float(measured["entropy"])
         return {"actor": (actor, {"entropy": entropy}), "critic": (critic, of_critics)}
 
-    def _batches(self, rng: np.random.Generator) -> fits.Batch:
-        """Return minibatches for `sac.updates` steps, scaled by the fleet's present statistics."""
+    def _holds(self, steps: int) -> bool:
+        """Return whether the buffer has so many steps, or is full."""
+        return len(self.buffer.rewards) >= min(steps, self.settings.buffer)
+
+    @property
+    def _numbers(self) -> fits.Numbers:
         sac = self.settings
-        shape = sac.updates // fits.CRITIC_STEPS, fits.CRITIC_STEPS, sac.batch_size
-        drawn = self.buffer.draw(rng, math.prod(shape), sac.lookahead, sac.gamma)
-        noise = rng.standard_normal(drawn.actions.shape, np.float32)
+        rate = sac.learning_rate
+        critics_rate = sac.critic_learning_rate
+        if self._is_cautious:
+            rate *= min(1, self.round.hyperparameters[STEP_SCALE] / FULL_RATE_NOISE)
+            rate *= self._holds(WAITING_STEPS)
+            critics_rate *= CRITICS_SPEEDUP
+        # Averaged over so many clients, a step that is only luck is about one deviation long.
+        federation = self.learner.config.federation
+        averaged = (federation.clients_per_round or 1) if federation.mode == "federated" else 1
+        reach = min(math.sqrt(averaged), MOST_REACH)
+        bounded = self._bounded[:, None]
+        return fits.Numbers(rate, critics_rate, sac.tau, sac.target_entropy, bounded, reach)
+
+    def _batches(self, rng: np.random.Generator) -> fits.Batch:
+        """Return a round's minibatches, scaled by the fleet's present statistics."""
+        sac = self.settings
+        updates = sac.updates // CRITICS_SPEEDUP if self._is_cautious else sac.updates
+        shape = max(1, updates // fits.CRITIC_STEPS), fits.CRITIC_STEPS, sac.batch_size
+        count = math.prod(shape)
 
         def stacked(rows: np.ndarray) -> np.ndarray:
             batches = rows.astype(np.float32, copy=False).reshape(*shape, *rows.shape[1:])
             return batches.swapaxes(2, -1)
 
-        return fits.Batch(*map(stacked, (*self._scaled(drawn), noise)))
+        def inputs(steps: Buffer, readings: np.ndarray) -> np.ndarray:
+            return stacked(np.hstack([self._raw.normalise(readings), steps.context]))
 
-    def _scaled(self, drawn: Drawn) -> tuple[np.ndarray, ...]:
-        before, later = (
-            np.hstack([self._raw.normalise(readings), drawn.context])
-            for readings in (drawn.observations, drawn.later_observations)
+        drawn = self._drawn(rng, count)
+        batches = fits.Batch(
+            inputs(drawn, drawn.observations),
+            stacked(drawn.actions),
+            stacked(drawn.rewards * self._reward_factor),
+            inputs(drawn, drawn.next_observations),
+            stacked(sac.gamma * ~drawn.terminated),
+            stacked(rng.standard_normal(drawn.actions.shape, np.float32)),
         )
-        return before, drawn.actions, drawn.rewards * self._reward_factor, later, drawn.discounts
+        if not self._is_cautious:
+            return batches
+        recent = self.buffer.draw(rng, count, RECENT_STEPS)
+        return batches._replace(recent_observations=inputs(recent, recent.observations))
+
+    def _drawn(self, rng: np.random.Generator, count: int) -> Buffer:
+        """Return random steps. As in RLPD, a log gives a fixed share, however long it is."""
+        if not self._log:
+            return self.buffer.draw(rng, count)
+        own = round(count * MOST_OWN * min(1, len(self.buffer.rewards) / OWN_STEPS))
+        both = zip(self.buffer.draw(rng, own), self._log.draw(rng, count - own), strict=True)
+        order = rng.permutation(count)
+        return Buffer(*(np.concatenate(parts)[order] for parts in both))
 
     @property
     def _reward_factor(self) -> float:

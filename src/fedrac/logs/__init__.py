@@ -1,0 +1,1 @@
+"""Read the steps that a client has recorded, from CSV, Parquet or a Minari dataset."""
