@@ -88,19 +88,19 @@ def test_an_episode_that_cannot_be_played_again_gives_way_to_a_new_one(tmp_path)
     assert [line["episodes"] for line in resume_here(tmp_path, 3).metrics] == [0, 0, 4]
 
 
-def test_a_draw_looks_ahead_but_not_past_an_end():
+def test_a_buffer_keeps_its_latest_steps_whole_and_as_they_were_taken():
     readings = np.arange(5, dtype=np.float32)[:, None]
-    ends = np.array([[0, 1, 0, 0, 0], [0, 0, 0, 0, 1]], bool)
+    ends = np.array([[0, 0, 1, 0, 0], [0, 0, 0, 0, 1]], bool)
     steps = Trajectory(readings, 3 - readings, 2.0 ** np.arange(5), readings + 0.5, *ends)
-    drawn = Buffer.of(Rollout(steps, []), np.ones(1)).draw(np.random.default_rng(0), 99, 2, 0.5)
-    columns = drawn.observations, drawn.actions, drawn.rewards, drawn.later_observations
-    assert np.unique(np.column_stack([*columns, drawn.discounts]), axis=0).tolist() == [
-        [0, 1, 2, 1.5, 0],
+    buffer = Buffer.of(Rollout(steps, []), np.ones(1)).after({}, capacity=4)
+    drawn = buffer.draw(np.random.default_rng(0), 99)
+    assert np.unique(np.column_stack(drawn), axis=0).tolist() == [
         [1, 1, 2, 1.5, 0],
-        [2, 1, 8, 3.5, 0.25],
-        [3, 0, 16, 4.5, 0.25],
-        [4, -1, 16, 4.5, 0.5],
+        [2, 1, 4, 2.5, 1],
+        [3, 0, 8, 3.5, 0],
+        [4, -1, 16, 4.5, 0],
     ]
+    assert set(buffer.draw(np.random.default_rng(0), 99, latest=2).rewards) == {8, 16}
 
 
 @pytest.mark.parametrize("bounded", [True, False])
@@ -113,14 +113,8 @@ def test_an_actions_density_sums_to_one(bounded):
 
 
 def test_a_rounds_steps_grow_unless_they_are_set():
-    assert [SAC().steps_in(number) for number in (0, 1, 9, 10, 15, 999)] == [
-        50,
-        50,
-        50,
-        56,
-        101,
-        250,
-    ]
+    steps = [SAC().steps_in(number) for number in (0, 1, 17, 18, 999)]
+    assert steps == [50, 50, 50, 53, 250]
     assert SAC(steps=7).steps_in(999) == 7
 
 

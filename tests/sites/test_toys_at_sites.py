@@ -1,12 +1,15 @@
 """A user's own network and learner at real sites, through a kill of the coordinator and a site."""
 
+import json
 import shutil
 
 import pytest
 from helpers import TESTS, assert_same_arrays, small_on, small_sac, train_here
 from hidden import Spot
+from recorded import COLUMNS, write_log
 from safetensors.numpy import load_file
 from seams import TOYS, toy, toy_arguments
+from tanks import Tank, offset
 
 import fedrac
 
@@ -76,3 +79,20 @@ def test_memory_and_images_give_what_a_simulation_gives(world):
     taken = world.site_here(0, own, world.folder / "own.safetensors").result(200)
     assert_same_arrays(run.result(200).folder, train_here(config, world.folder / "local").folder)
     assert fedrac.load_policy(taken).start().act(Spot().reset(seed=0)[0]) in (0, 1)
+
+
+@pytest.mark.parametrize("rounds", [0, 3])
+def test_a_site_starts_from_its_own_log_and_takes_turns_with_its_controller(world, rounds):
+    one = {"population.clients": 1, "federation.clients_per_round": 1, "federation.rounds": rounds}
+    told = COLUMNS | {"logs.reward": "nowhere:to_be_found", "evaluation.episodes": 3}
+    run = world.serve_config(small_sac("tanks:Tank", one | told))
+    own = {"population.env": "tanks:Tank" if rounds else "recorded:Untouchable"}
+    own |= {"logs.path": write_log(world.folder / "log.csv", Tank(), offset())["logs.path"]}
+    own |= {"logs.reward": "recorded:pay", "population.controller": "tanks:offset"}
+    taken = world.site_here(0, own, world.folder / "own.safetensors").result(200)
+    assert fedrac.load_policy(taken).act([0.5]) == pytest.approx([7], abs=0.05)
+    assert len(run.result(200).metrics) == rounds
+    if rounds:
+        confirmed = json.loads((world.run / "best.json").read_text())["confirmed"]
+        assert confirmed["references"] == {"controller": pytest.approx(-10)}
+        assert confirmed["comparisons"]["controller"]["paired"]

@@ -51,11 +51,11 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
                 yield from _warnings(coordinator.send)
                 return
             state = tried(coordinator.send, state)
-            before = deepcopy(coordinator.send.steps)
             first, _ = coordinator.run_round(state)  # this one compiles
             started = perf_counter()
             _, record = coordinator.run_round(first)
             round_seconds = perf_counter() - started
+            before = deepcopy(coordinator.send.steps)
         except RunFailed as error:
             raise BadInput(str(error)) from error
         scored = range(0, len(clients), -(-len(clients) // TRIED_CLIENTS))
@@ -106,7 +106,7 @@ def _expected_steps(
 
     Args:
         config: The run's settings.
-        before: Each client's steps before round 1, by their purpose.
+        before: Each client's steps up to the second round, by their purpose.
         second_round: The steps of all clients in that round.
         lengths: The steps of one evaluation, for the clients that played one.
         evaluations: How many a client plays in all, with those of the references.
