@@ -33,11 +33,11 @@ class SAC(Section):
     """How many of its latest steps a client keeps."""
     gamma: Shared[Annotated[float, Field(ge=0, lt=1)]] = 0.99
     """The discount. Rewards count for about 1 / (1 − γ) steps."""
-    learning_rate: Shared[Amount] = 0.001
+    learning_rate: Shared[Amount] = 0.0015
     """The actor's."""
-    critic_learning_rate: Shared[Amount] = 0.002
+    critic_learning_rate: Shared[Amount] = 0.004
     """The critics'."""
-    tau: Shared[Annotated[float, Field(gt=0, le=0.5)]] = 0.02
+    tau: Shared[Annotated[float, Field(gt=0, le=0.5)]] = 0.06
     """How far the target critics follow the critics, for each gradient step."""
     initial_std: Shared[Annotated[float, Field(ge=1e-6, le=1e6)]] = 0.6
     """The first deviation of an action's noise, in halves of its range."""

@@ -25,8 +25,9 @@ OWN_STEPS = 300  # in the buffer, when it reaches that share
 # After an imitation:
 WAITING_STEPS = 100  # of the client's own, from which the critics learn before the actor moves
 RECENT_STEPS = 200  # the actor is fitted where it has lately been, and not where the log was
-FULL_RATE_NOISE = 0.45  # with less noise, the actor's rate is cut in proportion
-CRITICS_SPEEDUP = 2  # they take half as many steps, at twice the rate
+FULL_RATE_NOISE = 0.7  # with less noise, the actor's rate is cut in proportion
+UPDATES_SHARE = 0.5  # of `sac.updates`
+TAU_SHARE = 1 / 3  # of `sac.tau`. The actor follows the target critics, which must be smooth
 MOST_REACH = 4.0
 
 
@@ -93,22 +94,22 @@ class SACUpdate(LocalUpdate):
     def _numbers(self) -> fits.Numbers:
         sac = self.settings
         rate = sac.learning_rate
-        critics_rate = sac.critic_learning_rate
+        tau = sac.tau
         if self._is_cautious:
             rate *= min(1, self.round.hyperparameters[STEP_SCALE] / FULL_RATE_NOISE)
             rate *= self._holds(WAITING_STEPS)
-            critics_rate *= CRITICS_SPEEDUP
+            tau *= TAU_SHARE
         # Averaged over so many clients, a step that is only luck is about one deviation long.
         federation = self.learner.config.federation
         averaged = (federation.clients_per_round or 1) if federation.mode == "federated" else 1
         reach = min(math.sqrt(averaged), MOST_REACH)
         bounded = self._bounded[:, None]
-        return fits.Numbers(rate, critics_rate, sac.tau, sac.target_entropy, bounded, reach)
+        return fits.Numbers(rate, sac.critic_learning_rate, tau, sac.target_entropy, bounded, reach)
 
     def _batches(self, rng: np.random.Generator) -> fits.Batch:
         """Return a round's minibatches, scaled by the fleet's present statistics."""
         sac = self.settings
-        updates = sac.updates // CRITICS_SPEEDUP if self._is_cautious else sac.updates
+        updates = round(UPDATES_SHARE * sac.updates) if self._is_cautious else sac.updates
         shape = max(1, updates // fits.CRITIC_STEPS), fits.CRITIC_STEPS, sac.batch_size
         count = math.prod(shape)
 
