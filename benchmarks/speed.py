@@ -132,6 +132,16 @@ def memory(options):
     compare("Pendulum-v1", dict(zip(("RecurrentPPO", "fedrac"), times, strict=True)))
 
 
+def sac(options):
+    header("400 of SAC's updates on one core", "Measured", "Ratio")
+    task = "population.env=HalfCheetah-v5", "population.clients=1", "federation.clients_per_round=1"
+    learner = "federation.learner=sac", "sac.steps=200"  # which count in fedrac's time
+    for name, library in (("SBX", "sbx"), ("Stable-Baselines3", "sb3")):
+        theirs = Program(options.peers, HERE / "peers/sac_loop.py", library, 9)
+        times = take_turns([theirs, steady(HERE / "stock.toml", 9, *task, *learner)], 5, 4)
+        compare("Half Cheetah", dict(zip((name, "fedrac"), times, strict=True)))
+
+
 def seconds_to(goal, program):
     """From launch to the end of the first evaluation that reaches it."""
     program.may_finish = False
@@ -223,7 +233,7 @@ def evaluations(options):
 
 
 def main():
-    parts = floors, compiled_peers, sb3, memory, goals, workers, scaling, evaluations
+    parts = floors, compiled_peers, sb3, memory, sac, goals, workers, scaling, evaluations
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

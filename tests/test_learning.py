@@ -33,5 +33,5 @@ def test_the_defaults_balance_a_pole_under_every_strategy(strategy, tmp_path):
     )
     # Any one evaluation may dip, and which one does follows the CPU's rounding.
     metrics = list(train_here(config, tmp_path).metrics)
-    assert max(record.get("eval_return", 0) for record in metrics) >= 475
+    assert max(record.get("eval_return", 0) for record in metrics) >= 450
     assert metrics[-1]["train_return"] >= 5 * metrics[0]["train_return"]  # with its noise

@@ -14,6 +14,7 @@ from tanks import Tank
 import fedrac
 from fedrac.cli.train import print_outcome
 from fedrac.evaluation.comparisons import Difference, unpaired
+from fedrac.report.verdicts import final_findings
 from fedrac.runs.check import check
 
 pytestmark = pytest.mark.usefixtures("no_workers")
@@ -95,3 +96,13 @@ def test_every_step_of_each_client_is_counted_and_foreseen(make, settings, tmp_p
     assert f"{most}, or {most / 24:.1f} days, for the busiest client" in capsys.readouterr().out
     [*_, foreseen] = check(config)
     assert int(foreseen.split()[2].rstrip(",")) == pytest.approx(most, abs=16)
+
+
+def test_a_loss_to_an_old_score_gives_way_to_the_verdict_by_turns(tmp_path):
+    settings = {"population.controller": lambda: lambda _: [5], "evaluation.episodes": 4}
+    settings |= ONE | {"federation.rounds": 1}
+    best = json.loads(
+        (train_here(small_on(Wearing, settings), tmp_path).folder / "best.json").read_text()
+    )
+    best["comparisons"]["controller"]["verdict"] = "loses"
+    assert final_findings(best)[0].verdict == "cannot tell"

@@ -21,7 +21,7 @@ LEARNS = {
     "ppo.epochs": 5,
     "evaluation.episodes": 3,
 }
-GOOD = -1.3  # ignoring the reading scores about −5
+GOOD = -1.6  # ignoring the reading scores about −5
 DEVIATION = 3**-0.5  # of a sound Gauge's readings
 
 

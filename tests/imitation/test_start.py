@@ -8,7 +8,7 @@ from helpers import arrays, assert_same_arrays, resume_here, small_on, train_her
 
 import fedrac
 from fedrac.backends.local import inline, make_host
-from fedrac.cli.scores import closing_lines
+from fedrac.cli.scores import start_lines
 from fedrac.imitation import coordinator, learner
 from fedrac.imitation.demonstrations import chosen_level
 from fedrac.report.run_page import write_run_report
@@ -77,7 +77,7 @@ def test_choices_are_imitated_and_never_illegal(tmp_path, env):
 def test_a_controller_with_memory_is_said_to_be_imitated_poorly(tmp_path, caplog):
     run = train_here(config("Drifting", {"population.kwargs": {"gain": 0.5}}), tmp_path)
     folder = RunFolder(run.folder)
-    said = "\n".join(closing_lines(folder, folder.read_config()))
+    said = "\n".join(start_lines(folder, folder.read_config()))
     for text in (caplog.text, said, write_run_report(run.folder).read_text()):
         assert "The imitation is poor" in text
     # Of the variance, the unseen drift has 0.3² × 99 / 12, and the level 0.5² / 3.

@@ -93,7 +93,7 @@ def test_a_client_without_a_log_is_refused_or_takes_part_without(tmp_path):
     ("make", "settings", "message"),
     [
         (small_on, {"federation.start": "random"}, "logs have no effect without"),
-        (small_sac, {"federation.start": "random", "federation.rounds": 0}, "rounds should be 1"),
+        (small_sac, {"federation.start": "random", "federation.rounds": 0}, "rounds is 0"),
         (small_sac, {"logs.reward": ""}, "SAC learns from the logs' rewards"),
         (small_sac, {"federation.mode": "pooled"}, "logs.path in mode 'pooled'"),
         (small_on, {"privacy.secure_aggregation": True}, "the imitation is not protected"),

@@ -8,6 +8,7 @@ from helpers import TESTS, wait_for
 import fedrac
 from fedrac.evaluation.scorer import Scorer
 from fedrac.sites import roster
+from fedrac.store.best import read_best_evaluation
 from fedrac.store.folder import RunFolder
 
 SEASONAL = """
@@ -33,9 +34,11 @@ def test_an_early_stop_compares_with_what_the_controllers_earn_by_then(world):
     settings = {"federation.rounds": 9, "evaluation.every": 1, "evaluation.patience": 1}
     env, run = "--env=seasonal:Seasonal", world.serve(2, settings, after_round)
     sites = [world.join(site, env, "--controller=tanks:idle") for site in range(2)]
-    evaluation = RunFolder(run.result(200).folder).read_evaluation()
+    folder = RunFolder(run.result(200).folder)
+    evaluation = folder.read_evaluation()
     assert (evaluation["round"], evaluation["mean_return"]) == (2, -90)
-    assert [client["references"] for client in evaluation["clients"]] == [{"controller": -90}, {}]
+    verdict = read_best_evaluation(folder)["confirmed"]
+    assert [client["references"] for client in verdict["clients"]] == [{"controller": -90}, {}]
 
 
 def test_resuming_a_run_that_stopped_early_waits_only_for_the_straggler(world, advance, caplog):

@@ -75,6 +75,8 @@ def admits_text(kind):
 def test_no_setting_that_a_coordinator_sends_is_free_text():
     """Text could name a module or a file. A new setting of that kind must be kept back."""
     only_looked_up = {"population.context", "population.context_ranges"}  # in the site's own
+    only_looked_up |= {f"logs.{name}" for name in ("observation", "action", "episode", "time")}
+    only_looked_up.add("logs.terminated")
     for key in set(shared.shared_keys()) - only_looked_up:
         kind = Config
         for part in key.split("."):
@@ -276,3 +278,11 @@ def test_serve_refuses_bad_input(tmp_path):
         serve(small(), tmp_path / "run", Endpoint(certificate=tmp_path / "no", key=tmp_path / "no"))
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BadInput, match="in use"):
         serve(small(), tmp_path / "run", Endpoint(port=taken.getsockname()[1]))
+
+
+def test_a_coordinator_cannot_name_a_function_as_a_logs_reward():
+    sent = json.loads(shared.encode_settings(Config(logs={"action": "u", "reward": "pay"}), 0))
+    own = Config(population={"env": "Pendulum-v1"})
+    assert shared.decode_settings(json.dumps(sent).encode(), own)[1].logs.reward == "pay"
+    with pytest.raises(BadInput, match="malformed"):
+        shared.decode_settings(json.dumps(sent | {"reward": "os:getcwd"}).encode(), own)

@@ -75,7 +75,7 @@ def _of_the_networks(config: Any) -> Iterator[str]:
 
 def _of_the_logs(config: Any) -> Iterator[str]:
     if not config.federation.rounds and config.starts_from != "logs":
-        yield "federation.rounds should be 1 or more, unless the run starts from logs."
+        yield "federation.rounds is 0, but it should be 1 or more, unless the run starts from logs."
     has_logs = config.logs.path or config.logs.action
     if has_logs and config.federation.start != "logs" and not config.uses_sac:
         yield "logs have no effect without federation.start = 'logs', or the learner 'sac'."

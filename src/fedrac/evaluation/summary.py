@@ -59,6 +59,8 @@ def summarise(
     failed = {failure.client for failure in failures if not failure.absent} - entries.keys()
     trained = [report for report in reports if report.client not in apart]
     summary = _group(config, trained, failed - apart, references, is_paired, entries)
+    if rivals:
+        summary["interleaved"] = True
     if apart:
         others = [report for report in reports if report.client in apart]
         summary["held_out"] = _group(config, others, failed & apart, references, is_paired, entries)

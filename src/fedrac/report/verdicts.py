@@ -67,16 +67,18 @@ def findings(
 def final_findings(evaluation: Evaluation, most: int = MOST_NAMED) -> list[Finding]:
     """Return the findings, with the controller's taken from any fresh episodes.
 
-    The episodes that chose the best policy flatter it. A doubt or a loss there still stands.
+    The episodes that chose the best policy flatter it. A doubt there still stands, and so does a
+    loss, unless the two had to take turns for a fair comparison.
     """
     chosen = findings(evaluation, most=most)
     if "confirmed" not in evaluation:
         return chosen
     fresh = {each.reference: each for each in findings(evaluation["confirmed"], most=most)}
+    is_fair = not evaluation["confirmed"].get("interleaved")
     doubted = [
         name
         for name, comparison in evaluation["comparisons"].items()
-        if comparison.get("doubts") or comparison["verdict"] == "loses"
+        if comparison.get("doubts") or (is_fair and comparison["verdict"] == "loses")
     ]
     return [
         each

@@ -37,10 +37,7 @@ KEPT = {  # of the population's settings, those that go into a served run as the
     *("seed", "holdout", "context", "action_masks", "allow", "step_seconds"),
     *("keep_alive", "timeout", "fast_paths", "wrappers"),
 }
-LEFT_TO_SITES = (
-    *("population.env", "population.kwargs", "population.vary", "population.maps"),
-    *("population.controller", "population.envs_per_client", "logs.path"),
-)
+LEFT_TO_SITES = ("env", "kwargs", "vary", "maps", "controller", "envs_per_client")
 
 
 def serve(
@@ -89,7 +86,7 @@ def coordinate(
             f"{for_a_site[0]} is each site's own choice, and never travels. "
             f"Leave it out, and let the sites join with --{flag}."
         )
-    set_here = off_default(given, LEFT_TO_SITES)
+    set_here = off_default(given, [*(f"population.{name}" for name in LEFT_TO_SITES), "logs.path"])
     if unused := [key for key, value in set_here.items() if value]:
         _tell(f"Not used, as each site runs one environment of its own: {', '.join(unused)}")
     if not _is_only_invited(folder):

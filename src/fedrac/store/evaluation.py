@@ -72,6 +72,7 @@ class _Summary(_Group):
     clients: list[_Score]
     left_out: list[Absence] = Field(default_factory=list)
     held_out: _Group | None = None
+    interleaved: bool = False  # the policy and the controller took turns
     summed: list[Index] = Field(default_factory=list)  # the clients in a masked sum
 
     @model_validator(mode="after")
