@@ -7,20 +7,22 @@ import csv
 import json
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
 import fedrac
 
 EXAMPLE = Path(__file__).parents[1] / "examples/reactors"
-SEEDS = range(9600, 9605)  # the reactors' luck follows no seed
+SEEDS = {"name": range(9600, 9605), "": range(9600, 9603)}  # by context. No luck follows them
 EPISODES = 50
 
 
-def measured(seed: int, folder: Path) -> dict:
+def measured(context: str, seed: int, folder: Path) -> dict:
     folder.mkdir(parents=True)
     subprocess.run([sys.executable, EXAMPLE / "reactors.py", folder / "logs"], check=True)
     settings = {"seed": seed, "logs.path": folder / "logs/{name}.csv"}
+    settings["population.context"] = context.split()
     source = EXAMPLE / "reactors.toml"
     run = fedrac.train(source, folder / "run", settings=settings, workers=1, progress=False)
     result = fedrac.evaluate(run.folder, episodes=EPISODES, workers=1)
@@ -30,6 +32,7 @@ def measured(seed: int, folder: Path) -> dict:
     )
     played = [record for record in run.metrics if record["train_return"] is not None]
     return {
+        "context": context,
         "seed": seed,
         "policy": round(result["mean_return"], 3),
         "controller": round(result["references"]["controller"], 3),
@@ -46,11 +49,9 @@ def measured(seed: int, folder: Path) -> dict:
 
 
 if __name__ == "__main__":
-    writer = None
-    for seed in SEEDS:
-        row = measured(seed, Path(sys.argv[1], str(seed)))
-        if not writer:
-            writer = csv.DictWriter(sys.stdout, row, lineterminator="\n")
-            writer.writeheader()
-        writer.writerow(row)
-        sys.stdout.flush()
+    runs = [(context, seed) for context, seeds in SEEDS.items() for seed in seeds]
+    rows = (measured(*run, Path(sys.argv[1], str(place))) for place, run in enumerate(runs))
+    first = next(rows)
+    writer = csv.DictWriter(sys.stdout, first, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(chain([first], rows))

@@ -15,7 +15,8 @@ EVERY_CLIENT = -1  # in place of a client's number
 
 POOR_IMITATION_ADVICE = (
     "The controller may act on what the policy cannot see. Put its memory into the observation, "
-    "as a wrapper that stacks frames does, and name its parameters in population.context."
+    "as a wrapper that stacks frames does, and name its parameters in population.context. "
+    "Where those are unknown, name the column of the clients' names there."
 )
 
 

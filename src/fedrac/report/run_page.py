@@ -71,6 +71,7 @@ UPDATES: list[Chart] = [
     ("KL divergence of an update", {"kl": ""}),
     ("Critic: explained variance", {"explained_variance": ""}),
     ("Critic: loss", {"critic_loss": ""}),
+    ("Temperature", {"temperature": ""}),
 ]
 DIAGNOSTICS: list[Chart] = [
     ("κ: how far critics differ", {"kappa": ""}),
