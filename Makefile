@@ -7,7 +7,7 @@ PYTEST := pytest --numprocesses 3 --dist worksteal
 # What `make lowest` runs: the whole job, the readers, and a little of each extra.
 TESTS ?= tests/test_whole_job.py tests/config tests/population tests/models tests/study/test_tuning.py \
 	tests/privacy/test_protocol.py tests/privacy/test_differential.py \
-	tests/envs/test_robots.py tests/envs/driving/test_env.py \
+	tests/envs/test_robots.py tests/envs/driving/test_env.py tests/logs/test_reading.py \
 	tests/backends/on_dask/test_registrations.py tests/sites/test_released_run.py
 
 # What `make newest` runs: all that has to do with the sites' sockets, signals and processes.

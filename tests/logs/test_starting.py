@@ -1,15 +1,18 @@
 """Runs that begin at the logged controller, and learn on from its logs."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformObservation
 from helpers import assert_same_arrays, resume_here, small_on, small_sac, train_here
-from recorded import COLUMNS, Untouchable, write_log
+from recorded import COLUMNS, Counted, Untouchable, write_log
 from tanks import Switch, Tank, by_thirds, exact, offset
 
 import fedrac
 from fedrac.cli.train import print_outcome
+from fedrac.imitation import update
 from fedrac.report.run_page import write_run_report
 from fedrac.runs.check import check
 
@@ -104,3 +107,21 @@ def test_what_logs_cannot_do_is_refused_by_name(make, settings, message, tmp_pat
     settings = write_log(tmp_path / "log.csv", Tank(), exact()) | settings
     with pytest.raises(fedrac.BadInput, match=message):
         train_here(make(Tank, settings), tmp_path / "run")
+
+
+def test_a_column_in_other_units_is_refused_before_the_policy_takes_a_step(tmp_path):
+    Counted.taken.clear()
+    kelvin = TransformObservation(Tank(), lambda level: level + 273, None)
+    settings = ONE | write_log(tmp_path / "log.csv", kelvin, lambda level: level - 268)
+    with pytest.raises(fedrac.BadInput, match=r"'level' lies from 272.* to 273.*unlike-logs"):
+        train_here(small_sac(Counted, settings), tmp_path / "run")
+    assert not Counted.taken
+
+
+def test_memory_is_fitted_to_parts_of_a_long_log_that_begin_with_an_episode(tmp_path, monkeypatch):
+    monkeypatch.setattr(update, "LONGEST_SEQUENCE", 40)
+    steps = itertools.cycle(range(10))
+    ramp = write_log(tmp_path / "log.csv", Tank(), lambda level: 0 * level + next(steps))
+    run = train_here(small_on(Tank, NO_ROUNDS | ramp | {"network.memory": 8}), tmp_path / "run")
+    actor = run.policy.start()
+    assert [actor.act([0.0])[0] for _ in range(10)] == pytest.approx(range(10), abs=0.5)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fedrac.checks.logs import refuse_unlike_log
 from fedrac.checks.normalisers import refuse_hidden_normalisers, refuse_known_normalisers
 from fedrac.config import Config
 from fedrac.config.checks import refusal
@@ -29,6 +30,7 @@ from fedrac.population.factory import argument_names
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import SEED_CURE, next_draws, seed_global_generators
 from fedrac.rollouts.simulator import gym_simulator, make_for
+from fedrac.rollouts.trajectory import Rollout
 from fedrac.rollouts.watchdog import watch
 from fedrac.rollouts.wrappers import compiling_warnings, remembers_by_design, used_state
 
@@ -71,10 +73,14 @@ def describe_client(config: Config, environments: Environments, task: Describe) 
         raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
         refuse_known_normalisers(config, getattr(simulator, "env", None))
-        spaces = simulator.spaces
-    look_at = read_log if config.site.folder else check_log  # a site's owner is there as it joins
-    look_at(config, task.client, environments.clients[task.client], spaces)
-    return task.answer(spaces=spaces)
+        whose = config, task.client, environments.clients[task.client], simulator.spaces
+        if not config.site.folder:
+            check_log(*whose)
+            return task.answer(spaces=simulator.spaces)
+        log = read_log(*whose)  # a site is never probed, so it compares the two now
+        if log and config.federation.rounds and isinstance(simulator, GymSimulator):
+            refuse_unlike_log(config, simulator, log, SEED)
+        return task.answer(spaces=simulator.spaces)
 
 
 def probe(config: Config, environments: Environments, task: Probe) -> Report:
@@ -86,6 +92,8 @@ def probe(config: Config, environments: Environments, task: Probe) -> Report:
     if task.only_repeats:
         unrepeatable = () if trials.repeats() else (UNREPEATABLE,)
         return task.answer(warnings=unrepeatable, trial_steps=trials.steps)
+    if log := environments.log(task):
+        trials.compare_with(log)
     warnings = tuple(trials.seed_warnings())
     if "unused-argument" not in config.population.allow:
         others = trainable(config.population, range(len(environments.clients)))
@@ -112,6 +120,10 @@ class _Trials:
             with self._opened(self.arguments) as simulator:
                 traces.append(self._trace(simulator, SEED, FEW_STEPS))
         return traces[0] == traces[1]
+
+    def compare_with(self, log: Rollout) -> None:
+        with self._opened(self.arguments) as simulator:
+            refuse_unlike_log(self.config, simulator, log, SEED)
 
     def seed_warnings(self) -> Iterator[str]:
         allowed = self.config.population.allow

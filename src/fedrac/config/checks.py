@@ -18,6 +18,7 @@ Check = Literal[
     "similar-categories",
     "context-range",
     "missing-logs",
+    "unlike-logs",
     "early-endings",
     "cut-episodes",
 ]

@@ -8,10 +8,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import numpy as np
 
 from fedrac.config import Config
-from fedrac.config.sac import SAC
 from fedrac.core.arrays import Arrays
 from fedrac.core.copying import changed
-from fedrac.core.errors import BadInput, nearest
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Outcome, Payloads, Report
@@ -22,10 +20,6 @@ from fedrac.rollouts.trajectory import LONGEST_EPISODE, Rollout
 Player = Literal["policy", "controller", "untrained", "random"]
 Step = Literal["advertise", "mask"]  # of secure aggregation
 
-LOCAL_SETTINGS = (
-    *("steps", "epochs", "critic_epochs", "batch_size"),
-    *("learning_rate", "critic_learning_rate"),
-)
 MOST_LOSS_VALUES = 100_000  # that a strategy sends to one client's loss
 LARGEST_MOMENT = 1e35  # within float32, in which moments are used
 
@@ -41,7 +35,7 @@ class _Usual:
     exchange: Exchange = Exchange()  # its place among the exchanges that fit those networks
     averaged_once: tuple[str, ...] = ()  # those of them that wait for the last of the exchanges
     ends_round: bool = True  # as `exchange.last`, but not for a first stage or a pooled learner
-    settings: Mapping[str, float] = MappingProxyType({})  # the client's own, of LOCAL_SETTINGS
+    settings: Mapping[str, float] = MappingProxyType({})  # the client's own, as in config/local.py
 
 
 @dataclass(frozen=True)
@@ -409,23 +403,6 @@ def networks_due(
 ) -> list[str]:
     """Return those of the `networks` that are averaged after `exchange`."""
     return [name for name in networks if exchange.last or name not in averaged_once]
-
-
-def with_local_settings(config: Config, settings: Mapping[str, float]) -> Config:
-    """Return the run's settings as they are for a client whose task gives it its own."""
-    if not settings:
-        return config
-    if unknown := [name for name in settings if name not in LOCAL_SETTINGS]:
-        hint = nearest(unknown[0], LOCAL_SETTINGS)
-        raise BadInput(f"'{unknown[0]}' cannot differ between clients. {hint}")
-    if config.uses_sac:
-        return config.model_copy(update={"sac": _own_sac(config, settings)})
-    ppo = dict(config.ppo) | {"critic_learning_rate": config.ppo.rate("critic", 1)} | dict(settings)
-    return config.model_copy(update={"ppo": Config(ppo=ppo).ppo})
-
-
-def _own_sac(config: Config, settings: Mapping[str, float]) -> SAC:
-    return Config(federation={"learner": "sac"}, sac=dict(config.sac) | dict(settings)).sac
 
 
 def _is_sound(moments: Moments, steps: int) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedrac.config import Config
 from fedrac.config.base import with_values
+from fedrac.config.local import with_local_settings
 from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
@@ -23,7 +24,6 @@ from fedrac.federation.tasks import (
     PolicyTask,
     Score,
     Task,
-    with_local_settings,
 )
 from fedrac.learners.registry import learner_for
 from fedrac.population.clients import Params, show_params

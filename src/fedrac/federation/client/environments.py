@@ -12,6 +12,7 @@ import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.checks import Check, refusal
+from fedrac.config.local import with_local_settings
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import is_built_in
@@ -25,7 +26,6 @@ from fedrac.federation.tasks import (
     RolloutTask,
     Task,
     Train,
-    with_local_settings,
 )
 from fedrac.learners.protocol import Fit, LocalUpdate
 from fedrac.learners.registry import learner_class

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedrac.config import Config
+from fedrac.config.local import with_local_settings
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import users_traceback
 from fedrac.core.runtime import prepare_process
@@ -12,7 +13,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.noise import capped, with_cap_warning
 from fedrac.federation.client.update import Forgotten
 from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
-from fedrac.federation.tasks import Diagnose, PolicyTask, Task, Train, with_local_settings
+from fedrac.federation.tasks import Diagnose, PolicyTask, Task, Train
 from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.factory import returning_home

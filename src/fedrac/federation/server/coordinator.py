@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedrac.config import Config
+from fedrac.config.local import with_local_settings
 from fedrac.core.copying import changed
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
@@ -31,7 +32,7 @@ from fedrac.federation.server.records import Record, round_record
 from fedrac.federation.server.strategies import FedAvg, Update
 from fedrac.federation.server.strategy_checks import load_strategy, overrides
 from fedrac.federation.state import EVERY_CLIENT, State
-from fedrac.federation.tasks import Evaluate, Task, Train, with_local_settings
+from fedrac.federation.tasks import Evaluate, Task, Train
 from fedrac.learners.protocol import Learner, Metrics, RoundMetrics
 from fedrac.learners.registry import keeps_client_state, learner_for
 from fedrac.models.networks import mask_of

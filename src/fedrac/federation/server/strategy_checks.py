@@ -11,13 +11,14 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.base import off_default, plain
 from fedrac.config.federation import STRATEGIES
+from fedrac.config.local import with_local_settings
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import blaming, load_subclass, name_of
 from fedrac.core.seeds import borrowed_global_generators
 from fedrac.federation.scope import Scope
 from fedrac.federation.server.strategies import FedAvg, FedProx, Scaffold, Update
-from fedrac.federation.tasks import MOST_LOSS_VALUES, with_local_settings
+from fedrac.federation.tasks import MOST_LOSS_VALUES
 from fedrac.learners.protocol import Steering
 
 TRUSTED = FedAvg, FedProx, Scaffold
