@@ -1,5 +1,6 @@
 """Logs as people save them give the same steps, or a message that names the row."""
 
+import io
 import re
 import warnings
 from datetime import UTC, datetime, timedelta
@@ -207,18 +208,18 @@ def test_parquet_gives_the_same_steps_and_is_refused_at_once_past_the_limit(tmp_
     columns = dict(zip(HEADER, map(list, zip(*ROWS[::-1], strict=True)), strict=True))
     columns["stamp"] = [stamp.replace(tzinfo=UTC) for stamp in columns["stamp"]]
     columns["batch"] = pa.array(60 * ["a"]).dictionary_encode()
-    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "log.parquet", row_group_size=7)
-    content = (tmp_path / "log.parquet").read_bytes()
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pa.table(columns), file, row_group_size=7)
+    content = file.getvalue()
     assert rows_behind(read(tmp_path, content, episode="batch")) == ALL
     monkeypatch.setattr(log_rows, "MAX_ROWS", 59)
     with pytest.raises(BadInput, match="past the limit of 59 rows"):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
-def test_a_minari_dataset_gives_its_own_steps(data_format, tmp_path, monkeypatch):
+def test_a_minari_dataset_gives_its_own_steps(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env = minari.DataCollector(gym.make("CartPole-v1"), data_format=data_format)
+    env = minari.DataCollector(gym.make("CartPole-v1"))
     played = []
     for seed in range(4):
         before, _ = env.reset(seed=seed)

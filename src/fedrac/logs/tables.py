@@ -126,7 +126,8 @@ def _converted(convert: Any, column: Any, name: str, table: Table, rows_before: 
 
 
 def _open_parquet(path: Path, names: list[str]) -> Table:
-    file = pyarrow.parquet.ParquetFile(path)
+    # Given a path, pyarrow sets up its file systems, which clash with those in SUMO's own Arrow.
+    file = pyarrow.parquet.ParquetFile(pa.OSFile(str(path)))
     check_size(file.metadata.num_rows, len(names))
     headings = file.schema_arrow.names
     wanted = [headings[place] for place in _places(headings, names)]
