@@ -134,11 +134,10 @@ def memory(options):
 
 def sac(options):
     header("400 of SAC's updates on one core", "Measured", "Ratio")
-    task = "population.env=HalfCheetah-v5", "population.clients=1", "federation.clients_per_round=1"
-    learner = "federation.learner=sac", "sac.steps=200"  # which count in fedrac's time
-    for name, library in (("SBX", "sbx"), ("Stable-Baselines3", "sb3")):
-        theirs = Program(options.peers, HERE / "peers/sac_loop.py", library, 9)
-        times = take_turns([theirs, steady(HERE / "stock.toml", 9, *task, *learner)], 5, 4)
+    for name, library, turns in (("SBX", "sbx", 20), ("Stable-Baselines3", "sb3", 4)):
+        theirs = Program(options.peers, HERE / "peers/sac_loop.py", library, turns + 2)
+        ours = Program(sys.executable, HERE / "sac_loop.py", turns + 2)
+        times = take_turns([theirs, ours], turns, 2)
         compare("Half Cheetah", dict(zip((name, "fedrac"), times, strict=True)))
 
 
