@@ -22,7 +22,7 @@ from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Report
 from fedrac.federation.tasks import Describe, PolicyTask, Probe
-from fedrac.logs.reading import check_log, read_log
+from fedrac.logs.reading import check_log
 from fedrac.population.arguments import check_arguments, environment_arguments
 from fedrac.population.clients import Params, trainable
 from fedrac.population.controller import controller_maker, controllers_arguments
@@ -73,11 +73,9 @@ def describe_client(config: Config, environments: Environments, task: Describe) 
         raise BadInput(NO_CONTROLLER)
     with closing(environments.open(task)) as simulator:
         refuse_known_normalisers(config, getattr(simulator, "env", None))
-        whose = config, task.client, environments.clients[task.client], simulator.spaces
-        if not config.site.folder:
-            check_log(*whose)
-            return task.answer(spaces=simulator.spaces)
-        log = read_log(*whose)  # a site is never probed, so it compares the two now
+        check_log(config, task.client, environments.clients[task.client], simulator.spaces)
+        # A site is never probed, so it reads its log and compares the two now.
+        log = environments.bare_log(task.client, simulator.spaces) if config.site.folder else None
         if log and config.federation.rounds and isinstance(simulator, GymSimulator):
             refuse_unlike_log(config, simulator, log, SEED)
         return task.answer(spaces=simulator.spaces)

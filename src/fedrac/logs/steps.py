@@ -64,9 +64,8 @@ def steps_in(
     taken = rows.matrix(names.action, order[kept])
     if isinstance(actions, BoxActions):
         taken = taken.clip(actions.low, actions.high)
-        raw_actions = (taken - actions.centre) / np.where(actions.scale > 0, actions.scale, 1)
     else:
-        raw_actions = taken.astype(np.int64) - actions.starts
+        taken = taken.astype(np.int64)
     if reward:
         in_own_form = taken.astype(actions.dtype).reshape(len(kept), *actions.shape)
         rewards = _worked_out(reward, before, in_own_form, after, rows.numbers[order[kept]])
@@ -76,7 +75,7 @@ def steps_in(
         rewards = np.zeros(len(kept))
     terminated = is_terminal[kept]
     truncated = np.append(np.diff(kept) > 1, True) & ~terminated
-    steps = Trajectory(before, raw_actions, rewards, after, terminated, truncated)
+    steps = Trajectory(before, actions.encode(taken), rewards, after, terminated, truncated)
     return Rollout(steps, [], warnings=warnings)
 
 

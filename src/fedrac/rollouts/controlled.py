@@ -245,7 +245,7 @@ def demonstration(
 
     def disturb(own: Any, proposal: Any) -> Any:
         push = pushes[len(raw_actions)]
-        raw_actions.append(actions.encode(own))
+        raw_actions.append(actions.encode(np.ravel(own)))
         if not push.any():
             return own
         if isinstance(actions, BoxActions):

@@ -66,9 +66,9 @@ class BoxActions:
             action = np.rint(action)
         return action.astype(self.dtype).reshape(scores.shape[:-1] + self.shape)
 
-    def encode(self, action: Any) -> np.ndarray:
-        """Return the network's outputs that give `action`."""
-        return (np.ravel(action) - self.centre) / np.where(self.scale > 0, self.scale, 1)
+    def encode(self, flat: np.ndarray) -> np.ndarray:
+        """Return the network's outputs that give a `flat` action, or each row of several."""
+        return (flat - self.centre) / np.where(self.scale > 0, self.scale, 1)
 
 
 class ChoiceActions:
@@ -95,9 +95,9 @@ class ChoiceActions:
         action = (self.raw_actions(scores) + self.starts).astype(self.dtype)
         return action.reshape(scores.shape[:-1] + self.shape)[()]
 
-    def encode(self, action: Any) -> np.ndarray:
-        """Return the options of `action`, counted from 0."""
-        return np.ravel(action) - self.starts
+    def encode(self, flat: np.ndarray) -> np.ndarray:
+        """Return the options of a `flat` action, or of each row of several, counted from 0."""
+        return flat - self.starts
 
 
 class Leaf(NamedTuple):

@@ -195,16 +195,20 @@ class Environments:
             return finished(simulator, length)
 
     def log(self, task: PolicyTask) -> Rollout | None:
-        """Return the steps that the client has recorded, or None if it has no log."""
-        client = task.client
+        """Return the steps that the client has recorded, with its context, or None."""
+        log = self.bare_log(task.client, task.spaces)
+        return log and _with_context(log, task)
+
+    def bare_log(self, client: int, spaces: Spaces) -> Rollout | None:
+        """Return a client's log, or None if it has none. It is read only if it is not held."""
         if not self.config.logs.path:
             return None
         if client in self._logs:
             log = self._logs.pop(client)
         else:
-            log = read_log(self.config, client, self.clients[client], task.spaces)
+            log = read_log(self.config, client, self.clients[client], spaces)
         self._logs = dict([*self._logs.items(), (client, log)][-MOST_LOGS:])
-        return log and _with_context(log, task)
+        return log
 
     def notes_on_episode(self, client: int) -> Arrays:
         """Return what the client's state must hold for its episode to go on, if it has one."""

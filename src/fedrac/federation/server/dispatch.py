@@ -95,13 +95,15 @@ class Dispatcher:
 
     def count_steps(self, task: Task, reports: Sequence[Report]) -> None:
         """Add the steps of the `reports`, on tasks that are all like `task`, to `steps`."""
-        is_training = isinstance(task, Train | Collect)
-        purpose = "training" if is_training else "start"
-        place = PURPOSES.index("evaluation" if isinstance(task, EpisodesTask) else purpose)
+        purpose = "start"
+        if isinstance(task, Train | Collect):
+            purpose = "training"
+        elif isinstance(task, EpisodesTask):
+            purpose = "evaluation"
         for report in reports:
             taken = self.steps.setdefault(report.client, [0] * len(PURPOSES))
-            taken[place] += task.steps_taken(report)
-            taken[0] += report.trial_steps
+            taken[PURPOSES.index(purpose)] += task.steps_taken(report)
+            taken[PURPOSES.index("start")] += report.trial_steps
 
     def warn(self, client: int, warning: str) -> None:
         """Log a warning, once for each of the first few clients that it is about."""

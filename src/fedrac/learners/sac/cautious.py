@@ -67,17 +67,20 @@ def fit(
     first = Fitting(first_critic, ADAM.init(first_critic)), first_critic
     (critic, smoothed), losses = jax.lax.scan(critics_step, first, in_turn)
 
+    def total_value(pushed: jax.Array, seen: jax.Array) -> jax.Array:
+        one, other = values(smoothed, seen, pushed)
+        return (one + other).sum()
+
+    def actors_loss(actor: BoundNetwork, seen: jax.Array, aims: jax.Array) -> jax.Array:
+        return jnp.mean(((_means(actor, seen) - aims) / std) ** 2)
+
     def actors_step(actor: Fitting, batch: Batch) -> tuple[Fitting, None]:
         seen = batch.recent_observations
-        slopes = jax.grad(lambda at: jnp.add(*values(smoothed, seen, at)).sum())(
-            pushes(seen, batch.noise)
-        )
+        slopes = jax.grad(total_value)(pushes(seen, batch.noise), seen)
         uphill = slopes / (jnp.sqrt(jnp.mean(slopes**2)) + 1e-12)
         aims = _means(received, seen) + numbers.reach * std * uphill
         aims = jnp.where(numbers.bounded, aims.clip(-1 - std, 1 + std), aims)
-        gradient = jax.grad(lambda it: jnp.mean(((_means(it, seen) - aims) / std) ** 2))(
-            actor.network
-        )
+        gradient = jax.grad(actors_loss)(actor.network, seen, aims)
         return actor.stepped(gradient, numbers.learning_rate, actors_steering, received), None
 
     every_other = jax.tree.map(lambda array: array[:, 0], batches)
