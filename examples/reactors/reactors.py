@@ -92,6 +92,11 @@ class PID:
         return [298 + 130 * error + 25 * self.integral + 60 * change]
 
 
+def running_hot():
+    """The guard: near the limit, only the PID acts."""
+    return lambda observation: observation[1] > 328
+
+
 def reward(observation, action, next_observation):
     return -1000 * (next_observation[0] - next_observation[2]) ** 2
 

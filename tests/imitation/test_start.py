@@ -4,13 +4,13 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import tanks
+from fedrac.imitation.demonstrations import chosen_level
 from helpers import arrays, assert_same_arrays, resume_here, small_on, train_here
 
 import fedrac
 from fedrac.backends.local import inline, make_host
 from fedrac.cli.scores import start_lines
 from fedrac.imitation import coordinator, learner
-from fedrac.imitation.demonstrations import chosen_level
 from fedrac.report.run_page import write_run_report
 from fedrac.runs.resolve import resolve
 from fedrac.runs.train import carry_on, start

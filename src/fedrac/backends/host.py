@@ -9,21 +9,20 @@ from fedrac.evaluation.client import score
 from fedrac.federation.client.diagnostics import diagnose
 from fedrac.federation.client.host import Handler, Host
 from fedrac.federation.client.update import calibrate, collect, local_update
+from fedrac.federation.start_tasks import Demonstrate, Imitate, ReadLog, Trial
 from fedrac.federation.tasks import (
     Calibrate,
     Collect,
-    Demonstrate,
     Describe,
     Diagnose,
     Evaluate,
-    Imitate,
     Probe,
-    ReadLog,
     Score,
     Task,
     Train,
 )
 from fedrac.imitation.client import demonstrate, describe_log, imitate
+from fedrac.imitation.trials import run_trial
 from fedrac.population.clients import Params
 
 HANDLERS: dict[type[Task], Handler] = {
@@ -35,6 +34,7 @@ HANDLERS: dict[type[Task], Handler] = {
     Probe: probe,
     Demonstrate: demonstrate,
     ReadLog: describe_log,
+    Trial: run_trial,
     Imitate: imitate,
     Evaluate: score,
     Score: score,

@@ -22,7 +22,8 @@ from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
 from fedrac.core.runtime import ONE_THREAD
 from fedrac.federation.outcomes import Failure, Outcome, Report
-from fedrac.federation.tasks import Backend, Collect, Demonstrate, Imitate, Sum, Task, Train
+from fedrac.federation.start_tasks import StartTask
+from fedrac.federation.tasks import Backend, Collect, Sum, Task, Train
 from fedrac.rollouts.watchdog import TIMEOUT_BANNER
 
 ATTEMPTS = 3  # a job that kills this many workers is itself to blame
@@ -246,7 +247,7 @@ def routed(
         }
         outcomes = []
         for job, worker, result in run(tasks, homes):
-            if isinstance(tasks[job], Train | Collect | Demonstrate | Imitate):
+            if isinstance(tasks[job], Train | Collect | StartTask):
                 last_trained[tasks[job].client] = worker
             if tasks[job].step == "advertise":
                 last_masked[tasks[job].client] = worker

@@ -25,11 +25,11 @@ from fedrac.federation.tasks import Describe, PolicyTask, Probe
 from fedrac.logs.reading import check_log
 from fedrac.population.arguments import check_arguments, environment_arguments
 from fedrac.population.clients import Params, trainable
-from fedrac.population.controller import controller_maker, controllers_arguments
+from fedrac.population.controller import CONTROLLER, GUARD
 from fedrac.population.factory import argument_names
+from fedrac.rollouts.controlled import open_with_arguments
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import SEED_CURE, next_draws, seed_global_generators
-from fedrac.rollouts.simulator import gym_simulator, make_for
 from fedrac.rollouts.trajectory import Rollout
 from fedrac.rollouts.watchdog import watch
 from fedrac.rollouts.wrappers import compiling_warnings, remembers_by_design, used_state
@@ -68,9 +68,11 @@ def describe_client(config: Config, environments: Environments, task: Describe) 
     """Report the environment's spaces, or raise BadInput if what the client has is unusable."""
     check_arguments(config, environments.clients[task.client])
     if config.population.controller:  # so that one which cannot be made is refused at once
-        controller_maker(config, environments.clients[task.client])()
+        CONTROLLER.maker(config, environments.clients[task.client])()
     elif config.starts_from == "controller" and not config.site.folder:
         raise BadInput(NO_CONTROLLER)
+    if config.safety.guard:
+        GUARD.maker(config, environments.clients[task.client])()
     with closing(environments.open(task)) as simulator:
         refuse_known_normalisers(config, getattr(simulator, "env", None))
         check_log(config, task.client, environments.clients[task.client], simulator.spaces)
@@ -176,8 +178,8 @@ class _Trials:
         """Raise BadInput for an argument whose other values change nothing that can be seen."""
         deadline = monotonic() + SECONDS_FOR_ARGUMENTS
         spared = {self.config.population.name_column}
-        if self.config.population.controller:
-            spared.update(controllers_arguments(self.config, self.params))
+        for rule in (CONTROLLER, GUARD):
+            spared.update(rule.arguments(self.config, self.params))
         for name, variants in _variants(self.params, clients).items():
             is_only_told = name in self.config.population.context and not self._nearest_name(name)
             if name in spared or is_only_told or monotonic() > deadline:
@@ -221,8 +223,8 @@ class _Trials:
 
     @contextmanager
     def _opened(self, arguments: Params) -> Iterator[GymSimulator]:
-        env, reseed = make_for(self.config, self.client, arguments)
-        with closing(gym_simulator(self.config, env, reseed)) as simulator:
+        simulator = open_with_arguments(self.config, self.client, self.params, arguments)
+        with closing(simulator):
             yield simulator
 
     def _trace(self, simulator: GymSimulator, seed: int, steps: int) -> list[bytes]:

@@ -18,9 +18,10 @@ def refuse_unlike_log(config: Config, simulator: GymSimulator, log: Rollout, see
     if "unlike-logs" in config.population.allow:
         return
     simulator.begin(seed)
-    first = simulator.observation
-    assert first is not None
-    logged = log.steps.observations
+    assert simulator.observation is not None
+    readings = slice(simulator.spaces.uncorrected.observation_size)
+    first = simulator.observation[readings]
+    logged = log.steps.observations[:, readings]
     low = logged.min(0)
     high = logged.max(0)
     moments = Moments.of(logged)

@@ -82,9 +82,8 @@ def export(
     """
     from fedrac.models.export.c_header import export_c
     from fedrac.models.export.onnx import export_onnx
-    from fedrac.report.verdicts import cautions_before_deploying
-    from fedrac.runs.trained import evaluation_of, find_client, policy_for
-    from fedrac.store.folder import RunFolder
+    from fedrac.report.cautions import cautions_for
+    from fedrac.runs.trained import policy_for
 
     if not (onnx or c):
         raise BadInput("Say what to write: --onnx FILE, --c FILE, or both.")
@@ -98,10 +97,8 @@ def export(
         export_c(policy, c)
     if onnx:
         export_onnx(policy, onnx)
-    if evaluation := evaluation_of(folder, best, last):
-        number = None if client is None else find_client(RunFolder(folder), client)
-        for caution in cautions_before_deploying(evaluation, number):
-            print(f"Warning: {escape_controls(caution)}", file=sys.stderr)
+    for caution in cautions_for(policy, folder, client, best, last):
+        print(f"Warning: {escape_controls(caution)}", file=sys.stderr)
     print(*filter(None, [onnx, c]), sep="\n")
 
 

@@ -1,11 +1,11 @@
 """Scores and verdicts, as lines for a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fedrac.config import Config
-from fedrac.core.terminal import score
+from fedrac.core.terminal import escape_controls, score
 from fedrac.population.clients import show_params
-from fedrac.report import verdicts
+from fedrac.report import safety, verdicts
 from fedrac.report.pages import coverage_of, number
 from fedrac.report.verdicts import Evaluation, Finding, privacy_in_words
 from fedrac.store.best import is_out_of_patience, reaches_target, read_best_evaluation
@@ -14,6 +14,7 @@ from fedrac.store.metrics import read_metrics
 from fedrac.store.steps import read_steps, steps_in_words
 
 SHOWN_CLIENTS = 10
+SHOWN_DECISIONS = 40
 HEADING = 14  # the width of the first column
 
 
@@ -24,6 +25,7 @@ def closing_lines(folder: RunFolder, config: Config) -> Iterator[str]:
     assert latest
     evaluation = best if best and folder.keeps_best() else latest
     yield from _findings(verdicts.leading(verdicts.final_findings(evaluation)), "Verdict")
+    yield from _safety(evaluation)
     yield from _returns(evaluation, coverage_of(evaluation))
     yield from _episodes(evaluation)
     yield from _held_out(evaluation, verdicts.leading(verdicts.findings(evaluation, held_out=True)))
@@ -39,6 +41,8 @@ def start_lines(folder: RunFolder, config: Config) -> Iterator[str]:
     """Yield how well the run's first policy imitated the controller, if it did."""
     if imitation := folder.read_imitation(config):
         yield _line("Start", imitation.in_words())
+        if config.federation.rounds:
+            yield _line("", imitation.exploration_in_words())
     if not config.federation.rounds:
         yield _line("Return", "Unknown, as the policy has not taken a step.")
 
@@ -67,20 +71,21 @@ def stop_lines(folder: RunFolder, config: Config) -> Iterator[str]:
 
 
 def privacy_lines(folder: RunFolder, config: Config) -> Iterator[str]:
-    for place, words in enumerate(privacy_in_words(config, read_metrics(folder.path))):
-        yield _line("" if place else "Privacy", words)
+    yield from headed("Privacy", privacy_in_words(config, read_metrics(folder.path)))
 
 
 def evaluation_lines(result: Evaluation) -> Iterator[str]:
     """Yield what `fedrac evaluate` prints."""
     trained = sum(not client["held_out"] for client in result["clients"])
     yield from _returns(result, coverage_of(result) or f"over {trained} clients")
+    compared = result["comparisons"].get("controller", {}).get("tallies", {})
     for name, value in result.items():
         is_tally = isinstance(value, float) and not name.endswith("_return")
-        if is_tally and name not in ("episode_length", "early_terminations", "cut"):
+        if is_tally and name not in ("episode_length", "early_terminations", "cut", *compared):
             yield _line(name.capitalize(), f"{value:.3g} an episode")
     yield from _episodes(result)
     yield from _findings(verdicts.final_findings(result), "Verdict")
+    yield from _safety(result)
     yield from _held_out(result, verdicts.findings(result, held_out=True))
     yield ""
     yield from _client_lines(result)
@@ -95,6 +100,12 @@ def _returns(evaluation: Evaluation, over: str) -> Iterator[str]:
         yield _line("Failures", failures)
     if cuts := verdicts.cuts_in_words(evaluation):
         yield _line("Cut short", cuts)
+
+
+def _safety(evaluation: Evaluation) -> Iterator[str]:
+    yield from headed("Tallies", safety.tallies_in_words(evaluation))
+    yield from headed("Limits", safety.limits_in_words(evaluation))
+    yield from headed("Decision", safety.decisions_in_words(evaluation, SHOWN_DECISIONS))
 
 
 def _episodes(evaluation: Evaluation) -> Iterator[str]:
@@ -127,6 +138,12 @@ def _client_lines(result: Evaluation) -> Iterator[str]:
         yield f"{absent['client']:6} {'left out':>10}  {absent['cause']}"
     if reason := verdicts.why_unranked(result):
         yield reason
+
+
+def headed(heading: str, sentences: Iterable[str]) -> Iterator[str]:
+    """Yield a line for each sentence, with `heading` before the first."""
+    for place, sentence in enumerate(sentences):
+        yield _line("" if place else heading, escape_controls(sentence))
 
 
 def _line(heading: str, text: str) -> str:

@@ -129,6 +129,21 @@ def join(
         str | None,
         Option(metavar="MODULE:CALLABLE", help="This site's controller, for the policy to beat."),
     ] = None,
+    guard: Annotated[
+        str | None,
+        Option(metavar="MODULE:CALLABLE", help="While it says so, this site's controller acts."),
+    ] = None,
+    max_correction: Annotated[
+        float | None,
+        Option(
+            metavar="X",
+            help="The farthest from the controller's action, where 1 is half an action's range.",
+        ),
+    ] = None,
+    allow_random: Annotated[
+        bool,
+        Option("--allow-random", help="Join a run that starts at random, despite --controller."),
+    ] = False,
     logs: Annotated[
         Path | None, Option(metavar="FILE", help="This site's recorded steps. They stay here.")
     ] = None,
@@ -171,6 +186,12 @@ def join(
         raise BadInput("--patience should be 0 or more, and --timeout above 0, up to 1e6.")
     if not (max_noise is None or 0 < max_noise < 1e6):
         raise BadInput("--max-noise should be above 0. 0.1 is a twentieth of an action's range.")
+    if not (max_correction is None or 0 < max_correction < 1e12):
+        raise BadInput(
+            "--max-correction should be above 0. 0.1 is a twentieth of an action's range."
+        )
+    if (guard or max_correction) and not controller:
+        raise BadInput("--guard and --max-correction fall back on a controller. Add --controller.")
     if require not in (None, "secure-aggregation"):
         raise BadInput("--require takes only secure-aggregation.")
     own = {"population.env": env, "population.keep_alive": keep_alive}
@@ -184,6 +205,8 @@ def join(
     own |= {"evaluation.references": ["controller", "untrained", "random"]} if score_random else {}
     own |= {"privacy.secure_aggregation": bool(require)}
     own |= {"site.folder": folder, "site.max_noise": max_noise}
+    own |= {"safety.guard": guard, "site.max_correction": max_correction}
+    own |= {"site.allow_random": allow_random}
     own |= {"site.context": context_in(context) or None}
     allowed = limits_from(overrides(limits))
     invited = read_invitation(invitation)

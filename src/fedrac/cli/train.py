@@ -147,8 +147,10 @@ def personalise(
     scheduler: Scheduler = None,
 ) -> None:
     """Fine-tune a policy for each client, and keep it where it beats the shared one."""
+    from fedrac.cli.scores import SHOWN_DECISIONS, headed
     from fedrac.personal.page import gain_in_words
     from fedrac.report.pages import coverage
+    from fedrac.report.safety import choices_in_words
     from fedrac.store.personal import PersonalFolder, Summary
 
     result = fedrac.personalise(
@@ -173,5 +175,7 @@ def personalise(
     ):
         print(f"{name:13} {score(before)} before, {score(after)} after  {part}".rstrip())
     print(f"Own policies  {summary.own} of {len(clients)}. {gain_in_words(summary)}")
+    for line in headed("Decision", choices_in_words(clients, SHOWN_DECISIONS)):
+        print(line)
     print(f"Policies      {out / 'clients'}")
     print(f"Report        {PersonalFolder(out).report}")

@@ -13,6 +13,7 @@ Check = Literal[
     "long-episodes",
     "shared-state",
     "missing-wrappers",
+    "missing-guard",
     "argument-type",
     "total-row",
     "similar-categories",

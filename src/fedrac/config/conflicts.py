@@ -12,7 +12,7 @@ from fedrac.config.sac import GENERAL_SETTINGS, SAC
 PPO_ONLY = (
     *("population.context", "network.module", "network.memory", "ppo.activation", "ppo.twins"),
     *("ppo.loss", "ppo.critic_l2", "federation.learner", "federation.start"),
-    *("federation.coordinated", "federation.local_rollouts"),
+    *("federation.coordinated", "federation.local_rollouts", "safety.limits"),
 )
 BUILT_IN_NETWORKS_ONLY = (
     "population.context",
@@ -22,7 +22,7 @@ BUILT_IN_NETWORKS_ONLY = (
 )
 BUILT_IN_LEARNERS_ONLY = (
     *("population.context", "ppo.loss", "federation.start"),
-    *("diagnostics.every", "privacy.epsilon", "network.memory"),
+    *("diagnostics.every", "privacy.epsilon", "network.memory", "safety.limits"),
 )
 NOT_WITH_SAC = (
     *("network.memory", "network.module", "population.envs_per_client", "privacy.epsilon"),
@@ -32,6 +32,7 @@ NOT_WITH_SAC = (
 
 def conflicts_in(config: Any) -> Iterator[str]:
     """Yield a sentence for each conflict among the settings of a Config."""
+    yield from _of_safety(config)
     if config.privacy.name:
         for conflict in privacy_conflicts(config):
             yield f"{config.privacy.name} does not work with {conflict}."
@@ -46,6 +47,32 @@ def conflicts_in(config: Any) -> Iterator[str]:
         yield from _of_sac(config)
     elif used := off_default(config.sac, fields_of(SAC)):
         yield f"sac.{min(used)} has no effect without federation.learner = 'sac'."
+
+
+def _of_safety(config: Any) -> Iterator[str]:
+    safety = config.safety
+    federation = config.federation
+    if safety.max_correction:
+        obstacles = {
+            "federation.start = 'random'": config.starts_from == "random",
+            "privacy.epsilon": config.privacy.epsilon,
+            "network.module": config.network.module,
+            "a learner other than PPO and SAC": not (config.uses_ppo or config.uses_sac),
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            yield f"safety.max_correction begins as the controller, so not with {obstacle}."
+    if safety.limits:
+        obstacles = {
+            "federation.order = 'two-stage'": federation.order == "two-stage",
+            "federation.mode = 'pooled'": federation.mode == "pooled",
+            "privacy.epsilon": config.privacy.epsilon,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            yield f"safety.limits does not work with {obstacle}."
+    if safety.follows_controller and "controller" not in config.evaluation.references:
+        yield 'A limit of "controller" needs "controller" in evaluation.references.'
+    if safety.start_noise and config.starts_from == "random" and config.population.env:
+        yield "safety.start_noise has no effect without a start from the controller or logs."
 
 
 def _of_the_federation(config: Any) -> Iterator[str]:
@@ -99,8 +126,6 @@ def _of_sac(config: Any) -> Iterator[str]:
         used.append("federation.exchanges")
     if config.federation.strategy == "scaffold":
         used.append("federation.strategy 'scaffold'")
-    if config.federation.start == "controller":
-        used.append("federation.start 'controller'")
     if config.federation.mode == "pooled" and config.logs.path:
         used.append("logs.path in mode 'pooled'")
     if used:

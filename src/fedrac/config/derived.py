@@ -16,6 +16,7 @@ from fedrac.core.errors import BadInput
 FIRST_LEARNER = {"ppo": {"adaptive": False}, "network": {"images": False}}
 PLAIN = {"federation": {"exchanges": 1, "selection": "uniform"}, **FIRST_LEARNER}
 MOST_PER_ROUND = "most_clients_per_round"  # what was shrunk to fit, as the preset is not kept
+OFTEN_CHOSEN = {"ppo.steps", "evaluation.references"}
 DERIVABLE = {key for key, field in fields_of(Config).items() if field.default is None}
 
 
@@ -76,12 +77,20 @@ def with_start_defaults(config: Config) -> Config:
     return with_values(config, {k: x for k, x in defaults.items() if not _is_given(config, k)})
 
 
+def starting_from_controller(config: Config) -> Config:
+    """Return the settings of a run that had left its start open, as if they had named that one."""
+    config = with_values(underived(config), {"federation.start": "controller"})
+    is_spelled_out = "format_version" in config.model_fields_set  # as in a stored config.toml
+    return over_usual_defaults(config) if is_spelled_out else config
+
+
 def over_usual_defaults(config: Config) -> Config:
     """Put them in place of usual defaults that an earlier run's config.toml has spelled out."""
     defaults = _start_defaults(config)
     usual = values_of(Config(ppo={"adaptive": config.ppo.adaptive}), defaults)
-    if config.ppo.steps != usual.get("ppo.steps", config.ppo.steps):  # the user's own choice
-        del defaults["ppo.steps"], usual["ppo.steps"]
+    for key, value in values_of(config, defaults.keys() & OFTEN_CHOSEN).items():
+        if value != usual[key]:  # the user's own choice
+            del defaults[key], usual[key]
     return with_values(config, defaults) if values_of(config, usual) == usual else config
 
 
@@ -90,9 +99,8 @@ def _start_defaults(config: Config) -> dict[str, Any]:
     ppo = config.ppo
     for_any_learner: dict[str, Any] = {
         "ppo.observation_clip": 10.0,  # a controller keeps its readings in a narrow band
+        "evaluation.references": ["controller"],  # the machines may be real, so nothing random acts
     }
-    if config.federation.start == "logs":  # the machines may be real, so nothing random is scored
-        for_any_learner["evaluation.references"] = ["controller"]
     if config.uses_sac:
         return for_any_learner
     return for_any_learner | {

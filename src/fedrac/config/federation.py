@@ -49,7 +49,7 @@ class Federation(Section):
     clients_per_round: Common[Shared[Clients | None]] = None
     """6, or all clients if they are fewer. Under SAC it is 32."""
     start: Common[Shared[Literal["random", "controller", "logs"]]] = "random"
-    """What to [imitate](controllers.md#starting-from-it) before round 1. With `[logs]`, those."""
+    """[Where to begin](controllers.md#starting-from-it). Logs, a correction or sites imply it."""
     order: Shared[Literal["actor-first", "critic-first", "two-stage"]] = "actor-first"
     """Which critic [teaches the actor](method.md#a-round)."""
     learner: Common[Code] = "ppo"

@@ -14,15 +14,16 @@ UNPROTECTED = {
     "federation.mode": "it does not federate",
     "federation.aggregator": ONE_BY_ONE,
     "federation.statistics": "it keeps each client's own moments",
-    "federation.start": "the imitation is not protected. Use start_from",
     "diagnostics.every": ONE_BY_ONE,
     "analysis.learner": "it is for the theory",
 }
 UNSUMMED = {"population.holdout": ONE_BY_ONE}
-UNCOVERED = dict.fromkeys(
-    ["evaluation.patience", "evaluation.target"],
-    "the scores that would choose the last round have no noise",
-)
+NOISELESS_SCORES = "the scores that would choose the last round have no noise"
+UNCOVERED = {
+    "federation.start": "the imitation is not protected. Use start_from",
+    "evaluation.patience": NOISELESS_SCORES,
+    "evaluation.target": NOISELESS_SCORES,
+}
 
 
 class Privacy(Section):
@@ -79,6 +80,8 @@ def conflicts(config: Any) -> Iterator[str]:
     if config.federation.strategy == "scaffold":
         yield "federation.strategy = 'scaffold': the coordinator keeps each client's own correction"
     if not privacy.epsilon:
+        if config.starts_from == "logs" and "missing-logs" in population.allow:
+            yield "population.allow = ['missing-logs']: a group's sum needs each member's log"
         return
     for name in population.context:
         draw = population.context_ranges.get(name) or population.vary.get(name)

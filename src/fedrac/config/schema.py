@@ -31,6 +31,7 @@ from fedrac.config.population import Population
 from fedrac.config.ppo import PPO
 from fedrac.config.privacy import Privacy, yielding_to_privacy
 from fedrac.config.sac import SAC
+from fedrac.config.safety import Safety
 from fedrac.presets import preset_text
 
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
@@ -53,6 +54,7 @@ class Sites(Section):
     """Seconds for an exchange's reports, or for a lost site's return. Steps extend it."""
     wait: Seconds = 86_400.0
     """Seconds for every site to join. After that, a quorum is enough."""
+    start_is_open: Kept[bool] = False  # it is "controller" if all the sites turn out to name one
 
 
 class Site(Section):
@@ -61,6 +63,10 @@ class Site(Section):
     folder: Kept[PathText] = None  # with it, the environment is treated as a machine
     max_noise: Positive | None = None
     """[A cap on exploration](sites.md#a-site-that-is-a-machine)."""
+    max_correction: Positive | None = None
+    """[A bound](safety.md#at-sites) on how far an action may lie from the controller's."""
+    allow_random: bool = False
+    """Take part in a run that starts at random, though this site has a controller."""
     context: dict[str, Any] | None = None
     """The context's values that are not the environment's arguments."""
 
@@ -176,12 +182,18 @@ def _plain_unless_ppo(table: Table) -> Table:
     return table
 
 
-def _starting_from_any_logs(table: Table) -> Table:
-    """Return `table`, in which a run with logs starts from them unless it says otherwise."""
+def _with_implied_start(table: Table) -> Table:
+    """Return `table`, in which logs or a bounded correction imply the start, unless it has one."""
     logs = _table_in(table, "logs")
-    if (logs.get("path") or logs.get("action")) and isinstance(table.get("federation", {}), dict):
-        return table | {"federation": {"start": "logs"} | table.get("federation", {})}
-    return table
+    if logs.get("path") or logs.get("action"):
+        start = "logs"
+    elif _table_in(table, "safety").get("max_correction"):
+        start = "controller"
+    else:
+        return table
+    if not isinstance(federation := table.get("federation", {}), dict):
+        return table  # the Config names that fault
+    return table | {"federation": {"start": start} | federation}
 
 
 class Config(Section):
@@ -201,6 +213,7 @@ class Config(Section):
     ppo: PPO = PPO()
     sac: SAC = SAC()
     logs: Logs = Logs()
+    safety: Safety = Safety()
     network: NetworkSettings = NetworkSettings()
     evaluation: Evaluation = Evaluation()
     analysis: Analysis = Analysis()
@@ -215,7 +228,7 @@ class Config(Section):
         below = {} if preset is None else tomllib.loads(preset_text(preset))
         try:
             table = over_preset(below, plain(settings))
-            super().__init__(**_starting_from_any_logs(_plain_unless_ppo(table)))
+            super().__init__(**_with_implied_start(_plain_unless_ppo(table)))
         except ValidationError as error:
             raise explained(error, Config) from None
 
@@ -226,7 +239,7 @@ class Config(Section):
 
     @property
     def imitates(self) -> bool:
-        """Return whether the run begins by imitating a controller, or its logs."""
+        """Return whether the run begins at a controller: as it drives, or as its logs show it."""
         return self.starts_from in ("controller", "logs")
 
     @property
@@ -268,10 +281,37 @@ class Config(Section):
     @property
     def references(self) -> list[Reference]:
         """Return those of evaluation.references that this run can score."""
-        if self.privacy.secure_aggregation:  # a comparison pairs each client's own episodes
+        if self.privacy.secure_aggregation:  # each client then judges for itself
             return []
-        has = {"controller": bool(self.population.controller)}
+        has = {"controller": self.compares_with_controller}
         return [name for name in self.evaluation.references if has.get(name, True)]
+
+    @property
+    def compares_with_controller(self) -> bool:
+        """Return whether there is a controller here, and the policy is to be compared with it."""
+        return bool(self.population.controller) and "controller" in self.evaluation.references
+
+    @property
+    def bound(self) -> float | None:
+        """Return how far an action may lie from the controller's: by the run, and by any site."""
+        return min(
+            filter(None, [self.safety.max_correction, self.site.max_correction]), default=None
+        )
+
+    @property
+    def is_shielded(self) -> bool:
+        """Return whether the controller runs beside the policy, for a bound or a guard."""
+        return bool(self.bound or self.safety.guard)
+
+    @property
+    def needs_controller(self) -> bool:
+        """Return whether the safety settings rest on a controller."""
+        return self.is_shielded or self.safety.follows_controller
+
+    @property
+    def most_std(self) -> float | None:
+        """Return a site's cap on noise in the actor's units, where a whole correction is 1."""
+        return self.site.max_noise and self.site.max_noise / (self.safety.max_correction or 1)
 
     @property
     def is_confidential(self) -> bool:

@@ -15,6 +15,7 @@ from fedrac.config.base import with_values
 from fedrac.core.errors import BadInput
 from fedrac.core.seeds import generator, reset_seed
 from fedrac.core.spaces.actions import ChoiceActions
+from fedrac.evaluation.summary import own_summary
 from fedrac.federation.client.environments import Environments
 from fedrac.federation.client.scaling import policy_from
 from fedrac.federation.outcomes import Ending, Report
@@ -24,6 +25,7 @@ from fedrac.models.policy import Policy
 from fedrac.rollouts.controlled import Controlled
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.trajectory import Episode, episode_metrics
+from fedrac.store.evaluation import DEPLOY
 
 Seeded = tuple[int, np.random.Generator | None]  # an episode's seed, and any source of noise
 
@@ -38,13 +40,24 @@ def score(config: Config, environments: Environments, task: Evaluate | Score) ->
         config = with_values(config, {"evaluation.sample": True})
     is_fresh = isinstance(task, Score) and task.fresh
     seeds = list(evaluation_episodes(config, task.client, is_fresh))
-    if task.interleaved and "controller" in config.references:
-        driven = task.as_kind(Score, player="controller")
-        with closing(environments.open(driven)) as simulator:
-            return _by_turns(config, task, cast(GymSimulator, simulator), policy, seeds)
-    with closing(environments.open(task)) as simulator:
-        most_steps = config.evaluation.max_steps
-        return _report_on(task, [simulator.play(policy, seed, most_steps, r) for seed, r in seeds])
+    most_steps = config.evaluation.max_steps
+    if task.interleaved and config.compares_with_controller:
+        with closing(environments.open(task.as_kind(Score, player="controller"))) as simulator:
+            report = _by_turns(config, task, cast(GymSimulator, simulator), policy, seeds)
+    else:
+        with closing(environments.open(task)) as simulator:
+            episodes = [simulator.play(policy, seed, most_steps, rng) for seed, rng in seeds]
+        report = _report_on(task, episodes)
+    return _with_own_judgement(config, report) if config.privacy.secure_aggregation else report
+
+
+def _with_own_judgement(config: Config, report: Report) -> Report:
+    """Return `report` with what only the client can tell, where the coordinator sees just sums."""
+    [entry] = own_summary(config, report)["clients"]
+    judgement = {"breaks_limits": float(bool(entry.get("broken_limits")))}
+    if "decision" in entry:
+        judgement["deploys"] = float(entry["decision"] == DEPLOY)
+    return replace(report, metrics=report.metrics | judgement)
 
 
 def _by_turns(
@@ -54,7 +67,7 @@ def _by_turns(
 
     Each pair of episodes has one seed, and each player is first in every other pair.
     """
-    machine = cast(Controlled, simulator.env)
+    machine = cast(Controlled, simulator.machine)
     episodes: dict[bool, list[Episode]] = {False: [], True: []}  # by whether the controller drove
     starts: dict[bool, list[bytes]] = {False: [], True: []}
     warnings: tuple[str, ...] = ()
@@ -80,11 +93,13 @@ def _by_turns(
 
 
 def _report_on(task: Task, episodes: list[Episode]) -> Report:
+    names = sorted({name for episode in episodes for name in episode.tally})
     return task.answer(
         metrics=episode_metrics(episodes),
         returns=tuple(episode.total for episode in episodes),
         lengths=tuple(episode.length or 0 for episode in episodes),
         endings=tuple(_ending_of(episode) for episode in episodes),
+        tallies={name: tuple(each.tally.get(name, 0.0) for each in episodes) for name in names},
     )
 
 

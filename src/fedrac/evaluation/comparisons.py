@@ -37,6 +37,12 @@ class Difference(NamedTuple):
             return "wins" if self.mean > 0 else "loses"
         return "cannot tell" if self.margin else "ties"
 
+    @property
+    def interval(self) -> list[float] | None:
+        """Return the interval's two ends, or None if it has none."""
+        mean, margin = self
+        return [float(mean - margin), float(mean + margin)] if math.isfinite(margin) else None
+
     def more_episodes(self, played: int) -> int | None:
         """Return how many more episodes would show a gap of this size, four times in five.
 
@@ -47,6 +53,15 @@ class Difference(NamedTuple):
         widening = 1 + ndtri(POWER) / ndtri(1 - ALPHA / 2)
         needed = played * (widening * self.margin / self.mean) ** 2
         return math.ceil(min(needed, MAX_EPISODES + played)) - played
+
+
+def differences(
+    config: Config, policy: np.ndarray, reference: np.ndarray, is_paired: bool
+) -> tuple[Difference, list[Difference]]:
+    """Return policy − reference, as `paired` or as `unpaired` does."""
+    if is_paired:
+        return paired(policy, reference, config.evaluation.same_episodes)
+    return unpaired(policy, reference)
 
 
 def paired(

@@ -1,5 +1,6 @@
 """A run's own evaluations: score the policy beside its references, and keep the best one."""
 
+from dataclasses import replace
 from time import perf_counter
 
 from fedrac.config import Config
@@ -54,7 +55,7 @@ class Scorer:
         """Write evaluation.json, and return the entries for the round's line of metrics."""
         started = perf_counter()
         is_last = is_stop or state.round == self.config.federation.rounds
-        interleaved = is_last and not (self.confirms or self.repeats)
+        interleaved = self._takes_turns(is_last)
         reports, failures = self.coordinator.evaluate(state, interleaved=interleaved)
         self._play_references(state, reports, failures)
         self.latest = self._summary(reports, failures) | {"round": state.round}
@@ -96,6 +97,10 @@ class Scorer:
             self.best |= {"confirmed": confirmed}
             bests.write_best_evaluation(self.folder, self.best)
 
+    def _takes_turns(self, is_last: bool) -> bool:
+        """Return whether an evaluation is one in which the controller plays too."""
+        return is_last and not (self.confirms or self.repeats)
+
     def _confirmation(self, state: State, tasks: list[Score]) -> Record | None:
         """Return the summary of the fresh episodes, or None if no client played them."""
         send = self.coordinator.send
@@ -123,6 +128,8 @@ class Scorer:
         trained = [r for r in reports if r.client not in held_out(self.config.population)]
         record: Record = {f"eval_{name}": mean for name, mean in endings(trained).items()}
         record |= records.evaluation_record(trained)
+        if "breaking_clients" in summary:
+            record["eval_breaking_clients"] = summary["breaking_clients"]
         if apart := summary.get("held_out"):
             record["held_out_return"] = apart["mean_return"]
             record["held_out_worst"] = apart["worst_return"]
@@ -160,7 +167,11 @@ class _Private(Scorer):
 class _Masked(Scorer):
     """A scorer that knows the sum of the clients' returns, and nothing of any one."""
 
+    def _takes_turns(self, is_last: bool) -> bool:
+        return self.config.safety.follows_controller  # each client judges its own limits
+
     def _confirmation(self, state: State, tasks: list[Score]) -> Record | None:
+        tasks = [replace(task, interleaved=True) for task in tasks]
         reports, failures = self.coordinator.aggregation.evaluate(self.coordinator.send, tasks)
         return self._summary(reports, failures) if tried_clients(reports, failures) else None
 
@@ -175,6 +186,11 @@ class _Masked(Scorer):
             return summary | {"summed": []}
         [total] = reports
         summary |= endings(reports) | records.tallies(reports)
+        sites = len(total.summed)
+        if self.config.safety.limits:
+            summary["breaking_clients"] = round(sites * total.metrics["breaks_limits"])
+        if "deploys" in total.metrics:
+            summary["deploying_clients"] = round(sites * total.metrics["deploys"])
         return summary | {"mean_return": total.metrics["return"], "summed": list(total.summed)}
 
     def _record(self, reports: list[Report], summary: Record) -> Record:

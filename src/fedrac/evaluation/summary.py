@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from fedrac.config import Config
+from fedrac.config import Config, Population
+from fedrac.config.base import with_values
 from fedrac.evaluation.comparisons import (
-    Difference,
     Pair,
     Verdict,
     clients_differ,
+    differences,
     doubts_about,
     early_shares,
     mean_lengths,
-    paired,
-    unpaired,
 )
 from fedrac.evaluation.references import plays_in
+from fedrac.evaluation.safety import broken_limits, compared_tallies, decision
 from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import records
 from fedrac.population.clients import Params, client_name, held_out
@@ -67,6 +68,10 @@ def summarise(
     returns = np.array([report.returns for report in reports if report.returns])
     same_episodes = config.evaluation.same_episodes
     summary["clients_differ"] = clients_differ(returns, same_episodes) if returns.size else None
+    if config.safety.limits:
+        summary["limits"] = config.safety.limits
+        breaking = [report for report in trained if entries[report.client].get("broken_limits")]
+        summary["breaking_clients"] = len(breaking)
     summary["clients"] = list(entries.values())
     if missing := [failure for failure in failures if failure.client not in entries]:
         summary["left_out"] = [_left_out(config, each, clients[each.client]) for each in missing]
@@ -121,25 +126,19 @@ def _group(
     means = {}
     comparisons = {}
     policy = plays_in(reports)
+    breaking = set()
+    for client, played in policy.items() if config.safety.limits else ():
+        broken = broken_limits(config, played, references.get("controller", {}).get(client))
+        entries[client]["broken_limits"] = broken
+        if broken:
+            breaking.add(client)
     for name, reference in references.items():
-        if not (both := [client for client in policy if client in reference]):
+        if not (pairs := {c: Pair(policy[c], reference[c]) for c in policy if c in reference}):
             continue
-        pairs = [Pair(policy[client], reference[client]) for client in both]
-        ours = np.array([pair.policy.returns for pair in pairs])
-        theirs = np.array([pair.reference.returns for pair in pairs])
-        if is_paired[name]:
-            overall, each = paired(ours, theirs, config.evaluation.same_episodes)
-        else:
-            overall, each = unpaired(ours, theirs)
-        means[name] = float(theirs.mean())
-        doubts = doubts_about(config, name, pairs)
-        comparisons[name] = _comparison(overall, pairs, doubts) | {"paired": is_paired[name]}
+        means[name] = fmean(fmean(pair.reference.returns) for pair in pairs.values())
+        comparisons[name] = _compared(config, name, pairs, is_paired[name], breaking, entries)
         if failed:
-            comparisons[name] |= _verdict_with_failures(overall, doubts, failed, reference)
-        for client, pair, difference in zip(both, pairs, each, strict=True):
-            doubts = doubts_about(config, name, [pair])
-            entries[client]["references"][name] = float(np.mean(reference[client].returns))
-            entries[client]["verdicts"][name] = _verdict(difference, doubts)
+            comparisons[name] |= _with_failures(comparisons[name], failed, reference)
     record = records.evaluation_record(reports)
     return (endings(reports) | records.tallies(reports)) | {
         "mean_return": record["eval_return"],
@@ -149,28 +148,63 @@ def _group(
     }
 
 
-def _comparison(difference: Difference, pairs: Sequence[Pair], doubts: list[Doubt]) -> Entry:
-    mean, margin = difference
-    return {
-        "verdict": _verdict(difference, doubts),
-        "difference": mean,
-        "interval": [mean - margin, mean + margin] if math.isfinite(margin) else None,
-        "more_episodes": difference.more_episodes(len(pairs[0].policy.returns)),
+def _compared(
+    config: Config,
+    reference: str,
+    by_client: Mapping[int, Pair],
+    is_paired: bool,
+    breaking: set[int],
+    entries: Mapping[int, Entry],
+) -> Entry:
+    """Return the comparison with one reference, and add each client's own to its entry."""
+    pairs = list(by_client.values())
+    ours = np.array([pair.policy.returns for pair in pairs])
+    theirs = np.array([pair.reference.returns for pair in pairs])
+    overall, each = differences(config, ours, theirs, is_paired)
+    for (client, pair), difference in zip(by_client.items(), each, strict=True):
+        doubts = _doubts(config, reference, [pair], client in breaking)
+        entries[client]["references"][reference] = float(np.mean(pair.reference.returns))
+        entries[client]["verdicts"][reference] = _verdict(difference.verdict, doubts)
+    doubts = _doubts(config, reference, pairs, bool(breaking))
+    comparison: Entry = {
+        "verdict": _verdict(overall.verdict, doubts),
+        "difference": overall.mean,
+        "interval": overall.interval,
+        "more_episodes": overall.more_episodes(ours.shape[1]),
         "clients": len(pairs),
         "early_endings": early_shares(pairs),
         "episode_lengths": mean_lengths(pairs),
         "doubts": doubts,
+        "paired": is_paired,
     }
+    if reference == "controller":
+        comparison["tallies"], tallies = compared_tallies(config, pairs, is_paired)
+        for client, own in zip(by_client, tallies, strict=True):
+            entries[client]["tallies"] = own
+            entries[client]["decision"] = decision(entries[client]["verdicts"][reference])
+    return comparison
 
 
-def _verdict(difference: Difference, doubts: Sequence[Doubt]) -> Verdict:
-    return "cannot tell" if doubts and difference.verdict != "loses" else difference.verdict
+def _doubts(config: Config, reference: str, pairs: Sequence[Pair], breaks: bool) -> list[Doubt]:
+    doubts = doubts_about(config, reference, pairs)
+    return ["limits", *doubts] if breaks else doubts
 
 
-def _verdict_with_failures(
-    difference: Difference, doubts: list[Doubt], failed: set[int], reference: Plays
-) -> Entry:
+def _verdict(verdict: Verdict, doubts: Sequence[Doubt]) -> Verdict:
+    return "cannot tell" if doubts and verdict != "loses" else verdict
+
+
+def _with_failures(comparison: Entry, failed: set[int], reference: Plays) -> Entry:
     """Return the verdict of a policy that fails. It loses to a reference that runs there."""
-    doubts = ["failures", *doubts]
-    verdict = _verdict(difference, doubts) if failed.isdisjoint(reference) else "loses"
+    doubts: list[Doubt] = ["failures", *comparison["doubts"]]
+    verdict = _verdict(comparison["verdict"], doubts) if failed.isdisjoint(reference) else "loses"
     return {"verdict": verdict, "doubts": doubts}
+
+
+def own_summary(config: Config, report: Report) -> Entry:
+    """Return the summary of one client's report, as if that client were the whole fleet."""
+    alone = with_values(
+        config, {"population": Population(clients=1, allow=config.population.allow)}
+    )
+    rival = report.rival and replace(report.rival, client=0)
+    return summarise(alone, [{}], [replace(report, client=0, rival=rival)], [], {})

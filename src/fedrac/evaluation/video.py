@@ -20,7 +20,8 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.clients import Params
 from fedrac.population.context import context_of
 from fedrac.population.factory import argument_names
-from fedrac.rollouts.simulator import gym_simulator, make_for
+from fedrac.rollouts.controlled import open_with_arguments
+from fedrac.rollouts.gym_simulator import GymSimulator
 
 MAX_FRAMES = 3000
 OWN_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
@@ -37,15 +38,21 @@ ENCODINGS: dict[str, dict[str, Any]] = {
 HEADLESS_GL = {"osmesa": "OSMesa", "egl": "EGL"}  # MuJoCo's name, and the library's
 
 
-class _Camera(gym.Wrapper):
-    def __init__(self, env: gym.Env, film: Callable[[np.ndarray], object]) -> None:
-        super().__init__(env)
-        self.film = film
+class _Camera:
+    """Stands in for a simulator's machine, and films the environment after each step."""
+
+    def __init__(self, simulator: GymSimulator, film: Callable[[np.ndarray], object]) -> None:
+        self._machine = simulator.machine
+        self._env = simulator.env
+        self._film = film
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.film(_frame(self.env))
+        result = self._machine.step(action)
+        self._film(_frame(self._env))
         return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._machine, name)
 
 
 def record(config: Config, client: int, params: Params, policy: Policy, path: Path) -> None:
@@ -58,12 +65,11 @@ def record(config: Config, client: int, params: Params, policy: Policy, path: Pa
         raise BadInput('--video needs an environment that takes render_mode="rgb_array".')
     arguments = environment_arguments(config, params) | {"render_mode": "rgb_array"}
     seed, rng = next(evaluation_episodes(config, client))
-    env, reseed = make_for(config, client, arguments)
-    with closing(env), replacing(path) as scratch:
-        env.reset(seed=seed)
-        with closing(_encoder(env, scratch, path.suffix.lower())) as encoder:
-            filmed = _Camera(env, encoder.send)
-            simulator = gym_simulator(config, filmed, reseed, policy.spaces)
+    simulator = open_with_arguments(config, client, params, arguments, policy.spaces.uncorrected)
+    with closing(simulator), replacing(path) as scratch:
+        simulator.reset(seed)
+        with closing(_encoder(simulator.env, scratch, path.suffix.lower())) as encoder:
+            simulator.machine = _Camera(simulator, encoder.send)
             simulator.play(policy, seed, min(config.evaluation.max_steps, MAX_FRAMES), rng)
         if not (scratch.exists() and scratch.stat().st_size):
             raise OSError("ffmpeg wrote nothing")

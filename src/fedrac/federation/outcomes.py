@@ -41,11 +41,13 @@ class Report:
     returns: tuple[float, ...] = ()  # of each evaluation episode
     endings: tuple[Ending, ...] = ()  # of each of those episodes
     lengths: tuple[int, ...] = ()  # of each, in steps; 0 where a return is worked out, not played
+    tallies: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of each, by name
     rival: "Report | None" = None  # the controller's episodes, if they were interleaved with those
     same_starts: bool = False  # the seed was seen to give the two the same starts
     trial_steps: int = 0  # taken beside the task's own, to check the environment
     spaces: Spaces | None = None  # only to describe
     actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs
+    log_scales: Moments | None = None  # likewise: see imitation/client.py
     rollout: Rollout | None = None  # only to collect, which no real site does
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
     anomalies: tuple[Anomaly, ...] = ()

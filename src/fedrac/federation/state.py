@@ -16,14 +16,15 @@ EVERY_CLIENT = -1  # in place of a client's number
 POOR_IMITATION_ADVICE = (
     "The controller may act on what the policy cannot see. Put its memory into the observation, "
     "as a wrapper that stacks frames does, and name its parameters in population.context. "
-    "Where those are unknown, name the column of the clients' names there."
+    "Where those are unknown, name the column of the clients' names there. "
+    "With safety.max_correction, the policy begins as the controller itself."
 )
 
 
 class Imitation(NamedTuple):
-    """How a start from the controller went. The returns include the exploration."""
+    """How a start from the controller went."""
 
-    exploration: float  # a level, as in imitation/demonstrations.py
+    exploration: float  # the most for any part of an action, as in imitation/exploration.py
     scale: float  # of the actor's steps, where a policy that starts at random has 1
     error: float
     own_return: float | None
@@ -31,9 +32,13 @@ class Imitation(NamedTuple):
     is_poor: bool
     has_choices: bool
     logged_steps: int = 0  # of all clients, if it was fitted to logs
+    too_much: float | None = None  # the lowest exploration that failed its trial
+    is_exact: bool = False  # the policy began as the controller itself, under a correction
 
     def in_words(self) -> str:
         """Return how well the imitation fits, as a sentence or two for the user."""
+        if self.is_exact:
+            return "The policy began as the controller itself."
         fit = (
             f"makes the controller's choice in {1 - self.error:.1%} of steps"
             if self.has_choices
@@ -46,6 +51,16 @@ class Imitation(NamedTuple):
         if not self.is_poor:
             return f"The imitation {fit}."
         return f"The imitation is poor: it {fit}. {POOR_IMITATION_ADVICE}"
+
+    def exploration_in_words(self) -> str:
+        """Return the noise that training began with, and any that was found to be too much."""
+        if self.has_choices:
+            words = f"Exploration begins with a random choice in {self.exploration:.1%} of steps."
+        else:
+            words = f"Exploration begins at {self.exploration:.2g} of half the action's range."
+        if self.too_much is None:
+            return words
+        return f"{words} With {self.too_much:.2g}, episodes went worse than the controller's."
 
 
 @dataclass(frozen=True)

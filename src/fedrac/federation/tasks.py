@@ -31,6 +31,7 @@ class _Usual:
 
     kind: ClassVar[str]  # its name in reports, logs and files
     player: Player = "policy"  # who acts in the environment
+    own_metrics: tuple[str, ...] = ()  # that only this kind of task reports
     steering: Mapping[str, Steering] = MappingProxyType({})  # for each network that it fits
     exchange: Exchange = Exchange()  # its place among the exchanges that fit those networks
     averaged_once: tuple[str, ...] = ()  # those of them that wait for the last of the exchanges
@@ -155,7 +156,11 @@ class PolicyTask(Task):
 
     def required_metrics(self, report: Report, config: Config) -> set[str]:
         """Return the names of the metrics without which the coordinator cannot use `report`."""
-        return set()
+        return set(self.own_metrics)
+
+    def steps_in(self, config: Config) -> int:
+        """Return the length of any rollout that it takes, without twins."""
+        return config.steps_in(self.round)
 
 
 @dataclass(frozen=True)
@@ -171,6 +176,8 @@ class Probe(PolicyTask):
 class EpisodesTask(PolicyTask):
     """A task that plays whole episodes, and learns nothing."""
 
+    own_metrics = ("breaks_limits", "deploys")  # a client's own judgement, for a masked sum
+
     interleaved: bool = field(default=False, kw_only=True)  # any controller plays by turns
 
     def fault_in(self, report: Report, config: Config) -> str | None:
@@ -178,6 +185,9 @@ class EpisodesTask(PolicyTask):
             is_whole = len(rival.returns) == len(report.returns) > 0
             if not (self.interleaved and is_whole and np.isfinite(rival.returns).all()):
                 return "its controller's returns are not finite, or were not asked for"
+        for played in filter(None, [report, report.rival]):
+            if not all(np.isfinite(counts).all() for counts in played.tallies.values()):
+                return "its tallies are not finite"
         return super().fault_in(report, config)
 
 
@@ -244,7 +254,7 @@ class RolloutTask(PolicyTask):
 
     def most_steps(self, config: Config) -> float:
         """Return the largest number of steps that a report may count."""
-        steps = self.settings.get("steps", config.steps_in(self.round))
+        steps = self.settings.get("steps", self.steps_in(config))
         may_finish = learner_class(config).carries_episodes_on
         return config.ppo.plays * steps + (LONGEST_EPISODE if may_finish else 0)
 
@@ -253,7 +263,7 @@ class RolloutTask(PolicyTask):
         expected = [part.shape for part in self.statistics.parts]
         if not received or [part.shape for part in received.parts] != expected:
             return "its statistics have the wrong shape"
-        if not all(_is_sound(each, report.steps) for each in vars(received).values()):
+        if not all(is_sound(each, report.steps) for each in vars(received).values()):
             return "its statistics are not finite, or are not those of its steps"
         return None
 
@@ -342,59 +352,6 @@ class Diagnose(RolloutTask):
         return PolicyTask.fault_in(self, report, config)
 
 
-@dataclass(frozen=True)
-class Demonstrate(RolloutTask):
-    """Let the controller or its imitation drive, and report what it did and earned."""
-
-    kind = "demonstrate"
-
-    player: Player = "controller"
-    exploration: tuple[float, ...] = ()  # for each part of an action
-
-    def fault_in(self, report: Report, config: Config) -> str | None:
-        if fault := super().fault_in(report, config):
-            return fault
-        actions = report.actions
-        shape = (len(self.exploration),)
-        has_shape = actions and actions.mean.shape == actions.variance.shape == shape
-        if actions and has_shape and _is_sound(actions, report.steps):
-            return None
-        return "the moments of its actions are misshapen, or not finite"
-
-    def required_metrics(self, report: Report, config: Config) -> set[str]:
-        return {"mean_reward", "mean_value"}
-
-
-@dataclass(frozen=True)
-class ReadLog(Demonstrate):
-    """Report on the client's log, as on a demonstration. Without a log, the report is empty."""
-
-    kind = "read"
-    takes_steps = False
-
-    def fault_in(self, report: Report, config: Config) -> str | None:
-        return super().fault_in(report, config) if report.steps else None
-
-    def most_steps(self, config: Config) -> float:
-        return config.logs.steps
-
-
-@dataclass(frozen=True)
-class Imitate(PolicyTask):
-    """Take one exchange's step on both networks, towards the controller's demonstration."""
-
-    kind = "imitate"
-    player = "controller"
-
-    exploration: tuple[float, ...]  # of that demonstration
-    actions: Moments  # standardise the controller's
-    steering: Mapping[str, Steering] = field(default_factory=dict)
-    exchange: Exchange = _Usual.exchange
-
-    def required_metrics(self, report: Report, config: Config) -> set[str]:
-        return {"imitation_error"} if self.exchange.last else set()
-
-
 Backend = Callable[[Sequence[Task]], Sequence[Outcome]]  # outcomes may come in any order
 
 
@@ -405,7 +362,7 @@ def networks_due(
     return [name for name in networks if exchange.last or name not in averaged_once]
 
 
-def _is_sound(moments: Moments, steps: int) -> bool:
+def is_sound(moments: Moments, steps: int) -> bool:
     """Return whether `moments` count `steps` samples, and are finite."""
     sizes = np.append(abs(moments.mean), moments.variance)
     return bool(moments.count == steps and ((sizes >= 0) & (sizes < LARGEST_MOMENT)).all())

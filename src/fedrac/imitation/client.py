@@ -1,32 +1,40 @@
 """A client's half of a start from the controller: demonstrate it, and fit the networks to that."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import Moments
 from fedrac.core.seeds import generator, reset_seed
+from fedrac.core.spaces.actions import Actions, BoxActions
 from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import transformed
 from fedrac.federation.client.update import fit_networks
 from fedrac.federation.outcomes import Report
-from fedrac.federation.tasks import Demonstrate, Imitate, ReadLog
+from fedrac.federation.start_tasks import Demonstrate, Imitate, ReadLog
 from fedrac.imitation.learner import ImitationLearner
+from fedrac.imitation.trials import usual_rollout
 from fedrac.imitation.update import returns_to_go
 from fedrac.learners.protocol import ClientRound
-from fedrac.models.built_in import silenced
-from fedrac.rollouts.controlled import demonstration
-from fedrac.rollouts.simulator import Simulator
+from fedrac.rollouts.demonstration import demonstration
 from fedrac.rollouts.trajectory import BadStep, Rollout
+
+SIZE_SHARE = 0.2  # of a steady action's size, this much counts as its scale
+DEVIATIONS_IN_THE_BULK = 2.56  # of a normal distribution, from its 10th percentile to its 90th
+UNKNOWN_SCALE = 0.4  # of an action that always rests at zero or at a bound
+ROUNDING = 1e-12
 
 
 def demonstrate(config: Config, environments: Environments, task: Demonstrate) -> Report:
-    """Let the controller or its imitation drive, and report only moments and what it earned."""
-    rollout = _rollout(config, environments, task)
-    if task.player == "controller":
+    """Let the controller drive, and report only moments and what it earned."""
+    if any(task.exploration):
+        rollout = _rollout(config, environments, task)
         environments.demonstrations[task.client] = task.exploration, rollout
+    else:
+        rollout = usual_rollout(environments, task)
     return _described(config, task, rollout)
 
 
@@ -40,12 +48,33 @@ def describe_log(config: Config, environments: Environments, task: ReadLog) -> R
 
 def _described(config: Config, task: Demonstrate, rollout: Rollout) -> Report:
     steps = rollout.steps
-    metrics = rollout.metrics | {"mean_reward": float(steps.rewards.mean())}
-    metrics["mean_value"] = float(returns_to_go(steps, config.ppo.gamma).mean())
+    count = len(steps.rewards)
+    metrics = rollout.metrics | {"mean_value": float(returns_to_go(steps, config.ppo.gamma).mean())}
+    logarithms = np.log(scales_of(task.spaces.env_actions, steps.raw_actions))
     report = task.answer(
-        steps=len(steps.rewards), metrics=metrics, actions=Moments.of(steps.raw_actions)
+        steps=count,
+        metrics=metrics,
+        actions=Moments.of(steps.raw_actions),
+        log_scales=Moments(count, logarithms, np.zeros_like(logarithms)),
     )
     return transformed(config, task, with_moments(config, task, steps, report))
+
+
+def scales_of(actions: Actions, raw_actions: np.ndarray) -> np.ndarray:
+    """Return the size of what a controller does with each part of an action, in half ranges.
+
+    That is how much it usually varies, so that a rare large dose does not count. For a steady one
+    it is a share of the way to zero, or to a nearer bound. Choices have no scale, and get 1.
+    """
+    if not isinstance(actions, BoxActions):
+        return np.ones(raw_actions.shape[1])
+    low, usual, high = np.quantile(raw_actions, [0.1, 0.5, 0.9], axis=0)
+    size = abs(usual - actions.encode(np.zeros(actions.outputs)))
+    size = np.where(actions.bounded, np.minimum(size, 1 - abs(usual)), size)
+    scales = np.maximum((high - low) / DEVIATIONS_IN_THE_BULK, SIZE_SHARE * size)
+    for fallback in (raw_actions.std(0), UNKNOWN_SCALE):
+        scales = np.where(scales > ROUNDING, scales, fallback)
+    return scales
 
 
 @np.errstate(all="ignore")  # the coordinator names a divergence
@@ -77,15 +106,12 @@ def _work_for(config: Config, environments: Environments, task: Imitate) -> Work
 
 
 def _rollout(config: Config, environments: Environments, task: Demonstrate | Imitate) -> Rollout:
-    """Return a demonstration, on the same episodes whoever drives and however it explores."""
+    """Return a demonstration with the task's noise."""
     policy = policy_from(config, task, 0)
     rng = generator(config.seed, "start noise", 0, task.client)
     seed = reset_seed(config.seed, "start", 0, task.client)
 
-    def collect(simulator: Simulator, steps: int) -> Rollout:
-        if task.player == "policy":
-            return simulator.collect(policy, policy.noise(rng, steps), seed)
-        silent = replace(policy, network=silenced(policy.network))
-        return demonstration(simulator, silent, task.exploration, steps, rng, seed)
+    def collect(simulator: Any, steps: int) -> Rollout:
+        return demonstration(simulator, policy, task.exploration, rng, steps, seed)
 
     return environments.afresh(task, collect, environments.open)

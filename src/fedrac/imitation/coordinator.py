@@ -1,12 +1,13 @@
 """The coordinator's half of a start from the controller or its logs: see docs/controllers.md."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
@@ -15,25 +16,21 @@ from fedrac.config.base import with_values
 from fedrac.config.federation import Federation
 from fedrac.core.documents import checked
 from fedrac.federation.outcomes import Report
-from fedrac.federation.server.aggregation import Aggregation
+from fedrac.federation.server.aggregation import Aggregation, first_clients
 from fedrac.federation.server.coordinator import Coordinator
-from fedrac.federation.server.dispatch import Dispatcher, Results, Send, results_of
+from fedrac.federation.server.dispatch import Results, Send
+from fedrac.federation.start_tasks import Imitate
 from fedrac.federation.state import Imitation, State
-from fedrac.federation.tasks import Imitate, Task
+from fedrac.federation.tasks import Task
 from fedrac.imitation import learner
-from fedrac.imitation.demonstrations import (
-    AT_A_TIME,
-    Demonstrator,
-    Earnings,
-    earnings_in,
-    earns_less,
-)
+from fedrac.imitation.exploration import after_logs, mean_of, went_well
 from fedrac.imitation.survey import (
+    AT_A_TIME,
     Start,
-    as_noisy_as_its_error,
+    Survey,
+    no_noise,
     require_quorum,
     settings_of,
-    surveyed,
 )
 from fedrac.learners.protocol import Exchange
 from fedrac.store.checkpoint import load_checkpoint, load_notes, save_checkpoint
@@ -45,25 +42,31 @@ CHOICES_SCALE = 0.1  # a fitted choice is about as touchy as an action with this
 SECONDS_BETWEEN_SAVES = 2.0
 
 
-def imitated(send: Dispatcher, begin: Callable[[], State], file: Path | None) -> State:
-    """Return a state whose networks imitate the controllers, with the statistics that they need.
+def imitated(coordinator: Coordinator, begin: Callable[[], State], file: Path | None) -> State:
+    """Return a state whose policy acts as the controllers do, with the statistics that it needs.
 
     Args:
-        send: Gets tasks to the clients.
+        coordinator: Reaches the clients, under the run's privacy.
         begin: Returns a state with random networks. It is not called if a start goes on.
         file: Where the start is saved as it goes, and from which a killed one goes on.
     """
-    state, start = _stored(send.config, file) or surveyed(send, begin())
-    state, error = _fitted(send, state, start, file)
-    if start.logged_steps and not state.spaces.actions.choices:
-        start = as_noisy_as_its_error(send.config, start, error)
-    actor = start.learner(send.config, state.spaces).in_own_units(state.weights["actor"])
+    config = coordinator.config
+    survey = Survey(coordinator)
+    state, start = _stored(config, file) or survey.found(begin())
+    error = 0.0
+    if not state.spaces.correction:  # which begins as the controller itself
+        state, error = _fitted(survey, state, start, file)
+    if start.logged_steps and not config.safety.start_noise:
+        noise = after_logs(config, state.spaces, np.array(start.scales), error)
+        start.exploration = tuple(noise.tolist())
+    actor = start.learner(config, state.spaces).in_own_units(state.weights["actor"])
     state = replace(state, weights=state.weights | {"actor": actor})
-    return _judged(send, state, start, error)
+    return _judged(survey, state, start, error)
 
 
-def _fitted(send: Dispatcher, state: State, start: Start, file: Path | None) -> tuple[State, float]:
+def _fitted(survey: Survey, state: State, start: Start, file: Path | None) -> tuple[State, float]:
     """Run the imitation's remaining rounds. Return the state before round 1, and the error."""
+    send = survey.send
     federation = Federation(
         learner=send.config.federation.learner,
         aggregator=send.config.federation.aggregator,
@@ -75,7 +78,7 @@ def _fitted(send: Dispatcher, state: State, start: Start, file: Path | None) -> 
         quorum=0,  # that of the whole start is checked here
     )
     config = with_values(send.config, {"federation": federation, "diagnostics.every": 0})
-    coordinator = Coordinator(config, send, _InRotation(start), start.learner)
+    coordinator = Coordinator(config, send, _InRotation(survey, start), start.learner)
     steps = state.env_steps  # the rounds below take none
     due = monotonic()
     while state.round < learner.EXCHANGES:
@@ -96,17 +99,21 @@ class _InRotation(Aggregation):
 
     fewest = 0
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, survey: Survey, start: Start) -> None:
+        self._survey = survey
         self._start = start
+        self.leaves_out_odd = survey.aggregation.leaves_out_odd
 
     def select(
         self, config: Config, state: State, proposed: list[int], absent: Collection[int]
     ) -> list[int]:
         """Return the next few clients, or all of them for the last exchange."""
-        clients = self._start.clients
+        left = set(self._start.clients)
         if state.round + 1 == learner.EXCHANGES:
-            return clients
-        return sorted(np.roll(clients, -AT_A_TIME * state.round)[:AT_A_TIME].tolist())
+            return sorted(left)
+        groups = deque(group for group in self._survey.groups if left.issuperset(group))
+        groups.rotate(-state.round * max(1, AT_A_TIME * len(groups) // len(left)))
+        return sorted(first_clients(groups, AT_A_TIME))
 
     def exchange(self, send: Send, tasks: Sequence[Task]) -> Results:
         """Send the tasks as the exchanges of round 0, which is how sites and logs know them."""
@@ -120,7 +127,7 @@ class _InRotation(Aggregation):
             pinned=True,
             quorum=0,
         )
-        return results_of(send, [imitate(task) for task in tasks])
+        return self._survey.aggregation.exchange(send, [imitate(task) for task in tasks])
 
     def release(
         self, state: State, results: Results, networks: Sequence[str], exchange: Exchange
@@ -135,37 +142,38 @@ class _InRotation(Aggregation):
         return state
 
 
-def _judged(send: Dispatcher, state: State, start: Start, error: float) -> State:
-    """Return `state` with how good the imitation is. It drives wherever the controller did."""
-    demonstrate = Demonstrator(send, state)
-    driven = earnings_in(demonstrate(list(start.usual), np.array(start.exploration), "policy"))
-    # Beside a flawless controller any loss is large, so it must be worse than a shaky one too.
-    rivals = start.usual, start.shaken or start.usual
-    is_worse = all(earns_less(driven, rival, beyond_luck=True) for rival in rivals)
+def _judged(survey: Survey, state: State, start: Start, error: float) -> State:
+    """Return `state` with how good its start is. An imitation drives where the controller did."""
+    steps_before = survey.steps
+    correction = state.spaces.correction
+    is_tried = bool(start.triers) and not correction
+    trial: dict[str, Any] = {"player": "policy", "exploration": no_noise(state)}
+    driven = survey.trial(state, start.triers, **trial) if is_tried else []
+    is_worse = is_tried and not (driven and went_well(driven, len(start.triers)))
     has_choices = bool(state.spaces.actions.choices)
     imitation = Imitation(
-        exploration=start.level,
-        scale=CHOICES_SCALE if has_choices else min(start.level, *start.exploration),
+        exploration=float(f"{max(start.exploration):.2g}"),
+        scale=CHOICES_SCALE if has_choices else min(1, min(start.exploration) / (correction or 1)),
         error=error,
-        own_return=_mean_return(driven),
-        controller_return=_mean_return(start.usual),
+        own_return=mean_of(driven, "tried_return") if driven else None,
+        controller_return=mean_of(driven, "usual_return") if driven else None,
         is_poor=is_worse or error > MOST_ERROR,
         has_choices=has_choices,
         logged_steps=start.logged_steps,
+        too_much=start.too_much,
+        is_exact=bool(correction),
     )
     if imitation.is_poor:
         log.warning(imitation.in_words())
-    return replace(state, env_steps=state.env_steps + demonstrate.steps).as_imitation(imitation)
+    steps = state.env_steps + survey.steps - steps_before
+    return replace(state, env_steps=steps).as_imitation(imitation)
 
 
 def _stored(config: Config, file: Path | None) -> tuple[State, Start] | None:
     """Return the start that was under way, unless the settings have changed since."""
     if not (file and file.is_file()):
         return None
-    start = checked(file, load_notes(file), Start)
-    return (load_checkpoint(file), start) if start.settings == settings_of(config) else None
-
-
-def _mean_return(earnings: Earnings) -> float | None:
-    returns = [metrics["return"] for metrics in earnings.values() if "return" in metrics]
-    return fmean(returns) if returns else None
+    notes = load_notes(file)
+    if not (isinstance(notes, dict) and notes.get("settings") == settings_of(config)):
+        return None
+    return load_checkpoint(file), checked(file, notes, Start)

@@ -89,14 +89,23 @@ class ImitationLearner(Learner):
         return weights
 
     def in_own_units(self, fitted: np.ndarray) -> np.ndarray:
-        """Return an actor that was fitted to standardised actions, with their scale and noise."""
+        """Return an actor that was fitted to standardised actions, with their scale and noise.
+
+        Under a correction nothing was fitted, and the actor is made to add nothing.
+        """
         actor = fitted.copy()
-        if not self.choices:
-            network = self.pupil.actor.unpack(actor)
+        if self.choices:
+            return actor
+        network = self.pupil.actor.unpack(actor)
+        matrix, biases = network.layers[-1]
+        means = slice(len(self.exploration))
+        if correction := self.spaces.correction:
+            network.log_std[:] = np.log(self.exploration / correction)
+            matrix[means] = 0
+            biases[means] = 0
+        else:
             network.log_std[:] = np.log(self.exploration)
-            matrix, biases = network.layers[-1]
             scale = np.sqrt(self.actions.variance)
-            means = slice(len(scale))
             matrix[means] = matrix[means] * scale[:, None]
             biases[means] = biases[means] * scale + self.actions.mean
         return actor

@@ -13,7 +13,7 @@ from fedrac.core.seeds import generator, in_rollout
 from fedrac.core.spaces import Spaces
 from fedrac.models.architectures import network_for
 from fedrac.models.networks import BoundNetwork, Layout, Normaliser, Part
-from fedrac.rollouts.trajectory import Rollout
+from fedrac.rollouts.trajectory import Episode, Rollout
 
 Metrics = dict[str, float]
 Fit = tuple[np.ndarray, Metrics]  # a network's new weights, and what was measured
@@ -81,6 +81,7 @@ class ClientRound(NamedTuple):
         global_weights: The networks as the round began, if `received` has moved on from them.
         raw: The same rollout, unscaled.
         steering: Each network's, for a learner that fits them all together.
+        controllers_episodes: In a client's first round, if a limit follows its controller.
     """
 
     seed: int
@@ -95,6 +96,7 @@ class ClientRound(NamedTuple):
     global_weights: Mapping[str, np.ndarray] = {}
     raw: Raw | None = None
     steering: Mapping[str, Steering] = {}
+    controllers_episodes: Sequence[Episode] = ()
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Return a new generator, seeded by the run, `purpose`, the rollout and the client."""

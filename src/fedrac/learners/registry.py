@@ -1,10 +1,12 @@
 """The learner that the settings ask for, and the policy that its weights make."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import Statistics
-from fedrac.core.plugins import load_subclass
+from fedrac.core.plugins import load_subclass, name_of
 from fedrac.core.spaces import Spaces
 from fedrac.learners.analysed.learner import AnalysedLearner
 from fedrac.learners.ppo.learner import PPOLearner
@@ -30,9 +32,9 @@ def learner_for(config: Config, spaces: Spaces) -> Learner:
 
 
 def keeps_client_state(config: Config) -> bool:
-    """Return whether a client may have a state: its learner's, its loss's or its transform's."""
+    """Return whether a client may have a state: for its learner, limits, loss or transform."""
     has_own_code = bool(config.loss or config.federation.transform)
-    return has_own_code or learner_class(config).keeps_client_state
+    return has_own_code or bool(config.safety.limits) or learner_class(config).keeps_client_state
 
 
 def policy_of(
@@ -42,7 +44,13 @@ def policy_of(
     learner = learner_for(config, spaces)
     network = learner.acting_network(actor, rounds_done)
     normalise = _normaliser(config, statistics, learner.normalises)
-    return Policy(spaces, normalise, network, wrappers=config.population.wrappers)
+    return as_deployed(config, Policy(spaces, normalise, network))
+
+
+def as_deployed(config: Config, policy: Policy) -> Policy:
+    """Return `policy` with the wrappers, the bound and the guard that it runs under."""
+    guard = name_of(config.safety.guard) if config.safety.guard else ""
+    return replace(policy, wrappers=config.population.wrappers, bound=config.bound, guard=guard)
 
 
 def _normaliser(config: Config, statistics: Statistics, active: bool) -> Normaliser:

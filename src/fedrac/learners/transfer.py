@@ -21,7 +21,7 @@ def transferred(config: Config, weights: Arrays, old: Spaces, new: Spaces) -> Ar
     learner = learner_for(config, old)
     carried = {}
     for network, flat in weights.items():
-        bound = getattr(learner, network).unpack(flat)
+        bound = getattr(learner, "actor" if network == "actor" else "critic").unpack(flat)
         arrays = dict(bound.weights)
         for layer in built_in_of(bound, "A context").input_columns():
             matrix = arrays[f"{layer}/weights"]

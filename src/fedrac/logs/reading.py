@@ -4,15 +4,16 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from fedrac.config import Config
 from fedrac.config.checks import refusal
 from fedrac.core.errors import BadInput, import_extra
 from fedrac.core.plugins import UNNAMED, load_callable
 from fedrac.core.spaces import Spaces
-from fedrac.core.spaces.actions import MixedActions
+from fedrac.core.spaces.actions import BoxActions, MixedActions
 from fedrac.logs.rows import BadLog, in_order
-from fedrac.logs.steps import steps_in
+from fedrac.logs.steps import as_uncorrected_steps, steps_in
 from fedrac.population.clients import Params, listed_name
 from fedrac.rollouts.trajectory import Rollout
 
@@ -39,6 +40,7 @@ def log_files(config: Config, clients: Sequence[Params]) -> list[Path]:
 
 def check_log(config: Config, client: int, params: Params, spaces: Spaces) -> Path | None:
     """Return a client's log, once its header is known to fit. It is None if it may have none."""
+    spaces = spaces.uncorrected
     path = log_file(config, client, params)
     if not (path or config.starts_from == "logs"):
         return None
@@ -61,16 +63,19 @@ def read_log(config: Config, client: int, params: Params, spaces: Spaces) -> Rol
     """Return a client's recorded steps, or None if it has no log. Their rewards may be all 0."""
     if not (path := check_log(config, client, params, spaces)):
         return None
-    assert not isinstance(spaces.actions, MixedActions)
+    actions = spaces.env_actions
+    assert not isinstance(actions, MixedActions)
     settings = config.logs
     with _naming(path):
         if path.is_dir():
-            rows = import_extra("fedrac.logs.datasets", "logs").read_rows(path, spaces)
+            rows = import_extra("fedrac.logs.datasets", "logs").read_rows(path, spaces.uncorrected)
         else:
             rows = import_extra("fedrac.logs.tables", "logs").read_rows(path, settings)
         order, follows = in_order(rows, config.population.step_seconds)
         reward = _reward_function(config)
-        log = steps_in(rows, order, follows, spaces.actions, settings.steps, reward)
+        log = steps_in(rows, order, follows, actions, settings.steps, reward)
+    if spaces.correction:
+        log = as_uncorrected_steps(log, cast(BoxActions, actions))
     if rows.episodes is None and rows.times is None:
         log = log.with_warning(ONE_EPISODE)
     return log._replace(warnings=tuple(f"{path}: {warning}" for warning in log.warnings))

@@ -79,6 +79,22 @@ def steps_in(
     return Rollout(steps, [], warnings=warnings)
 
 
+def as_uncorrected_steps(log: Rollout, actions: BoxActions) -> Rollout:
+    """Return a log as a correcting policy would have made it, had it added nothing.
+
+    The logged action becomes a reading. After a stretch's last step it is taken to stay the same.
+    """
+    steps = log.steps
+    logged = actions.decode(steps.raw_actions).reshape(len(steps.rewards), -1)
+    following = np.roll(logged, -1, axis=0)
+    following[steps.ends] = logged[steps.ends]
+    seen = steps._replace(
+        observations=np.hstack([steps.observations, logged]),
+        next_observations=np.hstack([steps.next_observations, following]),
+    )
+    return log._replace(steps=seen, taken=np.zeros_like(steps.raw_actions))
+
+
 def _are_outside(rows: Rows, actions: BoxActions | ChoiceActions) -> np.ndarray:
     """Return whether each row's action is outside the environment's space."""
     outside = np.zeros(len(rows.numbers), bool)

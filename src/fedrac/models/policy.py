@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import (
+    BoxActions,
     ChoiceActions,
     action_encoder,
     flat_mask,
@@ -26,6 +27,10 @@ UNMASKED = (
     "This policy was trained with action masks, so it never learned to avoid illegal actions. "
     'Call act(observation, mask=info["action_mask"]).'
 )
+UNBOUND = (
+    "This policy only corrects your controller's action. "
+    "Call act(observation, controller_action=controller.act(observation))."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +42,8 @@ class Policy:
     network: BoundNetwork
     context: dict[str, Any] = field(default_factory=dict)  # the values that are built in
     wrappers: list[dict[str, Any]] = field(default_factory=list)  # as text: deployment applies them
+    bound: float | None = None  # on an action's distance from the controller's, in half ranges
+    guard: str = ""  # the name of the one that it was trained under: deployment applies it
 
     @property
     def needs(self) -> list[str]:
@@ -75,7 +82,12 @@ class Policy:
         return self.network.log_std
 
     def act(
-        self, observation: Any, rng: np.random.Generator | None = None, *, mask: Any = None
+        self,
+        observation: Any,
+        rng: np.random.Generator | None = None,
+        *,
+        mask: Any = None,
+        controller_action: Any = None,
     ) -> Any:
         """Return the mean or likeliest action for an observation, or for each of a batch.
 
@@ -84,10 +96,11 @@ class Policy:
             rng: With one, actions are sampled as they are in training.
             mask: The legal actions, as info["action_mask"] or action_masks() gives them. For a
                 batch it has a row for each observation, or is one for all.
+            controller_action: Your controller's for this observation, if the policy is bound to it.
         """
         if self.network.architecture.has_memory:
             raise BadInput(HAS_MEMORY)
-        return self.start().act(observation, rng, mask=mask)
+        return self.start().act(observation, rng, mask=mask, controller_action=controller_action)
 
     def start(self) -> "EpisodeActor":
         """Return an actor for one episode. It holds the network's memory, if there is any."""
@@ -157,7 +170,12 @@ class EpisodeActor:
         self._state: np.ndarray | None = None
 
     def act(
-        self, observation: Any, rng: np.random.Generator | None = None, *, mask: Any = None
+        self,
+        observation: Any,
+        rng: np.random.Generator | None = None,
+        *,
+        mask: Any = None,
+        controller_action: Any = None,
     ) -> Any:
         """Return the action for the episode's next observation. The arguments are as in `act`.
 
@@ -171,6 +189,9 @@ class EpisodeActor:
                 "Act with the policy that policy.given(name=value) returns."
             )
         readings, pixels = self._read(observation)
+        controllers = self._controllers(controller_action, readings.shape[:-1])
+        if policy.spaces.correction:
+            readings = np.concatenate([readings, controllers], -1, dtype=readings.dtype)
         copies = len(np.atleast_2d(readings))
         if self._state is not None and self._state.size and len(self._state) != copies:
             raise BadInput(f"This actor remembers {len(self._state)} episodes, and not {copies}.")
@@ -181,12 +202,43 @@ class EpisodeActor:
             scores = scores + policy.noise(rng, copies).reshape(scores.shape)
         actor.took(scores)
         self._state = actor.state
-        return actions.decode(scores)
+        action = actions.decode(scores)
+        return self._bounded(action, controllers) if policy.bound else action
+
+    def _controllers(self, given: Any, batch: tuple[int, ...]) -> np.ndarray:
+        """Return the controller's flat action, within the action's bounds, for each of a batch."""
+        if not self.policy.bound:
+            if given is not None:
+                raise BadInput("This policy acts by itself, so it takes no controller_action.")
+            return np.zeros((*batch, 0))
+        if given is None:
+            raise BadInput(UNBOUND)
+        actions = cast(BoxActions, self.policy.spaces.env_actions)
+        try:
+            flat = np.asarray(given, np.float64).reshape(*batch, actions.outputs)
+        except (TypeError, ValueError):
+            raise BadInput(
+                f"controller_action should have the shape {batch + actions.shape}, "
+                f"and is {given!r:.100}."
+            ) from None
+        if not np.isfinite(flat).all():
+            raise BadInput("controller_action holds NaN or infinity.")
+        return flat.clip(actions.low, actions.high).astype(actions.dtype)
+
+    def _bounded(self, action: np.ndarray, controllers: np.ndarray) -> np.ndarray:
+        """Return the environment's action, for the network's own or for its correction."""
+        policy = self.policy
+        assert policy.bound
+        actions = cast(BoxActions, policy.spaces.env_actions)
+        flat = action.reshape(controllers.shape)
+        if limit := policy.spaces.correction:
+            flat = actions.corrected(controllers, limit * flat)
+        return actions.kept_near(controllers, flat, policy.bound)
 
     def _read(self, observation: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Return an observation's flat readings, and the pixels of any images."""
         policy = self.policy
-        spaces = policy.spaces
+        spaces = policy.spaces.uncorrected
         try:
             readings = flatten(spaces.observation, observation, policy.normalise.mean.dtype)
             pixels = pixels_of(spaces.images, observation) if spaces.images else None

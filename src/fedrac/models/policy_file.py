@@ -50,6 +50,10 @@ def save_policy(policy: Policy, path: Path, private: bool = False) -> None:
         facts["given"] = policy.context
     if policy.wrappers:
         facts["wrappers"] = policy.wrappers
+    if policy.bound:
+        facts["bound"] = policy.bound
+    if policy.guard:
+        facts["guard"] = policy.guard
     save_arrays(path, arrays, "policy", FORMAT_VERSION, facts, private or bool(policy.context))
 
 
@@ -82,13 +86,16 @@ def load_policy(path: str | os.PathLike[str], network: type[Network] | None = No
         normaliser = Normaliser(**under("observation", arrays))
         if normaliser.mean.size != spaces.observation_size:
             raise ValueError("its statistics do not fit its spaces")
+        if spaces.correction and not facts["bound"] > 0:
+            raise ValueError("its correction has no bound")
         read = _own_network if "network" in facts else _built_in
         actor = read(under("actor", arrays), facts, spaces)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     if network:
         actor = _with_code(actor, as_network(network), path)
-    return Policy(spaces, normaliser, actor, facts.get("given", {}), facts.get("wrappers", []))
+    policy = Policy(spaces, normaliser, actor, facts.get("given", {}), facts.get("wrappers", []))
+    return replace(policy, bound=facts.get("bound"), guard=facts.get("guard", ""))
 
 
 def _facts_of(network: Network) -> dict[str, Any]:

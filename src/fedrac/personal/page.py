@@ -11,6 +11,7 @@ from fedrac.population.clients import show_params
 from fedrac.report.drawing import COLOURS, MUTED, WIDTH, add_legend, fitted, house_style, render
 from fedrac.report.pages import coverage, fill, number, write_page
 from fedrac.report.run_page import draw_charts
+from fedrac.report.safety import choices_in_words
 from fedrac.store.metrics import read_metrics
 from fedrac.store.personal import Choice, PersonalFolder, Summary
 from fedrac.store.provenance import read_stages
@@ -40,6 +41,9 @@ def write_personal_report(folder: PersonalFolder) -> Path:
         title=folder.path.resolve().name,
         record=record,
         gain=gain_in_words(record.summary),
+        decisions=list(
+            choices_in_words([each.model_dump() for each in record.clients], LISTED_CLIENTS)
+        ),
         coverage=coverage([len(measured)], len(clients)),
         clients=clients,
         listed=LISTED_CLIENTS,

@@ -28,7 +28,16 @@ from fedrac.store.personal import Choice
 MAX_WEIGHTS = 250_000_000  # of all clients together, which are in memory at once
 EPISODES = 20
 RATE = 3e-4  # low, as one client's rollout is noisier than a round's
-KEPT_SECTIONS = ("import_path", "population", "ppo", "sac", "network", "evaluation", "site")
+KEPT_SECTIONS = (
+    "import_path",
+    "population",
+    "ppo",
+    "sac",
+    "network",
+    "evaluation",
+    "site",
+    "safety",
+)
 CHANGEABLE = ("seed", "ppo.", "sac.", "federation.order", "federation.options")
 MAY_CHANGE_MIDWAY = (
     *("federation.rounds", "evaluation.", "population.timeout"),
@@ -64,6 +73,7 @@ def tuning_config(
         )
     table = {key: value for key, value in plain(underived(trained)).items() if key in KEPT_SECTIONS}
     table |= {"seed": trained.seed, "federation": {"options": trained.federation.options}}
+    table.get("safety", {}).pop("start_noise", None)  # it goes on with the policy's own
     if trained.uses_sac:
         table["federation"]["learner"] = "sac"
         table["sac"] = table.get("sac", {}) | _gentle_sac(trained)

@@ -1,9 +1,10 @@
-"""The controller that the user already has: `population.controller`."""
+"""The user's own rules for a machine: `population.controller`, and `safety.guard`."""
 
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
@@ -12,61 +13,73 @@ from fedrac.population.arguments import environment_arguments
 from fedrac.population.clients import Params
 from fedrac.population.factory import visiting_home
 
-Act = Callable[..., Any]  # from the environment's own observation to its action
-
-CONTRACT = (
-    "It is called with those of a client's arguments that it names, and returns act(observation)."
-)
+Act = Callable[..., Any]  # a function of the environment's own observation
 
 
-def controller_maker(config: Config, params: Params) -> Callable[[], Act]:
-    """Return what makes a client's controller afresh, so that episodes share no state."""
-    make = _load(config)
-    title = _title(config)
-    arguments = controllers_arguments(config, params)
+class Rule(NamedTuple):
+    """A setting that names what makes a function of the observation."""
 
-    def made() -> Act:
-        with blaming(title), visiting_home():
-            controller = make(**deepcopy(arguments))
-        if not callable(act := getattr(controller, "act", controller)):
-            raise BadInput(f"{title} returned {controller!r:.60}. {CONTRACT}")
-        return act
+    setting: str
+    method: str  # that function's name, where an object has it
 
-    return made
+    def maker(self, config: Config, params: Params) -> Callable[[], Act]:
+        """Return what makes a client's function afresh, so that episodes share no state."""
+        make = self._load(config)
+        title = self._title(config)
+        arguments = self.arguments(config, params)
 
+        def made() -> Act:
+            with blaming(title), visiting_home():
+                rule = make(**deepcopy(arguments))
+            if not callable(function := getattr(rule, self.method, rule)):
+                raise BadInput(f"{title} returned {rule!r:.60}. {self._contract}")
+            return function
 
-def controllers_arguments(config: Config, params: Params) -> Params:
-    """Return those of a client's arguments that the controller takes."""
-    given = environment_arguments(config, params)
-    if (column := config.population.name_column) in params:
-        given[column] = params[column]
-    return _named_by(_load(config), given, _title(config))
+        return made
 
+    def arguments(self, config: Config, params: Params) -> Params:
+        """Return those of a client's arguments that it takes. Without the setting, none."""
+        if not attrgetter(self.setting)(config):
+            return {}
+        given = environment_arguments(config, params)
+        if (column := config.population.name_column) in params:
+            given[column] = params[column]
+        signature = inspect.signature(self._load(config))
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        arguments = {n: x for n, x in given.items() if takes_all or n in signature.parameters}
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise BadInput(
+                f"{self._title(config)} cannot be made: {error}. {self._contract} "
+                f"The client's arguments are: {', '.join(given) or 'none'}."
+            ) from None
+        return arguments
 
-def _title(config: Config) -> str:
-    return f"The controller {name_of(config.population.controller)}"
+    @property
+    def _noun(self) -> str:
+        return self.setting.partition(".")[2]
 
-
-def _load(config: Config) -> Callable[..., Any]:
-    given = config.population.controller
-    if given == UNNAMED:
-        raise BadInput(
-            "This run's population.controller was a Python object, which no file holds. In "
-            "Python, pass it again: fedrac.resume(folder, controller=…), or "
-            'fedrac.evaluate(folder, settings={"population.controller": …}).'
+    @property
+    def _contract(self) -> str:
+        return (
+            "It is called with those of a client's arguments that it names, "
+            f"and returns {self.method}(observation)."
         )
-    return given if callable(given) else load_callable(given, config.import_path)
+
+    def _title(self, config: Config) -> str:
+        return f"The {self._noun} {name_of(attrgetter(self.setting)(config))}"
+
+    def _load(self, config: Config) -> Callable[..., Any]:
+        given = attrgetter(self.setting)(config)
+        if given == UNNAMED:
+            raise BadInput(
+                f"This run's {self.setting} was a Python object, which no file holds. In "
+                f"Python, pass it again: fedrac.resume(folder, {self._noun}=…), or "
+                f'fedrac.evaluate(folder, settings={{"{self.setting}": …}}).'
+            )
+        return given if callable(given) else load_callable(given, config.import_path)
 
 
-def _named_by(make: Callable[..., Any], given: Params, title: str) -> Params:
-    signature = inspect.signature(make)
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-    arguments = {name: x for name, x in given.items() if takes_all or name in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise BadInput(
-            f"{title} cannot be made: {error}. {CONTRACT} "
-            f"The client's arguments are: {', '.join(given) or 'none'}."
-        ) from None
-    return arguments
+CONTROLLER = Rule("population.controller", "act")
+GUARD = Rule("safety.guard", "unsafe")

@@ -11,18 +11,21 @@ lanes are narrow. Those of moments and metrics are wide, as nothing is known of 
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.core.moments import WIDEST, Moments, Statistics
 from fedrac.federation.outcomes import Report
+from fedrac.federation.start_tasks import Demonstrate, Imitate, StartTask, Trial
 from fedrac.federation.tasks import Calibrate, PolicyTask, Train
 from fedrac.learners.registry import learner_class
-from fedrac.rollouts.trajectory import LEGAL_ACTIONS
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS, sent_tallies
 
-PER_EPISODE = ("return", "episode_length", "early_terminations", "tally/cut", "tally/collisions")
+PER_EPISODE = ("return", "episode_length", "early_terminations")
 COUNTS = ("episodes", "unfinished", "odd_clients", LEGAL_ACTIONS)
 STEPS_UNIT = 2048  # keeps a change times its steps near the size of the change
 
@@ -44,14 +47,18 @@ class SumEncoding:
         self.shared = task.statistics
         self.sizes = {name: task.weights[name].size for name in sorted(task.networks)}
         self.narrow = sum(self.sizes.values())
-        plays = task.ends_round and not isinstance(task, Calibrate)
-        per_step = learner_class(config).metrics if task.exchange.last else {}
+        is_a_starts = isinstance(task, StartTask)
+        plays = task.ends_round and not isinstance(task, Calibrate | Trial | Imitate)
+        per_step = learner_class(config).metrics if task.exchange.last and not is_a_starts else {}
         self.means = [name for network in self.sizes for name in per_step.get(network, ())]
-        self.means += PER_EPISODE if plays else ()
+        self.means += task.own_metrics if task.exchange.last else ()
+        self.per_episode = [*PER_EPISODE, *sent_tallies(config.safety.limited)] if plays else []
+        self.means += self.per_episode
         self.counts = COUNTS if plays else ()
-        has_moments = task.ends_round and isinstance(task, Calibrate | Train)
+        has_moments = task.ends_round and isinstance(task, Calibrate | Train | Demonstrate)
         self.readings = (self.shared.observations.mean.size + 1) * has_moments  # and the return
-        self._first_reading = 2 + 2 * len(self.means) + len(self.counts)
+        self.action_parts = len(task.exploration) if isinstance(task, Demonstrate) else 0
+        self._first_reading = 2 + 2 * len(self.means) + len(self.counts) + 4 * self.action_parts
         wide = self._first_reading + 3 * self.readings
         self.size = packed_size(self.narrow, wide)
 
@@ -62,12 +69,18 @@ class SumEncoding:
         changes = [report.changes[network].astype(np.float64) for network in self.sizes]
         wide = [Fraction(1), Fraction(steps)]
         for name in self.means:
-            weight = max(1, int(metrics["episodes"])) if name in PER_EPISODE else steps
+            weight = int(metrics["episodes"]) if name in self.per_episode else steps
+            weight = max(1, weight)  # an evaluation counts no steps, so its clients weigh alike
             if name in metrics or (name.startswith("tally/") and "return" in metrics):
                 wide += [Fraction(weight), weight * Fraction(metrics.get(name, 0)) ** _power(name)]
             else:
                 wide += [noise(), noise()]
         wide += [Fraction(metrics[name]) for name in self.counts]
+        for moments in filter(None, [report.actions, report.log_scales]):
+            for mean, variance in zip(
+                moments.mean.tolist(), moments.variance.tolist(), strict=True
+            ):
+                wide += _moment_sums(steps, mean, variance)
         if self.readings and report.statistics:
             for mean, variance, is_far in _against(self.shared, report.statistics):
                 wide += [noise(), noise()] if is_far else _moment_sums(steps, mean, variance)
@@ -110,31 +123,42 @@ class SumEncoding:
         for name in self.means:
             weight = next(lanes)
             weighted = next(lanes)
-            if weight and (weighted or not name.startswith("tally/")):
+            if weight and (weighted or name != "tally/cut"):
                 metrics[name] = float(weighted / weight) ** (1 / _power(name))
         metrics |= {name: float(next(lanes)) for name in self.counts}
         for name in ("odd_clients", LEGAL_ACTIONS):
             if metrics.get(name) == 0:
                 del metrics[name]
-        statistics = self._pooled(list(lanes), steps, sites) if self.readings else None
-        return self.task.answer(
-            steps=steps, changes=changes, metrics=metrics, statistics=statistics
-        )
+        report = self.task.answer(steps=steps, changes=changes, metrics=metrics)
+        if self.action_parts:
+            actions, log_scales = (
+                _moments_of(list(islice(lanes, 2 * self.action_parts)), 2, steps) for _ in range(2)
+            )
+            report = replace(report, actions=actions, log_scales=log_scales)
+        if self.readings:
+            report = replace(report, statistics=self._pooled(list(lanes), steps, sites))
+        return report
 
     def _pooled(self, lanes: list[Fraction], steps: int, sites: int) -> Statistics:
         """Return the summed moments. Where most sites lie out of reach, the scale widens."""
-        means = [first / steps for first in lanes[::3]]
-        squares = [
-            second / steps - mean**2 for second, mean in zip(lanes[1::3], means, strict=True)
-        ]
-        mean = np.array(means, float)
-        variance = np.array(squares, float).clip(0)
+        moments = _moments_of(lanes, 3, steps)
+        mean = moments.mean
         widening = WIDEST**2 * (1 + self.shared.observations.count / steps)
-        variance *= np.where(2 * np.array(lanes[2::3], float) > sites, widening, 1)
+        variance = moments.variance * np.where(
+            2 * np.array(lanes[2::3], float) > sites, widening, 1
+        )
         return Statistics(
             Moments(steps, mean[:-1], variance[:-1]),
             Moments(steps, np.asarray(mean[-1]), np.asarray(variance[-1])),
         )
+
+
+def _moments_of(lanes: list[Fraction], stride: int, steps: int) -> Moments:
+    """Undo `_moment_sums`, for pairs of sums that begin at every `stride` lanes."""
+    means = [first / steps for first in lanes[::stride]]
+    seconds = lanes[1::stride]
+    variances = [second / steps - mean**2 for second, mean in zip(seconds, means, strict=True)]
+    return Moments(steps, np.array(means, float), np.array(variances, float).clip(0))
 
 
 def _power(name: str) -> int:

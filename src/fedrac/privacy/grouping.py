@@ -9,6 +9,7 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.config.base import values_of
 from fedrac.core.errors import RunFailed
+from fedrac.federation.server.aggregation import Groups, first_clients
 from fedrac.federation.server.availability import Availability
 from fedrac.privacy.groups import Fleet, Group, why_sitting_out, with_new_groups
 from fedrac.privacy.state import PrivacyState
@@ -72,11 +73,11 @@ class Grouping:
 
     def draw(self, clients: int, rng: np.random.Generator) -> list[int]:
         """Return the members of whole groups, drawn until there are `clients` of them or more."""
-        drawn: list[int] = []
-        for index in rng.permutation(len(self.whole)):
-            if len(drawn) < clients:
-                drawn += self.whole[index].members
-        return sorted(drawn)
+        return sorted(first_clients(self.shuffled(rng), clients))
+
+    def shuffled(self, rng: np.random.Generator) -> Groups:
+        """Return the members of each whole group, with the groups in a random order."""
+        return [self.whole[index].members for index in rng.permutation(len(self.whole))]
 
     def holding(self, clients: Sequence[int]) -> list[Group]:
         """Return the whole groups that have any of `clients`."""

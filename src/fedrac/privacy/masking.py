@@ -21,6 +21,7 @@ from fedrac.core.files import check_format, damaged, write_atomic
 from fedrac.core.moments import Statistics
 from fedrac.federation.outcomes import Failure, Outcome, Report
 from fedrac.federation.server.dispatch import diverged, failure_in
+from fedrac.federation.start_tasks import StartTask
 from fedrac.federation.tasks import (
     Calibrate,
     Describe,
@@ -163,7 +164,8 @@ class Masking:
 
     def _work(self, task: Task, run: Callable[[Task], Outcome]) -> Outcome:
         self._pending.pop(task.client, None)
-        if not isinstance(task, SUMMED) or task.player != "policy":
+        is_summed = isinstance(task, SUMMED) and task.player == "policy"
+        if not (isinstance(task, PolicyTask) and (is_summed or isinstance(task, StartTask))):
             return Failure(task.client, f"under secure aggregation it takes no task to {task.kind}")
         memory = self._memory(task.client)
         outcome = run(task)
@@ -186,7 +188,7 @@ class Masking:
         keys = task.answer(payloads={task.client: advert}, warnings=warnings)
         keys = replace(keys, client_state=report.client_state)
         if self.config.site.folder:  # for the site's own file. Only the payloads are sent on
-            return replace(keys, steps=report.steps, metrics=report.metrics)
+            return replace(report, changes={}, payloads=keys.payloads, warnings=warnings)
         return keys
 
     def _mask(self, task: Sum) -> Outcome:
@@ -230,6 +232,8 @@ def task_digest(task: PolicyTask) -> bytes:
         facts += [task.ends_round, task.averaged_once, sorted(task.hyperparameters.items())]
     if isinstance(task, Score):
         facts.append(task.fresh)
+    if isinstance(task, StartTask):
+        facts += [task.player, task.exploration]
     arrays = task.weights | prefixed("loss", task.from_strategy if isinstance(task, Train) else {})
     return _digest(facts, (arrays[name] for name in sorted(arrays)), task.statistics)
 

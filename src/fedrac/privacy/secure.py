@@ -13,17 +13,19 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import RunFailed
 from fedrac.core.seeds import generator
 from fedrac.federation.outcomes import Failure, FailureCode, Payloads, Report
-from fedrac.federation.server.aggregation import Aggregation
+from fedrac.federation.server.aggregation import Aggregation, Groups, first_clients
 from fedrac.federation.server.availability import Availability
 from fedrac.federation.server.dispatch import Dispatcher, Results, Send, plan_to_act, results_of
 from fedrac.federation.server.planning import exchanges_of
 from fedrac.federation.server.records import left_out
+from fedrac.federation.start_tasks import Demonstrate, Trial
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Calibrate, PolicyTask, Sum, Task, Train
 from fedrac.learners.registry import learner_for
 from fedrac.privacy.encoding import SumEncoding
 from fedrac.privacy.grouping import Grouping
 from fedrac.privacy.groups import Group, check_fleet, named
+from fedrac.privacy.masking import task_digest
 from fedrac.privacy.masks import ADVERT, added
 from fedrac.privacy.state import PrivacyState
 
@@ -157,15 +159,18 @@ class SecureAggregation(Aggregation):
         self._has_trained = self._warned = False
 
     def calibrate(self, send: Dispatcher, state: State) -> State:
-        self.grouping.await_whole(
-            send.config, self._availability.membership().absent, self._availability
-        )
-        clients = self.grouping.draw(CALIBRATED, generator(send.config.seed, "calibration"))
-        if not clients:
-            raise RunFailed("Secure aggregation has no whole group to set the first scales.")
+        clients = sorted(first_clients(self.groups_for_a_start(send), CALIBRATED))
         [total] = self.exchange(send, plan_to_act(Calibrate, state, clients)).reports
         assert total.statistics
         return replace(state, statistics=total.statistics, env_steps=total.steps)
+
+    def groups_for_a_start(self, send: Dispatcher) -> Groups:
+        self.grouping.await_whole(
+            send.config, self._availability.membership().absent, self._availability
+        )
+        if not self.grouping.whole:
+            raise RunFailed("Secure aggregation has no whole group to set the first scales.")
+        return self.grouping.shuffled(generator(send.config.seed, "calibration"))
 
     def select(
         self, config: Config, state: State, proposed: list[int], absent: Collection[int]
@@ -189,6 +194,8 @@ class SecureAggregation(Aggregation):
         assert isinstance(first, PolicyTask)
         encoding = SumEncoding(self.config, first)
         label = _label(first.kind, first.steering, first.exchange.number)
+        if isinstance(first, Demonstrate | Trial):  # a start has several of each
+            label += f"-{task_digest(first).hex()}"
         summed = self.privacy_state.once(
             first.round, label, lambda: self._sum(send, tasks, encoding)
         )

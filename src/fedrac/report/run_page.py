@@ -17,7 +17,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.terminal import duration
 from fedrac.federation.server.records import Record
 from fedrac.population.clients import client_name, show_params, shown
-from fedrac.report import verdicts
+from fedrac.report import safety, verdicts
 from fedrac.report.drawing import (
     COLOURS,
     INK,
@@ -65,13 +65,14 @@ EPISODES: list[Chart] = [
         {"eval_early_terminations": "evaluation", "early_terminations": "training"},
     ),
 ]
-IN_TRAINING = ("train_return", "episode_length", "early_terminations")
-DASHES = {"controller": "--", "untrained": "-.", "random": ":"}
+IN_TRAINING = ("episode_length", "early_terminations")
+DASHES = {"controller": "--", "untrained": "-.", "random": ":", "limit": "--"}
 UPDATES: list[Chart] = [
     ("KL divergence of an update", {"kl": ""}),
     ("Critic: explained variance", {"explained_variance": ""}),
     ("Critic: loss", {"critic_loss": ""}),
     ("Temperature", {"temperature": ""}),
+    ("Multiplier of a limit", {"multiplier": ""}),
 ]
 DIAGNOSTICS: list[Chart] = [
     ("κ: how far critics differ", {"kappa": ""}),
@@ -121,10 +122,12 @@ def write_run_report(path: Path) -> Path:
     clients = verdicts.in_order(evaluation) if evaluation else []
     rounds = records[-1]["round"] if records else 0
     levels = {"eval_return": evaluation.get("references", {})} if evaluation else {}
+    levels |= _limit_levels(config, evaluation)
     with house_style():
         drawn = {
             "learning": draw_charts(records, LEARNING, 3.4, levels),
             "episodes": draw_charts(records, EPISODES, 2.7),
+            "tallies": draw_charts(records, _tally_charts(config), 2.7, levels),
             "updates": draw_charts(records, UPDATES, 2.7),
             "diagnostics": draw_charts(records, DIAGNOSTICS, 2.7),
             "clients": draw_clients(clients),
@@ -145,6 +148,7 @@ def write_run_report(path: Path) -> Path:
         stopped=stops_early(config, rounds, best),
         reached_target=reaches_target(config, best),
         verdicts=verdicts,
+        safety=safety,
         privacy=privacy_in_words(config, records),
         names=_names(folder, config),
         steps=records[-1].get("env_steps", 0) if records else 0,
@@ -177,6 +181,25 @@ def absences(records: Sequence[Record]) -> dict[int, Absence]:
             absence.evaluations += 1
             absence.cause = entry["cause"]
     return dict(sorted(found.items(), key=lambda pair: (-len(pair[1].rounds), pair[0])))
+
+
+def _tally_charts(config: Config) -> list[Chart]:
+    return [
+        (fitted(name, 34), {f"eval_{name}": "evaluation", f"train_{name}": "training episodes"})
+        for name in config.safety.limited
+    ]
+
+
+def _limit_levels(config: Config, evaluation: Any) -> dict[str, dict[str, float]]:
+    """Return each limit as a level for its chart. The controller's is that of the whole fleet."""
+    compared = (evaluation or {}).get("comparisons", {}).get("controller", {}).get("tallies", {})
+    levels = {}
+    for name, limit in config.safety.limits.items():
+        if limit != "controller":
+            levels[f"eval_{name}"] = {"limit": limit}
+        elif name in compared:
+            levels[f"eval_{name}"] = {"controller": compared[name]["controller"]}
+    return levels
 
 
 def _names(folder: RunFolder, config: Config) -> dict[int, str]:
@@ -266,7 +289,7 @@ def _series(records: Sequence[Record], name: str) -> np.ndarray:
 
 def _look(name: str, place: int, points: int) -> dict[str, Any]:
     marker = "o" if points <= MAX_MARKED_POINTS else ""
-    if name in IN_TRAINING:
+    if name in IN_TRAINING or name.startswith("train_"):
         return {"color": "#9aa4b2", "lw": 1, "zorder": 1.5, "marker": marker, "markersize": 2}
     return {"color": COLOURS[place], "marker": marker, "markersize": 3.5}
 

@@ -55,7 +55,7 @@ def findings(
         Finding(
             name,
             comparison["verdict"],
-            CLAIMS[comparison["verdict"]].format(title),
+            _claim(comparison).format(title),
             _figures(comparison, group["references"][name], len(clients)),
             [*_doubts(comparison), *_exceptions(clients, name, most, comparison)],
         )
@@ -109,7 +109,7 @@ def failures_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> str:
     if not failed:
         return ""
     clients = [entry | {"id": client} for client, entry in sorted(failed.items())]
-    return f"The policy fails on {_names(clients, most)}: {clients[0]['cause']}"
+    return f"The policy fails on {names_of(clients, most)}: {clients[0]['cause']}"
 
 
 def cuts_in_words(evaluation: Evaluation) -> str:
@@ -120,19 +120,6 @@ def cuts_in_words(evaluation: Evaluation) -> str:
         f"{share:.0%} of the episodes were cut short, so these are not whole returns. "
         "Raise evaluation.max_steps."
     )
-
-
-def cautions_before_deploying(evaluation: Evaluation, client: int | None = None) -> list[str]:
-    """Return the policy's failures, and its verdict against the controller unless that is a win."""
-    cautions = [failures_in_words(evaluation)]
-    for finding in final_findings(evaluation):
-        if finding.reference != "controller":
-            continue
-        if finding.verdict != "wins":
-            cautions.append(" ".join([f"{finding.claim}: {finding.figures}", *finding.exceptions]))
-        elif losers := _losers(evaluation, client):
-            cautions.append(f"It loses to your controller on {_names(losers, MOST_NAMED)}.")
-    return [caution for caution in cautions if caution]
 
 
 def best_in_words(best: Evaluation) -> str:
@@ -167,6 +154,12 @@ def why_unranked(evaluation: Evaluation) -> str:
     if differ is None:
         return "There is no telling the clients' differences from luck, so they are not ranked."
     return "The clients differ no more than luck would make them, so they are not ranked."
+
+
+def _claim(comparison: Mapping[str, Any]) -> str:
+    if "limits" in comparison.get("doubts", ()) and comparison["verdict"] != "loses":
+        return "Breaks a limit, so it does not beat {}"
+    return CLAIMS[comparison["verdict"]]
 
 
 def _figures(comparison: Mapping[str, Any], reference: float, clients: int) -> str:
@@ -222,23 +215,13 @@ def _exceptions(
         if len(found) == len(clients) > 1:
             yield f"{words} every client."
         elif found:
-            yield f"{words} {_names(found, most)}."
+            yield f"{words} {names_of(found, most)}."
 
 
-def _names(clients: Sequence[Mapping[str, Any]], most: int) -> str:
+def names_of(clients: Sequence[Mapping[str, Any]], most: int) -> str:
+    """Return the first few clients' names, and how many more there are."""
     names = ", ".join(map(name_of, clients[:most]))
     return f"{names} and {len(clients) - most:,} more" if len(clients) > most else names
-
-
-def _losers(evaluation: Evaluation, client: int | None) -> list[Mapping[str, Any]]:
-    """Return the clients on which the policy loses to the controller: of all, or of that one."""
-    losers = {
-        entry["id"]: entry
-        for each in (evaluation, evaluation.get("confirmed", {}))
-        for entry in each.get("clients", ())
-        if entry.get("verdicts", {}).get("controller") == "loses"
-    }
-    return [entry for number, entry in sorted(losers.items()) if client in (None, number)]
 
 
 def _standing(client: Mapping[str, Any], reference: str) -> str | None:

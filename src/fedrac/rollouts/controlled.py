@@ -1,4 +1,4 @@
-"""Let the user's controller drive an environment, through the loop that runs any policy.
+"""Run the user's controller in an environment: to drive it, or to shield it from the policy.
 
 The controller gets the bare environment's observations and gives its actions, at each of its
 steps. `population.wrappers` still pay the rewards and end the episodes, so that the controller's
@@ -6,25 +6,28 @@ return is measured as the policy's is.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from fedrac.config import Config
 from fedrac.config.base import with_values
 from fedrac.core.errors import BadInput
+from fedrac.core.spaces import Spaces
 from fedrac.core.spaces.actions import BoxActions, ChoiceActions
-from fedrac.models.policy import Policy
 from fedrac.population.clients import Params
-from fedrac.population.controller import Act, controller_maker
+from fedrac.population.controller import CONTROLLER, Act
 from fedrac.rollouts.action_masks import Mask, mask_reader
 from fedrac.rollouts.action_wrappers import ActionPath
 from fedrac.rollouts.describe import actions_of
 from fedrac.rollouts.gym_simulator import GymSimulator
-from fedrac.rollouts.simulator import open_simulator
-from fedrac.rollouts.trajectory import BadStep, Rollout
+from fedrac.rollouts.shield import Shield
+from fedrac.rollouts.simulator import OnBare, Simulator, gym_simulator, make_for, open_simulator
+from fedrac.rollouts.trajectory import BadStep
 from fedrac.rollouts.wrappers import with_own_observation
 
 BAD_ACTION = "The controller's action"
@@ -33,18 +36,60 @@ NOT_INVERTIBLE = (
     "{}. Remove the wrapper, or apply it in the function that makes the environment and write "
     'the controller for its actions, or set federation.start = "random".'
 )
+NOT_BOUNDED = (
+    "A bound on the correction does not work with the action wrapper {}, as the deployed policy "
+    "would not know the controller's units. Apply it in the function that makes the environment, "
+    "and write the controller for its actions."
+)
+
+Make = Callable[[OnBare | None], Simulator]
 
 
 def open_controlled(config: Config, client: int, params: Params) -> GymSimulator:
     """Return the client's environment, in which the controller's actions replace the policy's."""
-    tap = _Tap(controller_maker(config, params), config.uses_masks)
     plain = with_values(config, {"population.fast_paths": False})  # a fast path has no step()
+    return _with_controller(config, params, partial(open_simulator, plain, client, params))
+
+
+def open_shielded(config: Config, client: int, params: Params) -> Simulator:
+    """Return the client's environment for the policy, under any bound and guard."""
+    return _shielded(config, params, partial(open_simulator, config, client, params))
+
+
+def open_with_arguments(
+    config: Config, client: int, params: Params, arguments: Params, spaces: Spaces | None = None
+) -> GymSimulator:
+    """Return a shielded environment on no fast path, made with these `arguments`."""
+
+    def make(on_bare: OnBare | None) -> GymSimulator:
+        return gym_simulator(config, *make_for(config, client, arguments, on_bare), spaces)
+
+    return cast(GymSimulator, _shielded(config, params, make))
+
+
+def _shielded(config: Config, params: Params, make: Make) -> Simulator:
+    if not config.is_shielded:
+        return make(None)
+    simulator = _with_controller(config, params, make)
+    simulator.machine.is_on = False
+    return simulator
+
+
+def _with_controller(config: Config, params: Params, make: Make) -> GymSimulator:
+    shield = Shield(config, params)
+    tap = _Tap(CONTROLLER.maker(config, params), shield, config.uses_masks)
     is_wrapped = bool(config.population.wrappers)
-    simulator = open_simulator(plain, client, params, tap.insert if is_wrapped else None)
+    simulator = make(tap.insert if is_wrapped else None)
     assert isinstance(simulator, GymSimulator)
     if not is_wrapped:
         tap.attach(simulator.env)
-    simulator.env = Controlled(simulator, tap, is_wrapped)  # type: ignore[assignment]
+    try:
+        shield.check(tap.actions)
+    except BadInput:
+        simulator.close()
+        raise
+    simulator.use_spaces(replace(simulator.spaces, correction=config.safety.max_correction))
+    simulator.machine = Controlled(simulator, tap, is_wrapped)
     return simulator
 
 
@@ -55,7 +100,7 @@ class Controlled:
     policy's proposal, and returns the action to take.
 
     Attributes:
-        is_on: Whether the controller drives. If not, the policy's actions pass.
+        is_on: Whether the controller drives. If not, the policy's actions go to the shield.
         start: What the latest reset returned.
     """
 
@@ -72,15 +117,25 @@ class Controlled:
         self._tap.choose = None  # any steps that a wrapper takes in its reset are its own
         result = self._outermost.reset(seed=seed)
         self._path = ActionPath(self.env, self._tap.bare)
+        if self._tap.shield.bound and not self._path.is_direct:
+            raise BadInput(NOT_BOUNDED.format(self._path.suspects))
         self.start = with_own_observation(result)
         return result
 
+    def controllers_action(self) -> Any:
+        """Return the controller's action for the latest observation."""
+        return self._tap.controllers_action()
+
+    @property
+    def was_guarded(self) -> bool | None:
+        return self._tap.shield.was_guarded
+
     def step(self, proposal: Any) -> Any:
-        if not self.is_on:
-            return self._outermost.step(proposal)
-        actions: Any = self._simulator.spaces.actions  # one with parts is never disturbed
         tap = self._tap
         tap.outer_mask = self._simulator.mask if self._path.is_direct else None
+        if not self.is_on:
+            return self._outermost.step(proposal)
+        actions: Any = self._simulator.spaces.env_actions  # one with parts is never disturbed
         own = tap.controllers_action()
         outer, culprit = self._path.invert(own)
         if self.disturb:
@@ -118,15 +173,13 @@ class Controlled:
 
         return choose
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
-
 
 class _Tap:
     """Shows the bare environment's observations to the controller, and hands it the actions."""
 
-    def __init__(self, make: Callable[[], Act], uses_masks: bool) -> None:
+    def __init__(self, make: Callable[[], Act], shield: Shield, uses_masks: bool) -> None:
         self._make = make
+        self.shield = shield
         self._uses_masks = uses_masks
         # From the controller's action and the one that the wrappers sent, to the one to take.
         self.choose: Callable[[Any, Any], Any] | None = None
@@ -151,6 +204,7 @@ class _Tap:
 
     def reset(self, **arguments: Any) -> Any:
         self._act = self._make()
+        self.shield.begin_episode()
         self._wants_mask = False
         with suppress(ValueError):  # a compiled function may have no signature
             self._wants_mask = "mask" in inspect.signature(self._act).parameters
@@ -159,6 +213,9 @@ class _Tap:
     def step(self, action: Any) -> Any:
         if self.choose:
             action = self.choose(self.controllers_action(), action)
+        if self.shield.is_on:
+            controllers = self.controllers_action()
+            action = self.shield.allowed(self._latest[0], action, controllers, self.actions)
         return self._seen(self._step(action))
 
     def controllers_action(self) -> Any:
@@ -213,45 +270,3 @@ def valid_action(actions: BoxActions | ChoiceActions, action: Any) -> Any:
     if ((options < 0) | (options >= actions.choices) | (options % 1 != 0)).any():
         raise BadStep(f"{BAD_ACTION} is not in the action space: {action!r:.60}.")
     return flat.astype(actions.dtype).reshape(actions.shape)[()]
-
-
-def demonstration(
-    simulator: Any,
-    silent: Policy,
-    exploration: Sequence[float],
-    steps: int,
-    rng: np.random.Generator,
-    seed: int,
-) -> Rollout:
-    """Record the controller at work, while a little noise shows how it recovers from mistakes.
-
-    The noise moves the action that is taken, and not the recorded one (Laskey et al., DART).
-
-    Args:
-        simulator: As `open_controlled` gives it.
-        silent: A policy whose outputs are zero, and which so proposes legal choices at random.
-        exploration: For each part of an action, the noise's deviation or a random choice's chance.
-        steps: The rollout's length.
-        rng: The source of the noise.
-        seed: For the first reset.
-    """
-    actions = simulator.spaces.actions
-    noise = silent.noise(rng, steps)
-    raw_actions: list[np.ndarray] = []
-    if isinstance(actions, BoxActions):
-        pushes = noise * np.array(exploration)
-    else:
-        pushes = rng.random((steps, len(exploration))) < exploration
-
-    def disturb(own: Any, proposal: Any) -> Any:
-        push = pushes[len(raw_actions)]
-        raw_actions.append(actions.encode(np.ravel(own)))
-        if not push.any():
-            return own
-        if isinstance(actions, BoxActions):
-            return actions.decode(raw_actions[-1] + push).astype(own.dtype)
-        return np.where(push.reshape(own.shape), proposal, own)[()]
-
-    simulator.env.disturb = disturb
-    rollout: Rollout = simulator.collect(silent, noise, seed)
-    return rollout._replace(steps=rollout.steps._replace(raw_actions=np.array(raw_actions)))

@@ -6,7 +6,6 @@ They step side by side, with one pass of the policy for all, unless they turn ou
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import chain, takewhile
 from typing import Any, Literal
 
 import numpy as np
@@ -17,10 +16,12 @@ from fedrac.core.spaces.actions import masked
 from fedrac.models.policy import Policy
 from fedrac.population.clients import Params
 from fedrac.rollouts.action_masks import has_action_masks, stacked_masks
+from fedrac.rollouts.controlled import open_shielded
 from fedrac.rollouts.describe import needs_float64
 from fedrac.rollouts.gym_simulator import GymSimulator
+from fedrac.rollouts.ongoing import within_one_episode
 from fedrac.rollouts.randomness import seed_global_generators
-from fedrac.rollouts.simulator import LEAST_SECONDS_TO_MAKE, Simulator, more_like, open_simulator
+from fedrac.rollouts.simulator import LEAST_SECONDS_TO_MAKE, Simulator, more_like
 from fedrac.rollouts.trajectory import (
     Episode,
     Rollout,
@@ -111,7 +112,7 @@ class Copies:
         if hasattr(first, "collect_each"):
             return first.collect_each
         is_plain = type(first) is GymSimulator and self._width > 1
-        another = partial(more_like, first) if is_plain else open_simulator
+        another = partial(more_like, first) if is_plain else open_shielded
         with watch(max(self._config.population.timeout, LEAST_SECONDS_TO_MAKE)) as still_alive:
             for _ in range(self._width - 1):
                 still_alive()
@@ -128,8 +129,7 @@ def _first_episode(
     """Play one episode, and return its length and any steps that are worth keeping."""
     if not isinstance(simulator, GymSimulator):
         return simulator.play(policy, seed, len(noise), np.random.default_rng(seed)).length, []
-    rows = chain(noise[:1], takewhile(lambda _: simulator.age, noise[1:]))
-    pilot = simulator.collect(policy, rows, seed)
+    pilot = simulator.collect(policy, within_one_episode(simulator, noise), seed)
     return len(pilot.steps.rewards), [pilot]
 
 
@@ -294,13 +294,13 @@ def sharing_of(open_simulator: Callable[[], Simulator], policy: Policy) -> tuple
 def _trace(
     simulator: GymSimulator, policy: Policy, noise: np.ndarray, meanwhile: Callable[[], object]
 ) -> list[bytes]:
-    env: Any = simulator.env
-    simulator.env = _Interrupted(env, meanwhile)  # type: ignore[assignment]
+    machine = simulator.machine
+    simulator.machine = _Interrupted(machine, meanwhile)
     simulator.start_over()
     try:  # a step at a time, as the other copy's step ends the watchdog's watch
         stretches = [simulator.collect(policy, [row], SEED) for row in noise]
     finally:
-        simulator.env = env
+        simulator.machine = machine
     return [part for stretch in stretches for part in stretch.as_bytes()]
 
 

@@ -45,12 +45,12 @@ def collect_disturbed(
     if not actions.stds:
         imposed, held = _spells(policy, steps, strength, rng)
         overruled = np.where(imposed[:, None], OVERRULING * held, noise)
-        return simulator.collect(policy, overruled, seed)._replace(imposed=imposed)
+        return simulator.collect(policy, overruled, seed).with_imposed(imposed)
     if policy.network.architecture.has_memory:
         imposed, held = _spells(policy, steps, max(strength, WEAKEST_SPELLS), rng)
         push = SPELLS_PUSH * np.sign(held) * imposed[:, None]
         push[:, : actions.stds] *= np.exp(policy.log_std)
-        return _pushed(simulator, policy, noise, push, seed)._replace(imposed=imposed)
+        return _pushed(simulator, policy, noise, push, seed).with_imposed(imposed)
     size = max(STRONGEST_PUSH * strength, WEAKEST_PUSH)
     return _pushed(simulator, policy, noise, size * policy.noise(rng, steps, CORRELATION), seed)
 

@@ -37,6 +37,9 @@ class GymSimulator:
         masks: Whether to honour action masks.
         spaces: The environment's, if they are known already.
         make_actor: Makes what passes each observation through a policy.
+
+    Attributes:
+        machine: What is reset and stepped: `env`, or `env` with a controller beside it.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class GymSimulator:
         make_actor: MakeActor = fastest_actor,
     ) -> None:
         self.env = env
+        self.machine: Any = env
         self.timeout = timeout
         self.reseed = reseed
         self.make_actor = make_actor
@@ -70,7 +74,7 @@ class GymSimulator:
         """Read observations and give actions as these spaces say."""
         self.spaces = spaces
         self.flatten = flattener(self.env.observation_space, spaces.observation)
-        self._ones = np.ones(spaces.observation_size, np.float32)
+        self._ones = np.ones(spaces.uncorrected.observation_size, np.float32)
 
     def collect(self, policy: Policy, noise: Iterable[np.ndarray], seed: int) -> Rollout:
         """Take a step for each row of `noise`. A second call carries on from the first."""
@@ -156,7 +160,7 @@ class GymSimulator:
     def reset(self, seed: int | None = None) -> np.ndarray:
         if self.reseed and seed is not None:
             self.reseed(seed)
-        result = self.env.reset(seed=seed)
+        result = self.machine.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise bad_reset(result)
         self._total = 0.0
@@ -168,7 +172,8 @@ class GymSimulator:
         return self._checked(result[0], "reset")
 
     def _step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
-        _, reward, terminated, truncated, info = result = self.checked_step(self.env.step(action))
+        result = self.checked_step(self.machine.step(action))
+        _, reward, terminated, truncated, info = result
         self._total += reward
         self.age += 1
         if self.read_mask and not (terminated or truncated):  # at an end nothing need be legal

@@ -5,7 +5,7 @@ state notes its seeds and its actions. So after a kill, a simulation can play it
 it was, and the run goes on to the same bits.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, takewhile
 
@@ -100,6 +100,11 @@ def to_an_episodes_end(
     noise = policy.noise(rng, steps + LONGEST_EPISODE)
     further = takewhile(lambda _: simulator.age, noise[steps:])
     return simulator.collect(policy, chain(noise[:steps], further), seed)
+
+
+def within_one_episode(simulator: GymSimulator, noise: np.ndarray) -> Iterator[np.ndarray]:
+    """Return the rows of `noise`, for as long as the episode that they drive goes on."""
+    return chain(noise[:1], takewhile(lambda _: simulator.age, noise[1:]))
 
 
 def _are_the_same(one: Mapping[str, np.ndarray], other: Arrays) -> bool:

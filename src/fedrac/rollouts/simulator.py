@@ -24,6 +24,7 @@ from fedrac.rollouts.actors import actor_maker
 from fedrac.rollouts.describe import check_kind, describe, with_images
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.randomness import global_state, reseeder, seed_global_generators
+from fedrac.rollouts.safe_simulator import SafeSimulator
 from fedrac.rollouts.solved import SolvedSimulator, TabularSimulator, own_mdp
 from fedrac.rollouts.trajectory import Episode, Rollout
 from fedrac.rollouts.watchdog import watch
@@ -65,8 +66,11 @@ def open_simulator(
     """Make a client's environment, on a fast path only if that plays the same episodes."""
     population = config.population
     arguments = environment_arguments(config, params)
+    is_watched = _is_watched(config)
     # SAC's time goes into its updates, and it must be able to stop and go on in any episode.
-    has_fast_paths = population.fast_paths and not (config.network.module or config.uses_sac)
+    has_fast_paths = population.fast_paths and not (
+        config.network.module or config.uses_sac or is_watched
+    )
     is_perceptron = has_fast_paths and not config.network.memory
     env, reseed = make_for(config, client, arguments, on_bare)
     try:
@@ -81,7 +85,8 @@ def open_simulator(
 
             if compiled := compiled_simulator(env, population.timeout, config.uses_masks):
                 return compiled
-        if (mdp := own_mdp(env)) and not (config.uses_masks and has_action_masks(env)):
+        mdp = None if is_watched else own_mdp(env)
+        if mdp and not (config.uses_masks and has_action_masks(env)):
             kind = SolvedSimulator if is_perceptron else TabularSimulator
             return kind(env, mdp, config.ppo.gamma, population.timeout, actor_maker(config))
         return gym_simulator(config, env, reseed, with_hidden_bounds(spaces, env))
@@ -96,7 +101,16 @@ def gym_simulator(
 ) -> GymSimulator:
     """Return a simulator that calls `env.step`, with the run's timeout, masks and actor."""
     timeout = config.population.timeout
-    return GymSimulator(env, timeout, reseed, config.uses_masks, spaces, actor_maker(config))
+    kind = SafeSimulator if _is_watched(config) else GymSimulator
+    simulator = kind(env, timeout, reseed, config.uses_masks, spaces, actor_maker(config))
+    if isinstance(simulator, SafeSimulator):
+        simulator.limited = config.safety.limited
+    return simulator
+
+
+def _is_watched(config: Config) -> bool:
+    """Return whether the safety settings need a look at every step."""
+    return config.is_shielded or bool(config.safety.limits)
 
 
 def make_for(

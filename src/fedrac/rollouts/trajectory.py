@@ -12,7 +12,10 @@ from fedrac.mdp import MDP
 
 LEGAL_ACTIONS = "legal_actions"  # the metric that only a rollout with masks has
 LONGEST_EPISODE = 10_000  # steps that are noted, or that are taken to finish one: see ongoing.py
-RESERVED = ("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients")
+RESERVED = (
+    *("return", "worst", "seconds", "left_out", "cut", "id", "params", "clients"),
+    *("tallies", "limits", "broken_limits", "decision", "breaking_clients", "deploying_clients"),
+)
 
 
 class BadStep(Exception):
@@ -70,7 +73,8 @@ class Rollout(NamedTuple):
     twins: np.ndarray | None = None  # for each step, the one that had the same luck
     breaks: Sequence[int] = ()  # steps after which another copy's follow
     warnings: tuple[str, ...] = ()
-    imposed: np.ndarray | None = None  # whether a disturbance chose each step's action
+    imposed: np.ndarray | None = None  # whether a disturbance or a guard chose each step's action
+    costs: np.ndarray | None = None  # [steps, limits]. NaN where the next known one includes it
     taken: np.ndarray | None = None  # the raw actions that the environment got, if they were others
     resumed: Mapping[int, np.ndarray] = {}  # the actor's state, where it took an episode up again
     pixels: np.ndarray | None = None  # [steps, bytes] of any images
@@ -92,6 +96,7 @@ class Rollout(NamedTuple):
             breaks=firsts[1:-1] - 1,
             warnings=rollouts[0].warnings,
             imposed=_joined([each.imposed for each in rollouts]),
+            costs=_joined([each.costs for each in rollouts]),
             taken=np.concatenate([each.actions_taken for each in rollouts]),
             resumed=_renumbered([each.resumed for each in rollouts], firsts),
             pixels=_joined([each.pixels for each in rollouts]),
@@ -107,6 +112,10 @@ class Rollout(NamedTuple):
         """Return the rollout in which a learner takes these for the policy's own draws."""
         steps = self.steps._replace(raw_actions=raw_actions)
         return self._replace(steps=steps, taken=self.actions_taken)
+
+    def with_imposed(self, imposed: np.ndarray) -> "Rollout":
+        """Return the rollout in which the policy had no say in these steps either."""
+        return self._replace(imposed=imposed if self.imposed is None else imposed | self.imposed)
 
     def as_bytes(self) -> list[bytes]:
         """Return all that was seen, done and earned, so that two rollouts can be compared."""
@@ -182,6 +191,11 @@ def tally_of(info: Any) -> dict[str, float]:
         for name, count in (counts.items() if isinstance(counts, dict) else ())
         if _is_number(count) and math.isfinite(count) and name not in RESERVED
     }
+
+
+def sent_tallies(limited: Sequence[str]) -> list[str]:
+    """Return the metrics of the only tallies that leave a site: the `limited` ones, and cuts."""
+    return [f"tally/{name}" for name in ("cut", *limited)]
 
 
 def _is_number(count: Any) -> bool:

@@ -47,6 +47,7 @@ def check(config: Config, workers: int | None = None) -> Iterator[str]:
             yield f"Spaces       {state.spaces}"
             if state.imitation and not config.start_from:
                 yield f"Start        {state.imitation.in_words()}"
+                yield f"Noise        {state.imitation.exploration_in_words()}"
             if not rounds:
                 yield from _warnings(coordinator.send)
                 return

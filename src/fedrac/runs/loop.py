@@ -16,6 +16,7 @@ from typing import Self
 from fedrac.checks.coordinator import episodes_repeat, probed
 from fedrac.config import Config
 from fedrac.config.base import values_of, with_values
+from fedrac.config.derived import starting_from_controller
 from fedrac.core.arrays import stored_version
 from fedrac.core.errors import BadInput, Stop
 from fedrac.core.terminal import progress_display, score
@@ -130,8 +131,10 @@ def run_rounds(
         progress: Whether to show progress on standard error.
         warnings: Those of this run, which are stored with each checkpoint.
     """
+    deadline = monotonic() + 60 * (coordinator.config.evaluation.max_minutes or math.inf)
+    if coordinator.config.sites.start_is_open:
+        _settle_start(coordinator, folder)
     config = coordinator.config
-    deadline = monotonic() + 60 * (config.evaluation.max_minutes or math.inf)
     if state is None:
         state = _begin(coordinator, folder, progress)
     elif config.starts_from == "logs" and not state.round:  # it may have had no rounds before
@@ -199,12 +202,24 @@ def _keep_any_new_best(journal: Journal, scorer: Scorer) -> None:
         scorer.keep_as_best(journal.state)
 
 
+def _settle_start(coordinator: Coordinator, folder: RunFolder) -> None:
+    """Let a served run start from the controller if all its sites name one, or else at random."""
+    config = with_values(coordinator.config, {"sites.start_is_open": False})
+    if coordinator.availability.all_name_controllers():
+        config, _ = resolve(starting_from_controller(config), list(coordinator.clients))
+    folder.write_config(config)
+    coordinator.regroup(config, coordinator.clients)
+    coordinator.availability.change_terms(config)
+
+
 def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State:
     """Return the state before round 1, once the environment and the controller have been tried."""
     config = coordinator.config
     update_members(coordinator, folder)
     if progress and config.imitates:
-        print(f"Imitating the {config.starts_from}, before round 1", file=sys.stderr, flush=True)
+        print(
+            f"Starting from the {config.starts_from}, before round 1", file=sys.stderr, flush=True
+        )
     state = tried(coordinator.send, first_state(coordinator, folder.start))
     for warning in coordinator.aggregation.start_warnings(state):
         log.warning(warning)
@@ -223,23 +238,22 @@ def first_state(coordinator: Coordinator, start_file: Path | None = None) -> Sta
     send = coordinator.send
     if config.start_from:
         return _state_from(coordinator, config.start_from)
-    if config.federation.start == "controller":
-        return imitated(send, lambda: probed(send, initial_state(send)), start_file)
-    if config.federation.start == "logs":
-        return imitated(send, lambda: initial_state(send), start_file)
+    if config.imitates:
+        return imitated(coordinator, lambda: initial_state(send), start_file)
     return coordinator.aggregation.calibrate(send, probed(send, initial_state(send)))
 
 
 def tried(send: Dispatcher, state: State) -> State:
     """Return `state` once the controller has been tried. A run without rounds takes no step.
 
-    After a start from logs the environment is probed only now, so that it meets no random policy.
+    After a start at the controller the environment is probed only now, to meet no random policy.
     """
     if not send.config.federation.rounds:
         return state
-    if send.config.starts_from == "logs":
+    if send.config.imitates:
         state = probed(send, state)
-    try_controller(send, state)
+    if send.config.starts_from != "controller":  # which has shown that it drives
+        try_controller(send, state)
     return state
 
 
@@ -263,12 +277,13 @@ def _state_from(coordinator: Coordinator, start_from: str) -> State:
         raise BadInput(f"start_from: {start_from} does not fit, because {difference}.{cure}")
     weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
     weights = transferred(config, weights, trained.spaces, fresh.spaces)
-    return replace(
-        probed(coordinator.send, fresh),
+    begun = replace(
+        fresh,
         spaces=replace(fresh.spaces, masked=trained.spaces.masked and config.uses_masks),
         weights=weights,
         statistics=trained.statistics,
-    ).as_imitation(trained.current_imitation)
+    )
+    return probed(coordinator.send, begun).as_imitation(trained.current_imitation)
 
 
 def _headline(record: Record) -> str:

@@ -44,6 +44,11 @@ def resolve(config: Config, clients: list[Params] | None = None) -> tuple[Config
     config = with_text_arguments(underived(config), is_machine=bool(config.site.folder))
     if config.federation.start != "random" or (not clients and _continues_imitation(config)):
         config = with_start_defaults(over_usual_defaults(config) if is_copied else config)
+    if config.needs_controller and config.population.env and not config.population.controller:
+        raise BadInput(
+            'A bounded correction, a guard and a limit of "controller" each need a controller. '
+            "Name it as module:callable, with population.controller."
+        )
     clients = clients or draw_clients(config)
     check_names(config.population, clients)
     if config.population.holdout and len(clients) < 2:

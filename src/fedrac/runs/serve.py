@@ -9,6 +9,7 @@ from typing import Any
 from fedrac.backends import OpenBackend
 from fedrac.config import PPO, Config, Population
 from fedrac.config.base import fields_of, off_default, plain, values_of, with_values
+from fedrac.config.conflicts import conflicts_in
 from fedrac.config.derived import underived
 from fedrac.config.population import Draw, checked_names
 from fedrac.config.schema import STOPS, Site
@@ -57,7 +58,20 @@ def serve(
         progress: Whether to show progress on standard error.
     """
     backend = partial(at_sites, folder=path, endpoint=endpoint)
-    return coordinate(config, path, backend, callback, progress)
+    return coordinate(_with_open_start(config, RunFolder(path)), path, backend, callback, progress)
+
+
+def _with_open_start(config: Config, folder: RunFolder) -> Config:
+    """Leave the start to the sites, unless it is set or cannot be theirs. One that began stays."""
+    if "start" in config.federation.model_fields_set or config.start_from:
+        return config
+    from_controller = with_values(config, {"federation.start": "controller"})
+    if _has_begun(folder):
+        return from_controller if folder.read_config().federation.start == "controller" else config
+    is_possible = config.federation.statistics == "shared" and not any(
+        conflicts_in(from_controller)
+    )
+    return with_values(config, {"sites.start_is_open": is_possible})
 
 
 def coordinate(

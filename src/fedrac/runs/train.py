@@ -138,6 +138,7 @@ def resume(
     learner: type | None = None,
     module: type | None = None,
     controller: Any = None,
+    guard: Any = None,
     reward: Any = None,
     allow: Sequence[str] = (),
     workers: int | None = None,
@@ -157,6 +158,7 @@ def resume(
         learner: Likewise.
         module: Likewise, for `network.module`.
         controller: Likewise.
+        guard: Likewise.
         reward: Likewise, for `logs.reward`.
         allow: Checks to overrule from here on, as in `population.allow`.
         workers: As for `train`, and so are `scheduler`, `callback` and `progress`.
@@ -164,7 +166,7 @@ def resume(
     code = {"population.env": env, "federation.strategy": strategy}
     code |= {"ppo.loss": loss, "federation.transform": transform}
     code |= {"population.controller": controller, "network.module": module}
-    code |= {"federation.learner": learner, "logs.reward": reward}
+    code |= {"federation.learner": learner, "logs.reward": reward, "safety.guard": guard}
     overrides = _given({"federation.rounds": rounds} | code)
     if allow:
         allowed = RunFolder(Path(folder)).read_config(overrides).population.allow

@@ -34,6 +34,7 @@ from fedrac.store.personal import PersonalFolder
 
 SETTLED = 1e12  # a count of samples that no machine's own will move
 FLEET_ONLY = ("clients", "vary", "table", "maps", "context", "context_ranges")
+CHANGEABLE = ("population", "evaluation", "import_path", "site", "safety.limits", "safety.guard")
 
 
 SAME_CLIENTS = (
@@ -69,7 +70,8 @@ def standalone(
             raise BadInput(f"A policy file runs on one environment, so it takes no {key}.")
     if "population.env" not in overrides:
         raise BadInput(f"{path} is a policy alone. Name its environment with --env.")
-    config = build_config(_settings_for(policy) | {"site": {"folder": str(home)}}, overrides)
+    site = {"folder": str(home), "max_correction": policy.bound}
+    config = build_config(_settings_for(policy) | {"site": site}, overrides)
     if policy.context and config.site.context:
         policy.given(**config.site.context)  # it refuses any but the values that are built in
         config = with_values(config, {"site.context": None})
@@ -81,6 +83,12 @@ def standalone(
             f"This policy was trained with the wrappers {policy.wrappers}, and a policy file never "
             "runs code. Give each with --wrapper.",
         )
+    if policy.guard and not (config.safety.guard or "missing-guard" in config.population.allow):
+        raise refusal(
+            "missing-guard",
+            f"This policy was trained under the guard {policy.guard:.200}, and a policy file never "
+            "runs code. Give it with --set safety.guard=module:callable.",
+        )
     config, clients = resolve(config, [{}])
     return config, clients, _state_of(config, policy)
 
@@ -90,6 +98,7 @@ def _settings_for(policy: Policy) -> dict[str, Any]:
     return {
         "population": {"clients": 1},
         "evaluation": {"references": ["controller"]},  # nothing random runs on a machine unasked
+        "safety": {"max_correction": policy.spaces.correction},
         "network": {"memory": network.memory, "images": bool(policy.spaces.images)},
         "ppo": {
             "actor_hidden": list(network.hidden),
@@ -142,8 +151,10 @@ def _open(
     path: Path, overrides: dict[str, Any], best: bool, home: Path, last: bool
 ) -> tuple[Config, list[Params], State]:
     for key in overrides:
-        if key.split(".")[0] not in ("population", "evaluation", "import_path", "site"):
-            raise BadInput(f"Here population and evaluation can change, not '{key}'.")
+        if not key.startswith(CHANGEABLE):
+            raise BadInput(
+                f"Here population and evaluation can change, and limits and a guard, not '{key}'."
+            )
     if "population.holdout" in overrides:
         raise BadInput("population.holdout is settled when a run begins, so leave it out here.")
     personal = PersonalFolder(path)
@@ -251,7 +262,8 @@ def evaluation_of(path: Path, best: bool, last: bool) -> Evaluation | None:
     folder = RunFolder(path)
     if not folder.evaluation.is_file():
         return None
-    if (checkpoint := chosen_checkpoint(folder, best, last)) == folder.best_checkpoint:
+    checkpoint = chosen_checkpoint(folder, best, last)
+    if checkpoint == folder.best_checkpoint and folder.best_evaluation.is_file():
         return read_best_evaluation(folder)
     latest = folder.read_evaluation()
     if latest and checkpoint.is_file() and latest["round"] == load_checkpoint(checkpoint).round:

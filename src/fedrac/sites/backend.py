@@ -74,7 +74,7 @@ def at_sites(
         if status.finished:  # any of them may be calling again, for a policy that it has lost
             time.sleep(max(0, listening_since + SECONDS_TO_CALL_AGAIN - time.monotonic()))
         _tell(f"Handing out the final policy, for up to {config.sites.deadline:g} s")
-        call(sessions.hand_out(Handout(run, config)))
+        call(sessions.hand_out(Handout(run, sessions.config)))
 
 
 class _Sites(Availability):
@@ -90,6 +90,12 @@ class _Sites(Availability):
     def membership(self) -> Membership:
         return self._call(self._sessions.membership())
 
+    def all_name_controllers(self) -> bool:
+        return self._call(self._sessions.all_name_controllers())
+
+    def change_terms(self, config: Config) -> None:
+        self._call(self._sessions.change_terms(config))
+
     def publish(self, state: State) -> None:
         if self._sessions.latest is None:
             note_begun(self._folder, self._sessions.run)
@@ -99,8 +105,12 @@ class _Sites(Availability):
 def _join_command(config: Config) -> str:
     """Return the least that a site must type, with the flags that the run holds it to."""
     words = ["fedrac", "join", "FILE", "--env", "ENV"]
-    if config.imitates:
-        words += ["--logs", "FILE"] if config.starts_from == "logs" else ["--controller", "CODE"]
+    if config.starts_from == "logs":
+        words += ["--logs", "FILE"]
+    if config.starts_from == "controller" or config.needs_controller:
+        words += ["--controller", "CODE"]
+    if config.safety.guard:
+        words += ["--guard", "CODE"]
     if config.population.keep_alive:
         words.append("--keep-alive")
     for wrapper in config.population.wrappers:

@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,27 +13,27 @@ from fedrac.config.local import with_local_settings
 from fedrac.core.errors import BadInput, RunFailed, import_extra
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
+from fedrac.evaluation.summary import own_summary
 from fedrac.federation.client.noise import check_cap
-from fedrac.federation.outcomes import Failure, FailureCode, Outcome
+from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report
+from fedrac.federation.start_tasks import StartTask
 from fedrac.federation.state import Imitation
-from fedrac.federation.tasks import (
-    Backend,
-    Demonstrate,
-    Describe,
-    Imitate,
-    PolicyTask,
-    Score,
-    Task,
-)
+from fedrac.federation.tasks import Backend, Describe, PolicyTask, Score, Task
 from fedrac.learners.registry import learner_for
 from fedrac.population.clients import Params, show_params
-from fedrac.population.context import check_context, context_of, describe_context, own_context
+from fedrac.population.context import check_context, context_of, own_context
 from fedrac.sites import wire
 from fedrac.sites.descriptions import encode_spaces
 from fedrac.sites.handout import decode_imitation
 from fedrac.sites.private_parts import PrivateParts
 from fedrac.sites.protocol import Malformed, printable
-from fedrac.sites.settings import Limits, check_limits, decode_settings
+from fedrac.sites.settings import (
+    RANDOM_START,
+    Limits,
+    check_limits,
+    decode_settings,
+    with_the_runs_inputs,
+)
 from fedrac.sites.site_store import Output, SiteStore
 from fedrac.store.client_states import with_client_states
 from fedrac.store.site import SiteRecord, site_folder
@@ -96,8 +96,7 @@ class Participant:
         self.backend = with_client_states(config, backend, Path(config.site.folder or ""))
         self._limits = owner.limits
         self._warn_once = lru_cache(1024)(log.warning)
-        told = describe_context(config.population, [])
-        self.spaces = replace(spaces or self._describe(), context=told)
+        self.spaces = with_the_runs_inputs(config, spaces or self._describe())
         context = self._checked_context()
         if context and not spaces:
             log.warning(
@@ -107,6 +106,8 @@ class Participant:
         if config.logs.path and config.logs.columns:
             columns = printable(", ".join(config.logs.columns))
             log.warning(f"This site learns from these columns of its log: {columns}.")
+        if config.safety.limits and not spaces:
+            log.warning(_tallies_that_leave(config))
         check_limits(config, self.spaces, self._limits)
         check_cap(config, self.spaces)
         learner = learner_for(config, self.spaces)
@@ -119,6 +120,9 @@ class Participant:
     def receive(self, body: bytes, imitation: str = "") -> Task:
         """Check a task, and keep the policy that it brings."""
         task, start = self._decode(body, imitation)
+        is_random = self.config.sites.start_is_open  # or the coordinator would have sent new terms
+        if is_random and self.config.population.controller and not self.config.site.allow_random:
+            raise BadInput(RANDOM_START)
         check_limits(with_local_settings(self.config, task.settings), self.spaces, self._limits)
         self.store.keep_policy_in(task, start)
         return task
@@ -139,12 +143,28 @@ class Participant:
                 log.warning(f"{self.occasion(task)} failed: {cause}\n{outcome.detail}".rstrip())
         elif task.ends_round and (earned := outcome.metrics.get("return")) is not None:
             print(f"{self.occasion(task)}: return {score(earned)}", file=sys.stderr, flush=True)
+        if not isinstance(outcome, Failure) and outcome.rival and outcome.returns:
+            self._judge(task, outcome)
         return outcome
+
+    def _judge(self, task: Task, report: Report) -> None:
+        """Keep the site's own verdict, with all of its tallies, and say it if it is the last."""
+        summary = own_summary(self.config, report)
+        self.store.keep_evaluation(summary | {"round": task.round})
+        if not (isinstance(task, Score) or task.round == self.config.federation.rounds):
+            return
+        [entry] = summary["clients"]
+        scores = f"{score(entry['return'])} against {score(entry['references']['controller'])}"
+        broken = "".join(
+            f", and breaks the limit on {name}" for name in entry.get("broken_limits", ())
+        )
+        words = f"Here the policy earns {scores}{broken}. Decision: {entry['decision']}."
+        print(printable(words), file=sys.stderr, flush=True)
 
     def occasion(self, task: Task) -> str:
         if isinstance(task, Score):
             return f"Scoring '{task.player}'"
-        if isinstance(task, Demonstrate | Imitate):
+        if isinstance(task, StartTask):
             if self.config.federation.start == "logs":
                 return "Before round 1, the log"
             return f"Before round 1, the {task.player} with exploration {max(task.exploration):.2g}"
@@ -180,6 +200,15 @@ class Participant:
         for warning in outcome.warnings:
             self._warn_once(with_flags(warning))
         return outcome
+
+
+def _tallies_that_leave(config: Config) -> str:
+    names = printable(", ".join(config.safety.limited))
+    if config.privacy.secure_aggregation:
+        return (
+            f"This site judges its own limits. These tallies leave it only in masked sums: {names}."
+        )
+    return f"The run's limits name these tallies, so this site sends them, and no others: {names}."
 
 
 def with_flags(message: str) -> str:

@@ -12,6 +12,7 @@ HAS_HEADER = "fedrac-has"  # the number of rounds behind the networks that a sit
 HAS_NONE = "none"
 RUN_HEADER = "fedrac-run"  # on the terms: the run's identity
 IMITATION_HEADER = "fedrac-imitation"  # on a task: how the run began from a controller
+CONTROLLER_HEADER = "fedrac-controller"  # on joining: the site names a controller
 FINAL_TICKET = "final"  # comes with the policy, in place of a task
 LATEST_TICKET = "latest"  # comes with networks to keep, in the form of a task
 

@@ -73,7 +73,7 @@ class _Handlers:
 
     async def settings(self, request: Request) -> Response:
         client = self._client(request)
-        body = encode_settings(self.sessions.config, client)
+        body = encode_settings(self.sessions.config, client, self.sessions.latest is not None)
         self.sessions.sites[client].has_policy = False  # one that had finished has come again
         headers = {protocol.RUN_HEADER: self.sessions.run}
         return Response(body, headers=headers, media_type="application/json")
@@ -85,7 +85,8 @@ class _Handlers:
         except Malformed as error:
             raise Refusal(protocol.OTHER_SPACES, f"its spaces are refused: {error}.") from None
         self.sessions.admit(client, spaces)
-        session = self.sessions.join(self._client(request), spaces)
+        has_controller = protocol.CONTROLLER_HEADER in request.headers
+        session = self.sessions.join(self._client(request), spaces, has_controller)
         invited = self.sessions.members.invited()
         count = f"{sum(self.sessions.sites[c].key is not None for c in invited)}/{len(invited)}"
         print(f"{self.sessions.label(client)} has joined ({count})", file=sys.stderr)

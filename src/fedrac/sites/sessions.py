@@ -43,6 +43,7 @@ class Session:
 
     key: str | None = None  # of the process that joined last
     spaces: Spaces | None = None
+    has_controller: bool = False
     heard: float | None = None  # when, by the calendar
     expires: float = -math.inf  # it counts as gone from then on, unless it is heard again
     stepped: float = -math.inf  # when a heartbeat last showed progress, by `monotonic`
@@ -107,12 +108,13 @@ class Sessions:
                 protocol.OTHER_SPACES, words if self.spaces else f"{words} {SET_BY_FIRST}"
             )
 
-    def join(self, client: int, spaces: Spaces) -> str:
+    def join(self, client: int, spaces: Spaces, has_controller: bool) -> str:
         site = self.sites[client]
         if site.is_present:
             log.warning(f"{self.label(client)} has joined again, and replaces its older process.")
         site.key = secrets.token_hex(16)
         site.spaces = spaces
+        site.has_controller = has_controller
         site.wake()
         self.hear_from(site)
         return site.key
@@ -190,6 +192,29 @@ class Sessions:
         if missing():
             log.warning(f"Going on without sites {self._listed(missing())}, which can still join.")
         self.spaces = self._described()
+
+    async def all_name_controllers(self) -> bool:
+        """Return whether every site that has joined names a controller."""
+        lacking = self._invited(lambda site: bool(site.key) and not site.has_controller)
+        if lacking and self._invited(lambda site: site.has_controller):
+            log.warning(
+                f"The run starts at random, as these sites name no controller: "
+                f"{self._listed(lacking)}. A site that names one needs --allow-random for that."
+            )
+        return not lacking
+
+    async def change_terms(self, config: Config) -> None:
+        """Go on with other settings. If the start is another, have the sites join again first."""
+        is_another = config.federation.start != self.config.federation.start
+        self.config = config
+        if not is_another:
+            return
+        joined = self._invited(lambda site: bool(site.key))
+        for site in self.sites.values():
+            site.key = None
+            site.drop(0)
+            site.wake()
+        await self._until(lambda: all(self.sites[c].key for c in joined), config.sites.deadline)
 
     async def await_unfinished(self) -> None:
         """Wait for the sites that do not have the final policy yet. No quorum is needed."""

@@ -44,8 +44,15 @@ CLIENT_CODE = {
     "federation.transform": "--transform",
     "federation.learner": "--learner",
     "network.module": "--network",
+    "safety.guard": "--guard",
 }
 SAME_EVERYWHERE = ("federation.learner", "network.module")  # a site may add the others by itself
+
+RANDOM_START = (
+    "This run starts from a random policy, which would drive this site's machine in place of its "
+    "controller. If that is safe here, add --allow-random. Otherwise have every site name a "
+    "controller, or have the coordinator set federation.start."
+)
 
 Limit = Annotated[int, Field(ge=1)]
 
@@ -151,7 +158,9 @@ class _Message(Section):
     learner: Literal["ppo", "sac"] = "ppo"
     strategy: str = "fedavg"  # only a built-in one that brings a loss
     reward: str | None = None  # the logs' column, and never a function
-    continues: bool = False  # another run's start from the controller, so it imitates none
+    continues: bool = False  # from another run's policy, so it is not random and imitates nothing
+    has_begun: bool = False  # any start from the controller is over
+    start_is_open: bool = False  # it is not random, if all the sites turn out to name a controller
 
 
 def limits_from(given: Mapping[str, Any]) -> Limits:
@@ -167,7 +176,7 @@ def shared_keys() -> list[str]:
     return tagged(Config, Tag.SHARED)
 
 
-def encode_settings(config: Config, client: int) -> bytes:
+def encode_settings(config: Config, client: int, has_begun: bool = False) -> bytes:
     """Return the message that tells a site its number and the run's settings."""
     message = {"client": client, "settings": tagged_values(config, Tag.SHARED)}
     if config.uses_sac:
@@ -180,8 +189,12 @@ def encode_settings(config: Config, client: int) -> bytes:
         message["requirements"] = requirements
     if config.logs.reward_column:
         message["reward"] = config.logs.reward_column
-    if config.start_from and config.federation.start != "random":
+    if config.start_from:
         message["continues"] = True
+    if has_begun and config.starts_from == "controller":
+        message["has_begun"] = True
+    if config.sites.start_is_open:
+        message["start_is_open"] = True
     return json.dumps(plain(message)).encode()
 
 
@@ -245,16 +258,30 @@ def decode_settings(body: bytes, own: Config) -> tuple[int, Config]:
     for key in own_code.keys() & SAME_EVERYWHERE:
         if key not in message.code:
             raise BadInput(f"This run has no {key} of its own, so leave {CLIENT_CODE[key]} out.")
-    imitates = config.federation.start == "controller" and not message.continues
-    if imitates and not own.population.controller:
-        raise BadInput(
-            "This run starts from a controller (federation.start), and this site has none. "
-            "Name it as module:callable, with --controller."
-        )
+    config = with_values(config, {"sites.start_is_open": message.start_is_open})
+    _check_controller(config, own, message)
     own_terms = meet(message.requirements, own.population)
     excused = ["missing-logs"] if message.continues else []
     own_terms["allow"] = sorted({*config.population.allow, *own.population.allow, *excused})
     return message.client, with_values(config, {f"population.{k}": x for k, x in own_terms.items()})
+
+
+def _check_controller(config: Config, own: Config, message: _Message) -> None:
+    """Raise BadInput if the site lacks a controller that is needed, or must be asked first."""
+    start = "run" if message.continues else config.federation.start
+    if own.population.controller:
+        if start == "random" and not (message.start_is_open or own.site.allow_random):
+            raise BadInput(RANDOM_START)
+        return
+    if start == "controller" and not message.has_begun:
+        reason = "This run starts from a controller (federation.start)"
+    elif config.needs_controller or own.site.max_correction:
+        reason = 'A bounded correction, a guard and a limit of "controller" each need a controller'
+    else:
+        return
+    raise BadInput(
+        f"{reason}, and this site has none. Name it as module:callable, with --controller."
+    )
 
 
 def check_limits(config: Config, spaces: Spaces, limits: Limits) -> None:
@@ -314,6 +341,10 @@ def _most_in_a_round(config: Config) -> int:
 
 
 def _sizes(config: Config, spaces: Spaces) -> dict[str, int]:
-    return learner_for(
-        config, replace(spaces, context=describe_context(config.population, []))
-    ).sizes
+    return learner_for(config, with_the_runs_inputs(config, spaces)).sizes
+
+
+def with_the_runs_inputs(config: Config, spaces: Spaces) -> Spaces:
+    """Return a site's `spaces` with the run's context, and any correction."""
+    context = describe_context(config.population, [])
+    return replace(spaces, context=context, correction=config.safety.max_correction)

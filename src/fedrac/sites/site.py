@@ -113,7 +113,9 @@ class _Site:
         return current
 
     def _join(self, terms: _Terms) -> None:
-        reply = self.link.ask("/join", encode_spaces(self.participant.spaces))
+        has_controller = self.participant.config.population.controller
+        headers = {protocol.CONTROLLER_HEADER: "1"} if has_controller else {}
+        reply = self.link.ask("/join", encode_spaces(self.participant.spaces), headers=headers)
         self.link.session = _word(reply, protocol.SESSION_HEADER)
         has_no_identity = terms.run == certificate_hash(self.link.certificate)
         self.store.open(joins=True, may_be_anothers=has_no_identity)

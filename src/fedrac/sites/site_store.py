@@ -1,7 +1,6 @@
 """What a site keeps for itself as it works: its policy, its networks and its own metrics."""
 
 import logging
-import math
 import os
 import stat
 from contextlib import suppress
@@ -9,6 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import OWNER_ONLY, replacing, write_atomic
 from fedrac.core.seeds import generator
 from fedrac.core.spaces import Spaces
-from fedrac.federation.client.noise import capped
+from fedrac.federation.client.noise import capped, with_capped_noise
 from fedrac.federation.outcomes import Failure, Outcome
 from fedrac.federation.server import records
 from fedrac.federation.state import Imitation, State
 from fedrac.federation.tasks import Calibrate, Evaluate, PolicyTask, Task, Train
-from fedrac.learners.registry import learner_for
+from fedrac.learners.registry import as_deployed, learner_for
 from fedrac.models.policy import Policy, with_context
 from fedrac.models.policy_file import POLICY_FILE, load_policy, save_policy
 from fedrac.population.context import context_of
@@ -149,7 +149,7 @@ class SiteStore:
             self.out.write(policy, self.folder.path)
 
     def record(self, task: Task, outcome: Outcome) -> None:
-        """Add to the site's metrics, with the environment's own tallies, which are never sent."""
+        """Add to the site's metrics, with all of the environment's tallies."""
         if not isinstance(task, Train | Evaluate) or not task.round:
             return
         if not isinstance(outcome, Failure) and LEGAL_ACTIONS in outcome.metrics:
@@ -167,6 +167,12 @@ class SiteStore:
         else:
             return
         self._metrics.add(task.round, entries)
+
+    def keep_evaluation(self, evaluation: dict[str, Any]) -> None:
+        """Store the site's own comparison with its controller, but over no file of the user's."""
+        with suppress(BadInput):
+            self.folder.read_evaluation()
+            self.folder.write_evaluation(evaluation)
 
     def keep_final(
         self,
@@ -200,8 +206,9 @@ class SiteStore:
             last = last if best else final
         last_file = self._save_policy(last, self.folder.path / LAST_POLICY)
         final_file = self._save_policy(final, self.folder.policy)
-        is_adapted = self._context or self.config.site.max_noise or self.config.population.wrappers
-        if is_whole and not is_adapted:
+        config = self.config
+        own = self._context, config.site.max_noise, config.population.wrappers, config.is_shielded
+        if is_whole and not any(own):
             final_file = policy  # so that a checksum shows it to be the coordinator's
             write_atomic(self.folder.policy, policy, private=True)
         if best:
@@ -252,11 +259,8 @@ class SiteStore:
         file.chmod(OWNER_ONLY)
 
     def _save_policy(self, policy: Policy, file: Path) -> bytes:
-        """Save a policy with this site's context, wrappers and cap, and return the file's bytes."""
-        if max_noise := self.config.site.max_noise:
-            log_std = np.minimum(policy.log_std, np.float32(math.log(max_noise)))
-            policy = replace(policy, network=replace(policy.network, log_std=log_std))
-        policy = replace(policy, wrappers=self.config.population.wrappers)
+        """Save a policy with this site's context and own settings, and return the file's bytes."""
+        policy = as_deployed(self.config, with_capped_noise(self.config, policy))
         save_policy(with_context(policy, self._context), file)
         file.chmod(OWNER_ONLY)
         return file.read_bytes()

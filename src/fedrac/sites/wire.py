@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import chain
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -13,6 +14,7 @@ from pydantic import ConfigDict, Field
 from fedrac.config import Config
 from fedrac.config.base import Section
 from fedrac.config.federation import Exchanges
+from fedrac.config.safety import MOST_LIMITS
 from fedrac.config.schema import MAX_EPISODES
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.moments import Moments, Statistics
@@ -27,16 +29,14 @@ from fedrac.federation.outcomes import (
     Payloads,
     Report,
 )
+from fedrac.federation.start_tasks import Demonstrate, Imitate, ReadLog, StartTask, Trial
 from fedrac.federation.tasks import (
     MOST_LOSS_VALUES,
     Calibrate,
-    Demonstrate,
     Diagnose,
     Evaluate,
-    Imitate,
     Player,
     PolicyTask,
-    ReadLog,
     Score,
     Step,
     Sum,
@@ -45,24 +45,23 @@ from fedrac.federation.tasks import (
 )
 from fedrac.learners.protocol import Exchange, Steering
 from fedrac.learners.registry import learner_class
-from fedrac.rollouts.trajectory import LEGAL_ACTIONS
+from fedrac.rollouts.trajectory import LEGAL_ACTIONS, sent_tallies
 from fedrac.sites.protocol import Malformed
 
-# Only these and the learner's own leave a site: even the name of a count could hold its data.
+# Only these, the learner's own and the limited tallies leave a site. Even a name could hold data.
 METRICS = (
-    *("return", "episodes", "tally/collisions", "tally/cut"),
-    *("episode_length", "early_terminations", LEGAL_ACTIONS),
+    *("return", "episodes", "episode_length", "early_terminations", LEGAL_ACTIONS),
     *("kappa", "omega", "critic_error_local", "global_critic_error_local"),
-    *("mean_reward", "mean_value", "imitation_error"),
+    *(*Demonstrate.own_metrics, *Trial.own_metrics, *Imitate.own_metrics),
 )
 LARGEST_METRIC = 1e30  # so that no sum of them overflows
 ENVELOPE_BYTES = 65_536
-RETURNS_BYTES = 52 * MAX_EPISODES  # as JSON, with their endings and lengths
+RETURNS_BYTES = (52 + 26 * MOST_LIMITS) * MAX_EPISODES  # as JSON, with endings, lengths and tallies
 COPIES_IN_A_TASK = 64  # of the networks: room for a strategy's corrections, and for diagnostics
 SITE_FAILED = "it failed at the site, whose own log says why"
 POLICY_TASKS: dict[str, type[PolicyTask]] = {
     task.kind: task
-    for task in (Calibrate, Demonstrate, ReadLog, Imitate, Train, Diagnose, Evaluate, Score)
+    for task in (Calibrate, Demonstrate, ReadLog, Trial, Imitate, Train, Diagnose, Evaluate, Score)
 }
 
 
@@ -76,6 +75,7 @@ class _TaskFacts(Section):
         "calibrate",
         "demonstrate",
         "read",
+        "trial",
         "imitate",
         "train",
         "diagnose",
@@ -106,17 +106,34 @@ class _Episodes(Section):
     returns: tuple[float, ...] = ()
     endings: tuple[Ending, ...] = ()
     lengths: tuple[Annotated[int, Field(ge=0, le=2**31)], ...] = ()
+    tallies: dict[str, tuple[float, ...]] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, report: Report) -> Self:
-        return cls(returns=report.returns, endings=report.endings, lengths=report.lengths)
+    def of(cls, report: Report, limited: Sequence[str]) -> Self:
+        """Return the report's episodes, with only the `limited` tallies."""
+        tallies = {name: report.tallies[name] for name in limited if name in report.tallies}
+        return cls(
+            returns=report.returns, endings=report.endings, lengths=report.lengths, tallies=tallies
+        )
 
-    def put_into(self, report: Report) -> Report:
+    def put_into(self, report: Report, limited: Sequence[str]) -> Report:
         """Return `report` with these episodes, or raise Malformed."""
-        if any(each and len(each) != len(self.returns) for each in (self.endings, self.lengths)):
-            raise Malformed("its episodes' endings or lengths do not match their returns")
-        returns = tuple(np.inf if abs(x) > LARGEST_METRIC else x for x in self.returns)
-        return replace(report, returns=returns, endings=self.endings, lengths=self.lengths)
+        if not self.tallies.keys() <= set(limited):
+            raise Malformed("it holds a tally that no limit names")
+        optional = filter(None, [self.endings, self.lengths])
+        if any(len(each) != len(self.returns) for each in (*optional, *self.tallies.values())):
+            raise Malformed("its episodes' endings, lengths or tallies do not match their returns")
+        return replace(
+            report,
+            returns=_summable(self.returns),
+            endings=self.endings,
+            lengths=self.lengths,
+            tallies={name: _summable(counts) for name, counts in self.tallies.items()},
+        )
+
+
+def _summable(numbers: Sequence[float]) -> tuple[float, ...]:
+    return tuple(np.inf if abs(number) > LARGEST_METRIC else number for number in numbers)
 
 
 class _ReportFacts(_Episodes):
@@ -173,7 +190,7 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
         "exchange": exchange,
         "round_start_weights": under("round_start_weights", arrays),
         "from_strategy": under("from_strategy", arrays),
-        "actions": _actions(arrays),
+        "actions": _moments("actions", arrays),
     }
     kind = POLICY_TASKS[facts.kind]
     task = kind(
@@ -207,12 +224,12 @@ def _fits_the_networks(task: PolicyTask, sizes: dict[str, int]) -> bool:
 
 def _suits_a_start(task: PolicyTask) -> bool:
     """Return False for a task of a controller's start that does not fit the actions."""
-    if not isinstance(task, Demonstrate | Imitate):
+    if not isinstance(task, StartTask):
         return True
     shape = (len(task.spaces.actions.choices) or task.spaces.actions.outputs,)
     if (len(task.exploration),) != shape:
         return False
-    if isinstance(task, Demonstrate):
+    if not isinstance(task, Imitate):
         return task.player in ("controller", "policy")
     has_actions = task.actions and task.actions.mean.shape == task.actions.variance.shape == shape
     return bool(has_actions)
@@ -220,7 +237,8 @@ def _suits_a_start(task: PolicyTask) -> bool:
 
 def sent_metrics(config: Config) -> list[str]:
     """Return the names of all the metrics that may leave a site."""
-    return [*METRICS, *chain.from_iterable(learner_class(config).metrics.values())]
+    learners = chain.from_iterable(learner_class(config).metrics.values())
+    return [*METRICS, *learners, *sent_tallies(config.safety.limited)]
 
 
 def encode_outcome(outcome: Outcome, config: Config) -> bytes:
@@ -232,11 +250,12 @@ def encode_outcome(outcome: Outcome, config: Config) -> bytes:
         masked = Report(outcome.kind, outcome.round, outcome.client, payloads=outcome.payloads)
         return _encode(_ReportFacts(), _arrays_of(masked))
     names = [name for name in sent_metrics(config) if name in outcome.metrics]
+    limited = config.safety.limited
     facts = _ReportFacts(
         steps=outcome.steps,
         metrics={name: float(outcome.metrics[name]) for name in names},
-        **dict(_Episodes.of(outcome)),
-        rival=_Episodes.of(outcome.rival) if outcome.rival else None,
+        **dict(_Episodes.of(outcome, limited)),
+        rival=_Episodes.of(outcome.rival, limited) if outcome.rival else None,
         same_starts=outcome.same_starts,
         trial_steps=outcome.trial_steps,
         anomalies=outcome.anomalies,
@@ -266,10 +285,16 @@ def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
     changes = under("changes", arrays)
     statistics = _statistics(arrays)
     report = task.answer(steps=facts.steps, changes=changes, statistics=statistics, metrics=metrics)
-    rival = facts.rival.put_into(task.answer()) if facts.rival else None
-    report = replace(facts.put_into(report), rival=rival, same_starts=facts.same_starts)
-    report = replace(report, trial_steps=facts.trial_steps)
-    return replace(report, anomalies=facts.anomalies, actions=_actions(arrays))
+    limited = config.safety.limited
+    return replace(
+        facts.put_into(report, limited),
+        rival=facts.rival.put_into(task.answer(), limited) if facts.rival else None,
+        same_starts=facts.same_starts,
+        trial_steps=facts.trial_steps,
+        anomalies=facts.anomalies,
+        actions=_moments("actions", arrays),
+        log_scales=_moments("log_scales", arrays),
+    )
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
@@ -289,7 +314,7 @@ def most_report_bytes(task: Task) -> int:
 
 
 def _moment_bytes(spaces: Spaces) -> int:
-    return 16 * (spaces.observation_size + spaces.actions.outputs)
+    return 16 * (spaces.observation_size + 2 * spaces.actions.outputs)
 
 
 def _arrays_of(message: Task | Report) -> Arrays:
@@ -299,7 +324,7 @@ def _arrays_of(message: Task | Report) -> Arrays:
     arrays |= prefixed("changes", held.get("changes", {}))
     for client, payload in held.get("payloads", {}).items():
         arrays[f"payloads/{client}"] = np.frombuffer(payload, np.uint8)
-    for name in ("statistics", "actions"):
+    for name in ("statistics", "actions", "log_scales"):
         if moments := held.get(name):
             arrays |= prefixed(name, moments.to_arrays())
     return arrays
@@ -331,8 +356,8 @@ def _statistics(arrays: Arrays) -> Statistics | None:
     return Statistics.from_arrays(parts) if parts else None
 
 
-def _actions(arrays: Arrays) -> Moments | None:
-    parts = _moments_under("actions", arrays, Moments.empty().to_arrays())
+def _moments(name: str, arrays: Arrays) -> Moments | None:
+    parts = _moments_under(name, arrays, Moments.empty().to_arrays())
     return Moments.from_arrays(parts) if parts else None
 
 

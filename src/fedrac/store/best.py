@@ -101,13 +101,13 @@ def improves(
 ) -> bool:
     """Return whether `evaluation` beats the best so far, on the clients that train.
 
-    The policy that fails on fewer clients wins. Otherwise only the clients in both evaluations
-    count, since a missing one is no improvement. A best that can no longer be compared gives way,
-    or it would stand for good.
+    The policy that fails on fewer clients wins, then the one that breaks a limit on fewer, and then
+    the higher return. Only the clients in both evaluations count, since a missing one is no
+    improvement. A best that can no longer be compared gives way, or it would stand for good.
     """
     if evaluation["mean_return"] is None:
         return False
-    if best is None:
+    if best is None or best.get("limits") != evaluation.get("limits"):
         return True
     failed = {failure["client"] for failure in failures_in(evaluation)}
     tried = failed.union(_scored_clients(evaluation))
@@ -118,12 +118,21 @@ def improves(
         missing = set(best["summed"]).difference(summed)
         if set(summed) > set(best["summed"]) or missing.intersection(revoked):
             return True
-        return bool(summed == best["summed"] and evaluation["mean_return"] > best["mean_return"])
-    new = _trained_returns(evaluation)
-    old = _trained_returns(best)
-    if old.keys().isdisjoint(new):
+        return summed == best["summed"] and _masked_rank(evaluation) > _masked_rank(best)
+    new = _trained_entries(evaluation)
+    old = _trained_entries(best)
+    if not (both := [client for client in new if client in old]):
         return True
-    return sum(new[client] - old[client] for client in new if client in old) > 0
+    breaking, breaking_before = (
+        sum(bool(entries[client].get("broken_limits")) for client in both) for entries in (new, old)
+    )
+    if breaking != breaking_before:
+        return breaking < breaking_before
+    return sum(new[client]["return"] - old[client]["return"] for client in both) > 0
+
+
+def _masked_rank(evaluation: Evaluation) -> tuple[int, float]:
+    return -evaluation.get("breaking_clients", 0), evaluation["mean_return"]
 
 
 def is_answered(evaluation: Evaluation, best: Evaluation) -> bool:
@@ -141,12 +150,13 @@ def stops_early(config: Config, rounds_done: int, best: Evaluation | None) -> bo
 
 
 def reaches_target(config: Config, evaluation: Evaluation | None) -> bool:
-    """Return whether whole episodes earned `evaluation.target`, with no client left out."""
+    """Return whether whole episodes earned `evaluation.target`, on every client and limit."""
     target = config.evaluation.target
     if target is None or not evaluation or evaluation["mean_return"] is None:
         return False
     is_cut = evaluation.get("cut") and "cut-episodes" not in config.population.allow
-    return evaluation["mean_return"] >= target and not (is_cut or evaluation.get("left_out"))
+    is_flawed = is_cut or evaluation.get("left_out") or evaluation.get("breaking_clients")
+    return evaluation["mean_return"] >= target and not is_flawed
 
 
 def is_out_of_patience(config: Config, rounds_done: int, best: Evaluation | None) -> bool:
@@ -160,8 +170,8 @@ def is_out_of_patience(config: Config, rounds_done: int, best: Evaluation | None
 
 
 def _scored_clients(evaluation: Evaluation) -> list[int]:
-    return evaluation.get("summed") or list(_trained_returns(evaluation))
+    return evaluation.get("summed") or list(_trained_entries(evaluation))
 
 
-def _trained_returns(evaluation: Evaluation) -> dict[int, float]:
-    return {c["id"]: c["return"] for c in evaluation["clients"] if not c.get("held_out")}
+def _trained_entries(evaluation: Evaluation) -> dict[int, Evaluation]:
+    return {each["id"]: each for each in evaluation["clients"] if not each.get("held_out")}

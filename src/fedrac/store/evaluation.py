@@ -10,7 +10,11 @@ from fedrac.config.schema import Reference
 Index = Annotated[int, Field(ge=0)]
 Two = Annotated[list[float], Field(min_length=2, max_length=2)]
 Verdict = Literal["wins", "loses", "ties", "cannot tell"]
-Doubt = Literal["failures", "early-endings", "cut-episodes"]
+Doubt = Literal["failures", "limits", "early-endings", "cut-episodes"]
+Decision = Literal["deploy the policy", "keep the controller"]
+
+DEPLOY: Decision = "deploy the policy"
+KEEP: Decision = "keep the controller"
 
 
 class _Strict(BaseModel):
@@ -24,6 +28,13 @@ class _Compared(_Strict):
     references: dict[Reference, float] = {}
 
 
+class _Tally(_Strict):
+    policy: float
+    controller: float
+    verdict: Literal["higher", "lower", "the same", "cannot tell"]
+    interval: Two | None = None
+
+
 class _Score(_Compared):
     id: Index
     params: dict[str, Any]
@@ -32,6 +43,9 @@ class _Score(_Compared):
     held_out: bool = False
     stderr: float | None = None
     verdicts: dict[Reference, Verdict] = {}
+    tallies: dict[str, _Tally] = {}  # beside the controller's
+    broken_limits: list[str] = []
+    decision: Decision | None = None
 
 
 class Absence(_Strict):
@@ -54,6 +68,7 @@ class _Comparison(_Strict):
     doubts: list[Doubt] = []  # what keeps the returns from deciding the verdict
     early_endings: Two | None = None  # the policy's share, and the reference's
     episode_lengths: Two | None = None
+    tallies: dict[str, _Tally] = {}
 
 
 class _Group(_Compared):
@@ -74,6 +89,9 @@ class _Summary(_Group):
     held_out: _Group | None = None
     interleaved: bool = False  # the policy and the controller took turns
     summed: list[Index] = Field(default_factory=list)  # the clients in a masked sum
+    limits: dict[str, float | Literal["controller"]] = Field(default_factory=dict)
+    breaking_clients: Index = 0  # how many of those that train break a limit
+    deploying_clients: Index | None = None  # under masks, where each has decided for itself
 
     @model_validator(mode="after")
     def _sums_up_its_clients(self) -> Self:

@@ -8,6 +8,7 @@ import shlex
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ from pydantic import BaseModel, Field
 
 from fedrac.config import Config, Population, load_config
 from fedrac.config.sources import to_table, to_toml
+from fedrac.core.arrays import Arrays
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.files import OWNER_ONLY, read_bytes, remove_scratch_files, write_atomic
+from fedrac.core.seeds import generator
 from fedrac.federation.server.modes import mode_of
 from fedrac.federation.state import EVERY_CLIENT, Imitation, State
+from fedrac.learners.limits import COST_CRITIC, cost_critics
 from fedrac.learners.registry import learner_for, policy_of
 from fedrac.models.policy import Policy
 from fedrac.models.policy_file import (
@@ -198,7 +202,12 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     def read_state(self, config: Config, checkpoint: Path | None = None) -> State:
+        """Return a checkpoint's state, or raise BadInput if it does not fit the settings."""
         state = load_checkpoint(checkpoint := checkpoint or self.checkpoint)
+        if (trained := state.spaces.correction) != config.safety.max_correction:
+            had = f"= {trained:g}" if trained else "left out"
+            raise BadInput(f"{checkpoint} was trained with safety.max_correction {had}. Keep that.")
+        state = replace(state, weights=_with_cost_critics(config, state))
         sizes = {name: weights.size for name, weights in state.weights.items()}
         if (sizes, state.activation) != (
             learner_for(config, state.spaces).sizes,
@@ -226,6 +235,20 @@ class RunFolder:
         evaluation = read_json(self.evaluation, EVALUATION_FORMAT_VERSION)
         checked(self.evaluation, evaluation, Evaluation)
         return evaluation
+
+
+def _with_cost_critics(config: Config, state: State) -> Arrays:
+    """Return the state's networks, with a cost critic for each of today's limits and no other."""
+    wanted = cost_critics(config)
+    kept = {
+        name: weights
+        for name, weights in state.weights.items()
+        if name in wanted or config.has_own_learner or not name.startswith(COST_CRITIC)
+    }
+    if kept.keys() >= set(wanted):
+        return kept
+    fresh = learner_for(config, state.spaces).initial_weights(generator(config.seed, "weights"))
+    return {name: fresh[name] for name in wanted} | kept
 
 
 def has_client_policies(config: Config, state: State) -> bool:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
 from fedrac.models.policy_file import POLICY_FILE
+from fedrac.store.evaluation import Decision
 from fedrac.store.folder import PERSONALISATION_FILE, RunFolder
 
 FORMAT_VERSION = 1
@@ -27,6 +28,11 @@ class Choice(BaseModel):
     after: float | None = None
     interval: Interval | None = None  # 95%, of after − before
     episodes: dict[Literal["before", "after"], list[float]] = {}
+    # With a controller, the chosen policy then takes turns with it:
+    decision: Decision | None = None
+    controller: float | None = None  # its return
+    tallies: dict[str, dict[str, Any]] = {}
+    broken_limits: list[str] = []
 
 
 class Summary(BaseModel):

@@ -1,7 +1,7 @@
 """references.json: how each reference fared in each episode, so that none has to play twice."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
@@ -25,10 +25,11 @@ class Played:
     returns: tuple[float, ...]
     lengths: tuple[int, ...] = ()
     endings: tuple[Ending, ...] = ()
+    tallies: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, report: Report) -> "Played":
-        return cls(report.returns, report.lengths, report.endings)
+        return cls(report.returns, report.lengths, report.endings, report.tallies)
 
 
 Plays = dict[int, Played]  # by client
@@ -67,4 +68,5 @@ def _deciding(config: Config) -> dict[str, Any]:
     population = {k: x for k, x in table["population"].items() if k not in ("table", "maps")}
     timing = ("evaluation.every", *STOPS)
     evaluation = {k: x for k, x in table["evaluation"].items() if f"evaluation.{k}" not in timing}
-    return {"seed": config.seed, "population": population, "evaluation": evaluation}
+    deciding = {"seed": config.seed, "population": population, "evaluation": evaluation}
+    return deciding | ({"limited": config.safety.limited} if config.safety.limits else {})

@@ -39,7 +39,7 @@ EARLIER_POLICIES = "earlier-policy*.safetensors"
 SITE_FILES = (  # all that `join` writes in a site's folder, as patterns
     *(MEMBERSHIP_FILE, "config.toml", "clients.json", metrics.METRICS_FILE, SUPERSEDED_FILE),
     *("policy.safetensors", "best.safetensors", LAST_POLICY, EARLIER_POLICIES),
-    *("checkpoint.safetensors", "best-checkpoint.safetensors"),
+    *("checkpoint.safetensors", "best-checkpoint.safetensors", "evaluation.json"),
     *("sum-group.json", "sum-pending.safetensors", CLIENT_STATES_FOLDER, PRIVATE_PARTS_FOLDER),
 )
 
@@ -125,7 +125,8 @@ def write_site(path: Path, config: Config, membership: SiteRecord) -> None:
     path.mkdir(parents=True, exist_ok=True)
     _make_private(path)
     folder = RunFolder(path)
-    alone = with_values(config, {"population.clients": 1, "federation.clients_per_round": None})
+    own = {"population.clients": 1, "federation.clients_per_round": None}
+    alone = with_values(config, own | {"sites.start_is_open": False})
     write_json(path / MEMBERSHIP_FILE, membership.model_dump(), FORMAT_VERSION, private=True)
     folder.write_clients(alone, [{}])
     folder.clients.chmod(OWNER_ONLY)

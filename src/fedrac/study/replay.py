@@ -114,9 +114,9 @@ def play_episodes(config: Config) -> Episodes:
 
 
 def _play(config: Config, client: int, params: Params) -> str:
-    from fedrac.rollouts.simulator import open_simulator  # imports Gymnasium
+    from fedrac.rollouts.controlled import open_shielded  # imports Gymnasium
 
-    with closing(open_simulator(config, client, params)) as simulator:
+    with closing(open_shielded(config, client, params)) as simulator:
         spaces = simulator.spaces
         small = Config(ppo={"actor_hidden": [1]})
         actor = np.zeros(learner_for(small, spaces).sizes["actor"], np.float32)

@@ -33,6 +33,9 @@ SETTINGS = {
     "transform": "federation.transform",
     "folder": "site.folder",
     "max-noise": "site.max_noise",
+    "guard": "safety.guard",
+    "max-correction": "site.max_correction",
+    "allow-random": "site.allow_random",
     "import-path": "import_path",
 }
 GROUPS = ("kwarg", "context", "limit", "wrapper")

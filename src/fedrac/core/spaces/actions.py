@@ -70,6 +70,16 @@ class BoxActions:
         """Return the network's outputs that give a `flat` action, or each row of several."""
         return (flat - self.centre) / np.where(self.scale > 0, self.scale, 1)
 
+    def corrected(self, controllers: np.ndarray, correction: Any) -> np.ndarray:
+        """Return the controller's flat action plus a `correction`, in halves of the range."""
+        return controllers + self.scale * correction
+
+    def kept_near(self, controllers: np.ndarray, flat: np.ndarray, bound: float) -> np.ndarray:
+        """Return the nearest valid action to `flat` that is within `bound` of the controller's."""
+        near = flat.clip(self.corrected(controllers, -bound), self.corrected(controllers, bound))
+        action = near.clip(self.low, self.high).astype(self.dtype)
+        return action.reshape(flat.shape[:-1] + self.shape)
+
 
 class ChoiceActions:
     """Discrete, MultiDiscrete and MultiBinary: independent choices, with one score an option."""

@@ -16,10 +16,11 @@ from fedrac.config.local import with_local_settings
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import is_built_in
-from fedrac.core.runtime import spare_bytes
 from fedrac.core.seeds import generator, in_rollout, reset_seed
 from fedrac.core.spaces import Spaces
+from fedrac.federation.client.memory_check import check_memory
 from fedrac.federation.client.scaling import policy_from
+from fedrac.federation.start_tasks import Demonstrate
 from fedrac.federation.tasks import (
     Collect,
     PolicyTask,
@@ -31,19 +32,19 @@ from fedrac.learners.protocol import Fit, LocalUpdate
 from fedrac.learners.registry import learner_class
 from fedrac.logs.reading import read_log
 from fedrac.mdp import MDP
-from fedrac.models.convolution import encoded_size
 from fedrac.models.policy import Policy
 from fedrac.population.clients import Params
 from fedrac.population.factory import returning_home
-from fedrac.rollouts.controlled import open_controlled
+from fedrac.rollouts.controlled import open_controlled, open_shielded
 from fedrac.rollouts.copies import Copies, Sharing, sharing_of
+from fedrac.rollouts.demonstration import demonstration
 from fedrac.rollouts.describe import describes
 from fedrac.rollouts.disturbance import DISTURBANCE, collect_disturbed, with_fresh_noise
 from fedrac.rollouts.gym_simulator import GymSimulator
 from fedrac.rollouts.ongoing import EPISODE, Ongoing, to_an_episodes_end
 from fedrac.rollouts.randomness import REPLAYS, Replays
 from fedrac.rollouts.simulator import Simulator, open_simulator
-from fedrac.rollouts.trajectory import Rollout
+from fedrac.rollouts.trajectory import Episode, Rollout
 from fedrac.rollouts.twins import twinned
 from fedrac.rollouts.wrappers import has_users_code, notify
 
@@ -59,10 +60,6 @@ ONE_COPY = (
     "Its copies share state, through a module or a class, so it steps one at a time. "
     "Keep all state on the instance to use population.envs_per_client."
 )
-
-
-BYTES_FOR_A_NUMBER = 28  # as measured: before and after each step, raw and scaled, and XLA's copies
-BYTES_FOR_A_PIXEL = 4  # at most
 
 
 @dataclass(frozen=True)
@@ -93,6 +90,7 @@ class Environments:
         self.work: dict[tuple[Any, ...], Work] = {}  # between a round's exchanges
         # Each client's latest demonstration, with the exploration that it had.
         self.demonstrations: dict[int, tuple[tuple[float, ...], Rollout | Work]] = {}
+        self.usual_episodes: dict[int, list[Episode]] = {}  # its controller's, without noise
         self._has_memory = False
         self._replays = Replays()
         self._is_users: dict[int, bool] = {}  # whether a client's environment has its own code
@@ -104,7 +102,7 @@ class Environments:
 
     def open(self, task: Task) -> Simulator:
         """Return a new environment for the task's client. The caller closes it."""
-        make = open_controlled if task.player == "controller" else open_simulator
+        make = open_controlled if task.player == "controller" else open_shielded
         simulator = make(self.config, task.client, self.clients[task.client])
         if task.player != "controller" and task.client not in self._is_users:
             self._is_users[task.client] = has_users_code(getattr(simulator, "env", simulator))
@@ -194,6 +192,20 @@ class Environments:
         with closing(make(task)) as simulator:
             return finished(simulator, length)
 
+    def controllers_rollout(self, task: PolicyTask, exploration: Sequence[float]) -> Rollout:
+        """Return `ppo.steps` steps of the client's controller, with no twins."""
+        policy = policy_from(self.config, task, 0)
+        rng = generator(self.config.seed, "usual noise", 0, task.client)
+        seed = reset_seed(self.config.seed, "usual", 0, task.client)
+        steps = self.config.ppo.steps
+        with closing(self.open(task.as_kind(Demonstrate))) as opened:
+            simulator = cast(GymSimulator, opened)
+            if len(exploration):
+                rollout = demonstration(simulator, policy, exploration, rng, steps, seed)
+            else:  # which works for any actions, and through any wrappers
+                rollout = simulator.collect(policy, policy.noise(rng, steps), seed)
+        return self._finished(rollout, task)
+
     def log(self, task: PolicyTask) -> Rollout | None:
         """Return the steps that the client has recorded, with its context, or None."""
         log = self.bare_log(task.client, task.spaces)
@@ -222,8 +234,8 @@ class Environments:
                     os.chdir(self._directories[client])
                 simulator.close()
 
-    def _steps_of(self, task: Task) -> int:
-        return with_local_settings(self.config, task.settings).steps_in(task.round)
+    def _steps_of(self, task: PolicyTask) -> int:
+        return task.steps_in(with_local_settings(self.config, task.settings))
 
     def _carried_on(
         self, task: RolloutTask, policy: Policy, rng: np.random.Generator, seed: int
@@ -285,7 +297,8 @@ class Environments:
             return False
         if self._sharing is None:
             policy = policy_from(self.config, task, 0)
-            self._sharing, self.trial_steps = sharing_of(partial(self.open, task), policy)
+            self._sharing, steps = sharing_of(partial(self.open, task), policy)
+            self.trial_steps += steps
         return self._sharing == "found" or (self._sharing == "declared" and even_if_declared)
 
     def _mdp(self, client: int) -> MDP | None:
@@ -327,22 +340,3 @@ def _with_context(rollout: Rollout, task: PolicyTask) -> Rollout:
         return rollout
     inputs = task.spaces.told.encode(task.context)
     return rollout._replace(context=np.tile(inputs, (len(rollout.steps.rewards), 1)))
-
-
-def check_memory(config: Config, spaces: Spaces) -> None:
-    """Raise BadInput if a round's rollouts would not fit in the memory that is free."""
-    federation = config.federation
-    steps = config.steps_in(config.federation.rounds)
-    rollouts = (federation.clients_per_round or 1) if federation.mode == "pooled" else 1
-    rollouts *= federation.local_rollouts * config.ppo.plays
-    numbers = spaces.input_size + spaces.actions.outputs
-    units = config.network.memory + encoded_size(spaces.images)
-    for_a_step = BYTES_FOR_A_NUMBER * (numbers + units) + BYTES_FOR_A_PIXEL * spaces.pixels
-    for_a_step *= rollouts
-    if steps * for_a_step > (spare := spare_bytes()):
-        raise BadInput(
-            f"Learning from {steps:,} steps of {spaces.observation_size + spaces.pixels:,} numbers "
-            f"takes about {steps * for_a_step / 1e9:.2g} GB of memory, and a worker can have "
-            f"{spare / 1e9:.2g} GB. Set ppo.steps to {spare // for_a_step:,} or fewer, "
-            "or use smaller observations."
-        )

@@ -11,15 +11,8 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import Report
-from fedrac.federation.tasks import (
-    Demonstrate,
-    Imitate,
-    PolicyTask,
-    RolloutTask,
-    SomeTask,
-    Task,
-    Train,
-)
+from fedrac.federation.start_tasks import StartTask
+from fedrac.federation.tasks import PolicyTask, RolloutTask, SomeTask, Task, Train
 from fedrac.learners.registry import learner_for
 from fedrac.models.policy import Policy
 from fedrac.rollouts.disturbance import DISTURBANCE
@@ -42,7 +35,8 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
     reports only its change, so its cap narrows no other site's noise.
     """
     cap = config.site.max_noise
-    if not (cap and isinstance(task, PolicyTask)):
+    most_std = config.most_std
+    if not (cap and most_std and isinstance(task, PolicyTask)):
         return task
     check_cap(config, task.spaces)
     if config.uses_sac and isinstance(task, Train):  # it learns off-policy: see `with_capped_noise`
@@ -53,7 +47,7 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
         if "actor" not in weights:
             return weights
         actor = weights["actor"].copy()
-        actor[span] = np.minimum(actor[span], math.log(cap))
+        actor[span] = np.minimum(actor[span], math.log(most_std))
         return weights | {"actor": actor}
 
     changes: dict[str, Any] = {"weights": narrowed(task.weights)}
@@ -61,16 +55,16 @@ def capped(config: Config, task: SomeTask) -> SomeTask:
         changes["hyperparameters"] = {**task.hyperparameters, DISTURBANCE: 0.0}
     if isinstance(task, Train):
         changes["round_start_weights"] = narrowed(task.round_start_weights)
-    if isinstance(task, Demonstrate | Imitate):
+    if isinstance(task, StartTask):
         changes["exploration"] = tuple(min(each, cap) for each in task.exploration)
     return replace(task, **changes)
 
 
 def with_capped_noise(config: Config, policy: Policy) -> Policy:
     """Return `policy` with its noise cut to any cap of the site's."""
-    if not config.site.max_noise:
+    if not config.most_std:
         return policy
-    log_std = np.minimum(policy.log_std, np.float32(math.log(config.site.max_noise)))
+    log_std = np.minimum(policy.log_std, np.float32(math.log(config.most_std)))
     return replace(policy, network=replace(policy.network, log_std=log_std))
 
 

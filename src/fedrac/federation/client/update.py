@@ -7,15 +7,20 @@ import numpy as np
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
+from fedrac.core.spaces.actions import BoxActions
 from fedrac.federation.client.environments import Environments, Work
 from fedrac.federation.client.noise import capped, with_capped_noise
 from fedrac.federation.client.scaling import policy_from, scaled, with_moments
 from fedrac.federation.client.transform import STATE, transformed
 from fedrac.federation.outcomes import Report, sign_of_divergence
 from fedrac.federation.tasks import Calibrate, Collect, PolicyTask, Train
+from fedrac.learners.limits import needs_controllers_episodes
 from fedrac.learners.protocol import ClientRound, Fit, Metrics, Raw
 from fedrac.learners.registry import keeps_client_state, learner_for
-from fedrac.rollouts.trajectory import Rollout
+from fedrac.models.policy import Policy
+from fedrac.rollouts.trajectory import Episode, Rollout
+
+SMALL_NOISE = 0.25  # in halves of an action's range: above any that a start from a controller has
 
 
 class Forgotten(Exception):
@@ -157,6 +162,7 @@ def _new_work(
 ) -> Work:
     """Collect a rollout with the task's networks, and begin the learner's update on it."""
     policy = with_capped_noise(config, policy_from(config, task, task.round - 1))
+    controllers_episodes = _controllers_episodes(config, environments, task, policy)
     rollout = task.rollout or environments.rollout(task, policy)
     learner = learner_for(config, policy.spaces)
     if log := environments.log(task) if learner.replays else None:
@@ -174,8 +180,27 @@ def _new_work(
         global_weights,
         Raw(rollout, policy.normalise, task.statistics.returns, log),
         task.steering,
+        controllers_episodes,
     )
     return Work(task.weights, rollout, rollout.metrics, learner.begin_update(this_round))
+
+
+def _controllers_episodes(
+    config: Config, environments: Environments, task: Train, policy: Policy
+) -> list[Episode]:
+    """Return the episodes whose tallies are a client's limits, if it has yet to measure those.
+
+    The controller gets the policy's noise if that is small, as training's own episodes have it too.
+    """
+    if not needs_controllers_episodes(config, task.client_state):
+        return []
+    noise = np.exp(policy.log_std) * (policy.spaces.correction or 1)
+    is_small = isinstance(policy.spaces.actions, BoxActions) and noise.max() < SMALL_NOISE
+    if config.site.folder:
+        environments.close()  # a site holds only one
+    rollout = environments.controllers_rollout(task, noise.tolist() if is_small else [])
+    environments.trial_steps += len(rollout.steps.rewards)
+    return rollout.episodes
 
 
 def _client_state(config: Config, environments: Environments, task: Train, work: Work) -> Arrays:

@@ -12,6 +12,8 @@ from fedrac.federation.tasks import Task
 from fedrac.learners.protocol import Exchange
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS
 
+Groups = Sequence[Sequence[int]]  # of clients that can only be asked together
+
 
 class Aggregation:
     """Turns tasks into the changes, moments and metrics that reach the model.
@@ -32,6 +34,10 @@ class Aggregation:
     def calibrate(self, send: Dispatcher, state: State) -> State:
         """Return `state` with its first statistics, from rollouts that `send` asks for."""
         return scales.calibrate(send, state)
+
+    def groups_for_a_start(self, send: Dispatcher) -> Groups:
+        """Return the clients that train, shuffled, in the smallest sets that can be asked."""
+        return [[client] for client in scales.calibration_order(send)]
 
     def select(
         self, config: Config, state: State, proposed: list[int], absent: Collection[int]
@@ -85,3 +91,12 @@ class Aggregation:
     def start_warnings(self, state: State) -> list[str]:
         """Return warnings about a run that is to begin from `state`."""
         return []
+
+
+def first_clients(groups: Groups, count: int) -> list[int]:
+    """Return the members of the first groups, until there are `count` of them or more."""
+    clients: list[int] = []
+    for group in groups:
+        if len(clients) < count:
+            clients += group
+    return clients

@@ -24,6 +24,13 @@ class Availability:
         """Return the fleet as it is now. This may wait for enough clients to make a round."""
         return Membership({})
 
+    def all_name_controllers(self) -> bool:
+        """Return whether every real site has said that it has a controller to start from."""
+        return False
+
+    def change_terms(self, config: Config) -> None:
+        """Tell real sites the run's settings, now that its start is settled."""
+
     def publish(self, state: State) -> None:
         """Offer the latest networks to the clients that have no task."""
 

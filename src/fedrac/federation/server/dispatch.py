@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 from fedrac.config import Config
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Failure, FailureCode, Outcome, Report, sign_of_divergence
+from fedrac.federation.start_tasks import Demonstrate
 from fedrac.federation.state import State
 from fedrac.federation.tasks import (
     Backend,
     Calibrate,
     Collect,
-    Demonstrate,
     Describe,
     EpisodesTask,
     Evaluate,

@@ -33,7 +33,9 @@ def initial_state(send: Dispatcher) -> State:
     context = describe_context(config.population, send.clients)
     asked = np.linspace(0, count - 1, min(count, MAX_DESCRIBED)).round().astype(int)
     reports, _ = send([Describe(0, client) for client in asked.tolist()])
-    spaces = replace(_common_spaces(send, reports), context=context)
+    spaces = replace(
+        _common_spaces(send, reports), context=context, correction=config.safety.max_correction
+    )
     learner = learner_for(config, spaces)
     _check_sizes(config, spaces, sum(learner.sizes.values()))
     return State(

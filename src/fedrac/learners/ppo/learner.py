@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.spaces import Spaces
+from fedrac.learners.limits import MULTIPLIER, cost_critics
 from fedrac.learners.ppo.pacing import BETA_FACTOR, KLController, adapted_beta
 from fedrac.learners.ppo.search import PERSISTENCES, Search
 from fedrac.learners.protocol import ClientRound, Learner, LocalUpdate, Metrics, RoundMetrics
@@ -20,7 +21,15 @@ class PPOLearner(Learner):
     """The two networks of the paper's experiments. They share no weights."""
 
     metrics: ClassVar = {
-        "actor": ("kl", "shared_kl", "entropy", "advantage_rms", BETA_FACTOR, *PERSISTENCES),
+        "actor": (
+            "kl",
+            "shared_kl",
+            "entropy",
+            "advantage_rms",
+            BETA_FACTOR,
+            *PERSISTENCES,
+            MULTIPLIER,
+        ),
         "critic": ("critic_loss", "explained_variance", "advantage_correlation"),
     }
     required_metrics = ("kl",)
@@ -33,6 +42,8 @@ class PPOLearner(Learner):
         self.actor = self.layout_for(actions.outputs, settings.actor_hidden, actions.stds)
         self.critic = self.layout_for(1, settings.critic_hidden)
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
+        self.cost_critics = cost_critics(config)
+        self.layouts |= dict.fromkeys(self.cost_critics, self.critic.parts)
         self.hidden_units = sum(settings.actor_hidden + settings.critic_hidden)
         self.hidden_units += 2 * (config.network.memory + encoded_size(spaces.images))
 
@@ -40,10 +51,14 @@ class PPOLearner(Learner):
         ppo = self.settings
         actor_rng, critic_rng = rng.spawn(2)  # so that one's shape leaves the other as it is
         with threadpool_limits(1):  # threads would let the number of cores change the rounding
-            return {
-                "actor": self.actor.initial_weights(actor_rng, ppo.actor_gain, ppo.initial_std),
+            actor = self.actor.initial_weights(actor_rng, ppo.actor_gain, ppo.initial_std)
+            weights = {
+                "actor": actor,
                 "critic": self.critic.initial_weights(critic_rng, ppo.critic_gain),
             }
+            for name in self.cost_critics:
+                weights[name] = self.critic.initial_weights(critic_rng, 0.0)
+        return weights
 
     def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
         return self.actor.unpack(actor)
@@ -55,9 +70,14 @@ class PPOLearner(Learner):
         return self.critic.unpack(critic)(observations)
 
     def begin_update(self, this_round: ClientRound) -> LocalUpdate:
+        from fedrac.learners.ppo.limited_update import LimitedUpdate
         from fedrac.learners.ppo.update import PPOUpdate  # only a client imports JAX
 
-        return PPOUpdate(self, this_round)
+        return (LimitedUpdate if self.cost_critics else PPOUpdate)(self, this_round)
+
+    def steps_and_rate(self, network: str, round_number: int, samples: int) -> tuple[int, float]:
+        kind = "critic" if network in self.cost_critics else network
+        return super().steps_and_rate(kind, round_number, samples)
 
     def hyperparameters(self, memory: Arrays, client: int) -> Metrics:
         search = Search(self.config, memory)
@@ -77,7 +97,7 @@ class PPOLearner(Learner):
     def averaged_once(self, memory: Arrays) -> tuple[str, ...]:
         """Return the critic, unless it may have to carry a far reward to every client's states."""
         is_easy = self.settings.adaptive and Search(self.config, memory).was_needless
-        return ("critic",) if is_easy else ()
+        return ("critic", *self.cost_critics) if is_easy else ()
 
     def server_rate(self, memory: Arrays, network: str, round_number: int) -> float:
         return self._pacing(memory).actor_share() if network == "actor" else 1.0

@@ -84,7 +84,7 @@ class PPOUpdate(LocalUpdate):
         if exchange.last:
             values, _ = self._received_values
             metrics["explained_variance"] = explained_variance(values, self._targets)
-            new_advantages = self._advantages_by(critic)
+            new_advantages = self.advantages_by(critic)
             metrics["advantage_correlation"] = correlation(
                 self._received_advantages, new_advantages
             )
@@ -174,7 +174,7 @@ class PPOUpdate(LocalUpdate):
         return Engine(plan, rollout)
 
     def _actor_samples(self, critic: np.ndarray) -> tuple[fits.ActorSamples, dict[str, float]]:
-        advantages = self._advantages_by(critic)
+        advantages = self._actors_advantages(critic)
         advantages = less_luck(advantages, self._twins)  # without ppo.twins, it changes nothing
         advantages, measured = self._scaled(advantages)
         if self.settings.adaptive and self.learner.actor.stds:
@@ -189,6 +189,9 @@ class PPOUpdate(LocalUpdate):
         return fits.ActorSamples(
             *drawn, *self._old_policy, self._masks, self._transitions
         ), measured
+
+    def _actors_advantages(self, critic: np.ndarray) -> np.ndarray:
+        return self.advantages_by(critic)
 
     def _pull_into_bounds(self) -> np.ndarray:
         """Return a bonus for each action's noise that led back from a mean past the bounds.
@@ -261,7 +264,8 @@ class PPOUpdate(LocalUpdate):
     def _old_policy(self) -> tuple[Any, Any]:
         return self._engines["actor"].old_policy(self.received["actor"], self._masks)
 
-    def _advantages_by(self, critic: np.ndarray) -> np.ndarray:
+    def advantages_by(self, critic: np.ndarray) -> np.ndarray:
+        """Return each step's advantage under `critic`."""
         is_received = critic is self.received["critic"]
         return self._received_advantages if is_received else self._advantages(self._values(critic))
 

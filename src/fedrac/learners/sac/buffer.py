@@ -22,19 +22,21 @@ class Buffer(NamedTuple):
     rewards: np.ndarray
     next_observations: np.ndarray
     terminated: np.ndarray
+    costs: np.ndarray  # a column for each limit, as in a Rollout. A log has none
 
     @classmethod
     def of(cls, rollout: Rollout, limits: np.ndarray) -> Self:
         """Return a raw rollout's steps, with each action clipped at ± its `limits`."""
         steps = rollout.steps
-        no_context = np.zeros((len(steps.rewards), 0), np.float32)
+        no_columns = np.zeros((len(steps.rewards), 0), np.float32)
         return cls(
             steps.observations,
-            no_context if rollout.context is None else rollout.context,
+            no_columns if rollout.context is None else rollout.context,
             rollout.actions_taken.clip(-limits, limits).astype(np.float32),
             steps.rewards.astype(np.float32),
             steps.next_observations,
             steps.terminated,
+            no_columns if rollout.costs is None else rollout.costs.astype(np.float32),
         )
 
     def after(self, stored: Mapping[str, np.ndarray], capacity: int) -> Self:
@@ -45,6 +47,13 @@ class Buffer(NamedTuple):
 
     def to_arrays(self) -> Arrays:
         return self._asdict()
+
+    def paying(self, rewards: np.ndarray) -> Self:
+        """Return the steps with these `rewards`, without those for which they are not known."""
+        is_known = ~np.isnan(rewards)
+        if not is_known.any():
+            return self._replace(rewards=np.zeros_like(rewards))
+        return type(self)(*(array[is_known] for array in self._replace(rewards=rewards)))
 
     def draw(self, rng: np.random.Generator, count: int, latest: int | None = None) -> Self:
         """Return `count` random steps: of all, or of so many of the `latest`."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from fedrac.learners.distributions import LOG_TWO_PI
 from fedrac.learners.protocol import Steering
@@ -20,10 +19,10 @@ from fedrac.learners.sac.fits import (
     Batch,
     Fitting,
     Numbers,
-    critics_loss,
+    evaluated,
     flat,
+    net_values,
     unpacked,
-    values,
 )
 from fedrac.models.networks import BoundNetwork, Layout
 from fedrac.models.passes import batch_outputs
@@ -44,39 +43,20 @@ def fit(
     received, first_critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
     actors_steering, critics_steering = map(unpacked, layouts, steerings)
     std = jnp.exp(received.log_std)[:, None]
-
-    def pushes(observations: Any, noise: Any) -> jax.Array:
-        """Return what is left of `noise`, once the actions are clipped."""
-        means = _means(received, observations)
-        drawn = means + std * noise
-        return (jnp.where(numbers.bounded, drawn.clip(-1, 1), drawn) - means) / std
-
-    def critics_step(carry: Any, batch: Batch) -> tuple[Any, jax.Array]:
-        critic, target = carry
-        later = batch.next_observations
-        one, other = values(target, later, pushes(later, batch.noise))
-        targets = batch.rewards + batch.discounts * (one + other) / 2
-        batch = batch._replace(actions=(batch.actions - _means(received, batch.observations)) / std)
-        loss, gradient = jax.value_and_grad(critics_loss)(critic.network, batch, targets)
-        critic = critic.stepped(
-            gradient, numbers.critic_learning_rate, critics_steering, first_critic
-        )
-        return (critic, optax.incremental_update(critic.network, target, numbers.tau)), loss
-
-    in_turn = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), batches)
-    first = Fitting(first_critic, ADAM.init(first_critic)), first_critic
-    (critic, smoothed), losses = jax.lax.scan(critics_step, first, in_turn)
+    actions_in = partial(_actions_in, received, numbers)
+    critic, smoothed, losses = evaluated(
+        first_critic, critics_steering, batches, numbers, actions_in
+    )
 
     def total_value(pushed: jax.Array, seen: jax.Array) -> jax.Array:
-        one, other = values(smoothed, seen, pushed)
-        return (one + other).sum()
+        return net_values(smoothed, numbers, seen, pushed).sum()
 
     def actors_loss(actor: BoundNetwork, seen: jax.Array, aims: jax.Array) -> jax.Array:
         return jnp.mean(((_means(actor, seen) - aims) / std) ** 2)
 
     def actors_step(actor: Fitting, batch: Batch) -> tuple[Fitting, None]:
         seen = batch.recent_observations
-        slopes = jax.grad(total_value)(pushes(seen, batch.noise), seen)
+        slopes = jax.grad(total_value)(_pushes(received, numbers, seen, batch.noise), seen)
         uphill = slopes / (jnp.sqrt(jnp.mean(slopes**2)) + 1e-12)
         aims = _means(received, seen) + numbers.reach * std * uphill
         aims = jnp.where(numbers.bounded, aims.clip(-1 - std, 1 + std), aims)
@@ -87,7 +67,37 @@ def fit(
     actor, _ = jax.lax.scan(actors_step, Fitting(received, ADAM.init(received)), every_other)
     entropy = (received.log_std + (1 + LOG_TWO_PI) / 2).sum()
     metrics = {"critic_loss": losses.mean(), "entropy": entropy}
-    return flat(jax.tree.leaves(actor.network)), flat(critic.network.weights.values()), metrics
+    return flat(jax.tree.leaves(actor.network)), flat(critic.weights.values()), metrics
+
+
+@partial(jax.jit, static_argnums=0)
+def fit_costs(
+    layouts: tuple[Layout, Layout],
+    weights: tuple[jax.Array, jax.Array],
+    steering: Steering,
+    batches: Batch,
+    numbers: Numbers,
+) -> jax.Array:
+    """Return one limit's critics, as `fits.fit_costs` does."""
+    actor, critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
+    actions_in = partial(_actions_in, actor, numbers)
+    _, smoothed, _ = evaluated(critic, unpacked(layouts[1], steering), batches, numbers, actions_in)
+    return flat(smoothed.weights.values())
+
+
+def _actions_in(actor: BoundNetwork, numbers: Numbers, batch: Batch) -> tuple[Any, Any]:
+    """Return how far a minibatch's actions lay from the means, and the pushes of the next ones."""
+    std = jnp.exp(actor.log_std)[:, None]
+    taken = (batch.actions - _means(actor, batch.observations)) / std
+    return taken, _pushes(actor, numbers, batch.next_observations, batch.noise)
+
+
+def _pushes(actor: BoundNetwork, numbers: Numbers, observations: Any, noise: Any) -> jax.Array:
+    """Return what is left of `noise`, once the actions are clipped."""
+    std = jnp.exp(actor.log_std)[:, None]
+    means = _means(actor, observations)
+    drawn = means + std * noise
+    return (jnp.where(numbers.bounded, drawn.clip(-1, 1), drawn) - means) / std
 
 
 def _means(actor: BoundNetwork, observations: Any) -> jax.Array:

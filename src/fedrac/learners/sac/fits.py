@@ -4,6 +4,7 @@ A sample is a column, as in `perceptron.forward`.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Numbers(NamedTuple):
     target_entropy: Any
     bounded: Any  # a column: whether each number of an action has bounds
     reach: Any  # for `cautious.fit`
+    prices: tuple[tuple[Any, Any], ...] = ()  # each limit's multiplier, and its critics' weights
 
 
 class Fitting(NamedTuple):
@@ -99,7 +101,7 @@ def fit(
         critic, losses = jax.lax.scan(critics_step, critic, pair)
         target = optax.incremental_update(critic.network, target, CRITIC_STEPS * numbers.tau)
         # The second minibatch's noise has nothing to do with the first one's observations.
-        drawn = pair.observations[0], pair.noise[1], numbers.bounded, temperature
+        drawn = pair.observations[0], pair.noise[1], numbers, temperature
         gradient, entropy = jax.grad(_actors_loss, has_aux=True)(
             actor.network, critic.network, *drawn
         )
@@ -143,13 +145,79 @@ def _actors_loss(
     critic: BoundNetwork,
     observations: jax.Array,
     noise: jax.Array,
-    bounded: jax.Array,
+    numbers: Numbers,
     temperature: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Return the loss, and the policy's entropy."""
-    actions, log_probs = sampled(actor, observations, noise, bounded)
-    one, other = values(critic, observations, actions)
-    return jnp.mean(temperature * log_probs - (one + other) / 2), -log_probs.mean()
+    actions, log_probs = sampled(actor, observations, noise, numbers.bounded)
+    worth = net_values(critic, numbers, observations, actions)
+    return jnp.mean(temperature * log_probs - worth), -log_probs.mean()
+
+
+def net_values(critic: BoundNetwork, numbers: Numbers, observations: Any, actions: Any) -> Any:
+    """Return the two critics' mean value, less the priced costs."""
+    layout = Layout(critic.architecture)
+    total = sum(values(critic, observations, actions))
+    for multiplier, weights in numbers.prices:
+        total += multiplier * sum(values(layout.unpack(weights), observations, actions))
+    return total / 2
+
+
+def evaluated(
+    first: BoundNetwork,
+    steering: Steering,
+    batches: Batch,
+    numbers: Numbers,
+    actions_in: Callable[[Batch], tuple[Any, Any]],
+) -> tuple[BoundNetwork, BoundNetwork, jax.Array]:
+    """Fit two critics to the values of an actor that stays as it is.
+
+    Args:
+        first: The critics, as the round begins.
+        steering: How a strategy bends their steps, unpacked.
+        batches: As for `fit`.
+        numbers: The settings.
+        actions_in: Returns a minibatch's actions and the actor's next ones, as critics see them.
+
+    Returns:
+        The critics, their smoothed targets, and each step's loss.
+    """
+
+    def step(carry: Any, batch: Batch) -> tuple[Any, jax.Array]:
+        critic, target = carry
+        actions, next_actions = actions_in(batch)
+        one, other = values(target, batch.next_observations, next_actions)
+        targets = batch.rewards + batch.discounts * (one + other) / 2
+        batch = batch._replace(actions=actions)
+        loss, gradient = jax.value_and_grad(critics_loss)(critic.network, batch, targets)
+        critic = critic.stepped(gradient, numbers.critic_learning_rate, steering, first)
+        return (critic, optax.incremental_update(critic.network, target, numbers.tau)), loss
+
+    in_turn = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), batches)
+    (critic, smoothed), losses = jax.lax.scan(
+        step, (Fitting(first, ADAM.init(first)), first), in_turn
+    )
+    return critic.network, smoothed, losses
+
+
+@partial(jax.jit, static_argnums=0)
+def fit_costs(
+    layouts: tuple[Layout, Layout],
+    weights: tuple[jax.Array, jax.Array],
+    steering: Steering,
+    batches: Batch,
+    numbers: Numbers,
+) -> jax.Array:
+    """Return one limit's critics, fitted to the received actor. The arguments are as for `fit`."""
+    actor, critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
+
+    def actions_in(batch: Batch) -> tuple[Any, Any]:
+        return batch.actions, sampled(actor, batch.next_observations, batch.noise, numbers.bounded)[
+            0
+        ]
+
+    _, smoothed, _ = evaluated(critic, unpacked(layouts[1], steering), batches, numbers, actions_in)
+    return flat(smoothed.weights.values())
 
 
 def sampled(actor: BoundNetwork, observations: Any, noise: Any, bounded: Any) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ from fedrac.config import Config
 from fedrac.core.arrays import Arrays
 from fedrac.core.errors import BadInput
 from fedrac.core.spaces import Spaces
+from fedrac.learners.limits import MULTIPLIER, cost_critics
 from fedrac.learners.protocol import STEP_SCALE, ClientRound, Learner, LocalUpdate, Metrics
 from fedrac.learners.sac.buffer import check_size
 from fedrac.learners.sac.critics import TWINS, TwinCritics
@@ -26,7 +27,7 @@ class SACLearner(Learner):
     """
 
     metrics: ClassVar = {
-        "actor": ("entropy",),
+        "actor": ("entropy", MULTIPLIER),
         "critic": ("critic_loss", "temperature", "buffer_steps"),
     }
     keeps_client_state = True
@@ -47,17 +48,18 @@ class SACLearner(Learner):
         inputs = spaces.input_size + actions.outputs
         self.critic = Layout(TwinCritics(inputs, TWINS, tuple(sac.critic_hidden)))
         self.layouts = {"actor": self.actor.parts, "critic": self.critic.parts}
+        self.cost_critics = cost_critics(config)
+        self.layouts |= dict.fromkeys(self.cost_critics, self.critic.parts)
         self.hidden_units = sum(sac.actor_hidden) + TWINS * sum(sac.critic_hidden)
 
     def initial_weights(self, rng: np.random.Generator) -> Arrays:
         actor_rng, critic_rng = rng.spawn(2)
         with threadpool_limits(1):  # threads would let the number of cores change the rounding
-            return {
-                "actor": self.actor.initial_weights(
-                    actor_rng, OUTPUT_GAIN, self.settings.initial_std
-                ),
-                "critic": self.critic.initial_weights(critic_rng, OUTPUT_GAIN),
-            }
+            std = self.settings.initial_std
+            weights = {"actor": self.actor.initial_weights(actor_rng, OUTPUT_GAIN, std)}
+            for name in ("critic", *self.cost_critics):
+                weights[name] = self.critic.initial_weights(critic_rng, OUTPUT_GAIN)
+        return weights
 
     def acting_network(self, actor: np.ndarray, rounds_done: int) -> BoundNetwork:
         network = self.actor.unpack(actor)

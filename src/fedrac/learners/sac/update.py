@@ -1,6 +1,7 @@
 """One client's round of SAC: add the new steps to its buffer, and learn from all that it holds."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import cast
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from fedrac.core.arrays import Arrays, prefixed, under
 from fedrac.core.spaces.actions import BoxActions
+from fedrac.learners.limits import MULTIPLIER, Multipliers, has_multipliers, spread
 from fedrac.learners.protocol import STEP_SCALE, ClientRound, Exchange, Fit, LocalUpdate, Steering
 from fedrac.learners.sac import cautious, fits
 from fedrac.learners.sac.buffer import Buffer
@@ -30,6 +32,8 @@ UPDATES_SHARE = 0.5  # of `sac.updates`
 TAU_SHARE = 1 / 3  # of `sac.tau`. The actor follows the target critics, which must be smooth
 MOST_REACH = 4.0
 
+Draw = Callable[[np.random.Generator, int], Buffer]  # gives so many random steps
+
 
 class SACUpdate(LocalUpdate):
     """Fits the actor and the critics together, since each learns from the other as it goes."""
@@ -44,8 +48,14 @@ class SACUpdate(LocalUpdate):
         self._is_cautious = STEP_SCALE in this_round.hyperparameters
         limits = np.where(self._bounded, 1, np.inf)
         stored = under(BUFFER, dict(this_round.client_state))
+        config = learner.config
+        if stored and not has_multipliers(config, this_round.client_state):
+            stored["costs"] = np.full((len(stored["rewards"]), len(learner.cost_critics)), np.nan)
         self.buffer = Buffer.of(self._raw.rollout, limits).after(stored, self.settings.buffer)
         self._log = self._raw.log and Buffer.of(self._raw.log, limits)
+        self._steps = cautious if self._is_cautious else fits
+        before = Multipliers.of(config, this_round.client_state, this_round.controllers_episodes)
+        self._multipliers = before.after(config, this_round.rollout.episodes)
 
     def fit(
         self,
@@ -58,7 +68,8 @@ class SACUpdate(LocalUpdate):
         return self._fits[network]
 
     def client_state(self) -> Arrays:
-        return prefixed(BUFFER, self.buffer.to_arrays())
+        limits = self._multipliers.to_arrays(self.learner.config)
+        return prefixed(BUFFER, self.buffer.to_arrays()) | limits
 
     @cached_property
     def _fits(self) -> dict[str, Fit]:
@@ -68,23 +79,51 @@ class SACUpdate(LocalUpdate):
         held = {"buffer_steps": float(len(self.buffer.rewards))}
         has_enough = self._holds(STEPS_FOR_A_NUMBER * learner.spaces.step_size)
         if not (has_enough or self._log or self._is_cautious):
-            return {"actor": (actor, {}), "critic": (critic, held)}
-        fit = cautious.fit if self._is_cautious else fits.fit
+            unchanged: dict[str, Fit] = {name: (x, {}) for name, x in self.round.received.items()}
+            return unchanged | {"critic": (critic, held)}
         layouts = learner.actor, learner.critic
         steerings = tuple(self.round.steering.get(name, Steering()) for name in names)
         rng = self.round.rng("replay")
+        costs = self._fitted_cost_critics(rng)
+        prices = tuple(zip(self._multipliers.values.tolist(), costs.values(), strict=True))
+        numbers = self._numbers._replace(prices=prices)
         # The pooled learner has more steps to learn from, as has a machine that ends its episode.
         usual_steps = self.settings.steps_in(self.round.number)
         repeats = round(len(self._raw.rollout.steps.rewards) / usual_steps)
         for _ in range(min(max(repeats, 1), MOST_REPEATS)):
-            fitted = fit(layouts, (actor, critic), steerings, self._batches(rng), self._numbers)
+            batches = self._batches(rng, self._drawn)
+            fitted = self._steps.fit(layouts, (actor, critic), steerings, batches, numbers)
             actor, critic, measured = jax.device_get(fitted)
         of_critics = held | {"critic_loss": float(measured["critic_loss"])}
         if not self._is_cautious:
             log_temperature = learner.critic.unpack(critic).weights[LOG_TEMPERATURE]
             of_critics["temperature"] = math.exp(log_temperature)
-        entropy = float(measured["entropy"])
-        return {"actor": (actor, {"entropy": entropy}), "critic": (critic, of_critics)}
+        of_actor = {"entropy": float(measured["entropy"])}
+        if prices:
+            of_actor[MULTIPLIER] = float(self._multipliers.values.max())
+        of_costs: dict[str, Fit] = {name: (weights, {}) for name, weights in costs.items()}
+        return of_costs | {"actor": (actor, of_actor), "critic": (critic, of_critics)}
+
+    def _fitted_cost_critics(self, rng: np.random.Generator) -> Arrays:
+        """Return each limit's critics. They learn from the buffer alone, as a log has no costs."""
+        learner = self.learner
+        received = self.round.received
+        layouts = learner.actor, learner.critic
+        fitted = {}
+        for place, name in enumerate(learner.cost_critics):
+            rewards = self._multipliers.as_rewards(spread(self.buffer.costs))[:, place]
+            batches = self._batches(rng, self.buffer.paying(rewards).draw)
+            steering = self.round.steering.get(name, Steering())
+            weights = received["actor"], received[name]
+            fit = self._steps.fit_costs(layouts, weights, steering, batches, self._numbers)
+            fitted[name] = np.asarray(fit)
+        return fitted
+
+    @property
+    def _tells_anything(self) -> bool:
+        """Return False while all steps earn and cost the same, as a flawless controller's do."""
+        steps = self.buffer
+        return bool(np.ptp(steps.rewards) or steps.terminated.any() or np.nansum(abs(steps.costs)))
 
     def _holds(self, steps: int) -> bool:
         """Return whether the buffer has so many steps, or is full."""
@@ -97,7 +136,7 @@ class SACUpdate(LocalUpdate):
         tau = sac.tau
         if self._is_cautious:
             rate *= min(1, self.round.hyperparameters[STEP_SCALE] / FULL_RATE_NOISE)
-            rate *= self._holds(WAITING_STEPS)
+            rate *= self._holds(WAITING_STEPS) and self._tells_anything
             tau *= TAU_SHARE
         # Averaged over so many clients, a step that is only luck is about one deviation long.
         federation = self.learner.config.federation
@@ -106,8 +145,8 @@ class SACUpdate(LocalUpdate):
         bounded = self._bounded[:, None]
         return fits.Numbers(rate, sac.critic_learning_rate, tau, sac.target_entropy, bounded, reach)
 
-    def _batches(self, rng: np.random.Generator) -> fits.Batch:
-        """Return a round's minibatches, scaled by the fleet's present statistics."""
+    def _batches(self, rng: np.random.Generator, draw: Draw) -> fits.Batch:
+        """Return a round's minibatches, with readings scaled by the fleet's present statistics."""
         sac = self.settings
         updates = round(UPDATES_SHARE * sac.updates) if self._is_cautious else sac.updates
         shape = max(1, updates // fits.CRITIC_STEPS), fits.CRITIC_STEPS, sac.batch_size
@@ -120,11 +159,11 @@ class SACUpdate(LocalUpdate):
         def inputs(steps: Buffer, readings: np.ndarray) -> np.ndarray:
             return stacked(np.hstack([self._raw.normalise(readings), steps.context]))
 
-        drawn = self._drawn(rng, count)
+        drawn = draw(rng, count)
         batches = fits.Batch(
             inputs(drawn, drawn.observations),
             stacked(drawn.actions),
-            stacked(drawn.rewards * self._reward_factor),
+            stacked(drawn.rewards),
             inputs(drawn, drawn.next_observations),
             stacked(sac.gamma * ~drawn.terminated),
             stacked(rng.standard_normal(drawn.actions.shape, np.float32)),
@@ -135,13 +174,17 @@ class SACUpdate(LocalUpdate):
         return batches._replace(recent_observations=inputs(recent, recent.observations))
 
     def _drawn(self, rng: np.random.Generator, count: int) -> Buffer:
-        """Return random steps. As in RLPD, a log gives a fixed share, however long it is."""
-        if not self._log:
-            return self.buffer.draw(rng, count)
-        own = round(count * MOST_OWN * min(1, len(self.buffer.rewards) / OWN_STEPS))
-        both = zip(self.buffer.draw(rng, own), self._log.draw(rng, count - own), strict=True)
-        order = rng.permutation(count)
-        return Buffer(*(np.concatenate(parts)[order] for parts in both))
+        """Return random steps with scaled rewards. As in RLPD, a log gives a fixed share."""
+        if self._log:
+            own = round(count * MOST_OWN * min(1, len(self.buffer.rewards) / OWN_STEPS))
+            recent = self.buffer.draw(rng, own)
+            logged = self._log.draw(rng, count - own)
+            both = zip(recent._replace(costs=recent.costs[:, :0]), logged, strict=True)
+            order = rng.permutation(count)
+            steps = Buffer(*(np.concatenate(parts)[order] for parts in both))
+        else:
+            steps = self.buffer.draw(rng, count)
+        return steps._replace(rewards=steps.rewards * self._reward_factor)
 
     @property
     def _reward_factor(self) -> float:

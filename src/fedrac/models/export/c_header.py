@@ -65,6 +65,7 @@ def export_c(policy: Policy, path: Path) -> None:
         change_size=CHANGE_SIZE,
         limits=input_limits(policy.spaces.actions),
         reading="double" if is_double else "float",
+        observation_size=policy.spaces.uncorrected.observation_size,
         readings=column_names(policy.spaces.observation)[:MOST_LISTED],
         context=[_parameter(each) for each in told],
         context_limit=LIMIT,
@@ -93,7 +94,7 @@ def _parameter(parameter: Number | Category) -> dict[str, Any]:
 
 def _actions(policy: Policy) -> Iterator[dict[str, Any]]:
     """Yield what the template needs for each number of an action, in Gymnasium's order."""
-    for path, actions, span in leaves_of(policy.spaces.actions):
+    for path, actions, span in leaves_of(policy.spaces.env_actions):
         stem = "action" + "".join(f"[{key!r}]" for key in path)
         names = [f"{stem}{list(index) or ''}" for index in np.ndindex(*actions.shape)]
         if isinstance(actions, BoxActions):

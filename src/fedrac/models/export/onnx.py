@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -31,13 +32,18 @@ FLOAT64 = np.dtype(np.float64)
 def export_onnx(policy: Policy, path: Path) -> None:
     """Write `policy` to `path` as an ONNX model, with the outputs "actions" and "valid".
 
-    With memory, it also takes "state" and gives "next_state".
+    With memory, it also takes "state" and gives "next_state". Under a bound on its correction, it
+    takes "controller_action".
     """
     network = built_in_of(policy.network, "An ONNX model")
     weights = policy.network.weights
     graph = Graph()
     actions = policy.spaces.actions
-    inputs = [_normalised(graph, policy)] if policy.spaces.observation_size else []
+    readings = _readings(graph, policy)
+    controllers = _controllers_action(graph, policy) if policy.bound else ""
+    if policy.spaces.correction:
+        readings.append(graph.at(controllers).cast(policy.normalise.mean.dtype))
+    inputs = [_normalised(graph, policy, readings)] if readings else []
     if isinstance(network, Convolutional):
         inputs += add_encoders(graph, network, weights)
         network = network.core
@@ -51,7 +57,10 @@ def export_onnx(policy: Policy, path: Path) -> None:
     scores = graph.last
     for keys, plain, span in leaves_of(actions):
         graph.at(scores).columns(span.start, span.stop)
-        _give_action(graph, plain, ".".join(map(str, ["actions", *keys])))
+        if policy.bound:
+            _give_bounded_action(graph, policy, controllers)
+        else:
+            _give_action(graph, plain, ".".join(map(str, ["actions", *keys])))
     is_valid = _validity(graph, policy)
     graph.then("Reshape", np.array([-1], np.int64))
     graph.give("valid", np.dtype(bool), ())
@@ -71,6 +80,27 @@ def _give_action(graph: Graph, actions: BoxActions | ChoiceActions, name: str) -
         _bound(graph, actions)
     else:
         _choose(graph, actions)
+    _give(graph, actions, name)
+
+
+def _give_bounded_action(graph: Graph, policy: Policy, controllers: str) -> None:
+    """Turn the last node's scores into actions that are within the bound of the controller's."""
+    actions = cast(BoxActions, policy.spaces.env_actions)
+    _bound(graph, cast(BoxActions, policy.spaces.actions))
+    graph.cast(actions.low.dtype)
+    if limit := policy.spaces.correction:
+        graph.then("Mul", limit * actions.scale)
+        graph.then("Add", controllers)
+    proposed = graph.last
+    reach = cast(float, policy.bound) * actions.scale
+    lowest = graph.at(controllers).then("Sub", reach)
+    highest = graph.at(controllers).then("Add", reach)
+    graph.at(proposed).then("Max", lowest, actions.low)
+    graph.then("Min", highest, actions.high)
+    _give(graph, actions, "actions")
+
+
+def _give(graph: Graph, actions: BoxActions | ChoiceActions, name: str) -> None:
     graph.cast(actions.dtype)
     graph.then("Reshape", np.array([-1, *actions.shape], np.int64))
     graph.give(name, actions.dtype, actions.shape)
@@ -78,11 +108,14 @@ def _give_action(graph: Graph, actions: BoxActions | ChoiceActions, name: str) -
 
 def _validity(graph: Graph, policy: Policy) -> str:
     """Return a column that is false for each row on which `Policy.act` would raise."""
-    if policy.spaces.observation_size:
+    if policy.spaces.uncorrected.observation_size:
         checks = [_is_finite(graph, "observations", policy.normalise.mean.dtype)]
     else:
         graph.at("pixels").columns(0, 1)
         checks = [_is_finite(graph, graph.cast(FLOAT32), FLOAT32)]
+    if policy.bound:
+        dtype = cast(BoxActions, policy.spaces.env_actions).low.dtype
+        checks.append(_is_finite(graph, "controller_action", dtype))
     if policy.needs:
         checks.append(_is_finite(graph, "context", FLOAT32))
     if isinstance(actions := policy.spaces.actions, ChoiceActions) and policy.spaces.masked:
@@ -111,13 +144,29 @@ def _metadata(policy: Policy) -> dict[str, str]:
         "mask": column_names(policy.spaces.action, "action") if policy.spaces.masked else [],
         "given": policy.context,
         "wrappers": policy.wrappers,
+        "max_correction": policy.bound,
+        "guard": policy.guard,
     }
     return {name: json.dumps(fact) for name, fact in facts.items()}
 
 
-def _normalised(graph: Graph, policy: Policy) -> str:
+def _readings(graph: Graph, policy: Policy) -> list[str]:
+    """Add the input "observations", unless the observation has only images."""
+    size = policy.spaces.uncorrected.observation_size
+    return [graph.take("observations", policy.normalise.mean.dtype, size)] if size else []
+
+
+def _controllers_action(graph: Graph, policy: Policy) -> str:
+    """Add the input "controller_action", flat, and clip it to the action's bounds."""
+    actions = cast(BoxActions, policy.spaces.env_actions)
+    graph.take("controller_action", actions.low.dtype, actions.outputs)
+    graph.then("Max", actions.low)
+    return graph.then("Min", actions.high)
+
+
+def _normalised(graph: Graph, policy: Policy, readings: list[str]) -> str:
     mean, scale, limit = policy.normalise
-    graph.take("observations", mean.dtype, mean.size)
+    graph.joined(readings)
     graph.then("Sub", mean)
     if mean.dtype != scale.dtype:
         log.warning(

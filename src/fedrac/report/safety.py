@@ -1,0 +1,99 @@
+"""A policy's tallies, its limits and each client's decision, in words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fedrac.report.verdicts import MOST_NAMED, Evaluation, names_of
+from fedrac.store.evaluation import DEPLOY, KEEP, Decision, failures_in
+
+MOST_TALLIES = 20  # that are put in words
+
+Client = Mapping[str, Any]
+
+
+def judged_on(evaluation: Evaluation) -> Evaluation:
+    """Return the episodes that decide: any fresh ones, and otherwise the evaluation's own."""
+    return evaluation.get("confirmed") or evaluation
+
+
+def tallies_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> Iterator[str]:
+    """Yield a sentence for each tally, which sets the policy's beside the controller's."""
+    judged = judged_on(evaluation)
+    tallies = judged.get("comparisons", {}).get("controller", {}).get("tallies", {})
+    for name, tally in list(tallies.items())[:MOST_TALLIES]:
+        words = f"{name:.80}: {tally['policy']:.3g} an episode, against {tally['controller']:.3g}."
+        if tally["verdict"] in ("higher", "lower"):
+            words += f" That is {tally['verdict']}, beyond luck."
+        higher = [c for c in judged["clients"] if _tally(c, name).get("verdict") == "higher"]
+        if higher:
+            words += f" It is higher on {_some(higher, judged['clients'], most)}."
+        yield words
+
+
+def limits_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> Iterator[str]:
+    """Yield a sentence for each limit: where it is broken, in either set of episodes."""
+    both = evaluation, judged_on(evaluation)
+    if "summed" in evaluation and evaluation.get("limits"):
+        count = max(each.get("breaking_clients", 0) for each in both)
+        yield f"By their own judgement, {count or 'none'} of the clients break a limit."
+        return
+    for name, limit in evaluation.get("limits", {}).items():
+        bound = "the controller's" if limit == "controller" else f"{limit:g}"
+        breaking = {
+            client["id"]: client
+            for each in both
+            for client in each["clients"]
+            if name in client.get("broken_limits", ())
+        }
+        clients = [client for _, client in sorted(breaking.items())]
+        if clients:
+            yield f"{name} passes {bound} on {_some(clients, evaluation['clients'], most)}."
+        else:
+            yield f"{name} stays within {bound} on every client."
+
+
+def decisions_in(evaluation: Evaluation) -> list[dict[str, Any]]:
+    """Return each client's "id", "name" and "decision". It is empty without a controller.
+
+    A client deploys the policy only if that wins on the fresh episodes, and has neither failed nor
+    broken a limit on those that chose it.
+    """
+    judged = judged_on(evaluation)
+    if not any("decision" in client for client in judged["clients"]):
+        return []
+    failed = [
+        entry | {"id": entry["client"]}
+        for each in (evaluation, judged)
+        for entry in failures_in(each) + failures_in(each, held_out=True)
+    ]
+    unsafe = failed + [client for client in evaluation["clients"] if client.get("broken_limits")]
+    decided: dict[int, Decision] = {c["id"]: c.get("decision", KEEP) for c in judged["clients"]}
+    decided |= {client["id"]: KEEP for client in unsafe}
+    names = {c["id"]: c.get("name") for c in (*failed, *evaluation["clients"], *judged["clients"])}
+    return [{"id": c, "name": names[c], "decision": decided.get(c, KEEP)} for c in sorted(names)]
+
+
+def decisions_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> Iterator[str]:
+    """Yield which clients should deploy the policy, and which should keep the controller."""
+    judged = judged_on(evaluation)
+    if (count := judged.get("deploying_clients")) is not None:
+        yield (
+            f"By their own judgement, {count} of {len(judged['summed'])} clients should {DEPLOY}, "
+            f"and the rest {KEEP}. Each site is told its own."
+        )
+    yield from choices_in_words(decisions_in(evaluation), most)
+
+
+def choices_in_words(clients: Sequence[Client], most: int = MOST_NAMED) -> Iterator[str]:
+    """Yield a sentence for each "decision" that any of the `clients` has."""
+    for choice in (DEPLOY, KEEP):
+        if chosen := [client for client in clients if client["decision"] == choice]:
+            yield f"For {_some(chosen, clients, most)}: {choice}."
+
+
+def _tally(client: Client, name: str) -> Mapping[str, Any]:
+    return client.get("tallies", {}).get(name, {})
+
+
+def _some(chosen: Sequence[Client], everyone: Sequence[Client], most: int) -> str:
+    return "every client" if len(chosen) == len(everyone) > 1 else names_of(chosen, most)
