@@ -17,6 +17,7 @@ STEP_SECONDS = 26
 STEPS = 60
 SUBSTEPS = 20
 TOO_HOT = 332.0
+WARM = 330.0  # from here on a step has a cost, so that learning need not wait for an accident
 SENSOR_NOISE = 0.001  # of a reading
 
 
@@ -54,7 +55,9 @@ class Reactor(gym.Env):
         observation = self._observe()
         reward = -1000 * (self.concentration - self.set_point) ** 2
         tally = {"overheated": self.hottest > TOO_HOT, "travel": self.travel}
-        return observation, reward, False, self.age == STEPS, {"tally": tally}
+        near_miss = min(max(self.temperature - WARM, 0) / (TOO_HOT - WARM), 1)
+        info = {"tally": tally, "cost": {"overheated": near_miss}}
+        return observation, reward, False, self.age == STEPS, info
 
     def _react(self, minutes):
         """Move on by the midpoint rule. The reaction is solved exactly, so a runaway is stable."""
@@ -94,7 +97,7 @@ class PID:
 
 def running_hot():
     """The guard: near the limit, only the PID acts."""
-    return lambda observation: observation[1] > 328
+    return lambda observation: observation[1] > WARM
 
 
 def reward(observation, action, next_observation):

@@ -175,3 +175,22 @@ def test_the_files_name_must_suit_c(tmp_path):
         export_c(policy_on(VECTOR, VECTOR), tmp_path / "2 tanks.h")
     export_c(policy_on(VECTOR, VECTOR), tmp_path / "two-tanks.h")
     assert "int two_tanks_act(" in (tmp_path / "two-tanks.h").read_text()
+
+
+@pytest.mark.parametrize(("correction", "memory"), [(0.3, 0), (0.3, 8), (None, 0)])
+def test_a_bounded_policy_takes_the_controllers_action(correction, memory, tmp_path):
+    actions = spaces.Box(np.float32([0, -np.inf]), np.float32([10, np.inf]))
+    policy = replace(policy_on(VECTOR, actions, memory, correction=correction), bound=0.1)
+    actor = policy.start()
+    act = in_c(policy, tmp_path, inputs=2)
+    rng = np.random.default_rng(0)
+    gaps = []
+    for _ in range(200):
+        seen, given = np.float32(rng.normal(size=3)), np.float32(rng.uniform(-1, 11, 2))
+        failed, action = act(seen, given)
+        assert not failed
+        np.testing.assert_allclose(action, actor.act(seen, controller_action=given), atol=2e-5)
+        gaps.append(abs(action - given.clip(actions.low, actions.high)))
+    assert np.max(gaps, 0) == pytest.approx([0.5, 0.1], abs=1e-5)
+    failed, action = act(seen, [1, np.inf])
+    assert failed and (action == UNTOUCHED).all()

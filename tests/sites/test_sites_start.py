@@ -22,5 +22,5 @@ def test_sites_give_the_simulated_arrays(world, monkeypatch):
     sites = [world.join(site, *own[site], "--controller=tanks:offset") for site in (0, 1)]
     local = train_here(config, world.folder / "local")
     for site in sites:
-        site.ends(0, "Before round 1, the controller with exploration 0.02")
+        site.ends(0, "Before round 1, the controller with exploration 0")
     assert_same_arrays(run.result(200).folder, local.folder)

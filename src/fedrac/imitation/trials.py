@@ -24,6 +24,7 @@ from fedrac.rollouts.ongoing import within_one_episode
 from fedrac.rollouts.trajectory import Episode, Rollout
 
 TRIAL_SHARE = 0.25  # of a rollout's steps, after which a trial's episode is its last
+MOST_FURTHER_ROLLOUTS = 4
 LEAST_MARGIN = 0.25  # of the usual size, by which one episode may pass the controller's worst
 TELLING_EPISODES = 10  # the range of fewer says too little of the controller's worst
 
@@ -46,19 +47,36 @@ def run_trial(config: Config, environments: Environments, task: Trial) -> Report
         for part in _episode_by_episode(config, task, cast(GymSimulator, simulator)):
             steps += len(part.steps.rewards)
             tried += part.episodes if tried else _episodes_in(part)
-            went_worse = goes_worse(config, tried[-1], usual)
-            if went_worse or steps >= TRIAL_SHARE * config.ppo.steps:
+            if goes_worse(config, tried[-1], usual) or steps >= TRIAL_SHARE * config.ppo.steps:
                 break
+    usual = _until_as_bad(config, environments, task, tried[-1], usual)
     returns = [episode.total for episode in usual]
     variance = np.var(returns, ddof=1) if len(returns) > 1 else 0.0
     metrics = {
-        "went_worse": float(went_worse),
+        "went_worse": float(goes_worse(config, tried[-1], usual)),
         "tried_return": fmean(episode.total for episode in tried),
         "usual_return": fmean(returns),
         "usual_size": abs(fmean(returns)),
         "luck": float(variance * (1 / len(usual) + 1 / len(tried))),  # the difference's variance
     }
     return task.answer(steps=steps, metrics=metrics)
+
+
+def _until_as_bad(
+    config: Config, environments: Environments, task: Trial, episode: Episode, usual: list[Episode]
+) -> list[Episode]:
+    """Return `usual`, and more of the controller's own episodes while `episode` is worse than all.
+
+    A controller has bad days too. Waiting for one costs time, and adds no risk.
+    """
+    no_noise = [0.0] * len(task.exploration)
+    for number in range(1, 1 + MOST_FURTHER_ROLLOUTS):
+        if not goes_worse(config, episode, usual):
+            break
+        rollout = environments.controllers_rollout(task, no_noise, number)
+        environments.trial_steps += len(rollout.steps.rewards)
+        usual = usual + _episodes_in(rollout)
+    return usual
 
 
 def goes_worse(config: Config, episode: Episode, usual: Sequence[Episode]) -> bool:

@@ -99,8 +99,11 @@ class Multipliers(NamedTuple):
         return type(self)(self.limits, sizes, integrals, smoothed, values.clip(0, MOST_MULTIPLIER))
 
     def as_rewards(self, costs: np.ndarray) -> np.ndarray:
-        """Return `costs` as negative rewards, of which an episode that has any has about 1."""
-        return -costs / np.where(self.sizes > 0, self.sizes, np.inf)
+        """Return `costs` as negative rewards, of which an episode that has any has about 1.
+
+        Until a tally has been seen, it is taken to count events, or to be as large as its limit.
+        """
+        return -costs / np.where(self.sizes > 0, self.sizes, np.fmax(1, abs(self.limits)))
 
     def to_arrays(self, config: Config) -> Arrays:
         return prefixed(_place_in_state(config), self._asdict()) if config.safety.limits else {}

@@ -12,3 +12,11 @@ def test_it_gives_what_one_process_gives(cluster, tmp_path, monkeypatch):
     config = small_on("tanks:Guarded", settings | {"federation.rounds": 1, "evaluation.every": 0})
     there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
     assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)
+
+
+def test_so_do_a_correction_a_guard_and_limits(cluster, tmp_path):
+    settings = {"population.controller": "kilns:steady", "safety.guard": "kilns:gusty"}
+    settings |= {"safety.max_correction": 0.2, "safety.limits": {"fuel": "controller"}}
+    config = small_on("kilns:Kiln", settings)
+    there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
+    assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)

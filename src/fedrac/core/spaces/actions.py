@@ -76,8 +76,9 @@ class BoxActions:
 
     def kept_near(self, controllers: np.ndarray, flat: np.ndarray, bound: float) -> np.ndarray:
         """Return the nearest valid action to `flat` that is within `bound` of the controller's."""
-        near = flat.clip(self.corrected(controllers, -bound), self.corrected(controllers, bound))
-        action = near.clip(self.low, self.high).astype(self.dtype)
+        reach = bound * self.scale
+        near = np.minimum(np.maximum(flat, controllers - reach), controllers + reach)
+        action = np.minimum(np.maximum(near, self.low), self.high).astype(self.dtype)
         return action.reshape(flat.shape[:-1] + self.shape)
 
 

@@ -192,11 +192,13 @@ class Environments:
         with closing(make(task)) as simulator:
             return finished(simulator, length)
 
-    def controllers_rollout(self, task: PolicyTask, exploration: Sequence[float]) -> Rollout:
-        """Return `ppo.steps` steps of the client's controller, with no twins."""
+    def controllers_rollout(
+        self, task: PolicyTask, exploration: Sequence[float], number: int = 0
+    ) -> Rollout:
+        """Return `ppo.steps` steps of the client's controller. Each `number` has other episodes."""
         policy = policy_from(self.config, task, 0)
-        rng = generator(self.config.seed, "usual noise", 0, task.client)
-        seed = reset_seed(self.config.seed, "usual", 0, task.client)
+        rng = generator(self.config.seed, "usual noise", number, task.client)
+        seed = reset_seed(self.config.seed, "usual", number, task.client)
         steps = self.config.ppo.steps
         with closing(self.open(task.as_kind(Demonstrate))) as opened:
             simulator = cast(GymSimulator, opened)

@@ -124,6 +124,11 @@ def _read(spec: Spec) -> tuple[Spec, Tuning]:
     tuning = read_tuning(overlay(own, nested(above)).get("tune", {}))
     if twice := sorted(fixed.keys() & tuning.space.keys()):
         raise BadInput(f"{twice[0]} is both set and in tune.space. Keep one.")
+    if spec.config(fixed).safety.limits:
+        raise BadInput(
+            "tune chooses by the return alone, so it does not work with safety.limits. "
+            "Compare settings in a study, whose runs keep their tallies."
+        )
     usual = {
         key: draw for key, draw in default_space(spec.config(fixed)).items() if key not in fixed
     }
