@@ -51,7 +51,8 @@ class Transform:
         """Return the mean and the variance to send.
 
         Args:
-            of: "observations" or "returns" of a rollout, or the controller's "actions".
+            of: "observations" or "returns" of a rollout, or the controller's "actions" and
+                their "log_scales".
             mean: The true mean, for each reading.
             variance: The true variance, in the same shape.
         """
@@ -102,13 +103,15 @@ def transformed(config: Config, task: PolicyTask, report: Report) -> Report:
             *(_moments(transform, of, moments) for of, moments in vars(report.statistics).items())
         )
         actions = report.actions and _moments(transform, "actions", report.actions)
+        scales = report.log_scales and _moments(transform, "log_scales", report.log_scales)
         metrics = {str(n): float(x) for n, x in transform.metrics(dict(report.metrics)).items()}
         state = {name: np.asarray(array) for name, array in transform.state.items()}
         if any(array.dtype.kind not in "biuf" for array in state.values()):
             raise TypeError("Its state should hold only numbers, and arrays of them.")
     metrics |= scope.logged_under("transform")
     report = replace(report, client_state=report.client_state | prefixed(STATE, state))
-    return replace(report, changes=changes, statistics=statistics, actions=actions, metrics=metrics)
+    report = replace(report, statistics=statistics, actions=actions, log_scales=scales)
+    return replace(report, changes=changes, metrics=metrics)
 
 
 def _moments(transform: Transform, of: str, moments: Moments) -> Moments:
