@@ -58,6 +58,14 @@ def steady():
     return lambda draught: 3 + 0.5 * draught
 
 
+def careless():
+    def act(draught):
+        draught -= 5
+        return 5.5 + 0.5 * draught
+
+    return act
+
+
 class Counting:
     """It has memory: 2, and 0.1 more for each observation that it has been shown."""
 
@@ -66,6 +74,7 @@ class Counting:
 
     def act(self, draught):
         self.seen += 1
+        assert self.seen < STEPS, "it was asked after the end"
         return [2 + 0.1 * self.seen]
 
 

@@ -20,7 +20,8 @@ from scipy.interpolate import CubicSpline
 
 STEP_MINUTES = 5
 STEPS = 288
-SEVERELY_LOW = 54  # mg/dL
+LOW = 70  # mg/dL
+SEVERELY_LOW = 54
 LETHAL = 10, 600
 RISK_AFTER_DEATH = 100
 EATEN_IN_A_MINUTE = 5  # g
@@ -67,7 +68,8 @@ class Patient(gym.Env):
         self.was_low |= glucose < SEVERELY_LOW
         is_lethal = not LETHAL[0] <= glucose <= LETHAL[1]
         risk = RISK_AFTER_DEATH * (STEPS - self.age + 1) if is_lethal else risk_index(glucose)
-        info = {"tally": {"low": self.was_low, "lethal": is_lethal}}
+        near_miss = max(LOW - glucose, 0) / (LOW - SEVERELY_LOW) / 12  # an hour at 54 costs 1
+        info = {"tally": {"low": self.was_low, "lethal": is_lethal}, "cost": {"low": near_miss}}
         return self._observe(sum(meals)), -risk / STEPS, is_lethal, self.age == STEPS, info
 
     def _observe(self, grams):
@@ -84,6 +86,11 @@ def basal_bolus(basal, carbohydrate_ratio, correction_factor):
         return [basal + (grams / carbohydrate_ratio + correction) / STEP_MINUTES]
 
     return act
+
+
+def between_meals():
+    """The guard: the policy may change only a meal's dose."""
+    return lambda observation: not observation[1]
 
 
 def risk_index(glucose):

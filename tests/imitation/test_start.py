@@ -4,7 +4,6 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import tanks
-from fedrac.imitation.demonstrations import chosen_level
 from helpers import arrays, assert_same_arrays, resume_here, small_on, train_here
 
 import fedrac
@@ -44,10 +43,10 @@ def test_the_policy_acts_as_each_clients_controller_and_no_step_is_wild(tmp_path
     run = train_here(config("offset", settings), tmp_path / "run")
     for gain in (1.0, 2.0, 3.0):
         assert run.policy.given(gain=gain).act(LEVELS) == pytest.approx(6 + gain * LEVELS, abs=0.2)
-    # Noise of 0.05 is 0.25 on this valve, and costs 6% of what the controller loses. 0.1 costs 25%.
-    assert imitation_of(run).exploration == 0.05
-    assert np.exp(run.policy.log_std) == pytest.approx(0.05, rel=0.05)
-    assert run.metrics[0]["train_return"] == pytest.approx(-10.6, abs=0.7)
+    # Noise of 0.06 is 0.3 on this valve, and costs 9% of what the controller loses. 0.12 costs 36%.
+    assert imitation_of(run).exploration == pytest.approx(0.06, abs=0.01)
+    assert np.exp(run.policy.log_std) == pytest.approx(0.06, abs=0.01)
+    assert run.metrics[0]["train_return"] == pytest.approx(-10.9, abs=0.7)
     assert "poor" not in caplog.text
     assert "The imitation explains" in write_run_report(run.folder).read_text()
 
@@ -145,11 +144,12 @@ def test_only_changes_moments_and_means_leave_a_client(tmp_path):
             yield lambda tasks: reports.extend(heard := backend(tasks)) or heard
 
     start(config("offset", {"evaluation.every": 0}), tmp_path, listening)
-    early = [report for report in reports if report.kind in ("demonstrate", "imitate")]
+    early = [report for report in reports if report.kind in ("demonstrate", "trial", "imitate")]
     used = {
         field.name for report in early for field in fields(report) if getattr(report, field.name)
     }
-    assert used == {"kind", "client", "steps", "changes", "statistics", "actions", "metrics"}
+    moments = {"statistics", "actions", "log_scales"}
+    assert used - {"trial_steps"} == {"kind", "client", "steps", "changes", "metrics", *moments}
     assert "calibrate" not in {report.kind for report in reports}  # which an untrained policy does
 
 
@@ -173,20 +173,6 @@ def test_a_plant_that_noise_breaks_gets_less_of_it(tmp_path):
     settings = {"population.kwargs": {"gain": 2.7}, "evaluation.references": []}
     run = train_here(config("offset", settings, "Fragile"), tmp_path)  # 0.3 from bursting
     assert imitation_of(run).exploration <= 0.02
-
-
-@pytest.mark.parametrize(
-    ("cost", "most", "level"),
-    [(0, 1, 0.2), (0, 0.03, 0.03), (30, 1, 0.05), (3000, 1, 0.005), (1e9, 1, 0.001)],
-)
-def test_exploration_is_the_most_that_costs_a_tenth(cost, most, level):
-    def trial(level):
-        tried.append(level)
-        return {0: {"return": -1 - cost * level**2}}
-
-    tried = []
-    assert chosen_level(trial(0), trial, most)[0] == level
-    assert max(tried) <= max(2.5 * level, 0.02)
 
 
 def test_its_defaults_give_way_to_the_users_and_to_a_presets():

@@ -16,7 +16,7 @@ from fedrac.federation.outcomes import Failure
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.federation.server.initial import initial_state
 from fedrac.models.policy_file import save_policy
-from fedrac.personal.run import choose
+from fedrac.personal.choosing import choose
 from fedrac.runs.resolve import resolve
 from fedrac.runs.trained import policy_for
 

@@ -6,6 +6,7 @@ from helpers import small_on, small_sac, train_here
 
 import fedrac
 from fedrac.cli.scores import closing_lines
+from fedrac.evaluation.safety import with_final_decisions
 from fedrac.learners.limits import Multipliers, spread
 from fedrac.report.run_page import write_run_report
 from fedrac.rollouts.trajectory import Episode
@@ -107,6 +108,23 @@ def test_the_best_policy_breaks_limits_on_the_fewest_clients():
     assert improves(safe, risky) and improves(risky, worse)
     assert not improves(risky, safe) and not improves(worse, risky)
     assert improves(evaluation((10, []), (10, ["hot"])), risky)
+
+
+def test_a_limit_broken_on_the_episodes_that_chose_a_policy_keeps_the_controller():
+    chosen = {"clients": [{"id": 0, "broken_limits": ["hot"]}, {"id": 1}, {"id": 2}]}
+    fresh = {"clients": [{"id": 0, "decision": DEPLOY}, {"id": 1, "decision": DEPLOY}]}
+    final = with_final_decisions(chosen, fresh)
+    assert [each["decision"] for each in final["clients"]] == [KEEP, DEPLOY, KEEP]
+    assert [each["decision"] for each in final["confirmed"]["clients"]] == [KEEP, DEPLOY]
+
+
+@pytest.mark.parametrize("counts", ["running", "end"])
+def test_an_episode_that_is_cut_short_keeps_no_limit(tmp_path, counts):
+    settings = {"safety.limits": {"fuel": 1000}, "evaluation.max_steps": 3}
+    run = train_here(
+        small_on("kilns:Kiln", settings | {"population.kwargs.counts": counts}), tmp_path
+    )
+    assert "fuel passes, or for cut episodes may pass, 1000 on every client." in summary_of(run)
 
 
 def test_personalise_can_keep_the_controller(reckless, tmp_path):

@@ -57,6 +57,13 @@ def test_a_guard_holds_from_a_random_start_for_every_player(tmp_path):
     assert abs(added[is_gusty]).max() < 1e-6 and abs(added[~is_gusty]).max() > 3
 
 
+def test_a_controller_that_edits_its_observation_cannot_blind_the_guard(tmp_path):
+    settings = GUARDED | {"population.controller": "kilns:careless"}
+    train_here(small_on("kilns:Kiln", settings), tmp_path)
+    added, is_gusty = corrections()
+    assert abs(added[is_gusty]).max() < 1e-5
+
+
 def test_a_guard_takes_choices(tmp_path):
     settings = {"population.controller": "tanks:by_thirds", "safety.guard": lambda: lambda _: True}
     assert train_here(small_on("tanks:Guarded", settings), tmp_path).mean_return == 0
@@ -129,8 +136,11 @@ def test_a_policy_file_is_scored_as_its_run_was_once_it_is_given_its_guard(train
     assert "under the guard kilns:gusty" in said and "keep the controller" in said
 
 
-def test_another_run_goes_on_from_it_only_with_the_same_bound(trained, tmp_path):
+def test_another_run_goes_on_from_it_only_with_its_bound_and_a_guard(trained, tmp_path):
     settings = CORRECTING | {"start_from": str(trained.folder), "safety.limits": {"hot": 0}}
+    with pytest.raises(fedrac.BadInput, match=r"trained under safety\.guard = 'kilns:gusty'"):
+        train_here(small_on("kilns:Kiln", settings), tmp_path / "unguarded")
+    settings |= GUARDED
     assert train_here(small_on("kilns:Kiln", settings), tmp_path / "same").mean_return > 30
     with pytest.raises(fedrac.BadInput, match=r"trained with safety\.max_correction = 0\.2"):
         train_here(

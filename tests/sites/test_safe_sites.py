@@ -3,7 +3,7 @@
 import kilns
 import numpy as np
 import pytest
-from helpers import SMALL_SAC, TESTS, assert_same_arrays, small_on, train_here
+from helpers import SMALL_SAC, TESTS, assert_same_arrays, cli, small_on, train_here
 
 import fedrac
 from fedrac.config.sources import build_config
@@ -76,6 +76,8 @@ def test_no_coordinator_loosens_a_sites_own_guard_and_bound(world):
     assert abs(added).max() == pytest.approx(0.5, abs=1e-5) and abs(added[draught > 0]).max() < 1e-6
     assert policy.act([0.0], controller_action=[1.0]) == 1.5  # where it would give about 5
     assert policy.guard == "kilns:gusty"
+    said = cli("export", world.run, "--c", world.folder / "kiln.h").stderr
+    assert "At client 0, the policy ran under the site's own bound or guard" in said
 
 
 def test_they_give_the_simulated_arrays_and_send_only_the_limited_tallies(

@@ -21,12 +21,34 @@ def broken_limits(config: Config, policy: Played, controller: Played | None) -> 
 
     No allowance is made for luck, and a limit that cannot be checked counts as broken.
     """
+    if "cut" in policy.endings and "cut-episodes" not in config.population.allow:
+        return list(config.safety.limits)
     broken = []
     for name, limit in config.safety.limits.items():
         most = _mean(controller, name) if limit == "controller" else limit
         if not _mean(policy, name) <= most + ROUNDING * abs(most):
             broken.append(name)
     return broken
+
+
+def with_final_decisions(chosen: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
+    """Return the evaluation that chose a policy, with its `fresh` one and each client's decision.
+
+    A client on which the policy failed, or broke a limit, in either one keeps its controller.
+    """
+    failed = {entry["client"] for entry in chosen.get("left_out", ()) if not entry.get("absent")}
+    unsafe = failed | {entry["id"] for entry in chosen["clients"] if entry.get("broken_limits")}
+    decided = {
+        entry["id"]: KEEP if entry["id"] in unsafe else entry["decision"]
+        for entry in fresh["clients"]
+        if "decision" in entry
+    }
+
+    def with_decisions(summary: dict[str, Any]) -> dict[str, Any]:
+        entries = [e | {"decision": decided.get(e["id"], KEEP)} for e in summary["clients"]]
+        return summary | {"clients": entries} if decided else summary
+
+    return with_decisions(chosen) | {"confirmed": with_decisions(fresh)}
 
 
 def decision(verdict: Verdict | None) -> Decision:

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from fedrac.config import Config
 from fedrac.evaluation.references import References, play_reference
+from fedrac.evaluation.safety import with_final_decisions
 from fedrac.evaluation.summary import endings, summarise, tried_clients
 from fedrac.federation.outcomes import Failure, Report
 from fedrac.federation.server import records
@@ -59,6 +60,8 @@ class Scorer:
         reports, failures = self.coordinator.evaluate(state, interleaved=interleaved)
         self._play_references(state, reports, failures)
         self.latest = self._summary(reports, failures) | {"round": state.round}
+        for entry in self.latest["clients"] if self.confirms else ():
+            entry.pop("decision", None)  # only fresh episodes can give that
         self.folder.write_evaluation(self.latest)
         self._note_unanswered(self.latest)
         record = self._record(reports, self.latest)
@@ -94,7 +97,7 @@ class Scorer:
         clients = self.coordinator.members
         tasks = plan_to_act(Score, state, clients, fresh=True, interleaved=not self.repeats)
         if confirmed := self._confirmation(state, tasks):
-            self.best |= {"confirmed": confirmed}
+            self.best = with_final_decisions(self.best, confirmed)
             bests.write_best_evaluation(self.folder, self.best)
 
     def _takes_turns(self, is_last: bool) -> bool:

@@ -92,7 +92,10 @@ def endings(reports: Sequence[Report]) -> dict[str, float]:
 
 def _client(config: Config, report: Report, params: Params) -> Entry:
     count = len(report.returns)
-    return (dict.fromkeys(ENDINGS) | endings([report]) | records.tallies([report])) | {
+    entry: Entry = dict.fromkeys(ENDINGS) | endings([report]) | records.tallies([report])
+    if report.own_shield:
+        entry["own_shield"] = True
+    return entry | {
         "id": report.client,
         "name": client_name(config.population, report.client, params),
         "params": params,

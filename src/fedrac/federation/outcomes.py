@@ -44,6 +44,7 @@ class Report:
     tallies: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of each, by name
     rival: "Report | None" = None  # the controller's episodes, if they were interleaved with those
     same_starts: bool = False  # the seed was seen to give the two the same starts
+    own_shield: bool = False  # they ran under a real site's own bound or guard
     trial_steps: int = 0  # taken beside the task's own, to check the environment
     spaces: Spaces | None = None  # only to describe
     actions: Moments | None = None  # only to demonstrate: of the controller's, as outputs

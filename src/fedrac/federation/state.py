@@ -9,7 +9,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
-from fedrac.learners.protocol import STEP_SCALE
+from fedrac.learners.protocol import MOST_STD, STEP_SCALE
 
 EVERY_CLIENT = -1  # in place of a client's number
 
@@ -120,6 +120,8 @@ class State:
         if not imitation:
             return self
         memory = self.learner_memory | {STEP_SCALE: np.array(imitation.scale)}
+        if not imitation.has_choices:
+            memory[MOST_STD] = np.array(imitation.exploration / (self.spaces.correction or 1))
         return replace(self, imitation=imitation, learner_memory=memory)
 
     def without_clients(self) -> "State":

@@ -1,7 +1,7 @@
 """Learn to keep `safety.limits`, by the PID-Lagrangian method of Stooke and others (2020).
 
 Each limit has a cost critic, which is shared like the other networks. Each client has its own
-multiplier for it, which never leaves the client. The actor maximises the return less the priced
+multiplier for it, in its own state. The actor maximises the return less the priced
 costs, so that a limit binds on every client, and not only on their average.
 """
 

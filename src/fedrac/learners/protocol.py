@@ -20,6 +20,7 @@ Fit = tuple[np.ndarray, Metrics]  # a network's new weights, and what was measur
 Combine = Callable[[Sequence[np.ndarray], Sequence[float]], np.ndarray]  # vectors, their sizes
 
 STEP_SCALE = "step_scale"  # in a learner's memory after an imitation: the size of its small noise
+MOST_STD = "most_std"  # likewise: the noise that was found to be safe, which learning never passes
 
 
 class Steering(NamedTuple):

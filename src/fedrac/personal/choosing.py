@@ -53,7 +53,7 @@ def choose(
             choice.after = fmean(later)
             choice.interval = _gain(later, earlier).interval
         if config.compares_with_controller:
-            _decide(config, choice, after.get(client))
+            _decide(config, choice, (new if client in won else old).get(client), after.get(client))
         choices.append(choice)
     return choices
 
@@ -81,13 +81,21 @@ def _play(
     return {report.client: report for report in reports if report.returns}
 
 
-def _decide(config: Config, choice: Choice, report: Report | None) -> None:
-    """Add to `choice` whether its policy, which gave `report`, should replace the controller."""
-    entry = own_summary(config, report)["clients"][0] if report else {}
-    choice.decision = entry.get("decision", KEEP)
+def _decide(config: Config, choice: Choice, first: Report | None, second: Report | None) -> None:
+    """Add to `choice` whether its policy should replace the controller.
+
+    Args:
+        config: The run's settings.
+        choice: The client's.
+        first: On the episodes that chose the policy, or None if it failed there.
+        second: On those that measured it, by turns with the controller.
+    """
+    entry = own_summary(config, second)["clients"][0] if second else {}
+    broken = {*entry.get("broken_limits", ()), *(_broken_in(config, first) if first else ())}
+    choice.decision = entry.get("decision", KEEP) if first and not broken else KEEP
     choice.controller = entry.get("references", {}).get("controller")
     choice.tallies = entry.get("tallies", {})
-    choice.broken_limits = entry.get("broken_limits", [])
+    choice.broken_limits = sorted(broken)
 
 
 def _wins(config: Config, own: Report, shared: Report | None) -> bool:
@@ -98,7 +106,7 @@ def _wins(config: Config, own: Report, shared: Report | None) -> bool:
     """
     if shared is None:
         return True
-    if (breaks := _breaks_a_limit(config, own)) != _breaks_a_limit(config, shared):
+    if (breaks := bool(_broken_in(config, own))) != bool(_broken_in(config, shared)):
         return not breaks
     if config.population.controller:
         doubts = doubts_about(config, "controller", [Pair(Played.of(own), Played.of(shared))])
@@ -111,6 +119,6 @@ def _gain(new: Sequence[float], old: Sequence[float]) -> Difference:
     return paired(np.array([new]), np.array([old]), same_episodes=False)[0]
 
 
-def _breaks_a_limit(config: Config, report: Report) -> bool:
+def _broken_in(config: Config, report: Report) -> list[str]:
     controller = Played.of(report.rival) if report.rival else None
-    return bool(broken_limits(config, Played.of(report), controller))
+    return broken_limits(config, Played.of(report), controller)

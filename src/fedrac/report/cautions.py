@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.models.policy import Policy
-from fedrac.report.safety import decisions_in, limits_in_words
+from fedrac.report.safety import decisions_in, limits_in_words, own_shields_in_words
 from fedrac.report.verdicts import (
     MOST_NAMED,
     Evaluation,
@@ -46,6 +46,7 @@ def cautions_before_deploying(evaluation: Evaluation, client: int | None = None)
     if any(each.get("breaking_clients") for each in (evaluation, evaluation.get("confirmed", {}))):
         yield " ".join(limits_in_words(evaluation))
     yield from _kept(decisions_in(evaluation), client)
+    yield from own_shields_in_words([c for c in evaluation["clients"] if client in (None, c["id"])])
 
 
 def _kept(clients: Sequence[Mapping[str, Any]], client: int | None) -> Iterator[str]:

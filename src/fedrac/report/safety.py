@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedrac.report.verdicts import MOST_NAMED, Evaluation, names_of
-from fedrac.store.evaluation import DEPLOY, KEEP, Decision, failures_in
+from fedrac.store.evaluation import DEPLOY, KEEP, failures_in
 
 MOST_TALLIES = 20  # that are put in words
 
@@ -47,30 +47,21 @@ def limits_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> Iterator[
         }
         clients = [client for _, client in sorted(breaking.items())]
         if clients:
-            yield f"{name} passes {bound} on {_some(clients, evaluation['clients'], most)}."
+            verb = "passes, or for cut episodes may pass," if evaluation.get("cut") else "passes"
+            yield f"{name} {verb} {bound} on {_some(clients, evaluation['clients'], most)}."
         else:
             yield f"{name} stays within {bound} on every client."
 
 
 def decisions_in(evaluation: Evaluation) -> list[dict[str, Any]]:
-    """Return each client's "id", "name" and "decision". It is empty without a controller.
-
-    A client deploys the policy only if that wins on the fresh episodes, and has neither failed nor
-    broken a limit on those that chose it.
-    """
+    """Return the "id", "name" and "decision" of each client that played, if any has a decision."""
     judged = judged_on(evaluation)
     if not any("decision" in client for client in judged["clients"]):
         return []
-    failed = [
-        entry | {"id": entry["client"]}
-        for each in (evaluation, judged)
-        for entry in failures_in(each) + failures_in(each, held_out=True)
-    ]
-    unsafe = failed + [client for client in evaluation["clients"] if client.get("broken_limits")]
-    decided: dict[int, Decision] = {c["id"]: c.get("decision", KEEP) for c in judged["clients"]}
-    decided |= {client["id"]: KEEP for client in unsafe}
-    names = {c["id"]: c.get("name") for c in (*failed, *evaluation["clients"], *judged["clients"])}
-    return [{"id": c, "name": names[c], "decision": decided.get(c, KEEP)} for c in sorted(names)]
+    failures = failures_in(judged) + failures_in(judged, held_out=True)
+    failed = [entry | {"id": entry["client"]} for entry in failures]
+    clients = sorted([*judged["clients"], *failed], key=lambda client: client["id"])
+    return [{"decision": KEEP} | client for client in clients]
 
 
 def decisions_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> Iterator[str]:
@@ -79,9 +70,19 @@ def decisions_in_words(evaluation: Evaluation, most: int = MOST_NAMED) -> Iterat
     if (count := judged.get("deploying_clients")) is not None:
         yield (
             f"By their own judgement, {count} of {len(judged['summed'])} clients should {DEPLOY}, "
-            f"and the rest {KEEP}. Each site is told its own."
+            f"and the rest {KEEP}. A real site prints its own."
         )
     yield from choices_in_words(decisions_in(evaluation), most)
+    yield from own_shields_in_words(judged["clients"], most)
+
+
+def own_shields_in_words(clients: Sequence[Client], most: int = MOST_NAMED) -> Iterator[str]:
+    """Yield which sites' scores rest on a bound or a guard that the run's own policy lacks."""
+    if shielded := [client for client in clients if client.get("own_shield")]:
+        yield (
+            f"At {names_of(shielded, most)}, the policy ran under the site's own bound or guard. "
+            "Deploy it there from the site's own file, and not from this run's."
+        )
 
 
 def choices_in_words(clients: Sequence[Client], most: int = MOST_NAMED) -> Iterator[str]:

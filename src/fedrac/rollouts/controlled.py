@@ -215,7 +215,7 @@ class _Tap:
             action = self.choose(self.controllers_action(), action)
         if self.shield.is_on:
             controllers = self.controllers_action()
-            action = self.shield.allowed(self._latest[0], action, controllers, self.actions)
+            action = self.shield.allowed(action, controllers, self.actions)
         return self._seen(self._step(action))
 
     def controllers_action(self) -> Any:
@@ -227,6 +227,7 @@ class _Tap:
     def _seen(self, result: Any) -> Any:
         self._latest = with_own_observation(result)
         self._action = None
+        self.shield.see(result)
         return result
 
     def _asked(self) -> Any:

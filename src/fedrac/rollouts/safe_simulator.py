@@ -38,26 +38,29 @@ class SafeSimulator(GymSimulator):
     ) -> Episode:
         self._notes = []
         episode = super().play(policy, seed, max_steps, rng)
-        return episode._replace(tally=self._whole_tally() | episode.tally)  # even of a cut one
+        so_far = self._summed_costs | self._tally  # for one that was cut
+        return episode._replace(tally=so_far | episode.tally)
 
     def reset(self, seed: int | None = None) -> np.ndarray:
         self._tally: dict[str, float] = {}  # each count, as a step last gave it
         self._summed_costs: dict[str, float] = {}
-        return super().reset(seed)
+        return self._with_controllers_action(super().reset(seed), is_over=False)
 
-    def _checked(self, observation: Any, method: str) -> np.ndarray:
-        flat = super()._checked(observation, method)
+    def _with_controllers_action(self, observation: np.ndarray, is_over: bool) -> np.ndarray:
+        """Return the readings for the networks. After an episode's end, no controller is asked."""
         if not self.spaces.correction:
-            return flat
-        return np.concatenate([flat, self.machine.controllers_action().ravel()])
+            return observation
+        if not is_over:
+            self._controllers = self.machine.controllers_action().ravel()
+        return np.concatenate([observation, self._controllers])
 
     def _step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
         if limit := self.spaces.correction:
             actions = cast(BoxActions, self.spaces.env_actions)
-            controllers = self.machine.controllers_action().ravel()
-            corrected = actions.corrected(controllers, limit * action)
-            action = actions.kept_near(controllers, corrected, limit)
+            corrected = actions.corrected(self._controllers, limit * action)
+            action = actions.kept_near(self._controllers, corrected, limit)
         observation, reward, terminated, truncated, info = super()._step(action)
+        observation = self._with_controllers_action(observation, terminated or truncated)
         self._note(info)
         if terminated or truncated:
             info = {"tally": self._whole_tally()}

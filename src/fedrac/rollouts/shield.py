@@ -10,6 +10,7 @@ from fedrac.core.spaces.actions import BoxActions, ChoiceActions
 from fedrac.population.clients import Params
 from fedrac.population.controller import GUARD, Act
 from fedrac.rollouts.trajectory import BadStep
+from fedrac.rollouts.wrappers import with_own_observation
 
 
 class Shield:
@@ -29,6 +30,7 @@ class Shield:
         self.was_guarded: bool | None = None
         self._make_guard = GUARD.maker(config, params) if config.safety.guard else None
         self._is_unsafe: Act | None = None
+        self._latest: Any = None
 
     def check(self, actions: BoxActions | ChoiceActions | None) -> None:
         """Raise BadInput if the environment's `actions` cannot be held to the bound."""
@@ -41,17 +43,20 @@ class Shield:
     def begin_episode(self) -> None:
         self._is_unsafe = self._make_guard() if self._make_guard else None
 
-    def allowed(self, observation: Any, proposed: Any, controllers: Any, actions: Any) -> Any:
+    def see(self, result: Any) -> None:
+        """Hold a reset's or a step's result for the guard, in a copy that no controller edits."""
+        self._latest = with_own_observation(result) if self._is_unsafe else None
+
+    def allowed(self, proposed: Any, controllers: Any, actions: Any) -> Any:
         """Return the action to take.
 
         Args:
-            observation: The bare environment's latest.
             proposed: The action that came through any wrappers.
-            controllers: The controller's for that observation.
+            controllers: The controller's for the latest observation.
             actions: The bare environment's.
         """
         if self._is_unsafe:
-            self.was_guarded = _as_answer(self._is_unsafe(observation))
+            self.was_guarded = _as_answer(self._is_unsafe(self._latest[0]))
         if self.was_guarded:
             return controllers
         if not self.bound:

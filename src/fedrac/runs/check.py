@@ -17,7 +17,8 @@ from fedrac.core.terminal import duration
 from fedrac.federation.server.dispatch import Dispatcher
 from fedrac.population.clients import count_trained, held_out
 from fedrac.population.maps import check_maps
-from fedrac.runs.loop import coordinator_for, first_state, tried
+from fedrac.runs.beginning import first_state, tried
+from fedrac.runs.loop import coordinator_for
 from fedrac.runs.resolve import resolve
 from fedrac.store.client_states import with_client_states
 from fedrac.store.steps import steps_in_words

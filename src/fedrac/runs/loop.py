@@ -8,34 +8,28 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Self
 
-from fedrac.checks.coordinator import episodes_repeat, probed
+from fedrac.checks.coordinator import episodes_repeat
 from fedrac.config import Config
 from fedrac.config.base import values_of, with_values
-from fedrac.config.derived import starting_from_controller
 from fedrac.core.arrays import stored_version
-from fedrac.core.errors import BadInput, Stop
+from fedrac.core.errors import Stop
 from fedrac.core.terminal import progress_display, score
-from fedrac.evaluation.references import try_controller
 from fedrac.evaluation.scorer import Scorer, scorer_for
 from fedrac.federation.server.availability import availability_of, with_newcomers
 from fedrac.federation.server.coordinator import Coordinator
 from fedrac.federation.server.dispatch import Dispatcher
-from fedrac.federation.server.initial import initial_state
 from fedrac.federation.server.records import Record
-from fedrac.federation.state import EVERY_CLIENT, State
+from fedrac.federation.state import State
 from fedrac.federation.tasks import Backend
-from fedrac.imitation.coordinator import imitated
-from fedrac.learners.transfer import transferred
 from fedrac.population.clients import Params
 from fedrac.privacy.protection import aggregation_for
 from fedrac.privacy.state import PrivacyState, forget_sums
+from fedrac.runs.beginning import first_state, settle_start, tried
 from fedrac.runs.resolve import resolve
-from fedrac.store.best import hand_over, starting_checkpoint
+from fedrac.store.best import hand_over
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import MetricsLog
 from fedrac.store.provenance import record_stage
@@ -133,7 +127,7 @@ def run_rounds(
     """
     deadline = monotonic() + 60 * (coordinator.config.evaluation.max_minutes or math.inf)
     if coordinator.config.sites.start_is_open:
-        _settle_start(coordinator, folder)
+        settle_start(coordinator, folder)
     config = coordinator.config
     if state is None:
         state = _begin(coordinator, folder, progress)
@@ -202,16 +196,6 @@ def _keep_any_new_best(journal: Journal, scorer: Scorer) -> None:
         scorer.keep_as_best(journal.state)
 
 
-def _settle_start(coordinator: Coordinator, folder: RunFolder) -> None:
-    """Let a served run start from the controller if all its sites name one, or else at random."""
-    config = with_values(coordinator.config, {"sites.start_is_open": False})
-    if coordinator.availability.all_name_controllers():
-        config, _ = resolve(starting_from_controller(config), list(coordinator.clients))
-    folder.write_config(config)
-    coordinator.regroup(config, coordinator.clients)
-    coordinator.availability.change_terms(config)
-
-
 def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State:
     """Return the state before round 1, once the environment and the controller have been tried."""
     config = coordinator.config
@@ -225,65 +209,6 @@ def _begin(coordinator: Coordinator, folder: RunFolder, progress: bool) -> State
         log.warning(warning)
     folder.remove_scores()
     return state
-
-
-def first_state(coordinator: Coordinator, start_file: Path | None = None) -> State:
-    """Return the state before round 1: random, imitated, or that of `start_from`.
-
-    Args:
-        coordinator: Reaches the clients.
-        start_file: Where a start from the controller is saved as it goes, if anywhere.
-    """
-    config = coordinator.config
-    send = coordinator.send
-    if config.start_from:
-        return _state_from(coordinator, config.start_from)
-    if config.imitates:
-        return imitated(coordinator, lambda: initial_state(send), start_file)
-    return coordinator.aggregation.calibrate(send, probed(send, initial_state(send)))
-
-
-def tried(send: Dispatcher, state: State) -> State:
-    """Return `state` once the controller has been tried. A run without rounds takes no step.
-
-    After a start at the controller the environment is probed only now, to meet no random policy.
-    """
-    if not send.config.federation.rounds:
-        return state
-    if send.config.imitates:
-        state = probed(send, state)
-    if send.config.starts_from != "controller":  # which has shown that it drives
-        try_controller(send, state)
-    return state
-
-
-def _state_from(coordinator: Coordinator, start_from: str) -> State:
-    """Return a first state with the networks and the statistics of an earlier run."""
-    config = coordinator.config
-    checkpoint = starting_checkpoint(start_from)
-    if not checkpoint.is_file():
-        raise BadInput(f"start_from takes a run's folder, which {start_from} is not.")
-    trained = RunFolder(checkpoint.parent).read_state(config, checkpoint)
-    if not trained.has_one_policy:
-        raise BadInput(
-            f"start_from: {start_from} ran in mode 'alone' or with private parts, "
-            "so it has no one policy."
-        )
-    fresh = initial_state(coordinator.send)
-    if trained.spaces != fresh.spaces:
-        difference = trained.spaces.contrast(fresh.spaces)
-        is_pixelwise = fresh.spaces.images and not trained.spaces.images
-        cure = " If it took pixels as readings, set network.images = false." if is_pixelwise else ""
-        raise BadInput(f"start_from: {start_from} does not fit, because {difference}.{cure}")
-    weights = trained.weights | {"actor": trained.actor_of(EVERY_CLIENT)}
-    weights = transferred(config, weights, trained.spaces, fresh.spaces)
-    begun = replace(
-        fresh,
-        spaces=replace(fresh.spaces, masked=trained.spaces.masked and config.uses_masks),
-        weights=weights,
-        statistics=trained.statistics,
-    )
-    return probed(coordinator.send, begun).as_imitation(trained.current_imitation)
 
 
 def _headline(record: Record) -> str:

@@ -65,6 +65,8 @@ def at_sites(
             count = len(roster.hashes)
             _tell(f"Give each of the {count} sites its file in {folder / INVITES_FOLDER}")
             _tell(f"There, run: {_join_command(config)}")
+            if config.sites.start_is_open:
+                _tell("If every site adds --controller CODE, the run starts from those.")
             call(sessions.gather(config.sites.wait))
         elif not is_over:
             call(sessions.gather(config.sites.deadline))

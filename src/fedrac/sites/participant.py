@@ -151,7 +151,8 @@ class Participant:
         """Keep the site's own verdict, with all of its tallies, and say it if it is the last."""
         summary = own_summary(self.config, report)
         self.store.keep_evaluation(summary | {"round": task.round})
-        if not (isinstance(task, Score) or task.round == self.config.federation.rounds):
+        is_masked = self.config.privacy.secure_aggregation  # where every evaluation may take turns
+        if is_masked and not isinstance(task, Score):
             return
         [entry] = summary["clients"]
         scores = f"{score(entry['return'])} against {score(entry['references']['controller'])}"

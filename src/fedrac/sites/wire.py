@@ -143,6 +143,7 @@ class _ReportFacts(_Episodes):
     metrics: dict[str, float] = Field(default_factory=dict)
     rival: _Episodes | None = None
     same_starts: bool = False
+    own_shield: bool = False
     trial_steps: Annotated[int, Field(ge=0, le=2**31)] = 0
     anomalies: Annotated[tuple[Anomaly, ...], Field(max_length=MAX_ANOMALIES)] = ()
 
@@ -257,6 +258,7 @@ def encode_outcome(outcome: Outcome, config: Config) -> bytes:
         **dict(_Episodes.of(outcome, limited)),
         rival=_Episodes.of(outcome.rival, limited) if outcome.rival else None,
         same_starts=outcome.same_starts,
+        own_shield=bool(outcome.returns and (config.site.max_correction or config.safety.guard)),
         trial_steps=outcome.trial_steps,
         anomalies=outcome.anomalies,
     )
@@ -290,6 +292,7 @@ def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
         facts.put_into(report, limited),
         rival=facts.rival.put_into(task.answer(), limited) if facts.rival else None,
         same_starts=facts.same_starts,
+        own_shield=facts.own_shield,
         trial_steps=facts.trial_steps,
         anomalies=facts.anomalies,
         actions=_moments("actions", arrays),

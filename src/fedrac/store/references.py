@@ -69,4 +69,5 @@ def _deciding(config: Config) -> dict[str, Any]:
     timing = ("evaluation.every", *STOPS)
     evaluation = {k: x for k, x in table["evaluation"].items() if f"evaluation.{k}" not in timing}
     deciding = {"seed": config.seed, "population": population, "evaluation": evaluation}
-    return deciding | ({"limited": config.safety.limited} if config.safety.limits else {})
+    # Episodes from before there were safety settings have no tallies, and so are played again.
+    return deciding | {"safety": [config.safety.limited, table["safety"].get("guard")]}

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedrac.config import PPO, Config
 from fedrac.core.arrays import Arrays
-from fedrac.learners.protocol import STEP_SCALE, Metrics, RoundMetrics
+from fedrac.learners.protocol import MOST_STD, STEP_SCALE, Metrics, RoundMetrics
 
 # An adaptive β follows the KL over its target, to this power, and within these factors a round.
 BETA_POWER = 0.3
@@ -40,6 +40,7 @@ class KLController:
     - "advantage_scale": the one scale of advantages in such a fleet.
     - "step_scale": the size of the actor's steps after an imitation, whose noise is small.
       A policy that starts at random has 1.
+    - "most_std": the noise that such a start found to be safe.
     """
 
     def __init__(self, config: Config, has_choices: bool, memory: Arrays) -> None:
@@ -57,8 +58,9 @@ class KLController:
         sent = {"beta": self._beta_of(client)}
         if self._step_scale and self._has_choices:
             sent["beta"] *= CHOICES_STIFFNESS
-        if "advantage_scale" in self._memory:
-            sent["advantage_scale"] = float(self._memory["advantage_scale"])
+        for name in ("advantage_scale", MOST_STD):
+            if name in self._memory:
+                sent[name] = float(self._memory[name])
         return sent
 
     def local_settings(self, settings: Mapping[str, float]) -> Metrics:
@@ -84,6 +86,8 @@ class KLController:
         if self._step_scale:
             scale = self._next_step_scale(self._step_scale, memory["betas"], metrics)
             memory[STEP_SCALE] = np.array(scale)
+        if MOST_STD in self._memory:
+            memory[MOST_STD] = self._memory[MOST_STD]
         return memory
 
     def _beta_of(self, client: int) -> float:

@@ -27,6 +27,7 @@ from fedrac.learners.ppo.pacing import BETA_FACTOR, braked_beta, shortened, stak
 from fedrac.learners.ppo.recurrent import RecurrentEngine
 from fedrac.learners.ppo.search import is_last_resort, persistence_in
 from fedrac.learners.protocol import (
+    MOST_STD,
     ClientRound,
     Exchange,
     Fit,
@@ -102,6 +103,8 @@ class PPOUpdate(LocalUpdate):
             actor, metrics = self._paced_fit(start, samples, steering, exchange)
         else:
             actor, metrics = self._actor_fitter(start, samples, steering, exchange)
+        if most_std := self.round.hyperparameters.get(MOST_STD):
+            actor = self._with_noise_up_to(most_std, actor)
         self._fitted_actor = actor
         return actor, metrics | measured if exchange.last else {}
 
@@ -111,6 +114,14 @@ class PPOUpdate(LocalUpdate):
             return {}
         samples, _ = self._taught
         return self._actor_fitter.next_loss_state(self._fitted_actor, samples)
+
+    def _with_noise_up_to(self, most_std: float, actor: np.ndarray) -> np.ndarray:
+        """Return `actor` with no more noise than that, or than it was received with."""
+        span = self.learner.actor.parts["log_std"].span
+        most = np.maximum(np.log(most_std), self.received["actor"][span])
+        narrowed = actor.copy()
+        narrowed[span] = np.minimum(actor[span], most)
+        return narrowed
 
     def _stored_loss_state(self) -> Arrays:
         with blaming(f"The loss {type(self._loss).__name__}: initial_state()"):
