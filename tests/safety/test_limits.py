@@ -97,7 +97,7 @@ def test_if_every_policy_breaks_a_limit_the_run_says_so_and_reaches_no_target(tm
     assert "Is it safe to deploy?" in write_run_report(run.folder).read_text()
 
 
-def test_the_best_policy_breaks_limits_on_the_fewest_clients():
+def test_the_best_policy_breaks_a_limit_only_if_all_do():
     def evaluation(*clients):
         entries = [{"id": n, "return": x, "broken_limits": b} for n, (x, b) in enumerate(clients)]
         return {"mean_return": 0, "clients": entries}
@@ -108,6 +108,7 @@ def test_the_best_policy_breaks_limits_on_the_fewest_clients():
     assert improves(safe, risky) and improves(risky, worse)
     assert not improves(risky, safe) and not improves(worse, risky)
     assert improves(evaluation((10, []), (10, ["hot"])), risky)
+    assert improves(evaluation(*[(2, ["hot"])] * 3), evaluation((1, []), *[(1, ["hot"])] * 2))
 
 
 def test_a_limit_broken_on_the_episodes_that_chose_a_policy_keeps_the_controller():

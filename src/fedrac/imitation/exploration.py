@@ -18,7 +18,7 @@ from fedrac.federation.outcomes import Report
 MOST_NOISE = 0.2
 SHARE_OF_THE_SCALE = 0.5  # of what the controller does: the most, unless a correction bounds it
 SHARE_OF_THE_BOUND = 0.5
-LOGGED_SHARE = 0.2  # of what the controller does, after logs, where nothing can be tried
+LOGGED_SHARE = 0.2  # of that scale, after logs, where nothing is tried and nothing bounds it
 LOGGED_CHANCE = 0.02
 FIRST_SHARE = 1 / 4  # of what suits the controller
 FIRST_CHANCE = MOST_NOISE / 32
@@ -86,7 +86,8 @@ def after_logs(config: Config, spaces: Spaces, scales: np.ndarray, error: float 
     """
     if spaces.actions.choices:
         return np.full(len(scales), LOGGED_CHANCE)
-    share = max(LOGGED_SHARE, math.sqrt(min(error, 1)))
+    share = SHARE_OF_THE_SCALE if spaces.correction else LOGGED_SHARE
+    share = max(share, math.sqrt(min(error, 1)))
     return np.minimum(share * scales, _most(config, spaces))
 
 

@@ -101,9 +101,10 @@ def improves(
 ) -> bool:
     """Return whether `evaluation` beats the best so far, on the clients that train.
 
-    The policy that fails on fewer clients wins, then the one that breaks a limit on fewer, and then
-    the higher return. Only the clients in both evaluations count, since a missing one is no
-    improvement. A best that can no longer be compared gives way, or it would stand for good.
+    The policy that fails on fewer clients wins, then one that breaks a limit on at most half as
+    many, and then the higher return. Only the clients in both evaluations count, since a missing
+    one is no improvement. A best that can no longer be compared gives way, or it would stand for
+    good.
     """
     if evaluation["mean_return"] is None:
         return False
@@ -118,21 +119,24 @@ def improves(
         missing = set(best["summed"]).difference(summed)
         if set(summed) > set(best["summed"]) or missing.intersection(revoked):
             return True
-        return summed == best["summed"] and _masked_rank(evaluation) > _masked_rank(best)
+        counts = (each.get("breaking_clients", 0) for each in (evaluation, best))
+        gain = evaluation["mean_return"] - best["mean_return"]
+        return summed == best["summed"] and _is_better(gain, *counts)
     new = _trained_entries(evaluation)
     old = _trained_entries(best)
     if not (both := [client for client in new if client in old]):
         return True
-    breaking, breaking_before = (
-        sum(bool(entries[client].get("broken_limits")) for client in both) for entries in (new, old)
-    )
-    if breaking != breaking_before:
-        return breaking < breaking_before
-    return sum(new[client]["return"] - old[client]["return"] for client in both) > 0
+    counts = (sum(bool(each[c].get("broken_limits")) for c in both) for each in (new, old))
+    return _is_better(sum(new[c]["return"] - old[c]["return"] for c in both), *counts)
 
 
-def _masked_rank(evaluation: Evaluation) -> tuple[int, float]:
-    return -evaluation.get("breaking_clients", 0), evaluation["mean_return"]
+def _is_better(gain: float, breaking: int, breaking_before: int) -> bool:
+    """Return whether a policy with this `gain` in return is better, given who breaks a limit.
+
+    Where both break limits, a few clients more or fewer may well be luck.
+    """
+    fewer, more = sorted([breaking, breaking_before])
+    return breaking == fewer if more and 2 * fewer <= more else gain > 0
 
 
 def is_answered(evaluation: Evaluation, best: Evaluation) -> bool:
