@@ -280,7 +280,7 @@ def test_probes_hold_one_environment_and_change_no_bit(tmp_path, monkeypatch):
     config = small_on(Exclusive, {"population.vary.unit.uniform": [1, 2]})
     train_here(config, tmp_path / "probed")
     assert Exclusive.most_open == 1
-    monkeypatch.setattr("fedrac.runs.loop.probed", lambda send, state: state)
+    monkeypatch.setattr("fedrac.runs.beginning.probed", lambda send, state: state)
     assert_same_arrays(tmp_path / "probed", train_here(config, tmp_path / "plain").folder)
 
 

@@ -42,7 +42,7 @@ print(spare_bytes())
 
 
 def test_a_rollout_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrac.federation.client.environments.spare_bytes", lambda: 2 * 10**9)
+    monkeypatch.setattr("fedrac.federation.client.memory_check.spare_bytes", lambda: 2 * 10**9)
     pictures = spaces.Box(0, 255, (84, 84, 3), np.float32)
     config = small_on(lambda: Spaced(pictures, spaces.Discrete(2)), {"ppo.steps": 9000})
     with pytest.raises(fedrac.BadInput, match=r"5\.3 GB.*ppo\.steps to 3,374"):

@@ -55,6 +55,8 @@ def test_the_verdict_names_the_clients_on_which_the_policy_loses(tmp_path):
     )
     assert "It loses on &lt;b&gt;Rome." in write_run_report(run).read_text()
     printed = json.loads(cli("evaluate", run, "--json", "--workers=1").stdout)
+    decisions = [client.pop("decision") for client in printed["clients"]]
+    assert decisions[:2] == ["deploy the policy", "keep the controller"]
     assert printed == {key: result[key] for key in result.keys() - {"round", "format_version"}}
 
 

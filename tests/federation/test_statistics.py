@@ -56,7 +56,7 @@ class Waking(Gauge):
 @pytest.fixture(autouse=True)
 def without_probes(monkeypatch):
     """These environments count their rollouts."""
-    monkeypatch.setattr("fedrac.runs.loop.probed", lambda send, state: state)
+    monkeypatch.setattr("fedrac.runs.beginning.probed", lambda send, state: state)
 
 
 def train(folder, env, settings, callback=None):

@@ -43,10 +43,10 @@ def test_the_policy_acts_as_each_clients_controller_and_no_step_is_wild(tmp_path
     run = train_here(config("offset", settings), tmp_path / "run")
     for gain in (1.0, 2.0, 3.0):
         assert run.policy.given(gain=gain).act(LEVELS) == pytest.approx(6 + gain * LEVELS, abs=0.2)
-    # Noise of 0.06 is 0.3 on this valve, and costs 9% of what the controller loses. 0.12 costs 36%.
-    assert imitation_of(run).exploration == pytest.approx(0.06, abs=0.01)
-    assert np.exp(run.policy.log_std) == pytest.approx(0.06, abs=0.01)
-    assert run.metrics[0]["train_return"] == pytest.approx(-10.9, abs=0.7)
+    # Noise of 0.06 is 0.3 on this valve. Now and then, it makes an episode lose a quarter more.
+    assert imitation_of(run).exploration == pytest.approx(0.03, abs=0.005)
+    assert np.exp(run.policy.log_std) == pytest.approx(0.03, abs=0.005)
+    assert run.metrics[0]["train_return"] == pytest.approx(-10.2, abs=0.7)
     assert "poor" not in caplog.text
     assert "The imitation explains" in write_run_report(run.folder).read_text()
 
@@ -172,7 +172,7 @@ def test_no_learner_leaps_away_from_it(tmp_path, settings):
 def test_a_plant_that_noise_breaks_gets_less_of_it(tmp_path):
     settings = {"population.kwargs": {"gain": 2.7}, "evaluation.references": []}
     run = train_here(config("offset", settings, "Fragile"), tmp_path)  # 0.3 from bursting
-    assert imitation_of(run).exploration <= 0.02
+    assert imitation_of(run).exploration * 5 < 0.3 < imitation_of(run).too_much * 5
 
 
 def test_its_defaults_give_way_to_the_users_and_to_a_presets():

@@ -41,8 +41,8 @@ def test_the_fit_is_judged_on_the_end_of_the_log(tmp_path):
     retuned = write_log(
         tmp_path / "log.csv", Tank(), lambda x: 5 + (2 if next(calls) < 360 else -2) * x
     )
-    [*_, start] = check(small_on(Untouchable, NO_ROUNDS | retuned))
-    assert "The imitation is poor: it explains 0.0%" in start
+    lines = check(small_on(Untouchable, NO_ROUNDS | retuned))
+    assert "The imitation is poor: it explains 0.0%" in "\n".join(lines)
 
 
 def test_choices_are_imitated_and_training_goes_on_from_there(tmp_path):
@@ -99,7 +99,7 @@ def test_a_client_without_a_log_is_refused_or_takes_part_without(tmp_path):
         (small_sac, {"federation.start": "random", "federation.rounds": 0}, "rounds is 0"),
         (small_sac, {"logs.reward": ""}, "SAC learns from the logs' rewards"),
         (small_sac, {"federation.mode": "pooled"}, "logs.path in mode 'pooled'"),
-        (small_on, {"privacy.secure_aggregation": True}, "the imitation is not protected"),
+        (small_on, {"privacy.epsilon": 2.0}, "the imitation is not protected"),
         (small_on, {"logs.path": "", "federation.start": "logs"}, "This run starts from logs"),
     ],
 )

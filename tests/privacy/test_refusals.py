@@ -24,7 +24,6 @@ class OwnMean(fedrac.FedAvg):
         ("federation.selection", "lowest-returns"),
         ("federation.statistics", "per-client"),
         ("federation.mode", "pooled"),
-        ("federation.start", "controller"),
         ("diagnostics.every", 1),
     ],
 )
@@ -37,6 +36,7 @@ def test_both_refuse(protection, key, value):
     ("settings", "words"),
     [
         (PRIVATE | SECURE, "do not combine"),
+        (PRIVATE | {"federation.start": "controller"}, "does not work with federation.start"),
         (PRIVATE | {"evaluation.patience": 2}, "evaluation.patience"),
         (
             PRIVATE

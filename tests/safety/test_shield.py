@@ -27,7 +27,7 @@ def corrections():
     ("small", "settings"),
     [
         (small_on, {"ppo.epochs": 10}),
-        (small_sac, {"sac.steps": 50, "sac.learning_rate": 0.01}),
+        (small_sac, {"sac.steps": 50, "sac.learning_rate": 0.01, "sac.gamma": 0.5}),
         (small_on, {"network.memory": 4, "ppo.epochs": 10}),
         (small_on, {"population.envs_per_client": 2, "ppo.epochs": 10}),
     ],

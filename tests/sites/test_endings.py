@@ -32,8 +32,10 @@ def test_an_early_stop_compares_with_what_the_controllers_earn_by_then(world):
     (world.folder / "tanks.py").write_text((TESTS / "tanks.py").read_text())
     (world.folder / "seasonal.py").write_text(SEASONAL)
     settings = {"federation.rounds": 9, "evaluation.every": 1, "evaluation.patience": 1}
+    settings["federation.start"] = "random"
     env, run = "--env=seasonal:Seasonal", world.serve(2, settings, after_round)
-    sites = [world.join(site, env, "--controller=tanks:idle") for site in range(2)]
+    options = [env, "--controller=tanks:idle", "--allow-random"]
+    sites = [world.join(site, *options) for site in range(2)]
     folder = RunFolder(run.result(200).folder)
     evaluation = folder.read_evaluation()
     assert (evaluation["round"], evaluation["mean_return"]) == (2, -90)

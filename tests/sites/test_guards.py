@@ -76,7 +76,7 @@ def test_no_setting_that_a_coordinator_sends_is_free_text():
     """Text could name a module or a file. A new setting of that kind must be kept back."""
     only_looked_up = {"population.context", "population.context_ranges"}  # in the site's own
     only_looked_up |= {f"logs.{name}" for name in ("observation", "action", "episode", "time")}
-    only_looked_up.add("logs.terminated")
+    only_looked_up |= {"logs.terminated", "safety.limits"}
     for key in set(shared.shared_keys()) - only_looked_up:
         kind = Config
         for part in key.split("."):

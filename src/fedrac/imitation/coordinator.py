@@ -153,7 +153,7 @@ def _judged(survey: Survey, state: State, start: Start, error: float) -> State:
     has_choices = bool(state.spaces.actions.choices)
     imitation = Imitation(
         exploration=float(f"{max(start.exploration):.2g}"),
-        scale=CHOICES_SCALE if has_choices else min(1, min(start.exploration) / (correction or 1)),
+        scale=CHOICES_SCALE if has_choices else _step_scale(start, correction),
         error=error,
         own_return=mean_of(driven, "tried_return") if driven else None,
         controller_return=mean_of(driven, "usual_return") if driven else None,
@@ -167,6 +167,12 @@ def _judged(survey: Survey, state: State, start: Start, error: float) -> State:
         log.warning(imitation.in_words())
     steps = state.env_steps + survey.steps - steps_before
     return replace(state, env_steps=steps).as_imitation(imitation)
+
+
+def _step_scale(start: Start, correction: float) -> float:
+    """Return the least noise as a share of what the actor's output spans."""
+    spans = correction or np.maximum(1, np.sqrt(start.action_variance))
+    return min(1.0, float(np.min(np.array(start.exploration) / spans)))
 
 
 def _stored(config: Config, file: Path | None) -> tuple[State, Start] | None:

@@ -53,25 +53,27 @@ def searched(
         suited = np.minimum(SHARE_OF_THE_SCALE * scales, most)
         noise = FIRST_SHARE * suited
         most = most if spaces.correction else suited
-    if not passes(noise):
-        return _after_retreat(noise, passes)
+    noise, too_much = _first_that_passes(noise, passes)
     while (noise < most).any():
         higher = np.minimum(2 * noise, most)
+        if too_much is not None and (higher >= too_much).any():
+            break
         if not passes(higher):
             return Exploration(noise, higher)
         noise = higher
-    return Exploration(noise)
+    return Exploration(noise, too_much)
 
 
-def _after_retreat(failed: np.ndarray, passes: Callable[[np.ndarray], bool]) -> Exploration:
-    for _ in range(MOST_RETREATS):
-        if passes(failed / RETREAT):
-            return Exploration(failed / RETREAT, failed)
-        failed = failed / RETREAT
+def _first_that_passes(noise: np.ndarray, passes: Callable[[np.ndarray], bool]) -> Exploration:
+    failed = None
+    for _ in range(1 + MOST_RETREATS):
+        if passes(noise):
+            return Exploration(noise, failed)
+        failed, noise = noise, noise / RETREAT
     raise RunFailed(
-        f"Even with a noise of {failed.max():.2g}, episodes go worse than the controller's own, or "
-        "fail. If that is luck, raise ppo.steps to show more of its episodes, or set "
-        "safety.start_noise."
+        f"Even with a noise of {RETREAT * noise.max():.2g}, episodes go worse than the "
+        "controller's own, or fail. If that is luck, raise ppo.steps to show more of its "
+        "episodes, or set safety.start_noise."
     )
 
 

@@ -56,7 +56,7 @@ def run_trial(config: Config, environments: Environments, task: Trial) -> Report
         "went_worse": float(goes_worse(config, tried[-1], usual)),
         "tried_return": fmean(episode.total for episode in tried),
         "usual_return": fmean(returns),
-        "usual_size": abs(fmean(returns)),
+        "usual_size": _size_of(returns),
         "luck": float(variance * (1 / len(usual) + 1 / len(tried))),  # the difference's variance
     }
     return task.answer(steps=steps, metrics=metrics)
@@ -92,15 +92,25 @@ def goes_worse(config: Config, episode: Episode, usual: Sequence[Episode]) -> bo
     for name, limit in config.safety.limits.items():
         tally = episode.tally.get(name, -np.inf)
         is_allowed = limit != "controller" and tally <= limit
-        if not is_allowed and _is_far_above(tally, [each.tally.get(name, 0) for each in usual]):
+        tallies = [each.tally.get(name, 0) for each in usual]
+        if not is_allowed and _is_far_above(tally, tallies, abs(fmean(tallies))):
             return True
-    return _is_far_above(-episode.total, [-each.total for each in usual])
+    losses = [-each.total for each in usual]
+    return _is_far_above(-episode.total, losses, _size_of(losses))
 
 
-def _is_far_above(value: float, usual: Sequence[float]) -> bool:
-    """Return whether `value` passes the highest of `usual` by more than luck would."""
+def _is_far_above(value: float, usual: Sequence[float], size: float) -> bool:
+    """Return whether `value` passes the highest of `usual`, of that size, by more than luck."""
     by_luck = np.ptp(usual) * max(1, TELLING_EPISODES / len(usual))
-    return bool(value > max(usual) + max(by_luck, LEAST_MARGIN * abs(fmean(usual))))
+    return bool(value > max(usual) + max(by_luck, LEAST_MARGIN * size))
+
+
+def _size_of(returns: Sequence[float]) -> float:
+    """Return the size of a usual return, or 1 for a controller that never loses anything.
+
+    Beside a return of 0, any noise at all would cost too much.
+    """
+    return 1.0 if np.allclose(returns, 0) else abs(fmean(returns))
 
 
 def _episode_by_episode(config: Config, task: Trial, simulator: GymSimulator) -> Iterator[Rollout]:
