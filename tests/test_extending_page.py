@@ -33,7 +33,7 @@ def example(tmp_path, monkeypatch):
 
 
 def test_every_example_is_tested_here():
-    on_seams = ["choice", "own_critic", "two_penalties", "liar"]
+    on_seams = ["choice", "own_critic", "two_penalties", "liar", "signs"]
     assert list(EXAMPLES) == [*on_seams, "elman", "residual", "reinforce"]
 
 
@@ -48,6 +48,13 @@ def test_a_critic_that_is_never_averaged(example):
     one, three = (arrays(example("own_critic", {"federation.rounds": n}).folder) for n in (1, 3))
     assert np.array_equal(one["critic"], three["critic"]) and (one["actor"] != three["actor"]).any()
     assert len({three[f"own_weights/{client}/critic"].tobytes() for client in range(4)}) == 4
+
+
+def test_a_codec_of_signs_sends_a_bit_for_each_weight(example):
+    signs, plain = (example("signs", own) for own in ({}, {"federation.codec": None}))
+    weights = sum(arrays(signs.folder)[network].size for network in ("actor", "critic"))
+    saved = plain.metrics[0]["bytes_up"] - signs.metrics[0]["bytes_up"]
+    assert saved == pytest.approx(3 * (weights * 31 / 8 - 2 * 4), abs=6)  # three clients
 
 
 def test_a_second_penalty_holds_the_policy_closer(example):

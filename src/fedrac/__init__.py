@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedrac.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from fedrac.compression.codec import Codec as Codec
     from fedrac.config import Config as Config
     from fedrac.core.errors import BadInput as BadInput
     from fedrac.core.errors import RunFailed as RunFailed
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `--help` and `load_policy` do not pay for the trainer.
 _HOMES = {
     "BadInput": "core.errors",
+    "Codec": "compression.codec",
     "Config": "config",
     "FedAvg": "federation.server.strategies",
     "Learner": "learners.protocol",

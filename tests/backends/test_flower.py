@@ -125,6 +125,8 @@ def test_without_its_nodes_a_run_fails_and_can_be_tried_again(tmp_path, monkeypa
         train_on_nodes(small(TWO | {"federation.start": "controller"}), tmp_path, ByHand([]))
     with pytest.raises(fedrac.BadInput, match="not implemented on Flower"):
         train_on_nodes(small({"privacy.secure_aggregation": True}), tmp_path, ByHand([]))
+    with pytest.raises(fedrac.BadInput, match=r"federation\.compression sends only"):
+        train_on_nodes(small({"federation.compression": 8}), tmp_path, ByHand([]))
     config = small(TWO | {"sites.wait": 0.1, "sites.deadline": 0.1})
     with pytest.raises(fedrac.RunFailed, match="2 of the 2 have no node online"):
         train_on_nodes(config, tmp_path / "run", ByHand([]))

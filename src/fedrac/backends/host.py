@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fedrac.checks.client import describe_client, probe
+from fedrac.compression.uplink import compressed_update
 from fedrac.config import Config
 from fedrac.core.errors import import_extra
 from fedrac.evaluation.client import score
@@ -42,7 +43,9 @@ HANDLERS: dict[type[Task], Handler] = {
 
 
 def host_for(config: Config, clients: Sequence[Params]) -> Host:
-    """Return a host for every kind of task. Under secure aggregation, it masks its reports."""
+    """Return a host for every kind of task. It compresses or masks reports, if the run does."""
+    if config.federation.compresses:
+        return Host(config, clients, HANDLERS | {Train: compressed_update})
     if not config.privacy.secure_aggregation:
         return Host(config, clients, HANDLERS)
     masking = import_extra("fedrac.privacy.masking", "privacy")

@@ -125,6 +125,9 @@ def join(
     transform: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="What changes this site's reports.")
     ] = None,
+    codec: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="This site's copy of the run's own codec.")
+    ] = None,
     controller: Annotated[
         str | None,
         Option(metavar="MODULE:CALLABLE", help="This site's controller, for the policy to beat."),
@@ -198,7 +201,7 @@ def join(
     own |= {} if timeout is None else {"population.timeout": timeout}
     own |= {"population.kwargs": kwargs_in(kwargs), "population.allow": allow or []}
     own |= {"population.wrappers": wrappers_in(wrappers)}
-    own |= {"ppo.loss": loss, "federation.transform": transform}
+    own |= {"ppo.loss": loss, "federation.transform": transform, "federation.codec": codec}
     own |= {"federation.learner": learner, "network.module": network}
     own |= {"population.controller": controller, "logs.path": logs}
     own |= {f"logs.{name}": value for name, value in overrides(logs_settings).items()}

@@ -74,6 +74,10 @@ class Federation(Section):
     """[Who trains](unlike-clients.md#selection). The default learner favours low returns."""
     transform: Class = None
     """[Your own change](extending.md#a-client-transform) to what leaves a client."""
+    compression: Shared[Annotated[float, Field(ge=1, le=100)]] = 1.0
+    """Send [this many times fewer bytes](sites.md#compression), up and down."""
+    codec: Class = None
+    """[Your own way](extending.md#a-codec) to compress."""
     aggregator: Literal["mean", "median", "trimmed-mean"] = "mean"
     """How the clients' values of each weight are combined."""
     trim: Annotated[float, Field(gt=0, lt=0.5)] = 0.2
@@ -88,6 +92,10 @@ class Federation(Section):
     """Multiplies the server's rate each round."""
     options: dict[str, Any] = Field(default_factory=dict)
     """A table of anything, for your own code."""
+
+    @property
+    def compresses(self) -> bool:
+        return self.compression > 1 or bool(self.codec)
 
     @field_validator("strategy")
     @classmethod
@@ -184,6 +192,7 @@ FEDERATED_ONLY = {
     for key in (
         *("federation.strategy", "federation.transform", "federation.aggregator"),
         *("federation.exchanges", "federation.coordinated", *SERVER_STEP),
+        *("federation.compression", "federation.codec"),
     )
 }
 _INERT = {

@@ -9,11 +9,14 @@ from fedrac.config.base import Positive, Section, Shared, off_default
 from fedrac.config.layers import Table
 
 ONE_BY_ONE = "it needs each client's own update or scores"
+CARRIED_OVER = "it reads each client's own update, and carries a part of that into later rounds"
 # Both protections refuse any of these that is off its default.
 UNPROTECTED = {
     "federation.mode": "it does not federate",
     "federation.aggregator": ONE_BY_ONE,
     "federation.statistics": "it keeps each client's own moments",
+    "federation.compression": CARRIED_OVER,
+    "federation.codec": CARRIED_OVER,
     "diagnostics.every": ONE_BY_ONE,
     "analysis.learner": "it is for the theory",
 }

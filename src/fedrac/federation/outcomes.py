@@ -15,6 +15,7 @@ from fedrac.rollouts.trajectory import Rollout
 
 Ending = Literal["terminated", "truncated", "cut"]  # by its own rules, at its time limit, by fedrac
 Payloads = dict[int, bytes]  # secure aggregation's keys or masked numbers, by their client
+Packed = dict[str, bytes]  # networks or their changes, as compression/ writes them
 
 MAX_ANOMALIES = 100
 LARGEST_WEIGHT = 1e12  # far past any that learns, and far short of an overflow
@@ -36,6 +37,7 @@ class Report:
     client: int
     steps: int = 0
     changes: Arrays = field(default_factory=dict)  # each fitted network, less the one it was sent
+    packed: Packed = field(default_factory=dict)  # those changes as they travel, if compressed
     statistics: Statistics | None = None  # of this task's samples only
     metrics: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...] = ()  # of each evaluation episode
@@ -61,7 +63,7 @@ class Report:
     @property
     def nbytes(self) -> int:
         """Return the size of the arrays in the report."""
-        changes = sum(array.nbytes for array in self.changes.values())
+        changes = bytes_sent(self.changes, self.packed)
         moments = self.statistics.nbytes if self.statistics else 0
         return changes + moments + sum(map(len, self.payloads.values()))
 
@@ -103,6 +105,11 @@ class Failure:
 
 
 Outcome = Report | Failure
+
+
+def bytes_sent(arrays: Arrays, packed: Packed) -> int:
+    """Return the size of `arrays` as they travel, where some may be `packed`."""
+    return sum(len(packed[name]) if name in packed else x.nbytes for name, x in arrays.items())
 
 
 def sign_of_divergence(changes: Arrays, metrics: Mapping[str, float]) -> str | None:

@@ -91,6 +91,7 @@ class State:
     # A client's own moments of the readings that it has in other units. The rest are NaN.
     own_units: dict[int, Moments] = field(default_factory=dict)
     shared_units: frozenset[int] = frozenset()  # the clients known to have the fleet's units
+    held_weights: dict[int, Arrays] = field(default_factory=dict)  # by clients, under compression
 
     @property
     def memories(self) -> dict[str, Arrays]:

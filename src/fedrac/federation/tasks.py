@@ -12,7 +12,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.copying import changed
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.outcomes import Outcome, Payloads, Report
+from fedrac.federation.outcomes import Outcome, Packed, Payloads, Report, bytes_sent
 from fedrac.learners.protocol import Exchange, Steering
 from fedrac.learners.registry import learner_class
 from fedrac.rollouts.trajectory import LONGEST_EPISODE, Rollout
@@ -98,6 +98,10 @@ class Task(_Usual):
         """Return the task as it is first sent, which leaves out what the client should have."""
         return self
 
+    def in_full(self) -> Self:
+        """Return the task as it is sent again, to a client that has lost what it should have."""
+        return self
+
 
 @dataclass(frozen=True)
 class Describe(Task):
@@ -139,10 +143,19 @@ class PolicyTask(Task):
     statistics: Statistics
     context: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the client adds its own
     state_version: int = field(default=0, kw_only=True)  # how many of its rounds have counted
+    packed: Packed = field(default_factory=dict, kw_only=True)  # its weights as they travel
 
     @property
     def nbytes(self) -> int:
-        return self.statistics.nbytes + sum(array.nbytes for array in self.weights.values())
+        return self.statistics.nbytes + bytes_sent(self.weights, self.packed)
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Return True at a site that could not unpack them."""
+        return not self.packed.keys() <= self.weights.keys()
+
+    def in_full(self) -> Self:
+        return changed(self, packed={}) if self.packed else self
 
     def fault_in(self, report: Report, config: Config) -> str | None:
         expected = {name: self.weights[name] for name in self.networks}

@@ -32,9 +32,10 @@ def learner_for(config: Config, spaces: Spaces) -> Learner:
 
 
 def keeps_client_state(config: Config) -> bool:
-    """Return whether a client may have a state: for its learner, limits, loss or transform."""
-    has_own_code = bool(config.loss or config.federation.transform)
-    return has_own_code or bool(config.safety.limits) or learner_class(config).keeps_client_state
+    """Return whether a client may have a state: for its learner, own code, limits or residual."""
+    has_own_code = config.loss or config.federation.transform
+    is_needed = has_own_code or config.safety.limits or config.federation.compresses
+    return bool(is_needed) or learner_class(config).keeps_client_state
 
 
 def policy_of(

@@ -28,6 +28,11 @@ def train_on_nodes(config: Config, path: Path, courier: Courier) -> Run:
             "population.keep_alive needs an environment that stays open between rounds, and "
             "nothing stays alive on a Flower node. Use fedrac serve."
         )
+    if federation.compresses:
+        raise BadInput(
+            "federation.compression sends only what a site does not hold yet, and nothing stays "
+            "alive on a Flower node. Use fedrac serve."
+        )
     if config.imitates and config.safety.max_correction:
         raise BadInput(
             "safety.max_correction first tries its noise against episodes that each site holds, "

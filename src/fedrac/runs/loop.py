@@ -12,6 +12,7 @@ from time import monotonic, perf_counter
 from typing import Self
 
 from fedrac.checks.coordinator import episodes_repeat
+from fedrac.compression.downlink import CompressedAggregation
 from fedrac.config import Config
 from fedrac.config.base import values_of, with_values
 from fedrac.core.arrays import stored_version
@@ -50,8 +51,12 @@ def coordinator_for(
     backend: Backend,
     privacy_state: PrivacyState | None = None,
 ) -> Coordinator:
-    """Return a coordinator with the privacy that `config` asks for, kept in `privacy_state`."""
-    aggregation = aggregation_for(config, privacy_state, availability_of(backend))
+    """Return a coordinator with any compression, or any privacy, kept in `privacy_state`."""
+    aggregation = (
+        CompressedAggregation(config)
+        if config.federation.compresses
+        else aggregation_for(config, privacy_state, availability_of(backend))
+    )
     return Coordinator(config, Dispatcher(config, clients, backend), aggregation)
 
 

@@ -135,6 +135,7 @@ def resume(
     strategy: type | None = None,
     loss: type | None = None,
     transform: type | None = None,
+    codec: type | None = None,
     learner: type | None = None,
     module: type | None = None,
     controller: Any = None,
@@ -155,6 +156,7 @@ def resume(
         strategy: Likewise.
         loss: Likewise.
         transform: Likewise.
+        codec: Likewise.
         learner: Likewise.
         module: Likewise, for `network.module`.
         controller: Likewise.
@@ -164,7 +166,7 @@ def resume(
         workers: As for `train`, and so are `scheduler`, `callback` and `progress`.
     """
     code = {"population.env": env, "federation.strategy": strategy}
-    code |= {"ppo.loss": loss, "federation.transform": transform}
+    code |= {"ppo.loss": loss, "federation.transform": transform, "federation.codec": codec}
     code |= {"population.controller": controller, "network.module": module}
     code |= {"federation.learner": learner, "logs.reward": reward, "safety.guard": guard}
     overrides = _given({"federation.rounds": rounds} | code)

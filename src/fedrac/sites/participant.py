@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from fedrac.compression.downlink import HeldWeights
 from fedrac.config import Config
 from fedrac.config.base import with_values
 from fedrac.config.local import with_local_settings
@@ -113,6 +114,7 @@ class Participant:
         learner = learner_for(config, self.spaces)
         self.sizes = learner.sizes
         self._private = PrivateParts(Path(config.site.folder or ""), learner.layouts)
+        self._held = HeldWeights(config)
         described = encode_spaces(self.spaces).decode()
         membership = SiteRecord(coordinator=coordinator, site=client, spaces=described)
         self.store = SiteStore(config, self.spaces, membership, owner.out)
@@ -183,6 +185,7 @@ class Participant:
     def _decode(self, body: bytes, imitation: str) -> tuple[Task, Imitation | None]:
         try:
             task = wire.decode_task(body, self.client, self.spaces, self.sizes)
+            task = self._held.unpack(task)
             return self._private.put_into(task), decode_imitation(imitation)
         except Malformed as error:
             raise RunFailed(f"The coordinator's task is refused: {error}.") from None

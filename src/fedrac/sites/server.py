@@ -153,6 +153,8 @@ class _Handlers:
         log.warning(f"{self.sessions.label(client)} {news}")
 
     def _is_behind(self, request: Request) -> bool:
+        if self.sessions.config.federation.compresses:  # a site then keeps what its tasks bring
+            return False
         latest = self.sessions.latest
         has = request.headers.get(protocol.HAS_HEADER)
         return latest is not None and has != str(latest.round)

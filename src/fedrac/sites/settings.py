@@ -42,11 +42,13 @@ STEPPING = ("keep_alive", "timeout", "fast_paths")
 CLIENT_CODE = {
     "ppo.loss": "--loss",
     "federation.transform": "--transform",
+    "federation.codec": "--codec",
     "federation.learner": "--learner",
     "network.module": "--network",
     "safety.guard": "--guard",
 }
-SAME_EVERYWHERE = ("federation.learner", "network.module")  # a site may add the others by itself
+# A site may add the others by itself.
+SAME_EVERYWHERE = ("federation.codec", "federation.learner", "network.module")
 
 RANDOM_START = (
     "This run starts from a random policy, which would drive this site's machine in place of its "

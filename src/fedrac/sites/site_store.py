@@ -137,6 +137,8 @@ class SiteStore:
         """Keep a task's networks before it runs, so that a site stopped in mid-rollout has them."""
         if not isinstance(task, Calibrate | Train | Evaluate) or task.exchange.number:
             return
+        if task.lacks_weights:
+            return
         rounds_before = self._last.round if self._last else None
         self._last = self._state_in(task, imitation)
         if task.weights.keys() >= self._last.weights.keys():

@@ -1,23 +1,22 @@
-"""Tasks and reports as bytes: safetensors, with one array that holds a little JSON."""
+"""What each kind of task and report holds on the wire, and what is refused."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import chain
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-import safetensors.numpy
 from pydantic import ConfigDict, Field
 
+from fedrac.compression.codec import CheckedCodec
 from fedrac.config import Config
 from fedrac.config.base import Section
 from fedrac.config.federation import Exchanges
 from fedrac.config.safety import MOST_LIMITS
 from fedrac.config.schema import MAX_EPISODES
 from fedrac.core.arrays import Arrays, prefixed, under
-from fedrac.core.moments import Moments, Statistics
+from fedrac.core.errors import BadInput
+from fedrac.core.moments import Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.federation.outcomes import (
     MAX_ANOMALIES,
@@ -26,7 +25,7 @@ from fedrac.federation.outcomes import (
     Failure,
     FailureCode,
     Outcome,
-    Payloads,
+    Packed,
     Report,
 )
 from fedrac.federation.start_tasks import Demonstrate, Imitate, ReadLog, StartTask, Trial
@@ -46,6 +45,15 @@ from fedrac.federation.tasks import (
 from fedrac.learners.protocol import Exchange, Steering
 from fedrac.learners.registry import learner_class
 from fedrac.rollouts.trajectory import LEGAL_ACTIONS, sent_tallies
+from fedrac.sites.messages import (
+    arrays_of,
+    decode_message,
+    encode_message,
+    moments_in,
+    packed_in,
+    payloads_in,
+    statistics_in,
+)
 from fedrac.sites.protocol import Malformed
 
 # Only these, the learner's own and the limited tallies leave a site. Even a name could hold data.
@@ -148,9 +156,6 @@ class _ReportFacts(_Episodes):
     anomalies: Annotated[tuple[Anomaly, ...], Field(max_length=MAX_ANOMALIES)] = ()
 
 
-Facts = TypeVar("Facts", bound=Section)
-
-
 def encode_task(task: Task) -> bytes:
     """Return a task as the bytes that a site is sent."""
     facts = {name: value for name, value in vars(task).items() if name in _TaskFacts.model_fields}
@@ -160,14 +165,14 @@ def encode_task(task: Task) -> bytes:
         name: None if steering.proximal is None else float(steering.proximal)
         for name, steering in task.steering.items()
     }
-    arrays = _arrays_of(task)
+    arrays = arrays_of(task)
     for name, steering in task.steering.items():
         if steering.correction is not None:
             arrays[f"corrections/{name}"] = steering.correction
     if isinstance(task, Train):
         arrays |= prefixed("round_start_weights", task.round_start_weights)
         arrays |= prefixed("from_strategy", task.from_strategy)
-    return _encode(_TaskFacts.model_validate(facts), arrays)
+    return encode_message(_TaskFacts.model_validate(facts), arrays)
 
 
 def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int]) -> Task:
@@ -175,9 +180,9 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
 
     The site's number, its spaces and its networks' sizes are its own, never the sender's.
     """
-    facts, arrays = _decode(body, _TaskFacts)
+    facts, arrays = decode_message(body, _TaskFacts)
     if facts.kind == "sum":
-        return Sum(facts.round, client, _payloads(arrays), facts.generation)
+        return Sum(facts.round, client, payloads_in(arrays), facts.generation)
     if not all(array.dtype.kind in "fiu" and np.isfinite(array).all() for array in arrays.values()):
         raise Malformed("its arrays are not finite")
     corrections = under("corrections", arrays)
@@ -186,12 +191,13 @@ def decode_task(body: bytes, client: int, spaces: Spaces, sizes: dict[str, int])
         "client": client,
         "spaces": spaces,
         "weights": under("weights", arrays),
-        "statistics": _statistics(arrays),
+        "packed": packed_in(arrays),
+        "statistics": statistics_in(arrays),
         "steering": {n: Steering(mu, corrections.get(n)) for n, mu in facts.proximal.items()},
         "exchange": exchange,
         "round_start_weights": under("round_start_weights", arrays),
         "from_strategy": under("from_strategy", arrays),
-        "actions": _moments("actions", arrays),
+        "actions": moments_in("actions", arrays),
     }
     kind = POLICY_TASKS[facts.kind]
     task = kind(
@@ -214,7 +220,8 @@ def _fits_the_networks(task: PolicyTask, sizes: dict[str, int]) -> bool:
         vectors += task.round_start_weights.items()
     expected = Statistics.empty(task.spaces.observation_size)
     return (
-        task.weights.keys() >= needed
+        task.weights.keys() | task.packed.keys() >= needed
+        and (isinstance(task, Train) or not task.packed)
         and task.steering.keys() <= sizes.keys()
         and task.exchange.number < task.exchange.total
         and all(vector.shape == (sizes[name],) for name, vector in vectors if name in sizes)
@@ -246,10 +253,10 @@ def encode_outcome(outcome: Outcome, config: Config) -> bytes:
     """Return all that leaves a site of a task's outcome."""
     if isinstance(outcome, Failure):
         forgot = outcome.code == FailureCode.FORGOT
-        return _encode(_ReportFacts(failed=True, forgot=forgot), {})
+        return encode_message(_ReportFacts(failed=True, forgot=forgot), {})
     if outcome.payloads:
         masked = Report(outcome.kind, outcome.round, outcome.client, payloads=outcome.payloads)
-        return _encode(_ReportFacts(), _arrays_of(masked))
+        return encode_message(_ReportFacts(), arrays_of(masked))
     names = [name for name in sent_metrics(config) if name in outcome.metrics]
     limited = config.safety.limited
     facts = _ReportFacts(
@@ -262,7 +269,7 @@ def encode_outcome(outcome: Outcome, config: Config) -> bytes:
         trial_steps=outcome.trial_steps,
         anomalies=outcome.anomalies,
     )
-    return _encode(facts, _arrays_of(outcome))
+    return encode_message(facts, arrays_of(outcome))
 
 
 def is_sites_own(failure: Failure) -> bool:
@@ -276,17 +283,17 @@ def _sites_failure(client: int, forgot: bool) -> Failure:
 
 def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
     """Return the outcome in `body`, for the task's client and round, or raise Malformed."""
-    facts, arrays = _decode(body, _ReportFacts)
+    facts, arrays = decode_message(body, _ReportFacts)
     if facts.failed:
         return _sites_failure(task.client, facts.forgot)
     if task.step:
-        return task.answer(payloads=_payloads(arrays))
+        return task.answer(payloads=payloads_in(arrays))
     if not facts.metrics.keys() <= set(sent_metrics(config)):
         raise Malformed("it holds an unknown metric")
     metrics = {n: np.inf if abs(x) > LARGEST_METRIC else x for n, x in facts.metrics.items()}
-    changes = under("changes", arrays)
-    statistics = _statistics(arrays)
-    report = task.answer(steps=facts.steps, changes=changes, statistics=statistics, metrics=metrics)
+    packed = packed_in(arrays)
+    changes = under("changes", arrays) | _unpacked_changes(packed, task, config)
+    report = task.answer(steps=facts.steps, changes=changes, packed=packed, metrics=metrics)
     limited = config.safety.limited
     return replace(
         facts.put_into(report, limited),
@@ -295,9 +302,23 @@ def decode_outcome(body: bytes, task: Task, config: Config) -> Outcome:
         own_shield=facts.own_shield,
         trial_steps=facts.trial_steps,
         anomalies=facts.anomalies,
-        actions=_moments("actions", arrays),
-        log_scales=_moments("log_scales", arrays),
+        statistics=statistics_in(arrays),
+        actions=moments_in("actions", arrays),
+        log_scales=moments_in("log_scales", arrays),
     )
+
+
+def _unpacked_changes(packed: Packed, task: Task, config: Config) -> Arrays:
+    if not packed:
+        return {}
+    is_asked = config.federation.compresses and packed.keys() <= set(task.networks)
+    if not (is_asked and isinstance(task, Train)):
+        raise Malformed("it holds compressed changes that were not asked for")
+    codec = CheckedCodec(config)
+    try:
+        return {name: codec.decode(data, task.weights[name].size) for name, data in packed.items()}
+    except BadInput:
+        raise Malformed("its compressed changes are damaged") from None
 
 
 def most_task_bytes(spaces: Spaces, sizes: dict[str, int]) -> int:
@@ -318,61 +339,6 @@ def most_report_bytes(task: Task) -> int:
 
 def _moment_bytes(spaces: Spaces) -> int:
     return 16 * (spaces.observation_size + 2 * spaces.actions.outputs)
-
-
-def _arrays_of(message: Task | Report) -> Arrays:
-    """Return the weights, changes, payloads and moments among the fields of a task or a report."""
-    held = vars(message)
-    arrays = prefixed("weights", held.get("weights", {}))
-    arrays |= prefixed("changes", held.get("changes", {}))
-    for client, payload in held.get("payloads", {}).items():
-        arrays[f"payloads/{client}"] = np.frombuffer(payload, np.uint8)
-    for name in ("statistics", "actions", "log_scales"):
-        if moments := held.get(name):
-            arrays |= prefixed(name, moments.to_arrays())
-    return arrays
-
-
-def _encode(facts: Section, arrays: Arrays) -> bytes:
-    text = json.dumps(facts.model_dump(exclude_defaults=True))
-    arrays = arrays | {"facts": np.frombuffer(text.encode(), np.uint8)}
-    return safetensors.numpy.save({n: np.asarray(array, order="C") for n, array in arrays.items()})
-
-
-def _decode(body: bytes, schema: type[Facts]) -> tuple[Facts, Arrays]:
-    try:
-        arrays = safetensors.numpy.load(body)
-        return schema.model_validate_json(arrays.pop("facts").tobytes()), arrays
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        raise Malformed("it is cut short or damaged") from None
-
-
-def _payloads(arrays: Arrays) -> Payloads:
-    payloads = under("payloads", arrays)
-    if not all(re.fullmatch("[0-9]{1,7}", client) for client in payloads):
-        raise Malformed("its payloads are not named after sites")
-    return {int(client): payload.tobytes() for client, payload in payloads.items()}
-
-
-def _statistics(arrays: Arrays) -> Statistics | None:
-    parts = _moments_under("statistics", arrays, Statistics.empty(1).to_arrays())
-    return Statistics.from_arrays(parts) if parts else None
-
-
-def _moments(name: str, arrays: Arrays) -> Moments | None:
-    parts = _moments_under(name, arrays, Moments.empty().to_arrays())
-    return Moments.from_arrays(parts) if parts else None
-
-
-def _moments_under(prefix: str, arrays: Arrays, example: Arrays) -> Arrays:
-    parts = under(prefix, arrays)
-    well_formed = parts.keys() == example.keys() and all(
-        array.dtype == np.float64 and (array.ndim == 0 or not name.endswith("count"))
-        for name, array in parts.items()
-    )
-    if parts and not well_formed:
-        raise Malformed(f"its {prefix} are misshapen")
-    return parts
 
 
 def _shapes(statistics: Statistics) -> dict[str, tuple[int, ...]]:

@@ -37,6 +37,7 @@ def save_checkpoint(state: State, path: Path, private: bool = False, notes: Any 
         | prefixed("statistics", state.statistics.to_arrays())
         | _flattened("strategy", state.memory)
         | _flattened("own_weights", state.own_weights)
+        | _flattened("held_weights", state.held_weights)
         | _flattened("own_statistics", {c: s.to_arrays() for c, s in state.own_statistics.items()})
         | _flattened("own_units", {c: m.to_arrays() for c, m in state.own_units.items()})
         | prefixed("acting", {str(client): actor for client, actor in state.acting.items()})
@@ -73,7 +74,7 @@ def load_checkpoint(path: Path) -> State:
         if stored_version(path) in (1, 2):
             arrays, facts = upgrade_checkpoint(arrays, facts)
         recent_moments = _statistics("recent_moments", arrays)
-        own_units = _grouped("own_units", arrays)
+        own_units = _by_client("own_units", arrays)
         return State(
             Spaces(**facts["spaces"]),
             {network: arrays[network] for network in facts["networks"]},
@@ -82,7 +83,8 @@ def load_checkpoint(path: Path) -> State:
             facts["round"],
             facts["env_steps"],
             memory=_grouped("strategy", arrays),
-            own_weights={int(c): own for c, own in _grouped("own_weights", arrays).items()},
+            own_weights=_by_client("own_weights", arrays),
+            held_weights=_by_client("held_weights", arrays),
             own_statistics=_statistics("own_statistics", arrays),
             personal=under("personal", arrays),
             has_private_parts=facts.get("has_private_parts", False),
@@ -95,7 +97,7 @@ def load_checkpoint(path: Path) -> State:
             activation=facts["activation"],
             keep_alive=facts["keep_alive"],
             acting={int(client): actor for client, actor in under("acting", arrays).items()},
-            own_units={int(c): Moments.from_arrays(own) for c, own in own_units.items()},
+            own_units={client: Moments.from_arrays(own) for client, own in own_units.items()},
             shared_units=frozenset(facts["shared_units"]),
         )
     except (KeyError, TypeError, ValueError) as error:
@@ -109,7 +111,11 @@ def load_notes(path: Path) -> Any:
 
 
 def _statistics(prefix: str, arrays: Arrays) -> dict[int, Statistics]:
-    return {int(c): Statistics.from_arrays(own) for c, own in _grouped(prefix, arrays).items()}
+    return {c: Statistics.from_arrays(own) for c, own in _by_client(prefix, arrays).items()}
+
+
+def _by_client(prefix: str, arrays: Arrays) -> dict[int, Arrays]:
+    return {int(client): own for client, own in _grouped(prefix, arrays).items()}
 
 
 def _flattened(prefix: str, groups: Mapping[Any, Arrays]) -> Arrays:

@@ -20,3 +20,9 @@ def test_so_do_a_correction_a_guard_and_limits(cluster, tmp_path):
     config = small_on("kilns:Kiln", settings)
     there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
     assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)
+
+
+def test_so_does_compression(cluster, tmp_path):
+    config = small_on("tanks:Tank", {"federation.compression": 8, "federation.exchanges": 2})
+    there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
+    assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)

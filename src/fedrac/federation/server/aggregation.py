@@ -39,6 +39,13 @@ class Aggregation:
         """Return the clients that train, shuffled, in the smallest sets that can be asked."""
         return [[client] for client in scales.calibration_order(send)]
 
+    def begin_round(self, state: State) -> None:
+        """Take from `state` anything that the round's exchanges need."""
+
+    def end_round(self, state: State) -> State:
+        """Return `state` with anything that the next round needs of this one's exchanges."""
+        return state
+
     def select(
         self, config: Config, state: State, proposed: list[int], absent: Collection[int]
     ) -> list[int]:

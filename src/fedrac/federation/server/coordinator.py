@@ -117,6 +117,7 @@ class Coordinator:
         self._learner = self._make_learner(self.config, state.spaces)
         self._scope = self._scope_after(state)
         self._plan = RoundPlan(self.config, self._learner, self._ask, state)
+        self.aggregation.begin_round(state)
 
     def _select(self, state: State) -> list[int]:
         """Return the strategy's clients. Absent ones stay only where too few are present."""
@@ -229,6 +230,7 @@ class Coordinator:
             state = self.aggregation.pool_moments(self.config, state, rollout_reports)
         state = self._anomaly_filter.with_own_units(state)
         state = self.aggregation.note_action_masks(state, rollout_reports)
+        state = self.aggregation.end_round(state)
         new_steps = sum(report.steps for report in rollout_reports)
         state = replace(state, round=state.round + 1, env_steps=state.env_steps + new_steps)
         if self._deploys:

@@ -121,14 +121,16 @@ class Dispatcher:
         return f"{client} ({traits})" if traits else str(client)
 
     def _outcomes(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
-        """Run `tasks`. The round's first weights travel again only to a client that lost them."""
+        """Run `tasks`. One is sent in full only to a client that has lost what it should have."""
         outcomes = self.backend([task.as_first_sent() for task in tasks])
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
         forgot = {failure.client for failure in failures if failure.code == FailureCode.FORGOT}
-        later_exchanges = [
-            task for task in tasks if isinstance(task, Train) and task.round_start_weights
+        shortened = [
+            task
+            for task in tasks
+            if isinstance(task, Train) and (task.round_start_weights or task.packed)
         ]
-        again = [task for task in later_exchanges if task.client in forgot]
+        again = [task.in_full() for task in shortened if task.client in forgot]
         if not again:
             return outcomes
         return [outcome for outcome in outcomes if outcome.client not in forgot] + [
@@ -153,7 +155,7 @@ def results_of(send: Send, tasks: Sequence[Task]) -> Results:
     reports, failures = send(tasks)
     reminded = {report.client for report in reports if report.reminded}
     sent = [task.as_first_sent() for task in tasks]
-    sent += [task for task in tasks if task.client in reminded]
+    sent += [task.in_full() for task in tasks if task.client in reminded]
     bytes_up = sum(report.nbytes for report in reports)
     bytes_down = sum(task.nbytes for task in sent)
     return Results(tasks, reports, failures, reports, bytes_up, bytes_down)
