@@ -15,8 +15,7 @@ from fedrac.store.folder import RunFolder
 from fedrac.store.steps import read_steps
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-# None was tuned on, and no plant's luck follows them.
-SEEDS = {"reactors": range(9800, 9805), "patients": range(9700, 9705)}
+SEEDS = range(9800, 9805)  # none was tuned on, and no plant's luck follows them
 # Each plant's settings, its tally of harm, that of grave harm, and the episodes that measure it.
 PLANTS = {
     "reactors": ("reactors/safe.toml", "overheated", None, 100),
@@ -76,7 +75,7 @@ def in_training(metrics: list[dict], name: str) -> float:
 if __name__ == "__main__":
     folder, commit, plant = sys.argv[1:]
     rows = csv.writer(sys.stdout, lineterminator="\n")
-    for seed in SEEDS[plant]:
+    for seed in SEEDS:
         row = measured(plant, seed, Path(folder, f"{plant}-{seed}")) | {"commit": commit}
-        rows.writerows([row, row.values()] if seed == SEEDS[plant][0] else [row.values()])
+        rows.writerows([row, row.values()] if seed == SEEDS[0] else [row.values()])
         sys.stdout.flush()

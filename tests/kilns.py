@@ -78,6 +78,14 @@ class Counting:
         return [2 + 0.1 * self.seen]
 
 
+def idle_in_gusts():
+    return lambda draught: [0.01 if draught[0] > -0.9 else 5.0]
+
+
+def not_calm():
+    return lambda draught: draught[0] > -0.9
+
+
 def gusty():
     return lambda draught: draught[0] > 0
 

@@ -50,6 +50,18 @@ def test_the_noise_is_the_same_without_replay(tmp_path):
     assert found == [1e-5] * 4
 
 
+def test_the_noise_suits_the_steps_that_the_guard_leaves_to_the_policy(tmp_path, monkeypatch):
+    monkeypatch.setattr(kilns, "taken", [])
+    settings = {"population.controller": "kilns:idle_in_gusts", "safety.guard": "kilns:not_calm"}
+    settings |= {"federation.start": "controller", "safety.max_correction": 0.1}
+    train_here(small_on("kilns:Kiln", settings | {"federation.rounds": 1}), tmp_path)
+    draught, fuel = np.transpose(kilns.taken)
+    pushes = fuel[draught <= -0.9] - 5
+    assert fuel[draught > -0.9] == pytest.approx(0.01)
+    # The first level is 0.06 of fuel. By the idling it would be 0.0003.
+    assert pushes[pushes != 0][:10].std() > 0.01
+
+
 def test_a_wide_bound_is_not_taken_for_a_safe_noise(tmp_path):
     settings = {"safety.max_correction": 0.5, "federation.rounds": 1, "ppo.steps": 512}
     run = train_here(small_on("kilns:Drip", DRIP | settings), tmp_path)

@@ -50,7 +50,7 @@ def _described(config: Config, task: Demonstrate, rollout: Rollout) -> Report:
     steps = rollout.steps
     count = len(steps.rewards)
     metrics = rollout.metrics | {"mean_value": float(returns_to_go(steps, config.ppo.gamma).mean())}
-    logarithms = np.log(scales_of(task.spaces.env_actions, steps.raw_actions))
+    logarithms = np.log(scales_of(task.spaces.env_actions, _unguarded_actions(rollout)))
     report = task.answer(
         steps=count,
         metrics=metrics,
@@ -58,6 +58,13 @@ def _described(config: Config, task: Demonstrate, rollout: Rollout) -> Report:
         log_scales=Moments(count, logarithms, np.zeros_like(logarithms)),
     )
     return transformed(config, task, with_moments(config, task, steps, report))
+
+
+def _unguarded_actions(rollout: Rollout) -> np.ndarray:
+    """Return the actions of the steps at which noise could act, or all if there are none."""
+    if rollout.imposed is None or rollout.imposed.all():
+        return rollout.steps.raw_actions
+    return rollout.steps.raw_actions[~rollout.imposed]
 
 
 def scales_of(actions: Actions, raw_actions: np.ndarray) -> np.ndarray:
