@@ -116,6 +116,13 @@ def test_the_scale_is_what_the_controller_usually_does(doses, scale):
     assert 50 * scales_of(actions, raw_actions) == pytest.approx([scale], rel=0.01)
 
 
+def test_a_regulator_that_settles_is_scaled_by_its_swings():
+    actions = BoxActions(PUMP | {"low": [-1.0], "high": [1.0]})
+    steps = np.arange(1000)[:, None]
+    ringing = 0.02 * 0.9**steps * np.cos(steps)
+    assert scales_of(actions, ringing) == pytest.approx([0.01])
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_it_begins_low_stops_at_a_failure_and_keeps_no_level_that_failed(seed):
     rng = np.random.default_rng(seed)

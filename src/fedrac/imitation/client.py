@@ -24,6 +24,8 @@ from fedrac.rollouts.trajectory import BadStep, Rollout
 
 SIZE_SHARE = 0.2  # of a steady action's size, this much counts as its scale
 DEVIATIONS_IN_THE_BULK = 2.56  # of a normal distribution, from its 10th percentile to its 90th
+AT_REST = 10  # an action has settled if it has swung so many times its scale, to either side
+SWING_SHARE = 0.5  # of its widest swing, this much then counts as its scale
 UNKNOWN_SCALE = 0.4  # of an action that always rests at zero or at a bound
 ROUNDING = 1e-12
 
@@ -71,7 +73,8 @@ def scales_of(actions: Actions, raw_actions: np.ndarray) -> np.ndarray:
     """Return the size of what a controller does with each part of an action, in half ranges.
 
     That is how much it usually varies, so that a rare large dose does not count. For a steady one
-    it is a share of the way to zero, or to a nearer bound. Choices have no scale, and get 1.
+    it is a share of the way to zero, or to a nearer bound. For a regulator that mostly rests, it is
+    a share of its widest swing. Choices have no scale, and get 1.
     """
     if not isinstance(actions, BoxActions):
         return np.ones(raw_actions.shape[1])
@@ -79,6 +82,9 @@ def scales_of(actions: Actions, raw_actions: np.ndarray) -> np.ndarray:
     size = abs(usual - actions.encode(np.zeros(actions.outputs)))
     size = np.where(actions.bounded, np.minimum(size, 1 - abs(usual)), size)
     scales = np.maximum((high - low) / DEVIATIONS_IN_THE_BULK, SIZE_SHARE * size)
+    swings = np.array([usual - raw_actions.min(0), raw_actions.max(0) - usual])
+    has_settled = swings.min(0) > AT_REST * scales + ROUNDING
+    scales = np.where(has_settled, SWING_SHARE * swings.max(0), scales)
     for fallback in (raw_actions.std(0), UNKNOWN_SCALE):
         scales = np.where(scales > ROUNDING, scales, fallback)
     return scales
