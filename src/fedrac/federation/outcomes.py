@@ -37,7 +37,6 @@ class Report:
     client: int
     steps: int = 0
     changes: Arrays = field(default_factory=dict)  # each fitted network, less the one it was sent
-    packed: Packed = field(default_factory=dict)  # those changes as they travel, if compressed
     statistics: Statistics | None = None  # of this task's samples only
     metrics: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...] = ()  # of each evaluation episode
@@ -55,6 +54,7 @@ class Report:
     warnings: tuple[str, ...] = ()  # for the user; a site logs its own, and sends none
     anomalies: tuple[Anomaly, ...] = ()
     reminded: bool = False  # its task had to be sent again, with the round's first weights
+    packed: Packed = field(default_factory=dict)  # the changes as they travel, if compressed
     payloads: Payloads = field(default_factory=dict)
     summed: tuple[int, ...] = ()  # the clients that it stands for, if it is made of masked sums
     kept_alive: bool = False  # the worker holds its environment open, so its rounds must go there
