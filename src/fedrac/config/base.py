@@ -113,6 +113,13 @@ class Tag(Enum):
     KEPT = auto()  # no setting, but a fact that fedrac keeps in a stored config.toml
 
 
+def function_or_none(code: Any) -> Any:
+    """Return a setting that gives a function. For "" it is None, as TOML has no null."""
+    if code and not (callable(code) or names_a_class(code)):
+        raise ValueError('give "module:callable", or in Python the function itself.')
+    return code or None
+
+
 def names_a_class(value: Any) -> bool:
     """Return whether `value` is a class, or text that stands for one."""
     return isinstance(value, type) or (

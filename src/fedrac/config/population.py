@@ -18,7 +18,7 @@ from fedrac.config.base import (
     Section,
     Seed,
     Shared,
-    names_a_class,
+    function_or_none,
 )
 from fedrac.config.checks import Allowed
 from fedrac.config.layers import DRAWS
@@ -198,9 +198,7 @@ class Population(Section):
     @field_validator("controller")
     @classmethod
     def _is_code(cls, controller: Any) -> Any:
-        if controller and not (callable(controller) or names_a_class(controller)):
-            raise ValueError('give "module:callable", or in Python the function itself.')
-        return controller or None  # "" clears it, as TOML has no null
+        return function_or_none(controller)
 
     @field_validator("table_encoding")
     @classmethod

@@ -4,7 +4,14 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from fedrac.config.base import Code, Common, Positive, Section, Shared, names_a_class
+from fedrac.config.base import (
+    Code,
+    Common,
+    Positive,
+    Section,
+    Shared,
+    function_or_none,
+)
 
 MOST_LIMITS = 8
 LONGEST_NAME = 80
@@ -52,6 +59,4 @@ class Safety(Section):
     @field_validator("guard")
     @classmethod
     def _is_code(cls, guard: Any) -> Any:
-        if guard and not (callable(guard) or names_a_class(guard)):
-            raise ValueError('give "module:callable", or in Python the function itself.')
-        return guard or None  # "" clears it, as TOML has no null
+        return function_or_none(guard)
