@@ -43,10 +43,8 @@ def fit(
     received, first_critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
     actors_steering, critics_steering = map(unpacked, layouts, steerings)
     std = jnp.exp(received.log_std)[:, None]
-    actions_in = partial(_actions_in, received, numbers)
-    critic, smoothed, losses = evaluated(
-        first_critic, critics_steering, batches, numbers, actions_in
-    )
+    as_seen = partial(actions_in, received, numbers)
+    critic, smoothed, losses = evaluated(first_critic, critics_steering, batches, numbers, as_seen)
 
     def total_value(pushed: jax.Array, seen: jax.Array) -> jax.Array:
         return net_values(smoothed, numbers, seen, pushed).sum()
@@ -70,22 +68,7 @@ def fit(
     return flat(jax.tree.leaves(actor.network)), flat(critic.weights.values()), metrics
 
 
-@partial(jax.jit, static_argnums=0)
-def fit_costs(
-    layouts: tuple[Layout, Layout],
-    weights: tuple[jax.Array, jax.Array],
-    steering: Steering,
-    batches: Batch,
-    numbers: Numbers,
-) -> jax.Array:
-    """Return one limit's critics, as `fits.fit_costs` does."""
-    actor, critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
-    actions_in = partial(_actions_in, actor, numbers)
-    _, smoothed, _ = evaluated(critic, unpacked(layouts[1], steering), batches, numbers, actions_in)
-    return flat(smoothed.weights.values())
-
-
-def _actions_in(actor: BoundNetwork, numbers: Numbers, batch: Batch) -> tuple[Any, Any]:
+def actions_in(actor: BoundNetwork, numbers: Numbers, batch: Batch) -> tuple[Any, Any]:
     """Return how far a minibatch's actions lay from the means, and the pushes of the next ones."""
     std = jnp.exp(actor.log_std)[:, None]
     taken = (batch.actions - _means(actor, batch.observations)) / std

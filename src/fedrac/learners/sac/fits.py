@@ -200,24 +200,29 @@ def evaluated(
     return critic.network, smoothed, losses
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def fit_costs(
+    actions_in: Callable[[BoundNetwork, Numbers, Batch], tuple[Any, Any]],
     layouts: tuple[Layout, Layout],
     weights: tuple[jax.Array, jax.Array],
     steering: Steering,
     batches: Batch,
     numbers: Numbers,
 ) -> jax.Array:
-    """Return one limit's critics, fitted to the received actor. The arguments are as for `fit`."""
+    """Return one limit's critics, fitted to the received actor.
+
+    `actions_in` is this module's or that of `cautious`. The other arguments are as for `fit`.
+    """
     actor, critic = (each.unpack(w) for each, w in zip(layouts, weights, strict=True))
-
-    def actions_in(batch: Batch) -> tuple[Any, Any]:
-        return batch.actions, sampled(actor, batch.next_observations, batch.noise, numbers.bounded)[
-            0
-        ]
-
-    _, smoothed, _ = evaluated(critic, unpacked(layouts[1], steering), batches, numbers, actions_in)
+    as_seen = partial(actions_in, actor, numbers)
+    _, smoothed, _ = evaluated(critic, unpacked(layouts[1], steering), batches, numbers, as_seen)
     return flat(smoothed.weights.values())
+
+
+def actions_in(actor: BoundNetwork, numbers: Numbers, batch: Batch) -> tuple[Any, Any]:
+    """Return a minibatch's actions, and the next ones that the actor draws."""
+    next_actions, _ = sampled(actor, batch.next_observations, batch.noise, numbers.bounded)
+    return batch.actions, next_actions
 
 
 def sampled(actor: BoundNetwork, observations: Any, noise: Any, bounded: Any) -> tuple[Any, Any]:

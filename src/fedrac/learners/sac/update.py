@@ -115,7 +115,9 @@ class SACUpdate(LocalUpdate):
             batches = self._batches(rng, self.buffer.paying(rewards).draw)
             steering = self.round.steering.get(name, Steering())
             weights = received["actor"], received[name]
-            fit = self._steps.fit_costs(layouts, weights, steering, batches, self._numbers)
+            fit = fits.fit_costs(
+                self._steps.actions_in, layouts, weights, steering, batches, self._numbers
+            )
             fitted[name] = np.asarray(fit)
         return fitted
 
