@@ -169,7 +169,7 @@ def _judged(survey: Survey, state: State, start: Start, error: float) -> State:
     return replace(state, env_steps=steps).as_imitation(imitation)
 
 
-def _step_scale(start: Start, correction: float) -> float:
+def _step_scale(start: Start, correction: float | None) -> float:
     """Return the least noise as a share of what the actor's output spans."""
     spans = correction or np.maximum(1, np.sqrt(start.action_variance))
     return min(1.0, float(np.min(np.array(start.exploration) / spans)))
