@@ -53,7 +53,7 @@ def round_flops(config, spaces):
     """An epoch is a pass forward and two back. One more pass acts, or judges the steps."""
     networks, flops = learner_for(config, spaces), 0
     for layout in (networks.actor, networks.critic):
-        products = [2 * inputs * outputs for inputs, outputs in pairwise(layout.widths)]
+        products = [2 * inputs * outputs for inputs, outputs in pairwise(layout.network.widths)]
         flops += config.ppo.epochs * (3 * sum(products) - products[0]) + sum(products)
     return flops * config.ppo.steps * config.federation.clients_per_round
 

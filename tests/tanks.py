@@ -1,5 +1,6 @@
 """Small plants with known returns, and controllers for them."""
 
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -57,6 +58,19 @@ class Fragile(Tank):
         if action[0] > 9:
             raise OverflowError("the tank burst")
         return super().step(action)
+
+
+class Gated(Tank):
+    """It stands still for as long as the file `gate` exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def reset(self, *, seed=None, options=None):
+        while self.gate.exists():
+            time.sleep(0.01)
+        return super().reset(seed=seed)
 
 
 def exact(gain=2.0):

@@ -19,7 +19,7 @@ from warm import WarmProcess
 from fedrac.backends.local import inline
 from fedrac.config.sources import build_config
 from fedrac.runs.serve import serve
-from fedrac.sites import sessions
+from fedrac.sites import clock, session, sessions
 from fedrac.sites.invitation import read_invitation, trusting, write_invitation
 from fedrac.sites.link import Link
 from fedrac.sites.roster import read_roster
@@ -186,7 +186,8 @@ def world(tmp_path):
 def advance(monkeypatch):
     """Return a function that moves the coordinator's clock on by some seconds."""
     skipped = []
-    monkeypatch.setattr(sessions, "monotonic", lambda: time.monotonic() + sum(skipped))
+    for module in (clock, session, sessions):
+        monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + sum(skipped))
     return skipped.append
 
 

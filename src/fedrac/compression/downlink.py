@@ -93,7 +93,9 @@ class HeldWeights:
         for name, packed in task.packed.items():
             if name not in self._held:
                 return task
-            weights[name] = _moved(self._codec, self._held[name], packed[CHECKSUM_BYTES:])
+            weights[name] = self._held[name]  # which is right, if this was unpacked before
+            if _checksum(weights[name]) != packed[:CHECKSUM_BYTES]:
+                weights[name] = _moved(self._codec, weights[name], packed[CHECKSUM_BYTES:])
             if _checksum(weights[name]) != packed[:CHECKSUM_BYTES]:
                 return task
         self._held |= task.round_start_weights | weights

@@ -24,6 +24,7 @@ BUILT_IN_LEARNERS_ONLY = (
     *("population.context", "ppo.loss", "federation.start"),
     *("diagnostics.every", "privacy.epsilon", "network.memory", "safety.limits"),
 )
+TIMED = ("federation.staleness", "population.speeds")
 NOT_WITH_SAC = (
     *("network.memory", "network.module", "population.envs_per_client", "privacy.epsilon"),
     *("federation.order", "diagnostics.every"),
@@ -37,6 +38,7 @@ def conflicts_in(config: Any) -> Iterator[str]:
         for conflict in privacy_conflicts(config):
             yield f"{config.privacy.name} does not work with {conflict}."
     yield from _of_the_federation(config)
+    yield from _of_slow_clients(config)
     yield from _of_the_networks(config)
     yield from _of_the_logs(config)
     if config.has_own_learner and (used := off_default(config, BUILT_IN_LEARNERS_ONLY)):
@@ -91,6 +93,25 @@ def _of_the_federation(config: Any) -> Iterator[str]:
             f"federation.strategy '{federation.strategy}' brings a loss for PPO, so it takes no "
             "ppo.loss and no other learner."
         )
+
+
+def _of_slow_clients(config: Any) -> Iterator[str]:
+    federation = config.federation
+    if federation.staleness:
+        obstacles = {
+            "federation.strategy 'scaffold'": federation.strategy == "scaffold",
+            "diagnostics.every": config.diagnostics.every,
+            "the analysed learner": config.analysis.learner == "analysed",
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            yield f"federation.staleness does not work with {obstacle}, which needs fresh changes."
+    elif federation.schedule_from:
+        yield "federation.schedule_from needs the federation.staleness of the run that it replays."
+    if federation.order == "two-stage" and (used := off_default(config, TIMED)):
+        yield f"{min(used)} does not work with federation.order = 'two-stage'."
+    clients = config.population.clients
+    if clients and len(config.population.speeds) > clients:
+        yield f"population.speeds has {len(config.population.speeds)} speeds for {clients} clients."
 
 
 def _of_the_networks(config: Any) -> Iterator[str]:

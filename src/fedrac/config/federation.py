@@ -13,6 +13,7 @@ from fedrac.config.base import (
     Code,
     Common,
     Fraction,
+    PathText,
     Period,
     Positive,
     Section,
@@ -78,6 +79,10 @@ class Federation(Section):
     """Send [this many times fewer bytes](sites.md#compression), up and down."""
     codec: Class = None
     """[Your own way](extending.md#a-codec) to compress."""
+    staleness: Period = 0
+    """Go on without [slow clients](sites.md#slow-sites), whose reports count for so many rounds."""
+    schedule_from: PathText = None
+    """A run's folder. [Replay it](sites.md#slow-sites), counting each client when that run did."""
     aggregator: Literal["mean", "median", "trimmed-mean"] = "mean"
     """How the clients' values of each weight are combined."""
     trim: Annotated[float, Field(gt=0, lt=0.5)] = 0.2
@@ -193,6 +198,7 @@ FEDERATED_ONLY = {
         *("federation.strategy", "federation.transform", "federation.aggregator"),
         *("federation.exchanges", "federation.coordinated", *SERVER_STEP),
         *("federation.compression", "federation.codec"),
+        *("federation.staleness", "federation.schedule_from"),
     )
 }
 _INERT = {

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from fedrac.config.base import (
+    MAX_CLIENTS,
     Clients,
     Code,
     Common,
@@ -62,6 +63,7 @@ def _name_of(wrapper: Any) -> str:
 
 
 Wrappers = Annotated[list[dict[str, Any]], BeforeValidator(_checked)]
+Speed = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 def _check_storable(value: Any) -> None:
@@ -153,6 +155,8 @@ class Population(Section):
     """A folder of street maps, for [driving](driving.md)."""
     envs_per_client: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
     """[Copies](environments.md#copies) of a client's environment that share its steps."""
+    speeds: Annotated[list[Speed], Field(max_length=MAX_CLIENTS)] = Field(default=[])
+    """[How fast](sites.md#slow-sites) each simulated client works. A short list repeats."""
     keep_alive: bool = False
     """Let [long episodes](environments.md#long-episodes) carry on from round to round."""
     fast_paths: bool = True

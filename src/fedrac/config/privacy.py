@@ -17,6 +17,8 @@ UNPROTECTED = {
     "federation.statistics": "it keeps each client's own moments",
     "federation.compression": CARRIED_OVER,
     "federation.codec": CARRIED_OVER,
+    "federation.staleness": "it counts a client's update apart from those of its round",
+    "population.speeds": "it is for studies of federation.staleness",
     "diagnostics.every": ONE_BY_ONE,
     "analysis.learner": "it is for the theory",
 }

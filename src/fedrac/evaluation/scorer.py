@@ -1,6 +1,8 @@
 """A run's own evaluations: score the policy beside its references, and keep the best one."""
 
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from time import perf_counter
 
 from fedrac.config import Config
@@ -18,6 +20,8 @@ from fedrac.population.clients import held_out
 from fedrac.store import best as bests
 from fedrac.store.folder import RunFolder
 from fedrac.store.references import read_references, write_references
+
+TOO_SLOW = "it is slow, so it plays only in an evaluation that may end the run"
 
 
 class Scorer:
@@ -56,8 +60,7 @@ class Scorer:
         """Write evaluation.json, and return the entries for the round's line of metrics."""
         started = perf_counter()
         is_last = is_stop or state.round == self.config.federation.rounds
-        interleaved = self._takes_turns(is_last)
-        reports, failures = self.coordinator.evaluate(state, interleaved=interleaved)
+        reports, failures = self._play(state, is_last)
         self._play_references(state, reports, failures)
         self.latest = self._summary(reports, failures) | {"round": state.round}
         for entry in self.latest["clients"] if self.confirms else ():
@@ -99,6 +102,19 @@ class Scorer:
         if confirmed := self._confirmation(state, tasks):
             self.best = with_final_decisions(self.best, confirmed)
             bests.write_best_evaluation(self.folder, self.best)
+
+    def _play(self, state: State, is_last: bool) -> tuple[list[Report], list[Failure]]:
+        """Return what comes of an evaluation. Slow clients play only if it may end the run."""
+        evaluate = partial(self.coordinator.evaluate, state, interleaved=self._takes_turns(is_last))
+        members = self.coordinator.members
+        slow = [client for client in members if client in state.lateness.slow]
+        if is_last or not slow:
+            return evaluate(members)
+        reports, failures = evaluate([client for client in members if client not in slow])
+        if not bests.reaches_target(self.config, self._summary(reports, failures)):
+            return reports, failures + [Failure(client, TOO_SLOW, absent=True) for client in slow]
+        slow_reports, slow_failures = evaluate(slow)
+        return sorted(reports + slow_reports, key=attrgetter("client")), failures + slow_failures
 
     def _takes_turns(self, is_last: bool) -> bool:
         """Return whether an evaluation is one in which the controller plays too."""

@@ -1,5 +1,6 @@
 """Everything that lasts from round to round. It is the checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from fedrac.core.arrays import Arrays
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
 from fedrac.core.terminal import score
+from fedrac.federation.tasks import Train
 from fedrac.learners.protocol import MOST_STD, STEP_SCALE
 
 EVERY_CLIENT = -1  # in place of a client's number
@@ -63,6 +65,15 @@ class Imitation(NamedTuple):
         return f"{words} With {self.too_much:.2g}, episodes went worse than the controller's."
 
 
+class Lateness(NamedTuple):
+    """The clients that rounds go on without, under `federation.staleness`."""
+
+    tasks: Mapping[int, Train] = {}  # those that are still being worked on, by client
+    slow: frozenset[int] = frozenset()  # the clients whose latest task was late
+    time: float = 0.0  # in a simulation, since round 1 began
+    due: Mapping[int, float] = {}  # likewise, when each of the tasks ends
+
+
 @dataclass(frozen=True)
 class State:
     """A run between two rounds: all that the next round needs, beside the settings."""
@@ -92,6 +103,7 @@ class State:
     own_units: dict[int, Moments] = field(default_factory=dict)
     shared_units: frozenset[int] = frozenset()  # the clients known to have the fleet's units
     held_weights: dict[int, Arrays] = field(default_factory=dict)  # by clients, under compression
+    lateness: Lateness = field(default_factory=Lateness)
 
     @property
     def memories(self) -> dict[str, Arrays]:

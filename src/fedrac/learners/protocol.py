@@ -129,6 +129,13 @@ class RoundMetrics(NamedTuple):
         values = [np.array(metrics.get(name, 0.0) ** power) for metrics in self.by_client.values()]
         return float(self.combine(values, self.steps)) ** (1 / power)
 
+    def having(self, name: str) -> "RoundMetrics":
+        """Return the metrics of only the clients that report `name`, if any does."""
+        pairs = zip(self.by_client.items(), self.steps, strict=True)
+        steps = {client: count for (client, metrics), count in pairs if name in metrics}
+        by_client = {client: self.by_client[client] for client in steps}
+        return self._replace(by_client=by_client, steps=list(steps.values())) if steps else self
+
 
 class LocalUpdate(ABC):
     """One client's learning from one rollout, in one exchange or in several.

@@ -33,6 +33,8 @@ def train_on_nodes(config: Config, path: Path, courier: Courier) -> Run:
             "federation.compression sends only what a site does not hold yet, and nothing stays "
             "alive on a Flower node. Use fedrac serve."
         )
+    if federation.staleness:
+        raise BadInput("federation.staleness does not work on Flower. Use fedrac serve.")
     if config.imitates and config.safety.max_correction:
         raise BadInput(
             "safety.max_correction first tries its noise against episodes that each site holds, "

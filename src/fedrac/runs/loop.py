@@ -30,6 +30,8 @@ from fedrac.privacy.protection import aggregation_for
 from fedrac.privacy.state import PrivacyState, forget_sums
 from fedrac.runs.beginning import first_state, settle_start, tried
 from fedrac.runs.resolve import resolve
+from fedrac.staleness.aggregation import TimedAggregation
+from fedrac.staleness.clocks import Clock, RecordedClock, SimulatedClock
 from fedrac.store.best import hand_over
 from fedrac.store.folder import RunFolder
 from fedrac.store.metrics import MetricsLog
@@ -51,13 +53,24 @@ def coordinator_for(
     backend: Backend,
     privacy_state: PrivacyState | None = None,
 ) -> Coordinator:
-    """Return a coordinator with any compression, or any privacy, kept in `privacy_state`."""
+    """Return a coordinator with any compression, staleness or privacy.
+
+    The last keeps its accounts in `privacy_state`.
+    """
     aggregation = (
         CompressedAggregation(config)
         if config.federation.compresses
         else aggregation_for(config, privacy_state, availability_of(backend))
     )
+    if config.federation.staleness or config.population.speeds:
+        aggregation = TimedAggregation(config, aggregation, _clock_for(config, backend))
     return Coordinator(config, Dispatcher(config, clients, backend), aggregation)
+
+
+def _clock_for(config: Config, backend: Backend) -> Clock:
+    if config.federation.schedule_from:
+        return RecordedClock(config)
+    return getattr(backend, "clock", SimulatedClock(config))
 
 
 class Journal:

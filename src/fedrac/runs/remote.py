@@ -78,6 +78,8 @@ def _packed(config: Config, clients: Sequence[Params], bundle: Bundle) -> Config
         bundle.add_file(population.table)
     if config.start_from and (checkpoint := starting_checkpoint(config.start_from)).is_file():
         _add_start(bundle, config.start_from, checkpoint)
+    if replayed := config.federation.schedule_from:
+        bundle.add_from_folder(replayed, [RunFolder(Path(replayed)).metrics])
     if has_folder_of_maps(population):
         maps = population.maps or str(Path(map_files(config, clients)[0]).parent)  # the cache's
         bundle.add_from_folder(maps, [])

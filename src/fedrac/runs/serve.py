@@ -38,7 +38,7 @@ KEPT = {  # of the population's settings, those that go into a served run as the
     *("seed", "holdout", "context", "action_masks", "allow", "step_seconds"),
     *("keep_alive", "timeout", "fast_paths", "wrappers"),
 }
-LEFT_TO_SITES = ("env", "kwargs", "vary", "maps", "controller", "envs_per_client")
+LEFT_TO_SITES = ("env", "kwargs", "vary", "maps", "controller", "envs_per_client", "speeds")
 
 
 def serve(
@@ -139,6 +139,8 @@ def _without_environments(config: Config, folder: RunFolder) -> Config:
         raise BadInput(
             f"federation.mode '{config.federation.mode}' is for simulations. Use fedrac train."
         )
+    if config.federation.schedule_from:
+        raise BadInput("federation.schedule_from replays a run in a simulation. Use fedrac train.")
     count = population.clients or len(
         read_table(Path(population.table), (), True, encoding=population.table_encoding)
         if population.table

@@ -15,6 +15,7 @@ from fedrac.federation.state import State
 from fedrac.federation.tasks import Backend, Task
 from fedrac.population.clients import Params
 from fedrac.sites import roster as rosters
+from fedrac.sites.clock import SitesClock
 from fedrac.sites.endpoint import Endpoint, open_endpoint
 from fedrac.sites.handout import Handout
 from fedrac.sites.link import LONGEST_PAUSE
@@ -85,6 +86,7 @@ class _Sites(Availability):
         self._sessions = sessions
         self._call = call
         self.availability = self
+        self.clock = SitesClock(sessions, call)
 
     def __call__(self, tasks: Sequence[Task]) -> Sequence[Outcome]:
         return self._call(self._sessions.exchange(tasks))

@@ -32,7 +32,8 @@ from fedrac.sites import protocol, wire
 from fedrac.sites.descriptions import decode_spaces
 from fedrac.sites.handout import encode_imitation, encode_networks
 from fedrac.sites.protocol import Malformed, Refusal
-from fedrac.sites.sessions import Session, Sessions
+from fedrac.sites.session import Session
+from fedrac.sites.sessions import Sessions
 from fedrac.sites.settings import encode_settings
 from fedrac.sites.status import StatusFile
 
@@ -97,7 +98,7 @@ class _Handlers:
         has_none = request.headers.get(protocol.HAS_HEADER) == protocol.HAS_NONE
         is_due = has_none and self._is_behind(request)
         for _ in range(protocol.POLL_SECONDS // protocol.BEAT_SECONDS):
-            if site.task or self.sessions.handout or is_due:
+            if site.jobs or self.sessions.handout or is_due:
                 break
             await _hold(request, site, protocol.BEAT_SECONDS, site.wakeup)
             self._session(request, heard=False)  # it may have been revoked or replaced meanwhile
@@ -162,9 +163,10 @@ class _Handlers:
     def _news_for(self, request: Request, site: Session) -> Response:
         client = request.state.client
         state = self.sessions.latest
-        if site.task and site.ticket:
-            headers = _ticket(site.ticket) | _imitation(state)
-            return Response(wire.encode_task(site.task), headers=headers)
+        if site.jobs:
+            job = site.jobs[0]
+            headers = _ticket(job.ticket) | _imitation(state)
+            return Response(wire.encode_task(job.sent), headers=headers)
         if state and self._is_behind(request):
             headers = _ticket(protocol.LATEST_TICKET) | _imitation(state)
             return Response(encode_networks(state, client), headers=headers)

@@ -2,13 +2,10 @@
 
 import asyncio
 import logging
-import math
 import secrets
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from time import monotonic
 
 from fedrac.config import Config
@@ -24,9 +21,8 @@ from fedrac.sites import protocol
 from fedrac.sites.handout import Handout
 from fedrac.sites.protocol import Refusal
 from fedrac.sites.roster import Members
+from fedrac.sites.session import Job, Session
 from fedrac.sites.settings import check_diagnostics
-
-SECONDS_TO_RECONNECT = 2.0
 
 log = logging.getLogger("fedrac")
 
@@ -35,51 +31,6 @@ SHOWN_SITES = 10
 BEATS_IN_A_DEADLINE = 4
 SHORTEST_HOLD = 0.1
 SET_BY_FIRST = "The first site to join set them. If that one is wrong, revoke it or serve anew."
-
-
-@dataclass
-class Session:
-    """One site, as the coordinator sees it."""
-
-    key: str | None = None  # of the process that joined last
-    spaces: Spaces | None = None
-    has_controller: bool = False
-    heard: float | None = None  # when, by the calendar
-    expires: float = -math.inf  # it counts as gone from then on, unless it is heard again
-    stepped: float = -math.inf  # when a heartbeat last showed progress, by `monotonic`
-    calls: int = 0  # its requests that are being held open
-    cut: bool = False  # the last of those was dropped
-    late: bool = False  # it missed a deadline, and has not asked for work since
-    ticket: str | None = None
-    task: Task | None = None  # until it is answered, or its time is up
-    asked: float = 0.0  # when that was set, by the calendar
-    outcome: Outcome | None = None
-    answered: str | None = None  # the last ticket that was
-    has_policy: bool = False
-    wakeup: asyncio.Event = field(default_factory=asyncio.Event)
-
-    @property
-    def is_awaited(self) -> bool:
-        """Return whether a round that has its quorum should still wait for the site."""
-        return monotonic() < self.expires and not self.late
-
-    @property
-    def is_present(self) -> bool:
-        """Return whether a round may draw the site."""
-        return self.is_awaited and not self.cut
-
-    def hear(self, silence: float) -> None:
-        """Note that the site lives, and is due to be heard again within `silence` seconds."""
-        self.heard = time.time()
-        self.expires = monotonic() + silence
-        self.cut = False
-
-    def drop(self, seconds: float = SECONDS_TO_RECONNECT) -> None:
-        self.cut, self.expires = True, min(self.expires, monotonic() + seconds)
-
-    def wake(self) -> None:
-        self.wakeup.set()
-        self.wakeup = asyncio.Event()
 
 
 class Sessions:
@@ -135,13 +86,15 @@ class Sessions:
         site.late &= not ready
 
     def task_for(self, site: Session, ticket: str) -> Task:
-        if site.task is None or site.ticket != ticket:
+        if not site.jobs or site.jobs[0].ticket != ticket:
             fault = "twice" if site.answered == ticket else "too late for its round"
             raise Refusal(protocol.LEFT_OUT, f"its report came {fault}.")
-        return site.task
+        return site.jobs[0].sent
 
     def answer(self, site: Session, outcome: Outcome) -> None:
-        site.task, site.outcome, site.answered = None, outcome, site.ticket
+        job = site.jobs.popleft()
+        job.outcome = outcome
+        site.answered = job.ticket
         self._news.set()
 
     def leave(self, site: Session, has_policy: bool) -> None:
@@ -179,11 +132,11 @@ class Sessions:
         def enough() -> bool:
             return len(self._invited(lambda site: bool(site.key))) >= needed()
 
-        await self._until(lambda: self._described() is not None, wait)
+        await self.until(lambda: self._described() is not None, wait)
         check_diagnostics(self.config, self._described())
         left = started + min(seconds_for_all, wait) - monotonic()
-        await self._until(lambda: not missing(), left)
-        await self._until(enough, started + wait - monotonic())
+        await self.until(lambda: not missing(), left)
+        await self.until(enough, started + wait - monotonic())
         if not enough():
             raise RunFailed(
                 f"federation.quorum needs {needed()} of the {len(self.members.invited())} sites. "
@@ -214,7 +167,7 @@ class Sessions:
             site.key = None
             site.drop(0)
             site.wake()
-        await self._until(lambda: all(self.sites[c].key for c in joined), config.sites.deadline)
+        await self.until(lambda: all(self.sites[c].key for c in joined), config.sites.deadline)
 
     async def await_unfinished(self) -> None:
         """Wait for the sites that do not have the final policy yet. No quorum is needed."""
@@ -222,7 +175,7 @@ class Sessions:
         def awaited() -> list[int]:
             return self._invited(lambda site: not (site.key or site.has_policy))
 
-        await self._until(lambda: not awaited(), self.config.sites.deadline)
+        await self.until(lambda: not awaited(), self.config.sites.deadline)
 
     async def membership(self) -> Membership:
         """Wait until enough sites are present for a round's quorum."""
@@ -239,7 +192,7 @@ class Sessions:
 
         if lacking() > 0:
             log.warning(f"Too few sites for a round. Waiting for: {self._listed(away())}.")
-            await self._until_deadline(lambda: lacking() <= 0, away)
+            await self.until_deadline(lambda: lacking() <= 0, away)
         if lacking() > 0:
             raise RunFailed(
                 f"federation.quorum needs {lacking()} more of the sites for a round. Not back "
@@ -255,30 +208,26 @@ class Sessions:
         if tasks and isinstance(tasks[0], Describe):  # joining has answered that
             joined = [task for task in tasks if self.sites[task.client].spaces]
             return [Report(t.kind, t.round, t.client, spaces=self.spaces) for t in joined]
-        sites = {task.client: self.sites[task.client] for task in tasks}
-        for task, site in zip(tasks, sites.values(), strict=True):
-            site.task = task
-            site.outcome = None
-            site.ticket = secrets.token_hex(8)
-            site.asked = time.time()
-            site.wake()
-        needed = max((task.quorum for task in tasks), default=0)
-
-        def settled() -> bool:
-            invited = self.members.invited()
-            awaited = [site for client, site in sites.items() if site.task and client in invited]
-            if any(site.is_awaited for site in awaited):
-                return False
-            sound = sum(isinstance(site.outcome, Report) for site in sites.values())
-            revoked = sum(bool(site.task) for site in sites.values()) - len(awaited)
-            lowered = quorum(self.config, len(sites)) - quorum(self.config, len(sites) - revoked)
-            return not awaited or sound >= needed - lowered
+        jobs = [self.sites[task.client].job_for(task) for task in tasks]
 
         def working() -> list[int]:
-            return [client for client, site in sites.items() if site.task]
+            return [job.task.client for job in jobs if not job.outcome]
 
-        await self._until_deadline(settled, working)
-        return [site.outcome or self._give_up_on(client) for client, site in sites.items()]
+        await self.until_deadline(lambda: self.are_settled(jobs), working)
+        return [job.outcome or self.give_up_on(job.task.client) for job in jobs]
+
+    def are_settled(self, jobs: Sequence[Job]) -> bool:
+        """Return whether there is no one left to wait for, in one exchange's `jobs`."""
+        unanswered = [job.task.client for job in jobs if not job.outcome]
+        invited = self.members.invited()
+        awaited = [self.sites[client] for client in unanswered if client in invited]
+        if any(site.is_awaited for site in awaited):
+            return False
+        sound = sum(isinstance(job.outcome, Report) for job in jobs)
+        needed = max((job.task.quorum for job in jobs), default=0)
+        revoked = len(unanswered) - len(awaited)
+        lowered = quorum(self.config, len(jobs)) - quorum(self.config, len(jobs) - revoked)
+        return not awaited or sound >= needed - lowered
 
     async def hand_out(self, handout: Handout) -> None:
         def waiting() -> list[int]:
@@ -286,8 +235,9 @@ class Sessions:
 
         self.handout = handout
         for site in self.sites.values():
+            site.jobs.clear()  # a late one can no longer count
             site.wake()
-        await self._until_deadline(lambda: not waiting(), waiting)
+        await self.until_deadline(lambda: not waiting(), waiting)
         if waiting():
             log.warning(
                 f"Sites {self._listed(waiting())} have not fetched the final policy. "
@@ -299,9 +249,16 @@ class Sessions:
         for site in self.sites.values():
             site.wake()
 
-    def _give_up_on(self, client: int) -> Failure:
+    def give_up_on(self, client: int) -> Failure:
+        """End all of a site's open jobs with a failure, and return that."""
+        failure = self._why_silent(client)
+        jobs = self.sites[client].jobs
+        while jobs:
+            jobs.popleft().outcome = failure
+        return failure
+
+    def _why_silent(self, client: int) -> Failure:
         site = self.sites[client]
-        site.task = None
         if client not in self.members.invited():
             return Failure(client, "its token is revoked", code=FailureCode.REVOKED, absent=True)
         if not site.is_awaited:
@@ -324,12 +281,12 @@ class Sessions:
             names.append("…")
         return ", ".join(names) or "the revoked ones"
 
-    async def _until_deadline(
+    async def until_deadline(
         self, condition: Callable[[], bool], awaited: Callable[[], list[int]]
     ) -> None:
         """Wait for `condition`, until no `awaited` site has stepped for a whole deadline."""
         deadline = self.config.sites.deadline
-        await self._until(condition, deadline)
+        await self.until(condition, deadline)
         while not condition():
             since = monotonic() - deadline
             stepping = [client for client in awaited() if self.sites[client].stepped > since]
@@ -341,9 +298,9 @@ class Sessions:
                     f"Waiting past sites.deadline = {deadline:g} s for sites that are still "
                     f"stepping: {self._listed(new)}."
                 )
-            await self._until(condition, max(self.sites[c].stepped for c in stepping) - since)
+            await self.until(condition, max(self.sites[c].stepped for c in stepping) - since)
 
-    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+    async def until(self, condition: Callable[[], bool], seconds: float) -> None:
         end = monotonic() + seconds
         while not condition() and (left := end - monotonic()) > 0:
             self._news.clear()

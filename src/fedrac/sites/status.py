@@ -14,7 +14,7 @@ from fedrac.core.errors import BadInput
 from fedrac.core.files import write_atomic
 from fedrac.sites.groups import group_status
 from fedrac.sites.roster import PRIVATE_FOLDER, read_roster, require_served
-from fedrac.sites.sessions import Session
+from fedrac.sites.session import Session
 
 FORMAT_VERSION = 1
 
@@ -101,8 +101,9 @@ def _entry(site: Session, heard: float) -> _Site:
     if site.cut or time.monotonic() >= site.expires:
         return _Site(state="away", last_heard=heard)
     entry = _Site(state="late" if site.late else "connected", last_heard=heard)
-    entry.task = site.task.kind if site.task else None
-    entry.task_since = site.asked if site.task else None
+    if site.jobs:
+        entry.task = site.jobs[0].task.kind
+        entry.task_since = site.jobs[0].asked
     return entry
 
 

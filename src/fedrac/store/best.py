@@ -10,7 +10,7 @@ from fedrac.core.documents import checked, read_json, write_json
 from fedrac.core.errors import BadInput
 from fedrac.core.files import write_atomic
 from fedrac.federation.server.modes import mode_of
-from fedrac.federation.state import State
+from fedrac.federation.state import Lateness, State
 from fedrac.models.policy_file import save_policy
 from fedrac.store.checkpoint import save_checkpoint
 from fedrac.store.evaluation import BestEvaluation, failures_in
@@ -29,6 +29,7 @@ def write_best(folder: RunFolder, config: Config, state: State, evaluation: Eval
     if mode_of(config).has_policy and not has_client_policies(config, state):
         save_policy(policy_in(config, state), folder.best_policy)
     to_act = replace(state, memory={}, optimizer={}, history={}, recent_moments={})
+    to_act = replace(to_act, held_weights={}, lateness=Lateness())
     save_checkpoint(to_act, folder.best_checkpoint, folder.is_private)
     write_best_evaluation(folder, evaluation)
 

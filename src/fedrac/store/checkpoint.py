@@ -16,7 +16,8 @@ from fedrac.core.arrays import (
 )
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
-from fedrac.federation.state import Imitation, State
+from fedrac.federation.state import Imitation, Lateness, State
+from fedrac.store.lateness import lateness_from, stored_lateness
 from fedrac.store.migrations import upgrade_checkpoint
 
 FORMAT_VERSION = 3
@@ -58,6 +59,9 @@ def save_checkpoint(state: State, path: Path, private: bool = False, notes: Any 
         "networks": list(state.weights),
         "shared_units": sorted(state.shared_units),
     }
+    if state.lateness != Lateness():
+        facts["lateness"], late_arrays = stored_lateness(state.lateness)
+        arrays |= prefixed("late", late_arrays)
     if state.has_private_parts:
         facts["has_private_parts"] = True
     if state.imitation:
@@ -75,8 +79,9 @@ def load_checkpoint(path: Path) -> State:
             arrays, facts = upgrade_checkpoint(arrays, facts)
         recent_moments = _statistics("recent_moments", arrays)
         own_units = _by_client("own_units", arrays)
+        spaces = Spaces(**facts["spaces"])
         return State(
-            Spaces(**facts["spaces"]),
+            spaces,
             {network: arrays[network] for network in facts["networks"]},
             Statistics.from_arrays(under("statistics", arrays)),
             facts["clients"],
@@ -99,6 +104,7 @@ def load_checkpoint(path: Path) -> State:
             acting={int(client): actor for client, actor in under("acting", arrays).items()},
             own_units={client: Moments.from_arrays(own) for client, own in own_units.items()},
             shared_units=frozenset(facts["shared_units"]),
+            lateness=lateness_from(facts.get("lateness"), under("late", arrays), spaces),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"{error!r}") from error

@@ -20,6 +20,7 @@ from fedrac.core.arrays import Arrays, load_arrays, save_arrays, stored_version
 from fedrac.core.errors import BadInput
 from fedrac.federation.outcomes import Outcome, Report
 from fedrac.federation.tasks import Backend, Collect, Task, Train
+from fedrac.learners.protocol import Exchange
 from fedrac.learners.registry import keeps_client_state
 
 log = logging.getLogger("fedrac")
@@ -72,6 +73,8 @@ class _ClientStates:
         owner, version = _owner_and_version(task)
         state = self._read(owner, version) if version else {}
         if isinstance(task, Collect):
+            return replace(task, client_state=state)
+        if task.round < self._round and task.exchange == Exchange():  # a late one
             return replace(task, client_state=state)
         if task.round != self._round:
             self._round = task.round

@@ -11,7 +11,7 @@ import numpy as np
 from fedrac.report.pages import coverage
 from fedrac.study.arms import label
 from fedrac.study.folder import Arm, Manifest
-from fedrac.study.results import Entry, Result, scores
+from fedrac.study.results import TIME, Entry, Result, scores
 from fedrac.study.statistics import (
     ALPHA,
     Interval,
@@ -190,12 +190,17 @@ class ArmResults:
     def name(self) -> str:
         return f"{self.arm.label} ({self.coverage})" if self.coverage else self.arm.label
 
+    @property
+    def has_speeds(self) -> bool:
+        return any(TIME in run.spent for run in self.done)
+
     def interval(self, measure: str) -> Interval:
         return mean_interval(scores(self.results, measure))
 
     def spent(self, what: str) -> float:
-        """Return the mean "steps" or "bytes" of a finished run."""
-        return float(np.mean([run.spent[what] for run in self.done])) if self.done else np.nan
+        """Return the mean "steps", "bytes" or "simulated_time" of a finished run, or NaN."""
+        amounts = [run.spent.get(what, np.nan) for run in self.done]
+        return float(np.mean(amounts)) if amounts else np.nan
 
     def curves(self) -> np.ndarray:
         """Return [finished run, evaluation, column], at the rounds that all evaluated."""

@@ -76,6 +76,8 @@ def contents_of(config: Config, clients: Sequence[Params]) -> dict[str, list[str
         "logs": log_files(config, clients),
         "start_from": [starting_checkpoint(config.start_from)] if config.start_from else [],
     }
+    if replayed := config.federation.schedule_from:
+        parts["schedule_from"] = [RunFolder(Path(replayed)).metrics]
     names = settings_of(config)
     for key, code in tagged_values(config, Tag.CODE).items():
         named = code if names[key] == UNNAMED else names[key]

@@ -21,6 +21,8 @@ Entry = dict[str, Any]
 
 log = logging.getLogger("fedrac")
 
+TIME = "simulated_time"  # which a run has if its clients have speeds
+
 Standing = Literal["finished", "unfinished", "cut", "stale", "changed", "lost"]
 RUN_AGAIN = {
     "cut": "has lost lines of its metrics",
@@ -37,7 +39,7 @@ class Result:
     status: Status = "unfinished"
     error: str | None = None
     measures: dict[str, float] = field(default_factory=dict)  # empty unless it is done
-    spent: dict[str, int] = field(default_factory=lambda: {"rounds": 0, "steps": 0, "bytes": 0})
+    spent: dict[str, Any] = field(default_factory=lambda: {"rounds": 0, "steps": 0, "bytes": 0})
     evaluations: list[Entry] = field(default_factory=list)
     clients: list[Entry] = field(default_factory=list)  # as in the last evaluation.json
     left_out: int = 0  # how often a client missed a round or an evaluation
@@ -93,12 +95,13 @@ def _progress(run: Path, arm: Arm) -> Result:
         sent = result.spent["bytes"] + record.get("bytes_up", 0) + record.get("bytes_down", 0)
         steps = record.get("env_steps", 0)
         unscored = len(record.get("eval_left_out", ()))
-        result.spent = {"rounds": number, "steps": steps, "bytes": sent}
+        time = {TIME: record[TIME]} if TIME in record else {}
+        result.spent = {"rounds": number, "steps": steps, "bytes": sent} | time
         result.left_out += len(record.get("left_out", ())) + unscored
         if record.get("eval_return") is not None:
             scored = arm.settings["population.clients"] - unscored
             point = {"round": number, "steps": steps, "bytes": sent, "clients_scored": scored}
-            result.evaluations.append(point | evaluation_in(record))
+            result.evaluations.append(point | time | evaluation_in(record))
     return result
 
 

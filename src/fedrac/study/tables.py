@@ -14,7 +14,7 @@ from fedrac.report.pages import MISSING, number
 from fedrac.study.arms import as_text, population_seed
 from fedrac.study.findings import ArmResults, Comparison, Panel, count_verdicts
 from fedrac.study.folder import Manifest
-from fedrac.study.results import Result
+from fedrac.study.results import TIME, Result
 from fedrac.study.spec import ARMS, MEASURES
 from fedrac.study.statistics import Interval
 
@@ -71,7 +71,7 @@ def summary_rows(manifest: Manifest, results: Results) -> list[Row]:
 def curve_rows(manifest: Manifest, results: Results) -> list[Row]:
     """Return the rows of curves.csv."""
     return [
-        run | {column: point[column] for column in CURVE_COLUMNS}
+        run | {column: point[column] for column in (*CURVE_COLUMNS, TIME) if column in point}
         for run, *_, result in _runs(manifest, results)
         for point in result.evaluations
     ]

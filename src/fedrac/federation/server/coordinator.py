@@ -88,9 +88,10 @@ class Coordinator:
             The state after this round, and the round's line of metrics.
         """
         self._begin_round(state)
-        drawn = self.aggregation.select(self.config, state, self._select(state), self.absent)
+        away = self.absent.union(state.lateness.tasks)
+        drawn = self.aggregation.select(self.config, state, self._select(state, away), away)
         quorum = Quorum(self.config, len(drawn), self.aggregation.fewest)
-        clients = quorum.worth_asking(drawn, self.absent)
+        clients = quorum.worth_asking(drawn, away)
         state = self._mode.prepare_clients(self.send, state, clients)
 
         all_results = []
@@ -119,13 +120,13 @@ class Coordinator:
         self._plan = RoundPlan(self.config, self._learner, self._ask, state)
         self.aggregation.begin_round(state)
 
-    def _select(self, state: State) -> list[int]:
-        """Return the strategy's clients. Absent ones stay only where too few are present."""
+    def _select(self, state: State, away: frozenset[int]) -> list[int]:
+        """Return the strategy's clients. Those `away` stay only where there are no others."""
         history = state.history or blank_history(state.clients)
         chosen = self._ask("clients").select_participants(history, state.memories)
         rng = generator(self.config.seed, "substitutes", state.round + 1)
         numbers = list(map(int, chosen))
-        return sorted(with_substitutes(self.config.population, numbers, rng, self.absent))
+        return sorted(with_substitutes(self.config.population, numbers, rng, away))
 
     def _train(self, state: State, tasks: Sequence[Task]) -> Results:
         """Send `tasks` to the clients, and return what comes of them.
@@ -158,7 +159,7 @@ class Coordinator:
         return state
 
     def _update_in(self, report: Report, task: Train | None, state: State, network: str) -> Update:
-        """Return what `report` made of one network. It has no `task` if it stands for all."""
+        """Return what `report` made of one network. It has no `task` if it is late, or a sum."""
         learner = self._learner
         if task and task.settings:
             own_config = with_local_settings(self.config, task.settings)

@@ -98,7 +98,7 @@ class KLController:
     def _next_betas(self, metrics: RoundMetrics) -> np.ndarray:
         """Adapt the fleet's β to the aggregate of the KLs, or each client's to its own KL."""
         if self._has_one_beta:
-            kl = metrics.aggregate("shared_kl") or metrics.aggregate("kl")
+            kl = metrics.having("shared_kl").aggregate("shared_kl") or metrics.aggregate("kl")
             beta = self._beta_of(0) * (metrics.aggregate(BETA_FACTOR) or 1)
             return np.array([adapted_beta(self._ppo, beta, kl, metrics.number)])
         betas = np.full(self._config.population.clients or 1, self._ppo.initial_beta)

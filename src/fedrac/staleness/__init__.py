@@ -1,0 +1,1 @@
+"""Go on without the slowest clients, and count their changes in a later round."""
