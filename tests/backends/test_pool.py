@@ -1,3 +1,4 @@
+import loky
 import pytest
 from probes import obeying
 
@@ -8,7 +9,7 @@ from fedrac.backends.worker import Usage
 
 @pytest.fixture(autouse=True)
 def two_cores_and_8_gb(monkeypatch):
-    monkeypatch.setattr(worker.loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     monkeypatch.setattr(worker, "spare_bytes", lambda: 8 * 10**9)
 
 
@@ -23,7 +24,7 @@ def two_cores_and_8_gb(monkeypatch):
     ],
 )
 def test_waiting_workers_fill_the_cores_within_the_memory(usage, workers):
-    assert usage.workers_kept_busy() == workers
+    assert usage.workers_kept_busy(2) == workers
 
 
 @pytest.mark.parametrize(("most", "processes"), [(0, 1), (3, 3)])

@@ -1,8 +1,11 @@
 """Worker processes that can each be addressed, lost and replaced."""
 
+import json
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +20,7 @@ from typing import Any, Self
 import cloudpickle
 import loky
 
-from fedrac.backends.worker import BY_SIGNAL, Usage, serve
+from fedrac.backends.worker import BY_SIGNAL, Usage
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import PACKAGE
 from fedrac.core.runtime import ONE_THREAD
@@ -31,6 +34,13 @@ POLL_SECONDS = 0.5
 MAX_WORKERS = 1024
 SECONDS_TO_CLOSE = 5
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+# A fresh interpreter that never imports the user's script, which so needs no guard. Its imports
+# make much that lives for good, and next to no garbage.
+WORKER = (
+    "import gc, json, sys; gc.disable(); sys.path, sys.argv, *rest = json.loads(sys.argv[1]); "
+    "from fedrac.backends.worker import serve; serve(*rest)"
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Pool:
         self._abandoned = False
         self._most = most
         self._usage = Usage()
+        self._cores = loky.cpu_count()
 
     def run(
         self, jobs: Sequence[Any], homes: Mapping[int, int] | None = None
@@ -107,7 +118,7 @@ class Pool:
             paused |= monotonic() - waited_from > 2 * POLL_SECONDS
             for place, batch in list(running.items()):
                 worker = self._workers[place]
-                if worker.jobs not in ready and (ready or worker.process.is_alive()):
+                if worker.jobs not in ready and (ready or worker.is_alive):
                     continue
                 job = batch.popleft()
                 result, usage = worker.receive(worker.jobs in ready)
@@ -124,7 +135,7 @@ class Pool:
 
     def _grow(self, jobs: int) -> None:
         if len(self._workers) < min(jobs, self._most):
-            size = min(jobs, self._most, self._usage.workers_kept_busy())
+            size = min(jobs, self._most, self._usage.workers_kept_busy(self._cores))
             while len(self._workers) < size:
                 self._workers.append(self._new_worker())
 
@@ -152,18 +163,22 @@ class _Worker:
     def __init__(self, build: bytes, closing_time: float) -> None:
         self.jobs, their_jobs = Pipe()
         self._last_words, their_last_words = Pipe(duplex=False)
-        # loky spawns a fresh interpreter without importing __main__, so scripts need no guard.
-        self.process = loky.backend.get_context("loky").Process(
-            target=serve,
-            args=(their_jobs, their_last_words, os.getpid(), closing_time),
-            env=ONE_THREAD,
-            daemon=False,
-        )
+        pipes = their_jobs.fileno(), their_last_words.fileno()
+        launch = json.dumps([sys.path, sys.argv, *pipes, os.getpid(), closing_time], default=str)
         with _ignoring([signal.SIGINT]):  # which it inherits, or an early one prints a traceback
-            self.process.start()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", WORKER, launch],
+                stdin=subprocess.DEVNULL,
+                pass_fds=pipes,
+                env=os.environ | ONE_THREAD,
+            )
         their_jobs.close()
         their_last_words.close()
         self._build: bytes | None = build
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
 
     def send(self, batch: list[Any]) -> None:
         with suppress(OSError):  # `receive` finds the death
@@ -177,30 +192,34 @@ class _Worker:
             if is_ready or self.jobs.poll():
                 reply: tuple[Any, Usage] = self.jobs.recv()
                 return reply
-        self.process.join(1)
+        self._wait(1)
         words = os.read(self._last_words.fileno(), 65536) if self._last_words.poll() else b""
         self.stop(0)
-        return _crash(words.decode(errors="replace"), self.process.exitcode), Usage()
+        return _crash(words.decode(errors="replace"), self.process.returncode), Usage()
 
     def kill(self) -> None:
-        if self.process.is_alive():
+        if self.is_alive:
             for sign in (signal.SIGTERM, signal.SIGCONT):  # to its reaper, which may be paused
                 with suppress(ProcessLookupError):
                     os.kill(self.process.pid, sign)
 
     def stop(self, seconds: float) -> None:
-        self.process.join(seconds)
+        self._wait(seconds)
         self.kill()
-        self.process.join()
+        self.process.wait()
         with suppress(ProcessLookupError, PermissionError):  # in case the reaper itself was killed
             os.killpg(self.process.pid, signal.SIGKILL)
         self.jobs.close()
         self._last_words.close()
 
+    def _wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+
 
 def _crash(last_words: str, exit_code: int) -> Crash:
     frames = [line for line in last_words.splitlines() if line.startswith("  File ")]
-    ours = (PACKAGE, "/loky/", "/multiprocessing/", "/threading.py", "<frozen")
+    ours = (PACKAGE, "<string>", "/multiprocessing/", "/threading.py", "<frozen")
     users = [frame for frame in reversed(frames) if not any(part in frame for part in ours)]
     traceback = "\n".join(["Traceback (most recent call last):", *users]) if users else ""
     if last_words.startswith(TIMEOUT_BANNER):

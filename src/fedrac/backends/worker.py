@@ -7,7 +7,6 @@ left for a session of its own, and ends them all when either the worker or the p
 
 import ctypes
 import gc
-import multiprocessing
 import os
 import pickle
 import resource
@@ -26,7 +25,6 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
-import loky
 import psutil
 
 from fedrac.core.runtime import spare_bytes
@@ -45,12 +43,14 @@ MOST_WORKERS = 64
 RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def serve(jobs: Connection, last_words: Connection, parent: int, closing_time: float) -> None:
+def serve(jobs_pipe: int, last_words_pipe: int, parent: int, closing_time: float) -> None:
     """Answer jobs in this worker until the parent sends an empty list of them.
 
     The first message builds the function that answers them. With a `closing_time`, the open
     environment is closed even if this process is told to stop.
     """
+    jobs = Connection(jobs_pipe)
+    last_words = Connection(last_words_pipe, readable=False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     fork_worker(parent, (jobs, last_words), closing_time and closing_time + SPARE_SECONDS)
     signal.signal(signal.SIGINT, lambda *_: None)  # so that programs it starts do not ignore it
@@ -69,7 +69,6 @@ def serve(jobs: Connection, last_words: Connection, parent: int, closing_time: f
 
 def _answer_jobs(jobs: Connection) -> None:
     with suppress(EOFError, ConnectionError):
-        gc.disable()  # imports make much that lives for good, and next to no garbage
         answer = jobs.recv()()
         gc.freeze()
         gc.enable()
@@ -83,7 +82,6 @@ def _answer_jobs(jobs: Connection) -> None:
 
 def _allow_children() -> None:
     """Let an environment start processes as it would in a script of its own."""
-    multiprocessing.set_start_method(None, force=True)  # it was loky's
     # JAX objects to any fork, though an environment's children have no use for JAX.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
     ForkingPickler.reducer_override = _scripts_code_by_value  # type: ignore[method-assign]
@@ -185,13 +183,13 @@ class Usage(NamedTuple):
         resident = max(self.resident, other.resident)
         return Usage(self.computed + other.computed, self.waited + other.waited, resident)
 
-    def workers_kept_busy(self) -> int:
-        """Return how many workers would fill the cores, in at most half of the memory."""
+    def workers_kept_busy(self, cores: int) -> int:
+        """Return how many workers would fill the `cores`, in at most half of the memory."""
         if self.waited < max(LEAST_SECONDS, self.computed):
             return 0
         for_each_core = int(1 + self.waited / max(self.computed, 1e-3))
         in_memory = spare_bytes() // (2 * self.resident)
-        return min(loky.cpu_count() * for_each_core, in_memory, MOST_WORKERS)
+        return min(cores * for_each_core, in_memory, MOST_WORKERS)
 
 
 def with_usage(answer: Callable[[Any], Any], job: Any) -> tuple[Any, Usage]:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.special import fdtrc, ndtri, stdtrit
+import scipy  # which loads scipy.special only when it is first used
 
 from fedrac.config import Config
 from fedrac.config.schema import MAX_EPISODES
@@ -50,7 +50,7 @@ class Difference(NamedTuple):
         """
         if self.verdict != "cannot tell" or not (self.mean and math.isfinite(self.margin)):
             return None
-        widening = 1 + ndtri(POWER) / ndtri(1 - ALPHA / 2)
+        widening = 1 + scipy.special.ndtri(POWER) / scipy.special.ndtri(1 - ALPHA / 2)
         needed = played * (widening * self.margin / self.mean) ** 2
         return math.ceil(min(needed, MAX_EPISODES + played)) - played
 
@@ -114,7 +114,7 @@ def clients_differ(returns: np.ndarray, same_episodes: bool) -> bool | None:
     within = returns.size * returns.var(1).mean() / freedom
     if max(between, within) <= (ROUNDING * abs(returns).max()) ** 2:
         return False
-    return bool(not within or fdtrc(clients - 1, freedom, between / within) < ALPHA)
+    return bool(not within or scipy.special.fdtrc(clients - 1, freedom, between / within) < ALPHA)
 
 
 def _standard_errors(rows: np.ndarray, rounding: np.ndarray | float) -> np.ndarray:
@@ -139,7 +139,7 @@ def _margin_of_sum(errors: np.ndarray, episodes: int) -> float:
 
 
 def _t(freedom: float) -> float:
-    return float(stdtrit(freedom, 1 - ALPHA / 2))
+    return float(scipy.special.stdtrit(freedom, 1 - ALPHA / 2))
 
 
 class Pair(NamedTuple):

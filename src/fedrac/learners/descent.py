@@ -1,15 +1,17 @@
 """Minibatch gradient descent, as one compiled loop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fedrac.learners.protocol import Steering
 from fedrac.models.networks import ADAM
+
+if TYPE_CHECKING:  # it is slow to load, and a fit on the kernel does without it
+    import optax
 
 
 class Descent(NamedTuple):
@@ -29,11 +31,13 @@ def minibatches(rng: np.random.Generator, samples: int, batch_size: int, epochs:
     return np.array(shuffles, np.int32).reshape(-1, batch_size)
 
 
-def make_optimizer(name: str, max_gradient_norm: float) -> optax.GradientTransformation:
+def make_optimizer(name: str, max_gradient_norm: float) -> "optax.GradientTransformation":
     """Return what turns a gradient into a direction: clipping, and then any Adam.
 
     The rate is applied afterwards, so that a new one never forces a compile.
     """
+    import optax
+
     scaling = optax.scale_by_adam(**ADAM) if name == "adam" else optax.identity()
     return optax.chain(optax.clip_by_global_norm(max_gradient_norm), scaling)
 
@@ -43,7 +47,7 @@ def descend(
     received: jax.Array,
     data: Any,
     descent: Descent,
-    optimizer: optax.GradientTransformation,
+    optimizer: "optax.GradientTransformation",
     unpack: Callable[[Any], Any] = lambda flat: flat,
     project: Callable[[Any], Any] = lambda weights: weights,
 ) -> jax.Array:
@@ -58,6 +62,8 @@ def descend(
         unpack: Turns flat weights into what `loss` takes.
         project: Is applied to the weights after each step.
     """
+    import optax
+
     batches, learning_rate, steering, anchor = descent
     start = unpack(received)
     anchor = start if anchor is None else unpack(anchor)

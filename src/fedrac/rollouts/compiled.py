@@ -49,6 +49,8 @@ from fedrac.rollouts.watchdog import watch
 ActingWeights = tuple[BoundNetwork, Normaliser]
 
 PATIENCE = 10  # a rollout, with its compiling, may take as long as so many steps may
+FEW_COPIES = 16
+FEW_WEIGHTS = 6000
 
 
 class Fixed:
@@ -132,9 +134,18 @@ def collect(
         return _settled(fixed, rules, actor, fresh)
 
     each = env_states, starts, noises.swapaxes(0, 1), counts
-    if len(counts) > 1:
-        return jax.vmap(one_copy)(*each)
-    return jax.lax.map(lambda own: one_copy(*own), each)  # under vmap, every step pays for a reset
+    if _is_quicker_in_turn(actor[0], len(counts)):
+        return jax.lax.map(lambda own: one_copy(*own), each)
+    return jax.vmap(one_copy)(*each)
+
+
+def _is_quicker_in_turn(network: BoundNetwork, copies: int) -> bool:
+    """Return whether the copies should step one after another, and not side by side.
+
+    Side by side, every step pays for a reset, and XLA no longer makes one kernel of a small loop.
+    """
+    is_small = sum(array.size for array in network.arrays) <= FEW_WEIGHTS
+    return copies == 1 or (copies <= FEW_COPIES and is_small)
 
 
 @compiled_for_each_blueprint

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from fedrac.backends import OpenBackend
-from fedrac.backends.dask.cluster import on_cluster
 from fedrac.backends.local import processes
 from fedrac.config import Config, Source, load_config
 from fedrac.config.base import with_values
@@ -188,6 +187,8 @@ def choose_backend(workers: int | None, scheduler: Any) -> OpenBackend:
         return partial(processes, workers=workers)
     if workers is not None:
         raise BadInput("Give workers or a scheduler, not both. A cluster has its own workers.")
+    from fedrac.backends.dask.cluster import on_cluster
+
     return partial(on_cluster, scheduler=scheduler)
 
 

@@ -93,7 +93,8 @@ def test_the_command_line_gives_a_local_runs_arrays(empty_cluster, roads, tmp_pa
     def still_working():
         children = ",".join(map(str, children_of(cluster.processes[-1].pid)))
         return (
-            b"popen_loky" in subprocess.run(["ps", "-fwwp", children], capture_output=True).stdout
+            b"fedrac.backends.worker"
+            in subprocess.run(["ps", "-fwwp", children], capture_output=True).stdout
         )
 
     wait_for(lambda: not list(cluster.folder.glob("*/*/fedrac-*")) and not still_working())

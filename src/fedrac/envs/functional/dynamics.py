@@ -31,7 +31,18 @@ CHANGES = "It changes its own attributes, and not only the state that it returns
 
 MOST_COMPILED = 64  # kept in memory, for each use
 
-LIBRARIES = ("builtins", "fedrac", "flax", "gymnasium", "gymnax", "jax", "math", "numpy", "typing")
+LIBRARIES = (
+    "builtins",
+    "fedrac",
+    "flax",
+    "gymnasium",
+    "gymnax",
+    "jax",
+    "jaxlib",
+    "math",
+    "numpy",
+    "typing",
+)
 MOST_LEVELS = 4  # of containers and objects, inside one variable
 
 
@@ -201,6 +212,8 @@ def _opened(value: Any) -> Any:
 
 def _unbound(value: Any, owner: Any) -> Any:
     """Return a method without its object, to which `transform(jax.jit)` leaves it tied."""
+    if not callable(value):
+        return value
     method = getattr(value, "__wrapped__", None) if isinstance(value, jax.stages.Wrapped) else value
     return (
         _Method(method.__func__)
@@ -222,7 +235,8 @@ jax.tree_util.register_pytree_node(_Object, lambda x: ([x.attributes], x.kind), 
 def outside_numbers(env: Any) -> list[bytes]:
     """Return the present values of the class's attributes, and of the variables that it reads."""
     kind: type = type(env)
-    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    attributes = (item for base in kind.__mro__ for item in vars(base).items())
+    members = [x for name, x in attributes if not (name.startswith("__") or inspect.isfunction(x))]
     variables = [namespace.get(name) for namespace, name in _variables_read_by(kind)]
     return [number for value in [*members, *variables] for number in _numbers_in(value)]
 
