@@ -59,7 +59,7 @@ def floors(options):
     cases = [
         ("Pendulum-v1, 8 copies", [PENDULUMS, EIGHT], 30),
         ("Pendulum-v1, 1 copy", [PENDULUMS], 15),
-        (CARS, [CARS], 40, ""),
+        (CARS, [CARS], 40),
         ("hoppers", ["hoppers"], 5),
         ("half-cheetahs", ["half-cheetahs"], 10),
         *([("hong-kong", hong_kong(options), 12)] if options.maps else []),

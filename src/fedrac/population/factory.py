@@ -24,7 +24,7 @@ from fedrac.population.clients import Params
 from fedrac.population.functional import as_gymnasium, creator_of, is_functional
 
 # The working directory when the present task began.
-_home: ContextVar[Path | None] = ContextVar("home", default=None)
+_home: ContextVar[str | None] = ContextVar("home", default=None)
 
 
 MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
@@ -33,7 +33,7 @@ MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the en
 @contextmanager
 def returning_home() -> Iterator[None]:
     """Run a task, and undo any change of the working directory that it makes."""
-    token = _home.set(Path.cwd())
+    token = _home.set(os.getcwd())
     try:
         yield
     finally:
@@ -47,9 +47,9 @@ def go_home() -> None:
         os.chdir(home)
 
 
-def visiting_home() -> "chdir[Path]":
+def visiting_home() -> "chdir[str]":
     """Return a context that runs in that directory, and then moves back to the simulator's."""
-    return chdir(_home.get() or Path())
+    return chdir(_home.get() or os.curdir)
 
 
 def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:

@@ -40,10 +40,9 @@ def add_inner_products(
                     vector = right[first + j, k] if right else 1
                     for i in down:
                         sums[i, j] += factors[i] * vector
-            totals = lane_sums([sums[i, j % len(across)] for i in down for j in range(4)])
             for i in down:
-                which, lane = divmod(4 * i, code.lanes)
-                out.at((top + i, first)).add(totals[which].pick([lane + j for j in across]))
+                totals = lane_sums([sums[i, j % len(across)] for j in range(4)])
+                out.at((top + i, first)).add(totals.pick(across))
 
 
 def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
@@ -55,15 +54,23 @@ def _tiles(code: Code, total: int, size: int) -> Iterator[tuple[Any, range]]:
         yield filled, range(rest)
 
 
-def lane_sums(vectors: list[Value]) -> list[Value]:
-    """Vectors whose lanes, in order, are the sums of `vectors`."""
+def lane_sums(vectors: Sequence[Value]) -> Value:
+    """Return four lanes, which are the sums of the four `vectors`.
+
+    Neighbours are added first, as a CPU moves numbers fastest within a group of four lanes.
+    """
     lanes = vectors[0].value.type.count
-    for _ in range(lanes.bit_length() - 1):
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        even = range(0, 2 * lanes, 2)
-        odd = range(1, 2 * lanes, 2)
-        vectors = [a.pick(even, b) + a.pick(odd, b) for a, b in pairs]
-    return vectors
+    even = [first + lane for first in range(0, lanes, 4) for lane in (0, 2, lanes, lanes + 2)]
+    odd = [lane + 1 for lane in even]
+
+    def neighbours_added(one: Value, other: Value) -> Value:
+        return one.pick(even, other) + one.pick(odd, other)
+
+    total = neighbours_added(neighbours_added(*vectors[:2]), neighbours_added(*vectors[2:]))
+    groups = [total.pick(range(first, first + 4)) for first in range(0, lanes, 4)]
+    while len(groups) > 1:
+        groups = [one + other for one, other in zip(groups[::2], groups[1::2], strict=True)]
+    return groups[0]
 
 
 def write_kernel(code: Code, shape: Shape) -> None:
@@ -171,7 +178,7 @@ def _write_step(code: Code, shape: Shape, vectors: Any, number: Any, decays: Any
         )
         gradient[i] = derivative
         norm["squared"] += derivative * derivative
-    (total,) = lane_sums([norm["squared"]])
+    total = lane_sums([norm["squared"]] * 4).pick([0] * code.lanes)
     shrink = (number["max_norm"] / total.sqrt()).at_most(1)
     decays[0], decays[1] = decays[0] * ADAM["b1"], decays[1] * ADAM["b2"]
     unbias = 1 / (1 - decays[0]), 1 / (1 - decays[1])
