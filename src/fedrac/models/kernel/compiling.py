@@ -216,6 +216,7 @@ def _machine_code(write: Writer, shape: Shape) -> bytes:
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_loop_rotate_pass()
+    passes.add_loop_unroll_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine.emit_object(module)
 
