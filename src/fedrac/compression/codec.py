@@ -79,8 +79,9 @@ class CheckedCodec:
         with blaming(self._culprit):
             self._codec = kind()
 
-    def encode(self, vector: np.ndarray) -> bytes:
-        size = max(FEWEST_BYTES, int(vector.nbytes / self._compression))
+    def encode(self, vector: np.ndarray, share: float = 1.0) -> bytes:
+        """Return the bytes for `vector`, of which it is allowed `share` times the usual number."""
+        size = max(FEWEST_BYTES, int(share * vector.nbytes / self._compression))
         with blaming(self._culprit):
             data = self._codec.encode(vector.copy(), size)
             if not isinstance(data, bytes):

@@ -21,6 +21,7 @@ from fedrac.federation.server.dispatch import Results, Send
 from fedrac.federation.server.strategy_checks import overrides
 from fedrac.federation.state import State
 from fedrac.federation.tasks import Task, Train
+from fedrac.learners.protocol import Exchange
 
 CHECKSUM_BYTES = 4
 MOST_HELD = 250_000_000  # weights, in the coordinator's copies of all clients' networks
@@ -64,7 +65,8 @@ class CompressedAggregation(Aggregation):
         for name in [name for name in weights if name in held]:
             # An actor that has not moved must stay the one that took the round's steps.
             is_unmoved = name in aimed_at and np.array_equal(task.weights[name], aimed_at[name])
-            data = b"" if is_unmoved else self._codec.encode(weights[name] - held[name])
+            share = _share_of_bytes(task.exchange_for(name))
+            data = b"" if is_unmoved else self._codec.encode(weights[name] - held[name], share)
             weights[name] = _moved(self._codec, held[name], data)
             packed[name] = _checksum(weights[name]) + data
         self._held[task.client] = held | weights
@@ -100,6 +102,17 @@ class HeldWeights:
                 return task
         self._held |= task.round_start_weights | weights
         return replace(task, weights=weights, packed={})
+
+
+def _share_of_bytes(exchange: Exchange) -> float:
+    """Return an exchange's bytes over their mean in the round. The first gets half of them all.
+
+    It must make up for the rounds that the client sat out, and its actor takes the round's steps.
+    """
+    if exchange.total == 1:
+        return 1.0
+    half = exchange.total / 2
+    return half if exchange.number == 0 else half / (exchange.total - 1)
 
 
 def _moved(codec: CheckedCodec, held: np.ndarray, data: bytes) -> np.ndarray:

@@ -9,7 +9,6 @@ from contextlib import chdir, contextmanager, suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, TypeGuard
 
 import gymnasium as gym
