@@ -3,8 +3,8 @@
     python benchmarks/links.py [--rounds N] [--congestion reno]
 
 Each site has a namespace and a link of its own. This script carries every packet between the
-link's two TUN devices, and delays or drops it, so the kernel needs no netem. The sites return the
-weights that they were sent: all the time is the network's and the protocol's.
+link's two TUN devices, and delays or drops it, so the kernel needs no netem. The sites learn
+nothing: all the time is the network's and the protocol's.
 """
 
 import argparse
@@ -29,12 +29,13 @@ from sites import STEPS, light_site
 from fedrac.config import Config
 from fedrac.runs.serve import serve
 from fedrac.sites.backend import Endpoint
+from fedrac.sites.invitation import read_invitation
 from fedrac.sites.link import Link
 from fedrac.sites.roster import invitation_file, is_served
 
-SITES, WARM_UP_ROUNDS = 3, 2
-# Seconds of delay and share of packets lost, each way, and the width of the networks' layers.
-LINKS = [(0.0, 0.0, 64), (0.05, 0.0, 64), (0.05, 0.01, 64), (0.05, 0.01, 16)]
+SITES, WARM_UP_ROUNDS, EXCHANGES = 3, 2, 8
+# Seconds of delay and share of packets lost, each way, and federation.compression.
+LINKS = [(0.0, 0.0, 1), (0.05, 0.0, 1), (0.05, 0.01, 1), (0.05, 0.01, 8), (0.05, 0.01, 32)]
 HUB = "192.0.2.1"  # addresses set aside for documentation, and here known only to these namespaces
 TUNSETIFF, TUN_WITHOUT_HEADERS = 0x400454CA, 0x1001
 HEADER = "exchanges     delay  loss      median       mean  round trips  requests  left out     kB"
@@ -110,17 +111,20 @@ def counting_site(invitation):
     """Print how many requests it made, less the heartbeats, for which nothing waits."""
     paths, send = [], Link._send
     Link._send = lambda self, way, path, *rest: paths.append(path) or send(self, way, path, *rest)
-    light_site(invitation)
+    light_site(invitation, read_invitation(invitation))
     print(sum(path.startswith(("/task", "/report")) for path in paths))
 
 
-def measure(exchanges, rounds, delay, loss, width, congestion):
+def measure(exchanges, rounds, delay, loss, compression, congestion):
     """Print the rounds' seconds, the requests for each exchange, and the reports left out."""
-    hidden = [int(width)] * 2
     config = Config(
         population={"clients": SITES},
-        federation={"rounds": rounds + WARM_UP_ROUNDS, "exchanges": exchanges},
-        ppo={"steps": STEPS, "epochs": exchanges, "actor_hidden": hidden, "critic_hidden": hidden},
+        federation={
+            "rounds": rounds + WARM_UP_ROUNDS,
+            "exchanges": exchanges,
+            "compression": compression,
+        },
+        ppo={"steps": STEPS, "epochs": exchanges},
         evaluation={"every": 0},
         sites={"wait": 120, "deadline": 120},
     )
@@ -155,23 +159,19 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="with 32 exchanges; 32 times as many with 1"
-    )
+    parser.add_argument("--rounds", type=int, default=8, help="of 8 exchanges each")
     parser.add_argument(
         "--congestion", default="reno", help="one of tcp_allowed_congestion_control"
     )
     parser.add_argument("--as-site", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--case", type=float, nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--case", type=float, nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.as_site:
         counting_site(given.as_site)
     elif given.case:
-        exchanges, *link = int(given.case[0]), *given.case[1:]
-        measure(exchanges, given.rounds * 32 // exchanges, *link, given.congestion)
+        measure(EXCHANGES, given.rounds, *given.case, given.congestion)
     else:
         print("For a round, and then for an exchange:")
         print(HEADER, flush=True)
-        for exchanges in (1, 32):
-            for link in LINKS:
-                sh("unshare", "--net", "--mount", *ME, *sys.argv[1:], "--case", exchanges, *link)
+        for link in LINKS:
+            sh("unshare", "--net", "--mount", *ME, *sys.argv[1:], "--case", *link)

@@ -15,11 +15,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from fedrac.compression.codec import CheckedCodec
 from fedrac.config import Config
 from fedrac.core.moments import Moments, Statistics
 from fedrac.core.spaces import Spaces
@@ -54,12 +56,25 @@ def echo(task):
     )
 
 
+def compressing(codec, task):
+    """Echo with random changes, as zeros would take next to no bytes."""
+    report = echo(task)
+    rng = np.random.default_rng([task.round, task.client, task.exchange.number])
+    changes = {
+        name: 0.01 * rng.standard_normal(len(x), np.float32) for name, x in report.changes.items()
+    }
+    packed = {name: codec.encode(change) for name, change in changes.items()}
+    return replace(report, changes=changes, packed=packed)
+
+
 def light_site(path, invitation):
     """The real site loop and a connection of its own, without an environment or a learner."""
 
     def open_backend(config, _):
         masked = config.privacy.secure_aggregation
         answer = partial(Masking(config), run=echo) if masked else echo
+        if config.federation.compresses:
+            answer = partial(compressing, CheckedCodec(config))
         return contextlib.nullcontext(lambda tasks: list(map(answer, tasks)))
 
     with Link(invitation, patience=10) as link:

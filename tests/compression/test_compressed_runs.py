@@ -105,3 +105,25 @@ def test_too_many_copies_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(downlink, "MOST_HELD", 100)
     with pytest.raises(fedrac.BadInput, match="a copy of each client's networks"):
         train_here(small_on("tanks:Tank", EIGHT), tmp_path)
+
+
+def test_a_rounds_first_exchange_gets_half_of_the_bytes_on_the_way_down(tmp_path):
+    sizes = []
+
+    class Noting(fedrac.Codec):
+        def encode(self, vector, size):
+            sizes.append(size / vector.nbytes)
+            return super().encode(vector, size)
+
+    settings = {"population.clients": 1, "federation.clients_per_round": 1, "federation.rounds": 2}
+    settings |= {"ppo.actor_hidden": [64, 64], "ppo.critic_hidden": [64, 64], "ppo.adaptive": False}
+    settings |= {
+        "federation.exchanges": 4,
+        "federation.compression": 20,
+        "federation.codec": Noting,
+    }
+    train_here(small_on("tanks:Tank", settings), tmp_path)
+    # In each exchange, two networks go down and then two changes go up.
+    second_round = np.reshape(sizes[-16:], (4, 2, 2))
+    assert second_round[:, 0, 0] == pytest.approx([1 / 10, 1 / 30, 1 / 30, 1 / 30], rel=0.01)
+    assert second_round[:, 1] == pytest.approx(1 / 20, rel=0.01)

@@ -9,6 +9,7 @@ from contextlib import chdir, contextmanager, suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, TypeGuard
 
 import gymnasium as gym
@@ -23,7 +24,7 @@ from fedrac.population.clients import Params
 from fedrac.population.functional import as_gymnasium, creator_of, is_functional
 
 # The working directory when the present task began.
-_home: ContextVar[str | None] = ContextVar("home", default=None)
+_home: ContextVar[Path | None] = ContextVar("home", default=None)
 
 
 MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the environment
@@ -32,7 +33,7 @@ MAKE_ARGUMENTS = ["max_episode_steps"]  # taken by gymnasium.make, not by the en
 @contextmanager
 def returning_home() -> Iterator[None]:
     """Run a task, and undo any change of the working directory that it makes."""
-    token = _home.set(os.getcwd())
+    token = _home.set(Path.cwd())
     try:
         yield
     finally:
@@ -46,9 +47,9 @@ def go_home() -> None:
         os.chdir(home)
 
 
-def visiting_home() -> "chdir[str]":
+def visiting_home() -> "chdir[Path]":
     """Return a context that runs in that directory, and then moves back to the simulator's."""
-    return chdir(_home.get() or os.curdir)
+    return chdir(_home.get() or Path())
 
 
 def find_creator(config: Config) -> EnvSpec | Callable[..., Any]:

@@ -10,6 +10,7 @@ from fedrac.backends.local import pool_for, processes
 from fedrac.backends.pool import Crash
 from fedrac.checks.coordinator import episodes_repeat
 from fedrac.config import Config
+from fedrac.config.base import with_values
 from fedrac.core.errors import BadInput, RunFailed
 from fedrac.core.plugins import users_traceback
 from fedrac.evaluation.references import References
@@ -70,7 +71,9 @@ def evaluate(
                 config, clients, state, client_number(config, clients, video_client), Path(video)
             )
         with processes(config, clients, workers) as backend:
-            coordinator = coordinator_for(config, clients, backend)
+            # A replayed run's source may be gone by now.
+            unscheduled = with_values(config, {"federation.schedule_from": None})
+            coordinator = coordinator_for(unscheduled, clients, backend)
             repeats = episodes_repeat(coordinator.send, state)
             reports, failures = coordinator.evaluate(state, interleaved=not repeats)
             if not trainable(config.population, [report.client for report in reports]):
