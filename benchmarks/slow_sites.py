@@ -18,7 +18,8 @@ from fedrac.sites.roster import invitation_file, is_served
 from fedrac.sites.status import read_status
 
 GRAVITIES = (6.0, 7.6, 9.2, 10.8, 12.4, 14.0)
-STEP_SECONDS = 0.001
+STEP_SECONDS = 0.002
+ROUNDS = 60
 FLEETS = {"even": (1, 0), "one slow, with staleness": (10, 20)}  # its slowness, and the staleness
 
 
@@ -35,7 +36,10 @@ def join(folder, site, seconds):
 
 
 def measure(name, slowness, staleness, folder):
-    config = Config(population={"clients": len(GRAVITIES)}, federation={"staleness": staleness})
+    config = Config(
+        population={"clients": len(GRAVITIES)},
+        federation={"staleness": staleness, "rounds": ROUNDS},
+    )
     with contextlib.redirect_stderr(io.StringIO()), ThreadPoolExecutor(1) as thread:
         served = thread.submit(serve, config, folder, progress=False)
         while not (is_served(folder) or served.done()):

@@ -1,6 +1,7 @@
 """A site that the rounds go on without, and the replay of such a run."""
 
 import shutil
+import threading
 
 import pytest
 from helpers import TESTS, assert_same_arrays, small_on, train_here, wait_for
@@ -10,6 +11,7 @@ from fedrac.core.errors import BadInput
 from fedrac.runs.resolve import resolve
 from fedrac.sites.session import SECONDS_TO_RECONNECT
 from fedrac.sites.status import read_status
+from fedrac.store.checkpoint import load_checkpoint
 
 SETTINGS = {"population.clients": 2, "federation.clients_per_round": 2, "federation.rounds": 8}
 SETTINGS |= {"federation.staleness": 6, "federation.exchanges": 2, "evaluation.every": 4}
@@ -72,6 +74,30 @@ def test_a_late_site_that_is_lost_fails_its_task_and_the_replay_knows(world, adv
     run = served.result(200)
     assert [each["client"] for line in run.metrics for each in line["schedule"]["failed"]] == [1]
     assert_same_arrays(replay(config, run, world.folder / "replay").folder, run.folder)
+
+
+def test_a_site_that_keeps_up_again_is_slow_no_longer(world):
+    gates = [world.folder / f"gate-{site}" for site in range(2)]
+
+    def hold_each_in_turn(record):
+        if record["round"] == 1:
+            gates[1].touch()
+        if record["round"] == 3:
+            wait_for(lambda: read_status(world.run)["sites"][1]["task"])
+            gates[1].unlink()
+            wait_for(lambda: not read_status(world.run)["sites"][1]["task"])
+        if record["round"] == 4:
+            gates[0].touch()
+            threading.Timer(1, gates[0].unlink).start()
+
+    one_exchange = {"federation.exchanges": 1, "federation.rounds": 5, "evaluation.every": 0}
+    served = world.serve_config(small_on("tanks:Tank", SETTINGS | one_exchange), hold_each_in_turn)
+    shutil.copy(TESTS / "tanks.py", world.folder)
+    for site, gate in enumerate(gates):
+        world.join(site, "--env=tanks:Gated", f"--kwarg=gate={gate}")
+    last = served.result(200).metrics[-1]
+    assert last["clients"] == [0, 1]
+    assert not load_checkpoint(world.run / "checkpoint.safetensors").lateness.slow
 
 
 def test_sites_cannot_replay_a_schedule(world):

@@ -10,7 +10,7 @@ import tomli_w
 from helpers import arrays, assert_same_arrays, resume_here, small_on, small_sac, train_here
 
 import fedrac
-from fedrac.config.base import plain, with_values
+from fedrac.config.base import with_values
 from fedrac.core.errors import BadInput
 
 FLEET = {"federation.clients_per_round": 4, "federation.rounds": 9, "evaluation.every": 0}
@@ -145,6 +145,32 @@ def test_a_slow_client_plays_only_in_evaluations_that_may_end_the_run(tmp_path):
     assert "eval_left_out" not in stopped.metrics[-1]
 
 
+def test_the_best_policy_is_scored_on_every_client_when_patience_runs_out(tmp_path):
+    mostly_slow = {"population.speeds": [1, 0.1, 0.1, 0.1], "federation.quorum": 0.25}
+    idle = {"ppo.learning_rate": 1e-12, "evaluation.every": 1, "evaluation.patience": 1}
+    beside = {"population.controller": "tanks:offset"}
+    run = train_here(tanks(SLOW | mostly_slow | idle | beside), tmp_path)
+    assert len(run.metrics) < 9
+    best = json.loads((tmp_path / "best.json").read_text())
+    for evaluation in (best, best["confirmed"]):
+        assert [each["references"]["controller"] for each in evaluation["clients"]] == [
+            pytest.approx(-10)
+        ] * 4
+
+
+class FailsOnce(fedrac.Transform):
+    def change(self, change):
+        return change * (np.nan if (self.scope.round, self.scope.client) == (2, 0) else 1)
+
+
+def test_clients_that_are_still_working_count_towards_the_quorum(tmp_path):
+    settings = SLOW | {"population.speeds": [1, 1, 0.25, 0.25], "federation.transform": FailsOnce}
+    run = train_here(tanks(settings), tmp_path / "run")
+    assert run.metrics[1]["clients"] == [1]
+    follow = {"federation.schedule_from": str(run.folder)}
+    assert_same_arrays(train_here(tanks(settings | follow), tmp_path / "replay").folder, run.folder)
+
+
 def test_a_replay_that_goes_another_way_or_has_no_schedule_is_refused(tmp_path):
     train_here(tanks(SLOW), tmp_path / "first")
     metrics = shutil.copytree(tmp_path / "first", tmp_path / "damaged") / "metrics.jsonl"
@@ -155,7 +181,7 @@ def test_a_replay_that_goes_another_way_or_has_no_schedule_is_refused(tmp_path):
     follow = SLOW | {"federation.schedule_from": str(tmp_path / "first")}
     faults = {
         "after round 1, the networks differ": {"seed": 1},
-        "a schedule for 9 rounds": {"federation.rounds": 10},
+        "Set federation.rounds = 9": {"federation.rounds": 10},
         "takes a run's folder": {"federation.schedule_from": str(tmp_path)},
         "asked": {"federation.schedule_from": str(metrics.parent)},
     }
@@ -188,8 +214,9 @@ def test_what_cannot_work_with_it_is_refused_by_name(tmp_path, settings, words):
 
 def test_a_study_compares_the_times_and_a_run_can_be_personalised(tmp_path):
     config = tanks(SLOW | {"federation.rounds": 4, "evaluation.every": 4})
+    settings = config.model_dump(exclude_unset=True, exclude_none=True)
     study = {"seeds": 1, "grid": {"federation.staleness": [0, 5]}, "references": ["pooled"]}
-    (tmp_path / "study.toml").write_text(tomli_w.dumps(plain(config) | {"study": study}))
+    (tmp_path / "study.toml").write_text(tomli_w.dumps(settings | {"study": study}))
     done = fedrac.run_study(tmp_path / "study.toml", tmp_path / "study", workers=1, progress=False)
     assert [row["simulated_time"] for row in done.summary] == [16, 4.5, 16]
     assert "Simulated time" in (tmp_path / "study/report.html").read_text()

@@ -1,6 +1,7 @@
 """Worker processes that can each be addressed, lost and replaced."""
 
 import json
+import multiprocessing.process
 import os
 import pickle
 import signal
@@ -33,6 +34,7 @@ ATTEMPTS = 3  # a job that kills this many workers is itself to blame
 POLL_SECONDS = 0.5
 MAX_WORKERS = 1024
 SECONDS_TO_CLOSE = 5
+FIRST_DIRECTORY = getattr(multiprocessing.process, "ORIGINAL_DIR", None) or ""
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 # A fresh interpreter that never imports the user's script, which so needs no guard. Its imports
@@ -164,7 +166,8 @@ class _Worker:
         self.jobs, their_jobs = Pipe()
         self._last_words, their_last_words = Pipe(duplex=False)
         pipes = their_jobs.fileno(), their_last_words.fileno()
-        launch = json.dumps([sys.path, sys.argv, *pipes, os.getpid(), closing_time], default=str)
+        path = [folder or FIRST_DIRECTORY for folder in sys.path]  # "" would follow a later chdir
+        launch = json.dumps([path, sys.argv, *pipes, os.getpid(), closing_time], default=str)
         with _ignoring([signal.SIGINT]):  # which it inherits, or an early one prints a traceback
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", WORKER, launch],

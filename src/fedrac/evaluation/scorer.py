@@ -21,7 +21,7 @@ from fedrac.store import best as bests
 from fedrac.store.folder import RunFolder
 from fedrac.store.references import read_references, write_references
 
-TOO_SLOW = "it is slow, so it plays only in an evaluation that may end the run"
+TOO_SLOW = "it is slow, and this evaluation does not wait for it"
 
 
 class Scorer:
@@ -61,12 +61,9 @@ class Scorer:
         started = perf_counter()
         is_last = is_stop or state.round == self.config.federation.rounds
         reports, failures = self._play(state, is_last)
-        self._play_references(state, reports, failures)
-        self.latest = self._summary(reports, failures) | {"round": state.round}
-        for entry in self.latest["clients"] if self.confirms else ():
-            entry.pop("decision", None)  # only fresh episodes can give that
+        self.latest = self._evaluation_of(state, reports, failures)
         self.folder.write_evaluation(self.latest)
-        self._note_unanswered(self.latest)
+        self._note_unanswered(self.latest, state.lateness.slow)
         record = self._record(reports, self.latest)
         if failures:
             record["eval_left_out"] = records.left_out(failures)
@@ -97,14 +94,27 @@ class Scorer:
         if not self.best or "confirmed" in self.best:
             return
         state = self.folder.read_state(self.config, self.folder.best_checkpoint)
+        if state.lateness.slow & _left_out_of(self.best):
+            whole = self._evaluation_of(state, *self._play(state, is_last=True))
+            if whole["mean_return"] is not None:
+                self.best = whole | {"unanswered": self.best.get("unanswered", [])}
         clients = self.coordinator.members
         tasks = plan_to_act(Score, state, clients, fresh=True, interleaved=not self.repeats)
         if confirmed := self._confirmation(state, tasks):
             self.best = with_final_decisions(self.best, confirmed)
             bests.write_best_evaluation(self.folder, self.best)
 
+    def _evaluation_of(
+        self, state: State, reports: list[Report], failures: list[Failure]
+    ) -> Record:
+        self._play_references(state, reports, failures)
+        evaluation: Record = self._summary(reports, failures) | {"round": state.round}
+        for entry in evaluation["clients"] if self.confirms else ():
+            entry.pop("decision", None)  # only fresh episodes can give that
+        return evaluation
+
     def _play(self, state: State, is_last: bool) -> tuple[list[Report], list[Failure]]:
-        """Return what comes of an evaluation. Slow clients play only if it may end the run."""
+        """Return what comes of an evaluation. Slow clients play if it is last, or on target."""
         evaluate = partial(self.coordinator.evaluate, state, interleaved=self._takes_turns(is_last))
         members = self.coordinator.members
         slow = [client for client in members if client in state.lateness.slow]
@@ -154,14 +164,15 @@ class Scorer:
             record["held_out_worst"] = apart["worst_return"]
         return record
 
-    def _note_unanswered(self, evaluation: Record) -> None:
+    def _note_unanswered(self, evaluation: Record, slow: frozenset[int]) -> None:
         """Keep an evaluation that too few clients answered from counting against the patience."""
         if not self.best:
             return
         noted = self.best.get("unanswered", [])
         now = evaluation["round"]
         unanswered = [number for number in noted if number < now]
-        if not bests.is_answered(evaluation, self.best):
+        silent = _left_out_of(evaluation) - slow
+        if not bests.is_answered(evaluation | {"left_out": silent}, self.best):
             unanswered.append(now)
         if unanswered != noted:
             self.best = self.best | {"unanswered": unanswered}
@@ -214,6 +225,10 @@ class _Masked(Scorer):
 
     def _record(self, reports: list[Report], summary: Record) -> Record:
         return super()._record(reports, summary) | {"eval_worst": None}
+
+
+def _left_out_of(evaluation: Record) -> set[int]:
+    return {each["client"] for each in evaluation.get("left_out", ())}
 
 
 def scorer_for(coordinator: Coordinator, folder: RunFolder, repeats: bool | None) -> Scorer:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from fedrac.federation.outcomes import Failure, FailureCode, Report
-from fedrac.federation.tasks import Train
+from fedrac.federation.tasks import Task, Train
 from fedrac.sites.server import Call
 from fedrac.sites.session import Job
 from fedrac.sites.sessions import Sessions
@@ -19,8 +19,8 @@ class SitesClock(Clock):
         self._sites = sessions.sites
         self._call = call
 
-    def wait(self, tasks: Sequence[Train]) -> set[int]:
-        return self._call(self._wait(tasks))
+    def wait(self, tasks: Sequence[Task], quorum: int) -> set[int]:
+        return self._call(self._wait(tasks, quorum))
 
     def begin_late(self, task: Train) -> None:
         self._call(self._hand_out(task))
@@ -28,13 +28,13 @@ class SitesClock(Clock):
     def arrived(self, tasks: Sequence[Train]) -> set[int]:
         return self._call(self._arrived(tasks))
 
-    async def _wait(self, tasks: Sequence[Train]) -> set[int]:
+    async def _wait(self, tasks: Sequence[Task], quorum: int) -> set[int]:
         sessions = self._sessions
         started = monotonic()
         jobs = [await self._hand_out(task) for task in tasks]
 
         def has_quorum() -> bool:
-            return sum(isinstance(job.outcome, Report) for job in jobs) >= tasks[0].quorum
+            return sum(isinstance(job.outcome, Report) for job in jobs) >= quorum
 
         def working() -> list[int]:
             return [job.task.client for job in jobs if not job.outcome]
@@ -47,7 +47,7 @@ class SitesClock(Clock):
         await sessions.until(lambda: sessions.are_settled(jobs), GRACE * (monotonic() - started))
         return {client for client in working() if self._sites[client].is_awaited}
 
-    async def _hand_out(self, task: Train) -> Job:
+    async def _hand_out(self, task: Task) -> Job:
         site = self._sites[task.client]
         site.ahead = site.job_for(task)
         return site.ahead

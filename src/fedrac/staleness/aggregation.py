@@ -11,6 +11,7 @@ from functools import partial
 from typing import cast
 
 from fedrac.config import Config
+from fedrac.core.copying import changed
 from fedrac.core.errors import BadInput
 from fedrac.core.plugins import name_of
 from fedrac.federation.outcomes import Failure, FailureCode, Report
@@ -18,7 +19,7 @@ from fedrac.federation.server.aggregation import Aggregation
 from fedrac.federation.server.dispatch import Results, Send
 from fedrac.federation.server.strategy_checks import overrides
 from fedrac.federation.state import Lateness, State
-from fedrac.federation.tasks import Task, Train
+from fedrac.federation.tasks import Collect, Task, Train
 from fedrac.learners.protocol import Exchange
 from fedrac.staleness.clocks import Clock
 from fedrac.staleness.schedule import Arrival, Dropout, RoundSchedule, checksum_of
@@ -26,6 +27,8 @@ from fedrac.staleness.schedule import Arrival, Dropout, RoundSchedule, checksum_
 log = logging.getLogger("fedrac")
 
 OWN_NETWORKS = ("starting_weights", "personal_parts", "private_parts")  # a strategy's methods
+DRAWN_AGAIN = "its late task is given up, as no other client is free"
+AS_RECORDED = "it failed here in the run that is replayed"
 
 
 def discount(rounds_late: int) -> float:
@@ -67,7 +70,8 @@ class TimedAggregation(Aggregation):
         return self._clock.choose(proposed)
 
     def exchange(self, send: Send, tasks: Sequence[Task]) -> Results:
-        return self._inner.exchange(partial(self._send_in_time, send), tasks)
+        results = self._inner.exchange(partial(self._send_in_time, send), tasks)
+        return results._replace(still_working=len(self._late))
 
     def release(
         self, state: State, results: Results, networks: Sequence[str], exchange: Exchange
@@ -88,43 +92,52 @@ class TimedAggregation(Aggregation):
         self, send: Send, tasks: Sequence[Task]
     ) -> tuple[list[Report], list[Failure]]:
         """Run those `tasks` that are in time and, in a last exchange, the late ones that arrive."""
-        exchange = tasks[0].exchange
-        if not isinstance(tasks[0], Train) or tasks[0].rollout:  # a start, or the pooled learner
+        first = tasks[0]
+        if isinstance(first, Collect):  # for the pooled learner, which waits for all
+            self._clock.wait(tasks, len(tasks))
+        if not isinstance(first, Train) or first.rollout:
             return send(tasks)
         due = cast(list[Train], list(tasks))
-        if exchange.number == 0:
-            due = self._leave_behind(due)
-        if exchange.last:
+        lost = [Failure(t.client, DRAWN_AGAIN) for t in due if self._late.pop(t.client, None)]
+        due = self._leave_behind(due) if first.exchange.number == 0 else self._lenient(due)
+        if first.exchange.last:
             due += self._arrivals()
-        absent = self._clock.absent(exchange.number)
-        reports, failures = send([task for task in due if task.client not in absent])
-        failures += [Failure(client, "the schedule leaves it out") for client in sorted(absent)]
-        self._schedule.failed += [
-            Dropout(client=failure.client, exchange=exchange.number)
-            for failure in failures
-            if failure.code != FailureCode.EXCUSED  # a replay finds that out for itself
-        ]
+        reports, failures = self._send_by_schedule(send, due, first.exchange.number)
         oldest = self._round - self._staleness
-        failures += [self._too_late(report) for report in reports if report.round < oldest]
+        failures += lost + [self._too_late(report) for report in reports if report.round < oldest]
         return [report for report in reports if report.round >= oldest], failures
 
-    def _leave_behind(self, tasks: list[Train]) -> list[Train]:
-        """Return the round's first tasks that are in time, and let the others run on.
+    def _send_by_schedule(
+        self, send: Send, tasks: list[Train], exchange: int
+    ) -> tuple[list[Report], list[Failure]]:
+        """Send `tasks`, but for any that a replay leaves out, and note who fails."""
+        absent = self._clock.absent(exchange)
+        reports, failures = send([task for task in tasks if task.client not in absent])
+        # A replay finds out for itself who is excused.
+        failed = absent.union(each.client for each in failures if each.code != FailureCode.EXCUSED)
+        self._schedule.failed += [Dropout(client=c, exchange=exchange) for c in sorted(failed)]
+        failures += [Failure(c, AS_RECORDED, code=FailureCode.EXCUSED) for c in sorted(absent)]
+        return reports, failures
 
-        A client that was late last time is not waited for, unless the quorum needs it.
-        """
-        awaited = [task for task in tasks if task.client not in self._slow]
-        if len(awaited) < tasks[0].quorum:
-            awaited = tasks
-        in_time = {task.client for task in awaited} - self._clock.wait(awaited)
+    def _leave_behind(self, tasks: list[Train]) -> list[Train]:
+        """Return the round's first tasks that are in time, and let the others run on."""
+        self._schedule.asked = [task.client for task in tasks]
+        unawaited = self._clock.unawaited(tasks, self._slow)
         for task in tasks:
-            self._schedule.asked.append(task.client)
-            if task.client in in_time:
-                self._slow.discard(task.client)
-                self._late.pop(task.client, None)
-            else:
+            if task.client in unawaited:
                 self._let_run(task)
-        return [task for task in tasks if task.client in in_time]
+        awaited = self._lenient([task for task in tasks if task.client not in unawaited])
+        behind = self._clock.wait(awaited, min(tasks[0].quorum, len(awaited)))
+        for task in awaited:
+            if task.client in behind:
+                self._let_run(task)
+            else:
+                self._slow.discard(task.client)
+        return [task for task in awaited if task.client not in behind]
+
+    def _lenient(self, tasks: list[Train]) -> list[Train]:
+        """Return `tasks` with the quorum that is left, as those still working count towards it."""
+        return [changed(task, quorum=max(1, task.quorum - len(self._late))) for task in tasks]
 
     def _let_run(self, task: Train) -> None:
         whole = replace(task, exchange=Exchange(), ends_round=True) if not task.ends_round else task

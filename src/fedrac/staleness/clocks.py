@@ -10,7 +10,7 @@ from fedrac.core.documents import checked
 from fedrac.core.errors import BadInput
 from fedrac.federation.server.records import Record
 from fedrac.federation.state import Lateness, State
-from fedrac.federation.tasks import Train
+from fedrac.federation.tasks import Task, Train
 from fedrac.staleness.schedule import RoundSchedule, checksum_of
 from fedrac.store.metrics import METRICS_FILE, read_metrics
 
@@ -27,9 +27,14 @@ class Clock(ABC):
         """Return the round's clients, given those that were drawn."""
         return proposed
 
+    def unawaited(self, tasks: Sequence[Train], slow: set[int]) -> set[int]:
+        """Return whose first `tasks` are not waited for: the slow, unless the quorum needs them."""
+        is_enough = sum(task.client not in slow for task in tasks) >= tasks[0].quorum
+        return set(slow) if is_enough else set()
+
     @abstractmethod
-    def wait(self, tasks: Sequence[Train]) -> set[int]:
-        """Wait for a quorum of a round's first `tasks`, and return who is then still working."""
+    def wait(self, tasks: Sequence[Task], quorum: int) -> set[int]:
+        """Wait for a `quorum` of a round's first `tasks`, and return who is then still working."""
 
     @abstractmethod
     def begin_late(self, task: Train) -> None:
@@ -64,9 +69,9 @@ class SimulatedClock(Clock):
         self._now = state.lateness.time
         self._due = dict(state.lateness.due)
 
-    def wait(self, tasks: Sequence[Train]) -> set[int]:
+    def wait(self, tasks: Sequence[Task], quorum: int) -> set[int]:
         times = {task.client: self._time_for(task.client) for task in tasks}
-        to_quorum = sorted(times.values())[min(tasks[0].quorum, len(tasks)) - 1]
+        to_quorum = sorted(times.values())[quorum - 1]
         limit = math.inf if self._waits_for_all else (1 + GRACE) * to_quorum
         self._now = self._round_start + min(limit, max(times.values()))
         return {client for client, time in times.items() if time > limit}
@@ -94,11 +99,15 @@ class RecordedClock(Clock):
     def __init__(self, config: Config) -> None:
         self._source = Path(config.federation.schedule_from or "")
         self._schedules = _schedules_in(self._source)
-        if config.federation.rounds > len(self._schedules):
+        if not self._schedules:
             raise BadInput(
-                f"federation.schedule_from: {self._source} has a schedule for "
-                f"{len(self._schedules)} rounds, and federation.rounds is "
-                f"{config.federation.rounds}. Only a run with federation.staleness records one."
+                f"federation.schedule_from: {self._source} has no schedule. Only a run with "
+                "federation.staleness records one."
+            )
+        if config.federation.rounds > (rounds := len(self._schedules)):
+            raise BadInput(
+                f"federation.schedule_from: {self._source} has a schedule for {rounds} rounds. "
+                f"Set federation.rounds = {rounds}."
             )
 
     def begin_round(self, state: State) -> None:
@@ -112,8 +121,11 @@ class RecordedClock(Clock):
     def choose(self, proposed: list[int]) -> list[int]:
         return self._schedule.asked
 
-    def wait(self, tasks: Sequence[Train]) -> set[int]:
+    def unawaited(self, tasks: Sequence[Train], slow: set[int]) -> set[int]:
         return set(self._schedule.behind)
+
+    def wait(self, tasks: Sequence[Task], quorum: int) -> set[int]:
+        return set()
 
     def begin_late(self, task: Train) -> None:
         pass
@@ -131,7 +143,12 @@ class RecordedClock(Clock):
                 f"from those of {self._source}. A replay needs its settings, environments that "
                 "follow the seed, and the same versions on the same type of CPU."
             )
-        return lateness
+        # One that is asked again while it works must be free here, or it would not be drawn.
+        asked_next = self._schedules.get(state.round + 2, RoundSchedule()).asked
+        tasks = {
+            client: task for client, task in lateness.tasks.items() if client not in asked_next
+        }
+        return lateness._replace(tasks=tasks)
 
 
 def _schedules_in(folder: Path) -> Mapping[int, RoundSchedule]:

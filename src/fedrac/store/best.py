@@ -29,7 +29,7 @@ def write_best(folder: RunFolder, config: Config, state: State, evaluation: Eval
     if mode_of(config).has_policy and not has_client_policies(config, state):
         save_policy(policy_in(config, state), folder.best_policy)
     to_act = replace(state, memory={}, optimizer={}, history={}, recent_moments={})
-    to_act = replace(to_act, held_weights={}, lateness=Lateness())
+    to_act = replace(to_act, held_weights={}, lateness=Lateness(slow=state.lateness.slow))
     save_checkpoint(to_act, folder.best_checkpoint, folder.is_private)
     write_best_evaluation(folder, evaluation)
 

@@ -91,6 +91,7 @@ class Environments:
         # Each client's latest demonstration, with the exploration that it had.
         self.demonstrations: dict[int, tuple[tuple[float, ...], Rollout | Work]] = {}
         self.usual_episodes: dict[int, list[Episode]] = {}  # its controller's, without noise
+        self.controllers_rollouts: dict[tuple[int, int], Rollout] = {}  # the latest, for limits
         self._has_memory = False
         self._replays = Replays()
         self._is_users: dict[int, bool] = {}  # whether a client's environment has its own code

@@ -196,9 +196,13 @@ def _controllers_episodes(
         return []
     noise = np.exp(policy.log_std) * (policy.spaces.correction or 1)
     is_small = isinstance(policy.spaces.actions, BoxActions) and noise.max() < SMALL_NOISE
-    if config.site.folder:
-        environments.close()  # a site holds only one
-    rollout = environments.controllers_rollout(task, noise.tolist() if is_small else [])
+    key = task.round, task.client
+    if key not in environments.controllers_rollouts:  # a site that falls behind is asked twice
+        if config.site.folder:
+            environments.close()  # a site holds only one
+        played = environments.controllers_rollout(task, noise.tolist() if is_small else [])
+        environments.controllers_rollouts = {key: played}
+    rollout = environments.controllers_rollouts[key]
     environments.trial_steps += len(rollout.steps.rewards)
     return rollout.episodes
 

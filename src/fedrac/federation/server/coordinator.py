@@ -91,7 +91,7 @@ class Coordinator:
         away = self.absent.union(state.lateness.tasks)
         drawn = self.aggregation.select(self.config, state, self._select(state, away), away)
         quorum = Quorum(self.config, len(drawn), self.aggregation.fewest)
-        clients = quorum.worth_asking(drawn, away)
+        clients = quorum.worth_asking(drawn, away, len(state.lateness.tasks))
         state = self._mode.prepare_clients(self.send, state, clients)
 
         all_results = []

@@ -46,6 +46,7 @@ class Results(NamedTuple):
     rollout_reports: list[Report]  # from those that took the steps: others only in mode "pooled"
     bytes_up: int = 0
     bytes_down: int = 0
+    still_working: int = 0  # clients whose reports may count in a later round
 
     @property
     def clients(self) -> list[int]:

@@ -82,12 +82,18 @@ class Quorum:
         """Return whether the round was drawn by chance, and so small that it may have no report."""
         return self._fewest == 0 and self.needed <= 1
 
-    def worth_asking(self, drawn: Sequence[int], absent: Collection[int]) -> list[int]:
-        """Return the drawn clients that are present or, if those are too few, all of them."""
+    def worth_asking(
+        self, drawn: Sequence[int], absent: Collection[int], still_working: int = 0
+    ) -> list[int]:
+        """Return the drawn clients that are present or, if those are too few, all of them.
+
+        Clients that are `still_working` on an earlier round count towards the quorum.
+        """
         if self._config.privacy.secure_aggregation:  # it draws whole groups, which stay whole
             return list(drawn)
         present = [client for client in drawn if client not in absent]
-        return present if len(present) >= max(self.needed, self._fewest) else list(drawn)
+        needed = max(self.needed - still_working, self._fewest)
+        return present if len(present) >= needed else list(drawn)
 
     def require(self, results: Results) -> None:
         """Raise RunFailed if `results` brought too few sound reports."""
@@ -96,7 +102,8 @@ class Quorum:
         self._excused += codes.count(FailureCode.EXCUSED)
         if self._config.privacy.secure_aggregation:  # it checks `needed` before it stores a sum
             return
-        if self._may_be_empty or len(results.clients) >= max(1, self.needed):
+        needed = max(1, self.needed - results.still_working)
+        if self._may_be_empty or len(results.clients) >= needed:
             return
         number = results.tasks[0].round
         for failure in results.failures:
