@@ -120,6 +120,22 @@ def sb3(options):
     compare(f"{CARS}, from launch to the end of round 1", launches)
 
 
+def launches(options):
+    if not options.earlier:
+        return
+    header("Against an earlier fedrac, on one core", "Measured", "Ratio")
+    sources = {"now": {}, "earlier": {"PYTHONPATH": str(options.earlier.resolve())}}
+    seconds = {name: [] for name in sources}
+    for _ in range(8):  # the first of each fills its caches
+        for name, variables in sources.items():
+            run = steady(CARS, 2)
+            run.variables, run.may_finish = variables, False
+            with run:
+                seconds[name].append(run.seconds[0])
+    times = {name: median(each[1:]) for name, each in seconds.items()}
+    compare(f"{CARS}, from launch to the end of round 1", times)
+
+
 def memory(options):
     header("With 64 units of memory, a round on one core", "Measured", "Ratio")
     for name, env in (("Pendulum-v1", "Pendulum-v1"), ("The compiled cars", CAR)):
@@ -232,13 +248,15 @@ def evaluations(options):
 
 
 def main():
-    parts = floors, compiled_peers, sb3, memory, sac, goals, workers, scaling, evaluations
+    parts = [floors, compiled_peers, sb3, launches, memory, sac, goals]
+    parts += [workers, scaling, evaluations]
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--peers", type=Path, default=".venv-peers/bin/python", help="the peers' Python"
     )
     parser.add_argument("--maps", type=Path, help="a folder of street maps, to include Hong Kong")
+    parser.add_argument("--earlier", type=Path, help="the src folder of another fedrac")
     parser.add_argument("--seeds", type=int, default=3, help="for each goal")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()

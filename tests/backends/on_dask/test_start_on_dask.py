@@ -22,7 +22,9 @@ def test_so_do_a_correction_a_guard_and_limits(cluster, tmp_path):
     assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)
 
 
-def test_so_does_compression(cluster, tmp_path):
-    config = small_on("tanks:Tank", {"federation.compression": 8, "federation.exchanges": 2})
+def test_so_do_compression_and_a_slow_client(cluster, tmp_path):
+    settings = {"federation.compression": 8, "federation.exchanges": 2, "federation.staleness": 3}
+    settings |= {"population.speeds": [1, 1, 1, 0.4], "federation.clients_per_round": 4}
+    config = small_on("tanks:Tank", settings)
     there = fedrac.train(config, tmp_path / "there", scheduler=cluster.client, progress=False)
     assert_same_arrays(there.folder, train_here(config, tmp_path / "here").folder)
