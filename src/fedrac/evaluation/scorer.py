@@ -171,7 +171,7 @@ class Scorer:
         noted = self.best.get("unanswered", [])
         now = evaluation["round"]
         unanswered = [number for number in noted if number < now]
-        silent = _left_out_of(evaluation) - slow
+        silent = [each for each in evaluation.get("left_out", ()) if each["client"] not in slow]
         if not bests.is_answered(evaluation | {"left_out": silent}, self.best):
             unanswered.append(now)
         if unanswered != noted:
