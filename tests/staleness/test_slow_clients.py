@@ -158,6 +158,13 @@ def test_the_best_policy_is_scored_on_every_client_when_patience_runs_out(tmp_pa
         ] * 4
 
 
+@pytest.mark.parametrize("compression", [1, 8])
+def test_a_run_with_a_slow_client_can_start_from_the_controller(tmp_path, compression):
+    start = {"population.controller": "tanks:offset", "federation.start": "controller"}
+    run = train_here(tanks(SLOW | start | {"federation.compression": compression}), tmp_path)
+    assert arrivals(run) == [(4, 3, 3), (8, 3, 3)]
+
+
 class FailsOnce(fedrac.Transform):
     def change(self, change):
         return change * (np.nan if (self.scope.round, self.scope.client) == (2, 0) else 1)

@@ -55,6 +55,7 @@ class TimedAggregation(Aggregation):
         self._inner = inner
         self._clock = clock
         self._warned: set[int] = set()
+        self._late: dict[int, Train] = {}  # a start has exchanges before any round begins
 
     def begin_round(self, state: State) -> None:
         self._inner.begin_round(state)
