@@ -73,6 +73,18 @@ def test_sac_improves_on_the_logs_without_a_drop_and_resumes_to_the_same_bits(tm
     assert fedrac.load_policy(tmp_path / "own", client=1).act([0.0]) == pytest.approx([5], abs=0.5)
 
 
+def test_a_slow_client_learns_on_from_its_log_and_resumes_to_the_same_bits(tmp_path):
+    settings = write_log(tmp_path / "log.csv", Tank(), offset()) | {"logs.reward": "recorded:pay"}
+    settings |= {"population.clients": 2, "federation.clients_per_round": 2}
+    settings |= {"population.speeds": [1, 0.3], "federation.staleness": 5}
+    whole, parts = (
+        train_here(small_sac("tanks:Tank", settings | {"federation.rounds": n}), tmp_path / str(n))
+        for n in (6, 2)
+    )
+    assert [line["round"] for line in whole.metrics if 1 in line["clients"]] == [3]
+    assert_same_arrays(resume_here(parts.folder, 6).folder, whole.folder)
+
+
 def test_sac_from_a_random_start_learns_from_the_logs_at_once(tmp_path):
     rng = np.random.default_rng(0)
     log = write_log(tmp_path / "log.csv", Tank(), lambda _: rng.uniform(0, 10, 1).astype("f"))

@@ -195,3 +195,14 @@ def test_it_trains_beside_other_features(tmp_path, settings):
     run = train_here(small_on("kilns:Kiln", settings), tmp_path)
     assert not any(record["left_out"] for record in run.metrics)
     assert 1 < run.metrics[0]["multiplier"] < run.metrics[-1]["multiplier"]
+
+
+def test_a_slow_clients_limit_is_learned_and_is_checked_before_it_deploys(tmp_path):
+    slow = {"population.speeds": [0.4, 1, 1], "federation.staleness": 5}
+    settings = FLEET | slow | {"safety.limits": {"hot": 0.5}, "population.context": ["ceiling"]}
+    settings |= {"federation.clients_per_round": 3, "federation.rounds": 60, "evaluation.every": 4}
+    settings |= {"ppo.epochs": 10, "ppo.steps": 256}
+    train_here(small_on("kilns:Kiln", settings), tmp_path)
+    best = read_best_evaluation(RunFolder(tmp_path))
+    tight, _, free = (client["return"] for client in best["clients"])
+    assert best["breaking_clients"] == 0 and tight < 45 < free
