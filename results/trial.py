@@ -1,4 +1,4 @@
-"""Draw the trial's figures in docs/results.md, and rewrite the table under the first.
+"""Draw the two trials' figures in docs/results.md, and rewrite their tables.
 
 Each study is judged as its own preset says.
 """
@@ -14,7 +14,7 @@ from fedrac.study.spec import read_spec
 from fedrac.study.statistics import judge, paired_difference
 
 # What, beside the population, makes a comparison.
-STUDIES = {
+FIRST = {
     "trial-cars": [],
     "trial-strategies": ["federation.strategy"],
     "trial-learner": ["name"],
@@ -22,8 +22,8 @@ STUDIES = {
     "trial-robots": [],
     "trial-driving": [],
 }
+SECOND = {"second-trial-cars": []}
 RETITLED = {"critic 4": "authors' critic, deep", "critic 2": "authors' critic, shallow"}
-DRAWN = ("trial-cars", "trial-depth")
 CONCLUSIONS = {
     "better": COLOURS[0],
     "worse": COLOURS[1],
@@ -92,12 +92,21 @@ def show_as_one_family(studies):
             print(f"{', '.join(title)}: {found}, {spelled(gap, 1)}")
 
 
-studies = {
-    name: (retitled(panels_of(name, STUDIES[name])), read_spec(name).design) for name in STUDIES
-}
-show_as_one_family(studies.values())
+def recorded(studies):
+    """Return each study's runs by comparison, and its plan."""
+    return {
+        name: (retitled(panels_of(name, settings)), read_spec(name).design)
+        for name, settings in studies.items()
+    }
+
+
+first = recorded(FIRST)
+second = recorded(SECOND)
+show_as_one_family(first.values())
 with house_style():
-    put_under_figure("results", "trial", table(studies.values()))
-    for name in DRAWN:
-        save(draw(studies[name][0]), name)
-    save(forest(studies.values()), "trial")
+    put_under_figure("results", "trial", table(first.values()))
+    save(forest(first.values()), "trial")
+    put_under_figure("results", "second-trial-cars", table(second.values()))
+    for name in ("trial-cars", "trial-depth", *second):
+        panels, _ = (first | second)[name]
+        save(draw(panels), name)
