@@ -1,6 +1,8 @@
 """Images in an observation: their encoder, and the bytes that they stay until a minibatch."""
 
+import gc
 import tracemalloc
+import weakref
 
 import jax
 import numpy as np
@@ -110,6 +112,24 @@ def test_collecting_takes_under_three_bytes_for_a_pixel():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert rollout.pixels.dtype == np.uint8 and peak < 3 * rollout.pixels.size
+
+
+def test_a_round_lets_go_of_the_last_rounds_pixels_before_it_collects(tmp_path, monkeypatch):
+    earlier = []
+    still_held = []
+    collect = GymSimulator.collect
+
+    def watched(*arguments):
+        gc.collect()
+        still_held.append(sum(pixels() is not None for pixels in earlier))
+        rollout = collect(*arguments)
+        earlier.append(weakref.ref(rollout.pixels))
+        return rollout
+
+    monkeypatch.setattr(GymSimulator, "collect", watched)
+    alone = {"population.clients": 1, "federation.clients_per_round": 1, "evaluation.every": 0}
+    train_here(small_on(Spot, alone | {"federation.exchanges": 2}), tmp_path)
+    assert len(still_held) >= 3 and not any(still_held)
 
 
 def test_a_policy_takes_batches_and_refuses_what_is_no_such_image():

@@ -149,6 +149,10 @@ class Environments:
         self.demonstrations.clear()
         if isinstance(task, TRAINING) and learner_class(self.config).carries_episodes_on:
             return self._finished(self._carried_on(task, policy, rng, seed), task)
+        is_needed_again = not task.ends_round or self.config.diagnostics.due(task.round)
+        is_held = isinstance(task, Train) and is_needed_again and not task.rollout_number
+        if is_held:  # the last round's go first, so that two rounds are never in memory together
+            self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
         is_kept = self.config.population.keep_alive or task.client in self.kept_alive
         if task.keep_alive and not is_kept:
             is_kept = self._keep_alive(task, "ignored-seed", REPLAYS)
@@ -163,9 +167,7 @@ class Environments:
             rollout = rollout.with_warning(KEPT_ALIVE)
         if self.config.population.envs_per_client > 1 and self._shares_state(task):
             rollout = rollout.with_warning(ONE_COPY)
-        is_needed_again = not task.ends_round or self.config.diagnostics.due(task.round)
-        if isinstance(task, Train) and is_needed_again and not task.rollout_number:
-            self._held = {k: held for k, held in self._held.items() if k[0] == task.round}
+        if is_held:
             self._held[key] = rollout
         return rollout
 

@@ -150,9 +150,11 @@ def _work_for(config: Config, environments: Environments, task: Train) -> Work:
         if key not in environments.work:
             raise Forgotten
         return environments.work[key]
-    work = _new_work(config, environments, replace(task, weights=received), global_weights={})
-    if not task.exchange.last:
+    is_kept = not task.exchange.last
+    if is_kept:  # the last round's go first, so that two rounds are never in memory together
         environments.work = {k: kept for k, kept in environments.work.items() if k[0] == task.round}
+    work = _new_work(config, environments, replace(task, weights=received), global_weights={})
+    if is_kept:
         environments.work[key] = work
     return work
 
