@@ -10,10 +10,14 @@ from fedrac.report.drawing import count_along_x
 
 
 def panels_of(name, settings):
-    """A study's runs by their title, which is the population and the values of `settings`."""
+    """A study's runs by their title, which is the population and the values of `settings`.
+
+    A population with a single arm bears that arm's name, which its title then has only once.
+    """
     rows = read_rows(HERE / f"{name}.csv")
     titled = [row | {setting: named(setting, row[setting]) for setting in settings} for row in rows]
-    return grouped(titled, "population", *settings)
+    panels = grouped(titled, "population", *settings)
+    return {tuple(dict.fromkeys(title)): runs for title, runs in panels.items()}
 
 
 def arms_of(rows):
@@ -53,27 +57,19 @@ def put_under_figure(topic, name, rows):
     page.write_text(text, "utf-8")
 
 
-def lines_of(panels):
-    """A line of titles for each population, or one for all if each has a single panel."""
-    populations = dict.fromkeys(title[0] for title in panels)
-    lines = [[title for title in panels if title[0] == name] for name in populations]
-    return [list(panels)] if len(lines) == len(panels) else lines
-
-
 def draw(panels):
-    lines = lines_of(panels)
-    across = max(map(len, lines))
-    figure = Figure(figsize=(min(10.5, 3 + 3 * across), 0.5 + 2.3 * len(lines)))
-    grid = figure.subplots(len(lines), across, squeeze=False)
-    for line, titles in zip(grid, lines, strict=True):
-        for axes, title in zip(line, titles, strict=True):
-            for name, rows in arms_of(panels[title]).items():
-                rounds, returns = curves(rows)
-                plot_band(axes, rounds, returns.T, label=name, marker="o", ms=3, **LOOKS[name])
-            axes.set_title(", ".join(title))
-            count_along_x(axes, "round")
-            if title[0] == titles[0][0]:
-                axes.sharey(line[0])
-        line[0].set_ylabel("evaluation return")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    """The panels' curves, side by side. Those of the first population share their scale."""
+    figure = Figure(figsize=(min(10.5, 3 + 3 * len(panels)), 2.8))
+    line = figure.subplots(1, len(panels))
+    titles = list(panels)
+    for axes, title in zip(line, titles, strict=True):
+        for name, rows in arms_of(panels[title]).items():
+            rounds, returns = curves(rows)
+            plot_band(axes, rounds, returns.T, label=name, marker="o", ms=3, **LOOKS[name])
+        axes.set_title(", ".join(title))
+        count_along_x(axes, "round")
+        if title[0] == titles[0][0]:
+            axes.sharey(line[0])
+    line[0].set_ylabel("evaluation return")
+    figure.legend(*line[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     return figure
