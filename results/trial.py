@@ -22,7 +22,7 @@ FIRST = {
     "trial-robots": [],
     "trial-driving": [],
 }
-SECOND = {"second-trial-cars": []}
+SECOND = {"second-trial-cars": [], "second-trial-robots": ["name"]}
 RETITLED = {"critic 4": "authors' critic, deep", "critic 2": "authors' critic, shallow"}
 CONCLUSIONS = {
     "better": COLOURS[0],
@@ -106,7 +106,8 @@ show_as_one_family(first.values())
 with house_style():
     put_under_figure("results", "trial", table(first.values()))
     save(forest(first.values()), "trial")
-    put_under_figure("results", "second-trial-cars", table(second.values()))
+    for name, study in second.items():
+        put_under_figure("results", name, table([study]))
     for name in ("trial-cars", "trial-depth", *second):
         panels, _ = (first | second)[name]
         save(draw(panels), name)
