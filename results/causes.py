@@ -45,3 +45,8 @@ for population in "mountain-cars", "mountain-cars-high":
 depths = panels_of("trial-depth", ["ppo.critic_hidden"])
 for measure, digits in (correlation, 3), (gain, 0), (actor_first, 0), (critic_first, 0):
     show(measure, depths, ("hoppers", "critic 4"), ("hoppers", "critic 2"), digits)
+
+for title, rows in panels_of("second-trial-robots", ["name"]).items():
+    ahead = np.count_nonzero(gain(rows) > 0)
+    over_the_run = spelled(paired_difference(*both(rows, "area")), 0)
+    print(f"{', '.join(title)}: ahead on {ahead} seeds, and over the run by {over_the_run}")

@@ -102,7 +102,10 @@ def recorded(studies):
 
 first = recorded(FIRST)
 second = recorded(SECOND)
+print("Corrected over the first trial:")
 show_as_one_family(first.values())
+print("Corrected over both trials:")
+show_as_one_family((first | second).values())
 with house_style():
     put_under_figure("results", "trial", table(first.values()))
     save(forest(first.values()), "trial")
